@@ -1,0 +1,5 @@
+import sys
+
+from reloom.cli.main import main
+
+sys.exit(main())

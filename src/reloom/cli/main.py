@@ -1,0 +1,70 @@
+"""The `reloom` command. A command's module loads its heavy imports in `run`, so `--help` is instant."""
+
+import argparse
+import errno
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from reloom import __version__
+from reloom.console import say
+from reloom.environment import quieten_libraries
+from reloom.errors import ReloomError
+
+COMMANDS = {
+    "train": "Train a model, or resume its run.",
+    "inspect": "Print the examples that files will give.",
+    "prepare": "Build the tokenizer and the token cache only.",
+    "evaluate": "Score a model on a file.",
+    "generate": "Continue or answer prompts.",
+    "chat": "Talk to a model.",
+    "export": "Write a model out for serving.",
+    "import": "Make a bundle from a Hugging Face GPT-2 or a Trax checkpoint.",
+    "serve": "Serve a model over the OpenAI protocol.",
+    "report": "Draw and compare the curves of runs.",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # The locale must not decide what text can be printed.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    name = _top_parser().parse_args(arguments[:1] or ["--help"]).command
+    command = importlib.import_module(f"reloom.cli.{'import_' if name == 'import' else name}")
+    parser = argparse.ArgumentParser(prog=f"reloom {name}", description=COMMANDS[name], allow_abbrev=False)
+    command.add_arguments(parser)
+    args = parser.parse_args(arguments[1:])
+    quieten_libraries()
+    try:
+        return command.run(args) or 0
+    except ReloomError as error:
+        say(f"Error: {error}")
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has what it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            say(f"Error: the disk is full ({error}). Free some space and run the same command again.")
+            return 1
+        if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR):
+            say(f"Error: cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
+            return 2
+        raise
+
+
+def _top_parser() -> argparse.ArgumentParser:
+    listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        prog="reloom",
+        description=f"Train a language model on your own text.\n\ncommands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="see `reloom COMMAND --help`")
+    parser.add_argument("-version", "--version", action="version", version=__version__)
+    return parser

@@ -1,0 +1,1 @@
+"""Reading gin files, and the settings they bind."""

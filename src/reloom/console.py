@@ -1,0 +1,11 @@
+"""Messages for people. They go to standard error, so that standard output holds results alone."""
+
+import sys
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}")

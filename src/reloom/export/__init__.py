@@ -1,0 +1,1 @@
+"""Exporters and importers, one file a format."""

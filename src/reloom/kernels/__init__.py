@@ -1,0 +1,1 @@
+"""Pure JAX: no Trax, no gin."""

@@ -1,0 +1,1 @@
+"""Start-up across hosts, the device mesh and sharding rules."""

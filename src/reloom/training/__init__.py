@@ -1,0 +1,1 @@
+"""The Loop subclass, its step, evaluation and optimizers."""

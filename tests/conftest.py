@@ -1,0 +1,27 @@
+import os
+import tempfile
+from pathlib import Path
+
+# Set before any library loads: tests stay on the CPU and off the network, with four simulated devices.
+os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", JAX_NUM_CPU_DEVICES="4")
+os.environ.setdefault("RELOOM_CACHE", tempfile.mkdtemp(prefix="reloom-tests-"))
+# Tiny models spend their time compiling, not running.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+
+import hypothesis
+import pytest
+
+from reloom.environment import quieten_libraries
+
+quieten_libraries()
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def corpora():
+    """The folder of public corpora, which is not part of the project."""
+    folder = Path(os.environ.get("RELOOM_CORPORA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("the public corpora are absent; set RELOOM_CORPORA to their folder")
+    return folder

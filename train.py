@@ -1,0 +1,10 @@
+"""`python train.py ARGS` is `reloom train ARGS`, straight from a clone."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parent / "src"))
+    from reloom.cli.main import main
+
+    sys.exit(main(["train", *sys.argv[1:]]))

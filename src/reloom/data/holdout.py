@@ -1,0 +1,94 @@
+"""One pass over a corpus to size and sample it, and the rule for which part of it validates."""
+
+import dataclasses
+import random
+from collections.abc import Iterable, Iterator
+
+from reloom.data.examples import Example
+from reloom.data.notes import counted
+from reloom.data.shuffle import mix
+
+MIN_EXAMPLES = 10  # With fewer pairs or characters than these, all of them are needed for training.
+MIN_CHARACTERS = 1000
+MANY_DOCUMENTS = 100  # From here on, whole documents are held out rather than the text's tail.
+
+Placed = tuple[int, int, Example]  # The example's number, and the characters before it in the corpus.
+
+
+def placed(examples: Iterable[Example]) -> Iterator[Placed]:
+    index, offset = -1, 0
+    for example in examples:
+        index += not example.continued
+        yield index, offset, example
+        offset += len(example.text) + len(example.context or "")
+
+
+class Survey:
+    """Counts a corpus, and draws an even, seeded sample of at most about `sample_characters` from it."""
+
+    def __init__(self, examples: Iterable[Example], sample_characters: int, seed: int) -> None:
+        self.examples = self.characters = 0
+        self.has_pairs = False
+        draw, rate, size = random.Random(seed).random, float(sample_characters > 0), 0
+        kept: list[tuple[float, int, Placed]] = []
+        for item in placed(examples):
+            index, offset, (context, text, _) = item
+            length = len(text) + len(context or "")
+            self.examples, self.characters = index + 1, offset + length
+            self.has_pairs = self.has_pairs or context is not None
+            if (lot := draw()) < rate:
+                cost = min(length, sample_characters // 100) + 16  # One huge pair must not empty the sample.
+                kept.append((lot, cost, item))
+                size += cost
+                if size > sample_characters:
+                    rate *= 0.8
+                    kept = [entry for entry in kept if entry[0] < rate]
+                    size = sum(entry[1] for entry in kept)
+        self.sample = [item for _, _, item in kept]
+
+
+@dataclasses.dataclass(frozen=True)
+class Holdout:
+    """By default, nothing is held out."""
+
+    note: str = ""
+    examples: int = 0
+    held: int = 0  # One example from each of this many equal stretches.
+    tail: int | None = None  # Or everything from this character on.
+
+    def __bool__(self) -> bool:
+        return self.held > 0 or self.tail is not None
+
+    def split(self, items: Iterable[Placed]) -> Iterator[tuple[bool, Example]]:
+        """Each example, and whether it validates. The one that spans the tail's start is cut in two."""
+        for index, offset, example in items:
+            if self.tail is None:
+                yield self.held > 0 and self._is_held(index), example
+            elif offset > self.tail:
+                yield True, example
+            elif offset + len(example.text) <= self.tail:
+                yield False, example
+            else:
+                if cut := self.tail - offset:
+                    yield False, example._replace(text=example.text[:cut])
+                yield True, Example(None, example.text[cut:])
+
+    def _is_held(self, index: int) -> bool:
+        stretch = ((index + 1) * self.held - 1) // self.examples
+        start, end = stretch * self.examples // self.held, (stretch + 1) * self.examples // self.held
+        return index == start + mix(stretch) % (end - start)
+
+
+def choose_holdout(survey: Survey, share: float) -> Holdout:
+    remedy = "Give -val to use your own."
+    by_example = survey.has_pairs or survey.examples >= MANY_DOCUMENTS
+    if not share or (survey.examples < MIN_EXAMPLES if by_example else survey.characters < MIN_CHARACTERS):
+        reason = "There is too little data to hold any out" if share else "data.holdout is 0"
+        return Holdout(f"{reason}, so validation uses the training data and will look too good. {remedy}")
+    if by_example:
+        held = max(1, round(survey.examples * share))
+        note = f"Held out {held:,} of {counted(survey.examples, 'example')}, evenly spread, for validation. {remedy}"
+        return Holdout(note, survey.examples, held)
+    held = max(1, round(survey.characters * share))
+    note = f"Held out the last {share * 100:g}% of the text ({counted(held, 'character')}) for validation. {remedy}"
+    return Holdout(note, tail=survey.characters - held)

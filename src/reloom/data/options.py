@@ -1,0 +1,105 @@
+"""What to read and how to tokenize it. Defaults are plain literals, so that gin can write them out."""
+
+import dataclasses
+import io
+from collections.abc import Sequence
+
+from reloom.errors import UserError
+
+FORMATS = ("pairs", "text", "lines", "csv", "jsonl")
+MIN_LENGTH = 4  # Start, one token of context, the separator and one token of response.
+FIXED_PIECES = 262  # Four framing ids, the unknown id, 256 bytes and the space.
+
+
+@dataclasses.dataclass(frozen=True)
+class DataOptions:
+    train: str | Sequence[str] | None = None
+    val: str | Sequence[str] | None = None
+    max_length: int = 256
+    format: str | None = None
+    columns: str | None = None
+    encoding: str | None = None
+    skip_bad_lines: bool = False
+    holdout: float = 0.05
+
+    def __post_init__(self) -> None:
+        for name, sources in (("train", self.train), ("val", self.val)):
+            if sources is not None and not _names_sources(sources):
+                raise UserError(f"-{name} (data.{name}) must be a path or a list of paths, not {sources!r}.")
+        if type(self.max_length) is not int or self.max_length < MIN_LENGTH:
+            raise UserError(
+                f"-max_length (data.max_length) must be a whole number of at least {MIN_LENGTH}, "
+                f"not {self.max_length!r}."
+            )
+        if self.format not in (None, *FORMATS):
+            raise UserError(f"-format (data.format) must be one of {', '.join(FORMATS)}, not {self.format!r}.")
+        if self.columns is not None:
+            self._check_columns()
+        if self.encoding is not None:
+            try:
+                io.TextIOWrapper(io.BytesIO(), encoding=self.encoding)
+            except (LookupError, TypeError):
+                raise UserError(
+                    f"-encoding {self.encoding} is not a known text encoding. Examples: cp1252, cp949, shift_jis."
+                ) from None
+        if not isinstance(self.skip_bad_lines, bool):
+            raise UserError(f"data.skip_bad_lines must be True or False, not {self.skip_bad_lines!r}.")
+        if not isinstance(self.holdout, int | float) or not 0 <= self.holdout <= 0.5:
+            raise UserError(f"data.holdout must be a share from 0 to 0.5, not {self.holdout!r}.")
+
+    @property
+    def column_names(self) -> list[str]:
+        return [name.strip() for name in self.columns.split(",")] if self.columns else []
+
+    def _check_columns(self) -> None:
+        if not isinstance(self.columns, str) or len(self.column_names) not in (1, 2) or not all(self.column_names):
+            raise UserError(
+                f"-columns (data.columns) takes CONTEXT,RESPONSE, or one column of plain text, not {self.columns!r}."
+            )
+        if self.format in ("text", "lines"):
+            raise UserError(f"-format {self.format} has no columns. Leave out -columns or -format.")
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizerOptions:
+    vocab_size: int = 2048
+    kind: str = "bpe"
+    model: str | None = None
+    symbols: dict[str, str] | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("bpe", "unigram"):
+            raise UserError(f"tokenizer.kind must be 'bpe' or 'unigram', not {self.kind!r}.")
+        if self.model is not None and not (isinstance(self.model, str) and self.model):
+            raise UserError(f"-tokenizer (tokenizer.model) must be a path or a URL, not {self.model!r}.")
+        if self.symbols is not None and not _are_symbols(self.symbols):
+            raise UserError(
+                "tokenizer.symbols must map symbols without spaces to the text they stand for, "
+                f"as in {{'/n': '\\n', '/b': '/b'}}, not {self.symbols!r}."
+            )
+        if type(self.seed) is not int or not 0 <= self.seed < 2**32 - 1:
+            raise UserError(f"tokenizer.seed must be a whole number from 0 to {2**32 - 2}, not {self.seed!r}.")
+        if type(self.vocab_size) is not int:
+            raise UserError(f"-vocab_size (tokenizer.vocab_size) must be a whole number, not {self.vocab_size!r}.")
+        if self.model is None and self.vocab_size < self.smallest_vocab_size:
+            raise UserError(
+                f"-vocab_size {self.vocab_size} is too small: the minimum is {self.smallest_vocab_size}, "
+                "for the 256 bytes, the space and the special ids."
+            )
+
+    @property
+    def smallest_vocab_size(self) -> int:
+        return FIXED_PIECES + len(self.symbols or {})
+
+
+def _names_sources(sources: object) -> bool:
+    names = [sources] if isinstance(sources, str) else sources
+    return isinstance(names, list | tuple) and bool(names) and all(isinstance(name, str) and name for name in names)
+
+
+def _are_symbols(symbols: object) -> bool:
+    return isinstance(symbols, dict) and all(
+        isinstance(symbol, str) and isinstance(text, str) and text and symbol.split() == [symbol]
+        for symbol, text in symbols.items()
+    )

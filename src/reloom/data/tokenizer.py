@@ -1,0 +1,206 @@
+"""Text to ids and back, through SentencePiece or a Hugging Face byte-level BPE."""
+
+import abc
+import functools
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import sentencepiece
+from google.protobuf.message import DecodeError
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+from reloom.errors import UserError
+
+MODEL_FILE, SYMBOLS_FILE, BYTE_LEVEL_FILE = TOKENIZER_FILES = ("bpe.model", "symbols.json", "tokenizer.json")
+SPECIAL_PIECES = ("<pad>", "<start>", "<sep>", "<end>")
+SPACE_MARK = "▁"  # How SentencePiece spells a space.
+_Piece = ModelProto.SentencePiece  # type: ignore[attr-defined]
+
+
+class SpecialIds(NamedTuple):
+    pad: int
+    start: int
+    sep: int
+    end: int
+
+
+class Tokenizer(abc.ABC):
+    special: SpecialIds
+    control_ids: tuple[int, ...]  # What generation must never produce. The end id is not among them.
+    symbols: Mapping[str, str] = {}
+    changes: tuple[str, ...] = ()  # How it alters text; empty if decoding undoes encoding.
+    unknown_id: int | None = None
+    adds_space = False  # Whether it puts a space before every text.
+    starts_text_prompts = True
+    _bytes: list[bytes]
+
+    @abc.abstractmethod
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        """The int32 ids of each text, on all cores."""
+
+    @abc.abstractmethod
+    def files(self) -> dict[str, bytes]:
+        """All that `tokenizer_from_files` needs to rebuild this tokenizer."""
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self._bytes)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        digests = {name: hashlib.sha256(content).hexdigest() for name, content in self.files().items()}
+        return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()[:16]
+
+    @functools.cached_property
+    def byte_counts(self) -> np.ndarray:
+        return np.array([len(piece) for piece in self._bytes], np.int32)
+
+    def encode(self, text: str) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(f"The text is not valid Unicode at character {error.start + 1}. Send UTF-8.") from None
+        return self.encode_batch([text])[0].tolist()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self._bytes.__getitem__, ids)).decode(errors="replace")
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._bytes[token]
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """Keeps the model's own ids, and adds any framing piece or symbol that it lacks after them."""
+
+    def __init__(self, model: bytes, symbols: Mapping[str, str] | None = None) -> None:
+        self._model = model
+        self.symbols = dict(symbols or {})
+        proto = ModelProto.FromString(model)
+        # No text can produce a control piece, whereas a user-defined one matches its own spelling.
+        self.special = SpecialIds(*_claim_pieces(proto, SPECIAL_PIECES, _Piece.CONTROL))
+        symbol_ids = _claim_pieces(proto, list(self.symbols), _Piece.USER_DEFINED)
+        self._processor = sentencepiece.SentencePieceProcessor(model_proto=proto.SerializeToString())
+        self._bytes = [_piece_bytes(piece.piece, piece.type) for piece in proto.pieces]
+        for token, text in zip(symbol_ids, self.symbols.values(), strict=True):
+            self._bytes[token] = text.encode()
+        self.control_ids = tuple(i for i, piece in enumerate(self._bytes) if not piece and i != self.special.end)
+        self.unknown_id = self._processor.unk_id()
+        self.adds_space = proto.normalizer_spec.add_dummy_prefix
+        ways = {
+            "normalises characters": bool(proto.normalizer_spec.precompiled_charsmap),
+            "collapses and trims spaces": proto.normalizer_spec.remove_extra_whitespaces,
+            "adds a space to every text": self.adds_space,
+            "loses characters outside its vocabulary": not proto.trainer_spec.byte_fallback,
+        }
+        self.changes = tuple(way for way, applies in ways.items() if applies)
+        self._mark_ids = np.array([self._processor.piece_to_id(f"<0x{b:02X}>") for b in SPACE_MARK.encode()], np.int32)
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        texts = spell_symbols(texts, self.symbols)
+        encoded = self._encode(texts)
+        if not self.changes:
+            for index in [index for index, text in enumerate(texts) if SPACE_MARK in text]:
+                # SentencePiece would read a literal mark as a space, so it is spelt in bytes.
+                stretches = self._encode(texts[index].split(SPACE_MARK))
+                encoded[index] = np.concatenate([ids for part in stretches for ids in (self._mark_ids, part)][1:])
+        return encoded
+
+    def files(self) -> dict[str, bytes]:
+        symbols = {SYMBOLS_FILE: json.dumps(self.symbols).encode()} if self.symbols else {}
+        return {MODEL_FILE: self._model, **symbols}
+
+    def _encode(self, texts: list[str]) -> list[np.ndarray]:
+        return self._processor.encode(texts, return_type="numpy", num_threads=usable_cores() if len(texts) > 16 else 1)
+
+
+class ByteLevelTokenizer(Tokenizer):
+    """GPT-2's kind. Its one special token does all the framing."""
+
+    starts_text_prompts = False
+
+    def __init__(self, description: bytes) -> None:
+        import tokenizers
+
+        self._description = description
+        self._tokenizer = tokenizers.Tokenizer.from_buffer(description)
+        end = self._tokenizer.token_to_id("<|endoftext|>")
+        if end is None or not isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel):
+            raise ValueError("it is not a byte-level BPE with an <|endoftext|> token")
+        self._tokenizer.add_special_tokens(["<|endoftext|>"])
+        self._tokenizer.encode_special_tokens = True  # Their spellings are ordinary text.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.special = SpecialIds(end, end, end, end)
+        vocabulary, added = self._tokenizer.get_vocab(), self._tokenizer.get_added_tokens_decoder()
+        alphabet = _byte_level_alphabet()
+        self._bytes = [b""] * (max(vocabulary.values()) + 1)
+        for piece, token in vocabulary.items():
+            if token not in added:
+                self._bytes[token] = bytes(alphabet[letter] for letter in piece)
+            elif not added[token].special:
+                self._bytes[token] = piece.encode()
+        self.control_ids = tuple(i for i, piece in enumerate(self._bytes) if not piece and i != end)
+        self.adds_space = bool(getattr(self._tokenizer.pre_tokenizer, "add_prefix_space", False))
+        ways = {"normalises characters": self._tokenizer.normalizer, "adds a space to every text": self.adds_space}
+        self.changes = tuple(way for way, applies in ways.items() if applies)
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.array(e.ids, np.int32) for e in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def files(self) -> dict[str, bytes]:
+        return {BYTE_LEVEL_FILE: self._description}
+
+
+def tokenizer_from_files(files: Mapping[str, bytes]) -> Tokenizer:
+    if MODEL_FILE in files:
+        try:
+            return SentencePieceTokenizer(files[MODEL_FILE], json.loads(files.get(SYMBOLS_FILE, b"{}")))
+        except (DecodeError, RuntimeError, ValueError, TypeError) as error:
+            raise UserError(f"{MODEL_FILE} is damaged or is no SentencePiece model ({error}). Restore it.") from None
+    if BYTE_LEVEL_FILE in files:
+        try:
+            return ByteLevelTokenizer(files[BYTE_LEVEL_FILE])
+        except (ValueError, KeyError) as error:
+            raise UserError(f"Cannot use {BYTE_LEVEL_FILE}: {error}. Give a GPT-2 tokenizer.") from None
+    raise UserError(f"The tokenizer is missing: there is neither {MODEL_FILE} nor {BYTE_LEVEL_FILE}. Restore it.")
+
+
+def spell_symbols(texts: list[str], symbols: Mapping[str, str]) -> list[str]:
+    """Writes what each symbol stands for as that symbol, so that a prompt's newline meets a file's `/n`."""
+    if not symbols:
+        return texts
+    spellings = {text: symbol for symbol, text in symbols.items()} | {symbol: symbol for symbol in symbols}
+    pattern = re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))))
+    return [pattern.sub(lambda match: spellings[match[0]], text) for text in texts]
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _claim_pieces(proto: ModelProto, names: Sequence[str], piece_type: int) -> list[int]:
+    ids = {piece.piece: token for token, piece in enumerate(proto.pieces) if piece.type != _Piece.UNKNOWN}
+    taken = {piece.piece for piece in proto.pieces}
+    for name in names:
+        if name not in ids:
+            ids[name] = len(proto.pieces)
+            proto.pieces.add(piece=f"<{name}>" if name in taken else name)  # Some models call the unknown id <pad>.
+        proto.pieces[ids[name]].type = piece_type
+    return [ids[name] for name in names]
+
+
+def _piece_bytes(piece: str, piece_type: int) -> bytes:
+    if piece_type == _Piece.BYTE:
+        return bytes.fromhex(piece[3:5])
+    return piece.replace(SPACE_MARK, " ").encode() if piece_type in (_Piece.NORMAL, _Piece.USER_DEFINED) else b""
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Visible Latin-1 characters stand for their own byte; the other bytes follow in order from U+0100."""
+    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    return {chr(0x100 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}

@@ -1,0 +1,92 @@
+"""Paths and whole-file writes that behave alike on a disk and on object storage."""
+
+import hashlib
+import json
+import os
+from typing import Any
+
+from etils import epath
+
+from reloom.errors import UserError
+
+
+def locate(path: str | os.PathLike[str]) -> epath.Path:
+    text = os.fspath(path)
+    if not text:
+        raise UserError("the folder's name is empty. Name a folder, or . for the current one.")
+    if "://" not in text:
+        return epath.Path(os.path.abspath(os.path.expanduser(text)))
+    if not text.startswith("gs://") or not text.removeprefix("gs://").strip("/"):
+        raise UserError(f"cannot use {text}: a folder is a local path or gs://BUCKET/PATH.")
+    import fsspec.config
+
+    os.environ.setdefault("EPATH_USE_TF", "0")  # Go through gcsfs, which does not take TensorFlow's import time.
+    fsspec.config.conf.setdefault("gs", {})["use_listings_cache"] = False  # Other hosts change the folder too.
+    return epath.Path(text)
+
+
+def is_remote(path: epath.Path) -> bool:
+    return "://" in os.fspath(path)
+
+
+def names_in(folder: epath.Path) -> list[str]:
+    try:
+        return sorted(entry.name for entry in folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def read_if_present(path: epath.Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write_atomically(path: epath.Path, content: bytes) -> None:
+    """A reader, or a run that resumes after a crash, finds the old content or the new."""
+    if is_remote(path):  # An object appears whole or not at all.
+        path.write_bytes(content)
+        return
+    draft = path.with_name(f".{path.name}.unfinished")
+    try:
+        with open(draft, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def flush_to_disk(path: epath.Path) -> None:
+    """Makes a local file's content, or a folder's entries, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def to_json(value: Any) -> bytes:
+    return (json.dumps(value, indent=1, sort_keys=True) + "\n").encode()
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_versioned(path: epath.Path, form: str, newest: int) -> dict[str, Any]:
+    """Reads the JSON file that says what a folder is, refusing what this release cannot understand."""
+    try:
+        content = json.loads(path.read_bytes())
+        version = content["format_version"]
+        if content["format"] != form or not isinstance(version, int):
+            raise ValueError
+    except FileNotFoundError:
+        raise UserError(f"{path} is missing. Copy the whole folder again.") from None
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged, or is not a {form} file. Restore it, or use another folder.") from None
+    if version > newest:
+        raise UserError(f"{path} has format version {version}, and this Reloom reads up to {newest}. Upgrade Reloom.")
+    return content

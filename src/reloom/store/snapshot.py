@@ -1,0 +1,131 @@
+"""One checkpoint's folder: Orbax's arrays, and a manifest with their shapes, types and checksums.
+
+This uses Orbax's handler without its manager. The manager's barriers would leave the other hosts waiting when
+one fails, and it would write to a folder that `generate` only reads.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from etils import epath
+
+from reloom.store import files
+
+MANIFEST_FILE = "checkpoint.json"
+WEIGHTS_PREFIX = "weights."
+_ARRAYS = "arrays"
+
+
+class DamagedError(Exception):
+    """Says what is wrong with a checkpoint."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    step: int
+    score: float | None
+    progress: dict[str, Any]
+    arrays: dict[str, dict[str, Any]]  # By name: shape, dtype and checksum.
+
+    def write(self, folder: epath.Path) -> None:
+        content = json.loads(json.dumps(dataclasses.asdict(self)))  # As it will be read back.
+        sealed = {**content, "sha256": files.sha256(files.to_json(content))}
+        files.write_atomically(folder / MANIFEST_FILE, files.to_json(sealed))
+
+    @classmethod
+    def read(cls, folder: epath.Path) -> "Manifest":
+        try:
+            content = json.loads((folder / MANIFEST_FILE).read_bytes())
+            if content.pop("sha256") != files.sha256(files.to_json(content)):
+                raise ValueError
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamagedError(f"{MANIFEST_FILE} is missing") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise DamagedError(f"{MANIFEST_FILE} does not match its checksum") from None
+        return cls(**{field.name: content[field.name] for field in dataclasses.fields(cls)})
+
+    def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return {
+            name: jax.ShapeDtypeStruct(tuple(entry["shape"]), np.dtype(entry["dtype"]))
+            for name, entry in self.arrays.items()
+        }
+
+    def require_checksums(self, checksums: Mapping[str, str]) -> None:
+        for name, checksum in checksums.items():
+            if checksum != self.arrays[name]["checksum"]:
+                raise DamagedError(f"{name} does not match its checksum")
+
+
+def make_folder(folder: epath.Path) -> None:
+    (folder / _ARRAYS).mkdir(parents=True, exist_ok=True)
+
+
+def write_shards(folder: epath.Path, arrays: Mapping[str, Any]) -> None:
+    """Every host calls this for its own shards."""
+    import orbax.checkpoint as ocp
+
+    _handler().save(folder / _ARRAYS, args=ocp.args.PyTreeSave({n: array for n, array in arrays.items() if array.size}))
+
+
+def merge_shards(folder: epath.Path) -> None:
+    """The chief calls this once all hosts have written."""
+    _handler().finalize(folder / _ARRAYS)
+    if not files.is_remote(folder):  # TensorStore flushes the arrays, but nothing flushes Orbax's list of them.
+        files.flush_to_disk(folder / _ARRAYS / "_METADATA")
+
+
+def read_arrays(folder: epath.Path, targets: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
+    """Reads each array straight onto its target's sharding, or into NumPy where it has none. Checks no checksum."""
+    import orbax.checkpoint as ocp
+
+    stored = {name: target for name, target in targets.items() if target.size}  # Orbax refuses empty arrays.
+    placements = {
+        name: ocp.ArrayRestoreArgs(sharding=target.sharding) if target.sharding else ocp.RestoreArgs(np.ndarray)
+        for name, target in stored.items()
+    }
+    request = ocp.args.PyTreeRestore(stored, restore_args=placements, partial_restore=True)
+    try:
+        arrays = _handler().restore(folder / _ARRAYS, args=request)
+    except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):  # The machine's trouble, not the checkpoint's.
+        raise
+    except Exception as error:  # Orbax and TensorStore report a broken file under many types, `Exception` included.
+        raise DamagedError(f"its arrays cannot be read: {first_cause(error)}") from error
+    for name, target in targets.items():
+        if not target.size:
+            empty = np.zeros(target.shape, target.dtype)
+            arrays[name] = jax.device_put(empty, target.sharding) if target.sharding else empty
+    if problems := differences(arrays, targets):
+        raise DamagedError(problems[0])
+    return {name: arrays[name] for name in targets}
+
+
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """How two sets of named arrays differ in names, shapes and types."""
+
+    def describe(array: Any) -> str:
+        return f"{np.dtype(array.dtype).name}{list(array.shape)}" if array is not None else "absent"
+
+    pairs = {name: (describe(stored.get(name)), describe(wanted.get(name))) for name in sorted({*stored, *wanted})}
+    return [f"{name}: stored {have}, expected {want}" for name, (have, want) in pairs.items() if have != want]
+
+
+def summarise(problems: list[str], limit: int = 8) -> str:
+    rest = [f"and {len(problems) - limit} more"] if len(problems) > limit else []
+    return "".join(f"\n  {line}" for line in [*problems[:limit], *rest])
+
+
+def first_cause(error: BaseException) -> str:
+    """The innermost message, without the source locations and specifications that TensorStore appends."""
+    while error.__cause__:
+        error = error.__cause__
+    return str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0].split("\n")[0][:400]
+
+
+def _handler() -> Any:
+    import orbax.checkpoint as ocp
+
+    return ocp.PyTreeCheckpointHandler(use_compression=False)  # Weights hardly compress.

@@ -1,28 +1,74 @@
 """The examples in a list of sources."""
 
+import functools
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from reloom.data.entries import file_digest
-from reloom.data.examples import Example, document
+from reloom.console import say, warn
+from reloom.data.entries import digest, file_digest
+from reloom.data.examples import Example
 from reloom.data.notes import Notes
 from reloom.data.options import DataOptions
+from reloom.data.progress import progress
+from reloom.data.readers.decoding import NotTextError, open_text
+from reloom.data.readers.input_file import InputFile
+from reloom.data.readers.recognise import read_file
+from reloom.data.sources import Source, find_sources
 from reloom.errors import UserError
 
 
 class Corpus:
-    def __init__(self, sources: str | Sequence[str], options: DataOptions, turn_break: str) -> None:
-        self.names = [sources] if isinstance(sources, str) else list(sources)
-        for name in self.names:
-            if not Path(name).is_file():
-                raise UserError(f"{name} does not exist. Check the path.")
-        self.key = [file_digest(Path(name)) for name in self.names]
+    def __init__(
+        self, names: str | Sequence[str], options: DataOptions, turn_break: str, apart_from: "Corpus | None" = None
+    ) -> None:
+        """`apart_from` is the validation data, which a folder or a glob must not bring into training."""
+        self._options, self._turn_break = options, turn_break
+        self._sources: list[Source] = _without(find_sources(names), apart_from._sources if apart_from else [])
+        self.names = [source.name for source in self._sources]
+
+    @functools.cached_property
+    def key(self) -> str:
+        """Changes with the files' content and the way they are read, but not with where they lie."""
+        files = [(file_digest(source.path), source.suffix, source.named) for source in self._sources]
+        options = self._options
+        return digest(
+            [files, options.format, options.columns, options.encoding, options.skip_bad_lines, self._turn_break]
+        )
 
     def read(self, notes: Notes, activity: str | None = None) -> Iterator[Example]:
-        for name in self.names:
-            text = Path(name).read_text("utf-8-sig")
-            lines = [line for line in text.split("\n") if line.strip()]
-            if all("\t" in line for line in lines):
-                yield from (Example(line.split("\t")[0], line.split("\t")[1]) for line in lines)
-            else:
-                yield from document([text])
+        """Raises if a file that was named, or the whole corpus, gives no example."""
+        any_found = False
+        with progress(activity, sum(source.path.stat().st_size for source in self._sources)) as advance:
+            for number, source in enumerate(self._sources):
+                example = None
+                try:
+                    with open_text(source, self._options.encoding, advance) as text:
+                        file = InputFile(source.name, text, self._options, notes, number)
+                        for example in read_file(file, source.suffix, self._turn_break):
+                            yield example
+                except NotTextError:
+                    if source.named:
+                        raise
+                    notes.choose(number, "left out, as not text")
+                    continue
+                if example is None:
+                    if source.named:
+                        raise self._nothing_in(source.name)
+                    notes.choose(number, "no examples")
+                any_found = any_found or example is not None
+        if not any_found:
+            raise self._nothing_in(self.names[0] + (" and the files with it" if self.names[1:] else ""))
+
+    def _nothing_in(self, name: str) -> UserError:
+        remedy = "Run without -skip_bad_lines to see why" if self._options.skip_bad_lines else "Give a file with data"
+        return UserError(f"There are no examples in {name}. {remedy}.")
+
+
+def _without(sources: list[Source], validation: list[Source]) -> list[Source]:
+    held = {source.path.resolve() for source in validation}
+    kept = [source for source in sources if source.named or source.path.resolve() not in held] or sources
+    for source in sources if len(kept) < len(sources) else []:
+        if not source.named and source.path.resolve() in held:
+            say(f"Left {source.name} out of training, since it is validation data.")
+    if both := [source.name for source in kept if source.path.resolve() in held]:
+        warn(f"{both[0]} is both training and validation data, so validation will look too good.")
+    return kept

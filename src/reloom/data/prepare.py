@@ -34,8 +34,8 @@ def prepare(
     if tokenizer is None and options.model:
         tokenizer = find_tokenizer(options.model, options.symbols)
     separator = turn_break(tokenizer.symbols if tokenizer else options.symbols)
-    corpus = Corpus(train_sources, data, separator)
     val_corpus = Corpus(val_sources, data, separator) if val_sources else None
+    corpus = Corpus(train_sources, data, separator, apart_from=val_corpus)
     share = None if val_corpus else data.holdout
     sample_characters = 0 if tokenizer else SAMPLE_CHARACTERS[options.kind]
     survey = functools.cache(lambda: Survey(corpus.read(Notes(), "Reading"), sample_characters, options.seed))

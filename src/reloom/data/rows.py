@@ -145,12 +145,12 @@ def _notes(counts: dict[str, int], length: int) -> list[str]:
     if counts["cut_contexts"]:
         notes.append(
             f"Cut the start of {counted(counts['cut_contexts'], 'context')} "
-            f"({counted(counts['cut_context_tokens'], 'token')}) to fit rows of {length:,}; raise -max_length to keep it."
+            f"({counted(counts['cut_context_tokens'], 'token')}) to fit -max_length {length}."
         )
     if counts["cut_responses"]:
         notes.append(
             f"Cut the end of {counted(counts['cut_responses'], 'response')} "
-            f"({counted(counts['cut_response_tokens'], 'token')}) to fit rows of {length:,}; raise -max_length to keep it."
+            f"({counted(counts['cut_response_tokens'], 'token')}) to fit -max_length {length}."
         )
     for name, noun in (("split_responses", "long response"), ("split_documents", "long document")):
         if counts[name]:

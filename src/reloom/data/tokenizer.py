@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 import sentencepiece
 from google.protobuf.message import DecodeError
-from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from reloom.errors import UserError
 
 MODEL_FILE, SYMBOLS_FILE, BYTE_LEVEL_FILE = TOKENIZER_FILES = ("bpe.model", "symbols.json", "tokenizer.json")
 SPECIAL_PIECES = ("<pad>", "<start>", "<sep>", "<end>")
 SPACE_MARK = "▁"  # How SentencePiece spells a space.
-_Piece = ModelProto.SentencePiece  # type: ignore[attr-defined]
+_Piece = ModelProto.SentencePiece
 
 
 class SpecialIds(NamedTuple):
@@ -79,8 +79,10 @@ class SentencePieceTokenizer(Tokenizer):
 
     def __init__(self, model: bytes, symbols: Mapping[str, str] | None = None) -> None:
         self._model = model
-        self.symbols = dict(symbols or {})
+        self.symbols = dict(sorted((symbols or {}).items()))
         proto = ModelProto.FromString(model)
+        if not proto.pieces:
+            raise ValueError("it has no pieces")
         # No text can produce a control piece, whereas a user-defined one matches its own spelling.
         self.special = SpecialIds(*_claim_pieces(proto, SPECIAL_PIECES, _Piece.CONTROL))
         symbol_ids = _claim_pieces(proto, list(self.symbols), _Piece.USER_DEFINED)
@@ -111,7 +113,7 @@ class SentencePieceTokenizer(Tokenizer):
         return encoded
 
     def files(self) -> dict[str, bytes]:
-        symbols = {SYMBOLS_FILE: json.dumps(self.symbols).encode()} if self.symbols else {}
+        symbols = {SYMBOLS_FILE: symbols_file(self.symbols)} if self.symbols else {}
         return {MODEL_FILE: self._model, **symbols}
 
     def _encode(self, texts: list[str]) -> list[np.ndarray]:
@@ -168,6 +170,10 @@ def tokenizer_from_files(files: Mapping[str, bytes]) -> Tokenizer:
         except (ValueError, KeyError) as error:
             raise UserError(f"Cannot use {BYTE_LEVEL_FILE}: {error}. Give a GPT-2 tokenizer.") from None
     raise UserError(f"The tokenizer is missing: there is neither {MODEL_FILE} nor {BYTE_LEVEL_FILE}. Restore it.")
+
+
+def symbols_file(symbols: Mapping[str, str]) -> bytes:
+    return json.dumps(dict(symbols)).encode()
 
 
 def spell_symbols(texts: list[str], symbols: Mapping[str, str]) -> list[str]:

@@ -45,7 +45,7 @@ def train_tokenizer(texts: list[str], options: TokenizerOptions) -> SentencePiec
         eos_piece=end,
         unk_id=3,
         control_symbols=[sep],
-        user_defined_symbols=list(symbols),
+        user_defined_symbols=sorted(symbols),
         num_threads=4,  # Fixed, because unigram sums by thread and every machine must learn the same model.
         minloglevel=2,
     )

@@ -2,8 +2,8 @@
 
 import atexit
 import contextlib
+import ctypes
 import dataclasses
-import functools
 import ipaddress
 import os
 import re
@@ -14,7 +14,6 @@ import threading
 from collections.abc import Iterator
 from types import TracebackType
 from typing import NoReturn
-from unittest import mock
 
 import jax
 from jax._src import xla_bridge
@@ -27,6 +26,7 @@ from reloom.parallel import hosts
 CONNECT_SECONDS = 120
 PEER_SECONDS = 60
 _BROKEN_CONNECTION = re.compile(r"gloo|nccl|coordination service|UNAVAILABLE:", re.IGNORECASE)
+_RESUME = "The last checkpoint is intact: run the command again on every host."
 _giving_up = threading.Lock()
 
 
@@ -69,9 +69,7 @@ def join(coordinator: Address, processes: int, process_id: int, local_device: in
         "RELOOM_CONNECT_TIMEOUT sets the wait."
     )
     say(f"Process {process_id} of {processes}: meeting the others at {coordinator}, for up to {patience} s.")
-    # JAX's own answer to a lost peer is to abort with a stack dump, and `initialize` has no way to pass another.
-    make_client = functools.partial(_jax.get_distributed_runtime_client, missed_heartbeat_callback=_lose_peer)
-    with deadline(patience, silence), mock.patch.object(_jax, "get_distributed_runtime_client", make_client):
+    with deadline(patience, silence):
         jax.distributed.initialize(
             str(coordinator),
             processes,
@@ -83,6 +81,7 @@ def join(coordinator: Address, processes: int, process_id: int, local_device: in
             coordinator_bind_address=str(coordinator) if coordinator.is_loopback else None,
         )
     sys.excepthook = _leave_at_once
+    ctypes.CDLL(None).signal(signal.SIGABRT, _leave_on_abort)
     atexit.register(hosts.announce_departure)
 
 
@@ -133,18 +132,20 @@ def _keep_collectives_on_loopback(coordinator: Address) -> None:
         collectives = _jax.make_gloo_tcp_collectives(client, hostname=coordinator.host.strip("[]"))
         return xla_bridge.make_cpu_client(collectives)
 
-    xla_bridge.register_backend_factory("cpu", make_backend, priority=0, fail_quietly=False)  # type: ignore[arg-type]
+    xla_bridge.register_backend_factory("cpu", make_backend, priority=0, fail_quietly=False)
 
 
-def _lose_peer(*_: object) -> NoReturn:
-    _give_up("another host of this run was lost. The last checkpoint is intact: run the command again on every host.")
+@ctypes.CFUNCTYPE(None, ctypes.c_int)
+def _leave_on_abort(_signal: int) -> None:
+    """JAX answers missed heartbeats with `abort`, which ends the process before a Python handler would run."""
+    _give_up(f"JAX stopped, as it does when another host of this run was lost; its report is above. {_RESUME}")
 
 
 def _leave_at_once(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
     if isinstance(error, jax.errors.JaxRuntimeError | ValueError) and _BROKEN_CONNECTION.search(str(error)):
-        _lose_peer()
+        _give_up(f"another host of this run was lost. {_RESUME}")
     sys.__excepthook__(kind, error, traceback)
-    _give_up("this host failed, so the run stops. The last checkpoint is intact.")
+    _give_up(f"this host failed. {_RESUME}")
 
 
 def _give_up(message: str) -> NoReturn:

@@ -1,5 +1,7 @@
 """Decides, from the flags and the environment, which devices and which other hosts this run has."""
 
+import os
+
 from jax._src.clusters import SlurmCluster
 
 from reloom.errors import UserError
@@ -24,7 +26,8 @@ def start(tpu: str | None, coordinator: str | None, processes: int | None, proce
     elif tpus.is_default_backend():  # The workers of a slice share their chips whether asked to or not.
         tpus.start_on_chips(address, None, None)
     elif SlurmCluster.is_env_present() and SlurmCluster.get_process_count() > 1:
-        address = address or Address.parse(SlurmCluster.get_coordinator_address(None, None), "-coordinator")
+        first_node = SlurmCluster.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT"))
+        address = address or Address.parse(first_node, "-coordinator")
         place = SlurmCluster.get_process_count(), SlurmCluster.get_process_id(), SlurmCluster.get_local_process_id()
         cluster.join(address, *place)
     elif address:

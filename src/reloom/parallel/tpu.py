@@ -33,7 +33,7 @@ def require_chips() -> None:
 
 
 def is_default_backend() -> bool:
-    return cloud_tpu_init.running_in_cloud_tpu_vm and (jax.config.jax_platforms or "").startswith("tpu")
+    return cloud_tpu_init.running_in_cloud_tpu_vm and (jax.config.values["jax_platforms"] or "").startswith("tpu")
 
 
 def start_on_chips(coordinator: Address | None, processes: int | None, process_id: int | None) -> None:

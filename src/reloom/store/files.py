@@ -9,6 +9,9 @@ from etils import epath
 
 from reloom.errors import UserError
 
+# Reach buckets through gcsfs instead of TensorFlow. epath reads this once, when it first touches any file.
+os.environ.setdefault("EPATH_USE_TF", "0")
+
 
 def locate(path: str | os.PathLike[str]) -> epath.Path:
     text = os.fspath(path)
@@ -20,7 +23,6 @@ def locate(path: str | os.PathLike[str]) -> epath.Path:
         raise UserError(f"cannot use {text}: a folder is a local path or gs://BUCKET/PATH.")
     import fsspec.config
 
-    os.environ.setdefault("EPATH_USE_TF", "0")  # Go through gcsfs, which does not take TensorFlow's import time.
     fsspec.config.conf.setdefault("gs", {})["use_listings_cache"] = False  # Other hosts change the folder too.
     return epath.Path(text)
 

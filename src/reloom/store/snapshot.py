@@ -14,6 +14,7 @@ import numpy as np
 from etils import epath
 
 from reloom.store import files
+from reloom.store.orbax_noise import silence_abandoned_tasks
 
 MANIFEST_FILE = "checkpoint.json"
 WEIGHTS_PREFIX = "weights."
@@ -122,10 +123,11 @@ def first_cause(error: BaseException) -> str:
     """The innermost message, without the source locations and specifications that TensorStore appends."""
     while error.__cause__:
         error = error.__cause__
-    return str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0].split("\n")[0][:400]
+    return str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0].split("\n")[0]
 
 
 def _handler() -> Any:
     import orbax.checkpoint as ocp
 
+    silence_abandoned_tasks()
     return ocp.PyTreeCheckpointHandler(use_compression=False)  # Weights hardly compress.

@@ -1,0 +1,59 @@
+"""A limit on the size of files makes the kernel refuse real writes, as a full disk does, and needs no privileges."""
+
+import contextlib
+import errno
+import os
+import resource
+
+import pytest
+
+from reloom.errors import RunError
+from reloom.store.bundle import read_bundle, write_bundle
+from reloom.store.checkpoints import Checkpoints
+from reloom.store.run_folder import RunFolder
+from tests.store.samples import CONFIG, assert_identical, state, targets, tokenizer
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+
+
+@pytest.fixture
+def checkpoints(tmp_path):
+    checkpoints = Checkpoints(RunFolder(tmp_path), keep=1)
+    checkpoints.save(1, state(1), {}, None)
+    return checkpoints
+
+
+@pytest.mark.parametrize("room", [0, 10_000])
+def test_a_failed_save_leaves_the_last_checkpoint_whole(checkpoints, tmp_path, room):
+    with pytest.raises(RunError, match=r"could not save step 2 .* the disk is full"), files_limited_to(room):
+        checkpoints.save(2, state(2), {}, None)
+    assert os.listdir(tmp_path / "checkpoints") == ["1"]
+    assert_identical(checkpoints.restore_latest(targets(state(1))).arrays, state(1))
+    checkpoints.save(2, state(2), {}, None)
+    assert checkpoints.steps() == [2]
+
+
+def test_a_disk_that_fills_at_the_last_moment(checkpoints, tmp_path, monkeypatch):
+    def no_space(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", no_space)
+    with pytest.raises(RunError, match="the disk is full"):
+        checkpoints.save(2, state(2), {}, None)
+    assert os.listdir(tmp_path / "checkpoints") == ["1"]
+
+
+def test_a_failed_export_leaves_the_earlier_bundle(tmp_path):
+    write_bundle(tmp_path / "out", state(1), CONFIG, tokenizer(), "text", 1)
+    with pytest.raises(OSError, match="too large"), files_limited_to(10_000):
+        write_bundle(tmp_path / "out", state(2), CONFIG, tokenizer(), "text", 2)
+    assert os.listdir(tmp_path) == ["out"]
+    assert_identical(read_bundle(tmp_path / "out").weights, state(1))

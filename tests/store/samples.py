@@ -1,0 +1,71 @@
+"""Small things to store, and ways to damage them."""
+
+import functools
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from reloom.data.options import TokenizerOptions
+from reloom.data.vocabulary import train_tokenizer
+from reloom.store.run_folder import RunFolder, RunRecord
+
+CONFIG = "run.model = @GPT2\n"
+
+
+@functools.cache
+def tokenizer(vocab_size=290):
+    texts = [f"the weaver number {n} wove {n * 7} quick brown threads" for n in range(60)]
+    return train_tokenizer(texts, TokenizerOptions(vocab_size=vocab_size))
+
+
+def record():
+    return RunRecord({"data": "abc"}, "pairs", "GPT2", 123, tokenizer().fingerprint)
+
+
+def recorded_folder(path):
+    folder = RunFolder(str(path))
+    folder.write_record(record(), CONFIG, tokenizer())
+    return folder
+
+
+def state(seed):
+    random = np.random.default_rng(seed)
+    return jax.device_put(
+        {
+            "weights.embedding": random.normal(size=(128, 64)).astype(np.float32),
+            "weights.blocks.0.norm.scale": random.normal(size=8).astype(jax.numpy.bfloat16),
+            "optimizer.0.mu['embedding']": random.normal(size=(8, 4)).astype(np.float32),
+            "optimizer.count": np.int32(seed),
+        }
+    )
+
+
+def targets(arrays):
+    return {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in arrays.items()}
+
+
+def assert_identical(actual, expected):
+    assert sorted(actual) == sorted(expected)
+    for name in expected:
+        have, want = np.asarray(actual[name]), np.asarray(expected[name])
+        assert (have.dtype, have.shape) == (want.dtype, want.shape), name
+        assert have.tobytes() == want.tobytes(), name
+
+
+def largest_file(folder):
+    return max((path for path in Path(folder).rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+
+
+def flip_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

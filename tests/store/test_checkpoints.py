@@ -1,0 +1,94 @@
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from reloom.errors import RunError, UserError
+from reloom.store.checkpoints import Checkpoints
+from reloom.store.run_folder import RunFolder
+from tests.store.samples import assert_identical, state, targets
+
+
+@pytest.fixture
+def checkpoints(tmp_path):
+    return Checkpoints(RunFolder(str(tmp_path / "run")), keep=2)
+
+
+def test_a_new_run_has_nothing_to_restore(checkpoints):
+    assert checkpoints.steps() == []
+    assert checkpoints.restore_latest(targets(state(0))) is None
+
+
+def test_the_latest_comes_back_bit_for_bit(checkpoints):
+    arrays = {**state(10), "optimizer.empty": jax.device_put(np.zeros((0, 3), np.float32))}
+    checkpoints.save(9, state(9), {"row": 90}, None)
+    checkpoints.save(10, arrays, {"row": 100, "elapsed": 1.5}, 2.0)
+    restored = checkpoints.restore_latest(targets(arrays))
+    assert (restored.step, restored.progress) == (10, {"row": 100, "elapsed": 1.5})
+    assert_identical(restored.arrays, arrays)
+
+
+def test_it_restores_onto_another_sharding(checkpoints):
+    mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("x", "y"))
+    values = np.asarray(state(0)["weights.embedding"])
+    checkpoints.save(1, {"weights.w": jax.device_put(values, NamedSharding(mesh, PartitionSpec("x")))}, {}, None)
+    wanted = NamedSharding(mesh, PartitionSpec("y", "x"))
+    restored = checkpoints.restore_latest({"weights.w": jax.ShapeDtypeStruct(values.shape, "f4", sharding=wanted)})
+    assert restored.arrays["weights.w"].sharding == wanted
+    assert_identical(restored.arrays, {"weights.w": values})
+
+
+def test_arrays_may_be_donated_once_saved(checkpoints):
+    arrays = jax.tree.map(jax.numpy.copy, state(1))
+    checkpoints.save(1, arrays, {}, None)
+    jax.block_until_ready(jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)(arrays))
+    assert arrays["weights.embedding"].is_deleted()
+    assert_identical(checkpoints.restore_latest(targets(state(1))).arrays, state(1))
+
+
+def test_it_keeps_the_newest_and_the_best_across_restarts(tmp_path):
+    for step, score in enumerate([3.0, 1.0, float("nan"), 2.0, None], start=1):
+        checkpoints = Checkpoints(RunFolder(str(tmp_path)), keep=2)
+        checkpoints.save(step, state(step), {}, score)
+        checkpoints.wait()
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["2", "4", "5"]
+    assert checkpoints.ranked() == [2, 4, 5]
+
+
+def test_saving_a_step_again_updates_it(checkpoints):
+    checkpoints.save(1, state(1), {}, 2.0)
+    checkpoints.save(2, state(2), {}, None)
+    checkpoints.save(2, state(2), {}, 1.0)
+    assert checkpoints.ranked() == [2, 1]
+    checkpoints.save(2, state(3), {}, 1.0)
+    assert_identical(checkpoints.restore_latest(targets(state(3))).arrays, state(3))
+
+
+@pytest.mark.parametrize(
+    ("name", "array", "difference"),
+    [
+        ("weights.embedding", np.zeros((128, 32), "f4"), "stored float32[128, 64], expected float32[128, 32]"),
+        ("weights.embedding", np.zeros((128, 64), "f2"), "stored float32[128, 64], expected float16[128, 64]"),
+        ("weights.extra", np.zeros(2, "f4"), "weights.extra: stored absent"),
+        ("optimizer.count", None, "optimizer.count: stored int32[], expected absent"),
+    ],
+)
+def test_another_model_is_refused_and_nothing_is_set_aside(checkpoints, name, array, difference):
+    checkpoints.save(1, state(1), {}, None)
+    other = {key: jax.device_put(value) for key, value in {**state(1), name: array}.items() if value is not None}
+    with pytest.raises(UserError) as refusal:
+        checkpoints.restore_latest(targets(other))
+    assert difference in str(refusal.value)
+    assert checkpoints.steps() == [1]
+
+
+def test_weights_that_are_not_finite_are_never_saved(checkpoints):
+    checkpoints.save(1, state(1), {}, None)
+    with pytest.raises(RunError, match=r"weights\.embedding is not finite at step 2"):
+        checkpoints.save(2, {**state(2), "weights.embedding": jax.device_put(np.float32([1, np.inf]))}, {}, None)
+    assert checkpoints.steps() == [1]
+
+
+def test_keeping_none_is_refused(tmp_path):
+    with pytest.raises(UserError, match="at least 1"):
+        Checkpoints(RunFolder(str(tmp_path)), keep=0)

@@ -26,7 +26,7 @@ def refusal_of(path):
 
 def test_reading_creates_nothing(tmp_path):
     folder = RunFolder(tmp_path / "run")
-    assert (folder.read_record(), folder.read_tokenizer(), folder.tokenizer_made_from()) == (None, None, None)
+    assert (folder.read_record(), folder.read_tokenizer()) == (None, None)
     assert not (tmp_path / "run").exists()
 
 
@@ -58,14 +58,13 @@ def test_the_working_folder_gains_no_default_config(tmp_path, monkeypatch):
 
 def test_a_prepared_tokenizer_can_be_replaced_until_there_is_a_checkpoint(tmp_path):
     folder = RunFolder(tmp_path)
-    folder.write_tokenizer(tokenizer(280), {"vocab_size": "280"})
+    folder.write_tokenizer(tokenizer(280))
     assert folder.read_record() is None
-    folder.write_tokenizer(tokenizer(), {"vocab_size": "290"})
+    folder.write_tokenizer(tokenizer())
     folder.write_record(record(), CONFIG, tokenizer())
-    assert folder.tokenizer_made_from() == {"vocab_size": "290"}
     (tmp_path / "checkpoints" / "5").mkdir(parents=True)
     with pytest.raises(UserError, match="another tokenizer"):
-        folder.write_tokenizer(tokenizer(280), {})
+        folder.write_tokenizer(tokenizer(280))
     assert folder.read_tokenizer().fingerprint == tokenizer().fingerprint
 
 

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -95,15 +95,11 @@ class RunFolder:
                 )
         return tokenizer_from_files(contents)
 
-    def write_tokenizer(self, tokenizer: Tokenizer, made_from: Mapping[str, str]) -> None:
+    def write_tokenizer(self, tokenizer: Tokenizer) -> None:
         if hosts.is_chief():
             index = self._read_index()
             self._store_tokenizer(index, tokenizer)
-            index["tokenizer"]["made_from"] = dict(made_from)
             self._write_index(index)
-
-    def tokenizer_made_from(self) -> dict[str, str] | None:
-        return (self._read_index()["tokenizer"] or {}).get("made_from")
 
     def has_checkpoints(self) -> bool:
         return any(name.isdecimal() for name in files.names_in(self.checkpoints_dir))
@@ -195,7 +191,7 @@ class RunFolder:
             self._write_index(index)
         for name, content in contents.items():
             self._store(index, name, content)
-        index["tokenizer"] = index["tokenizer"] or {"sha256": checksums, "made_from": None}
+        index["tokenizer"] = {"sha256": checksums}
 
     def _store(self, index: dict[str, Any], name: str, content: bytes) -> None:
         """The index lists a file before it is written, so an unlisted file is always the user's own."""

@@ -1,0 +1,51 @@
+"""Attention of one new token a row to a cache of earlier ones. Caches are [batch, heads, slots, d]."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from reloom.kernels.chunks import pad_axis
+from reloom.kernels.softmax_attention import MASKED
+
+
+def fill_ring(x: Array, lengths: Array, slots: int) -> Array:
+    """A ring in which position p lies in slot p % slots, holding the end of each row of `x`."""
+    if x.shape[2] <= slots:
+        return pad_axis(x, 2, slots)
+    newest = lengths[:, None] - 1
+    held = jnp.maximum(newest - (newest - jnp.arange(slots)) % slots, 0)
+    return jnp.take_along_axis(x, held[:, None, :, None], axis=2)
+
+
+def write(cache: Array, new: Array, positions: Array) -> Array:
+    """Puts `new` [batch, heads, 1, d] into each row's slot."""
+    for row in range(cache.shape[0]):  # Unlike a scatter, these update the cache in place on a CPU.
+        corner = (row, 0, positions[row] % cache.shape[2], 0)
+        cache = jax.lax.dynamic_update_slice(cache, new[row : row + 1].astype(cache.dtype), corner)
+    return cache
+
+
+def attend_to_cache(q: Array, keys: Array, values: Array, counts: Array) -> Array:
+    """q [batch, heads, 1, d], already scaled. `counts` [batch, heads or 1, slots] is how often each key counts."""
+    counts = counts[:, :, None]
+    logits = jnp.where(counts > 0, jnp.einsum("bhqd,bhkd->bhqk", q, keys, preferred_element_type=jnp.float32), MASKED)
+    weights = jnp.exp(logits - logits.max(-1, keepdims=True)) * counts
+    out = jnp.einsum("bhqk,bhkd->bhqd", weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
+    return out / weights.sum(-1, keepdims=True)
+
+
+def up_to(last: Array, slots: int) -> Array:
+    """Counts that admit the slots up to `last` [batch]."""
+    return jnp.arange(slots) <= last[:, None, None]
+
+
+def bucket_counts(buckets: Array, own: Array, positions: Array, window: int) -> Array:
+    """In how many rounds each cached key is among the query's latest `window`; itself, if there are none.
+
+    buckets [batch, heads, slots, rounds]; own [batch, heads, 1, rounds].
+    """
+    slots, now = jnp.arange(buckets.shape[2]), positions[:, None, None]
+    shared = (buckets == own) & (slots < now)[..., None]
+    recency = jax.lax.cumsum(shared.astype(jnp.int32), axis=2, reverse=True)
+    counts = jnp.sum(shared & (recency <= window), -1)
+    return jnp.where(counts.any(-1, keepdims=True), counts, slots == now)

@@ -1,0 +1,108 @@
+"""Runs position-wise functions a stretch of time at once, so that their wide activations stay small.
+
+Arrays are [batch, time, ...]. Cutting along time leaves the batch axis, which is sharded, whole.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Tree = Any
+
+
+def pad_axis(x: Array, axis: int, length: int, value: int = 0) -> Array:
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, length - x.shape[axis])
+    return x if length == x.shape[axis] else jnp.pad(x, widths, constant_values=value)
+
+
+def split(x: Array, count: int, axis: int = 1) -> Array:
+    """Cuts `axis` into `count` equal pieces, padded with zeros, and stacks them in front."""
+    axis %= x.ndim
+    size = -(-x.shape[axis] // count)
+    pieces = pad_axis(x, axis, size * count).reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+    return jnp.moveaxis(pieces, axis, 0)
+
+
+def join(pieces: Array, length: int, axis: int = 1) -> Array:
+    """Undoes `split`."""
+    axis %= pieces.ndim - 1
+    x = jnp.moveaxis(pieces, 0, axis)
+    return jax.lax.slice_in_dim(x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :]), 0, length, axis=axis)
+
+
+def chunk_count(rows: int, length: int, chunk_tokens: int) -> int:
+    return min(length, -(-rows * length // chunk_tokens))
+
+
+def _split_all(tree: Tree, count: int) -> Tree:
+    return jax.tree.map(lambda x: split(x, count), tree)
+
+
+def map_chunks(function: Callable[[Array], Array], x: Array, count: int) -> Array:
+    """`function(x)`. Differentiating it recomputes each chunk."""
+    if count == 1:
+        return function(x)
+    return join(jax.lax.map(jax.checkpoint(function), split(x, count)), x.shape[1])
+
+
+def _accumulate(step: Callable[[Tree], tuple[Tree, Tree]], weights: Tree, inputs: Tree, count: int) -> Tree:
+    """Sums the weight gradients that `step` returns first, and stacks what it returns second."""
+
+    def add(total: Tree, chunk: Tree) -> tuple[Tree, Tree]:
+        weight_grads, outputs = step(chunk)
+        return jax.tree.map(jnp.add, total, weight_grads), outputs
+
+    chunks = _split_all(inputs, count)
+    if count == 1:
+        weight_grads, outputs = step(inputs)
+        return weight_grads, jax.tree.map(lambda output: output[None], outputs)
+    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, weights), chunks)
+
+
+def value_and_vjp(
+    function: Callable[[Tree, Array], Array], weights: Tree, x: Array, cotangent: Array, count: int
+) -> tuple[Array, Tree, Array]:
+    """`function(weights, x)` and its gradients for `weights` and `x`, running each chunk forward once."""
+
+    def step(chunk: tuple[Array, Array]) -> tuple[Tree, tuple[Array, Array]]:
+        value, pull_back = jax.vjp(function, weights, chunk[0])
+        weight_grads, x_grad = pull_back(chunk[1])
+        return weight_grads, (value, x_grad)
+
+    weight_grads, (values, x_grads) = _accumulate(step, weights, (x, cotangent), count)
+    return join(values, x.shape[1]), weight_grads, join(x_grads, x.shape[1])
+
+
+Summand = Callable[[Tree, Tree, Tree], tuple[Array, Tree]]
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def sum_chunks(function: Summand, count: int, weights: Tree, x: Tree, labels: Tree) -> tuple[Array, Tree]:
+    """Sums `function(weights, x, labels) -> (loss, statistics)` over chunks. Zero labels must add nothing.
+
+    The loss is a scalar, so its gradient is taken in the same pass, and nothing of a chunk outlives it.
+    """
+    parts = jax.lax.map(lambda chunk: function(weights, *chunk), _split_all((x, labels), count))
+    return jax.tree.map(lambda part: part.sum(0), parts)
+
+
+def _sum_forward(function: Summand, count: int, weights: Tree, x: Tree, labels: Tree) -> tuple[Tree, Tree]:
+    def step(chunk: Tree) -> tuple[Tree, Tree]:
+        sums, (weight_grads, x_grad) = jax.value_and_grad(function, (0, 1), has_aux=True)(weights, *chunk)
+        return weight_grads, (sums, x_grad)
+
+    weight_grads, (parts, x_grads) = _accumulate(step, weights, (x, labels), count)
+    x_grads = jax.tree.map(lambda pieces, whole: join(pieces, whole.shape[1]), x_grads, x)
+    return jax.tree.map(lambda part: part.sum(0), parts), (weight_grads, x_grads)
+
+
+def _sum_backward(function: Summand, count: int, grads: Tree, cotangent: Tree) -> Tree:
+    return *jax.tree.map(lambda grad: grad * cotangent[0], grads), None
+
+
+sum_chunks.defvjp(_sum_forward, _sum_backward)

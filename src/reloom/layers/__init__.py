@@ -1,0 +1,30 @@
+"""Trax layers with named weights, thin over `reloom.kernels`."""
+
+from reloom.layers.attention import FullAttention, LocalAttention
+from reloom.layers.base import Context, NamedLayer, Spec, dense, dense_specs, norm, norm_specs
+from reloom.layers.block import Block, Branch, TokenwiseBranch
+from reloom.layers.feed_forward import FeedForward
+from reloom.layers.lsh_attention import LSHAttention
+from reloom.layers.options import BlockOptions
+from reloom.layers.relm import Lo, LoU, SwiGLU
+
+__all__ = [
+    "Block",
+    "BlockOptions",
+    "Branch",
+    "Context",
+    "FeedForward",
+    "FullAttention",
+    "LSHAttention",
+    "Lo",
+    "LoU",
+    "LocalAttention",
+    "NamedLayer",
+    "Spec",
+    "SwiGLU",
+    "TokenwiseBranch",
+    "dense",
+    "dense_specs",
+    "norm",
+    "norm_specs",
+]

@@ -1,0 +1,190 @@
+"""Attention branches with separate queries and keys: full, local, bidirectional and cross."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from reloom.checks import require_positive
+from reloom.errors import UserError
+from reloom.kernels import cached_attention as cached
+from reloom.kernels import cudnn_attention
+from reloom.kernels.banded_attention import banded_attention
+from reloom.kernels.full_attention import full_attention
+from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
+from reloom.layers.block import Branch, Cache
+from reloom.layers.options import BlockOptions
+from reloom.layers.positions import rotate
+
+
+class HeadedBranch(Branch):
+    """The norm, the heads and the output projection that all attention shares. Heads are [batch, heads, time, d]."""
+
+    has_cache = True
+
+    def __init__(
+        self,
+        n_heads: int,
+        d_head: int,
+        dropout: float = 0.0,
+        options: BlockOptions | None = None,
+        out_scale: float = 1.0,
+        mode: str = "train",
+    ) -> None:
+        super().__init__(mode)
+        require_positive("sizes", n_heads=n_heads, d_head=d_head)
+        self._n_heads, self._d_head = n_heads, d_head
+        self._dropout = dropout
+        self._options = options or BlockOptions()
+        self._out_scale = out_scale
+        if self._options.rotary and d_head % 2:
+            raise UserError(f"block.rotary needs an even head size, not {d_head}. Change sizes.d_head.")
+
+    @property
+    def n_heads(self) -> int:
+        return self._n_heads
+
+    @property
+    def options(self) -> BlockOptions:
+        return self._options
+
+    def _specs(self, width: int, **projections: int) -> Specs:
+        """`projections` gives how many sets of heads each input projection makes."""
+        options, inner = self._options, self._n_heads * self._d_head
+        specs = norm_specs("norm", width, options.norm)
+        for name, count in projections.items():
+            specs |= dense_specs(name, width, count * inner, options.init_std, options.bias)
+        if options.qk_norm:
+            specs |= norm_specs("q_norm", self._d_head, "rms")
+            if "qkv" in projections or "kv" in projections:
+                specs |= norm_specs("k_norm", self._d_head, "rms")
+        return specs | dense_specs("out", inner, width, options.out_std(inner, self._out_scale), options.bias)
+
+    def _project(self, weights: Weights, name: str, x: Array, context: Context) -> list[Array]:
+        y = dense(weights, name, x, context)
+        sets = jnp.split(y, y.shape[-1] // (self._n_heads * self._d_head), axis=-1)
+        return [part.reshape(*x.shape[:2], self._n_heads, self._d_head).swapaxes(1, 2) for part in sets]
+
+    def _prepare(self, weights: Weights, norm_name: str, heads: Array, positions: Array | None) -> Array:
+        if self._options.qk_norm:
+            heads = norm(weights, norm_name, heads)
+        return rotate(heads, positions) if self._options.rotary and positions is not None else heads
+
+    def _finish(self, weights: Weights, heads: Array, context: Context) -> Array:
+        merged = heads.swapaxes(1, 2).reshape(heads.shape[0], heads.shape[2], -1)
+        return context.dropout(dense(weights, "out", merged, context), self._dropout)
+
+    def _in_range(
+        self, q: Array, k: Array, v: Array, first: Array, last: Array, context: Context, causal: bool
+    ) -> Array:
+        if cudnn_attention.applies(q, k, has_dropout=self._dropout > 0 and context.seed is not None):
+            return cudnn_attention.fused_attention(q, k, v, first, last)
+        return full_attention(q, k, v, first, last, context.dropout_seed, causal=causal, rate=self._dropout)
+
+    def mixing_flops(self, length: int) -> int:
+        return 4 * self._n_heads * self._d_head * self._keys_seen(length)
+
+    def _keys_seen(self, length: int) -> int:
+        return length // 2
+
+
+class FullAttention(HeadedBranch):
+    """Causal attention to every earlier token of the example."""
+
+    def weight_specs(self, width: int) -> Specs:
+        return self._specs(width, qkv=3)
+
+    def _qkv(self, weights: Weights, x: Array, context: Context) -> list[Array]:
+        q, k, v = self._project(weights, "qkv", norm(weights, "norm", x), context)
+        q = self._prepare(weights, "q_norm", q, context.positions) * self._d_head**-0.5
+        k = self._prepare(weights, "k_norm", k, context.positions)
+        return [heads.astype(context.dtype) for heads in (q, k, v)]
+
+    def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
+        return self._in_range(q, k, v, context.starts, context.starts + context.positions, context, causal=True)
+
+    def _slots(self, capacity: int) -> int:
+        return capacity
+
+    def update(self, weights: Weights, x: Array, context: Context) -> Array:
+        q, k, v = self._qkv(weights, x, context)
+        return self._finish(weights, self._attend(q, k, v, context), context)
+
+    def prefill(
+        self, weights: Weights, x: Array, context: Context, lengths: Array, capacity: int
+    ) -> tuple[Array, Cache]:
+        q, k, v = self._qkv(weights, x, context)
+        cache = tuple(cached.fill_ring(heads, lengths, self._slots(capacity)) for heads in (k, v))
+        return self._finish(weights, self._attend(q, k, v, context), context), cache
+
+    def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Array, Cache]:
+        q, *new = self._qkv(weights, x, context)
+        now = context.positions[:, 0]
+        keys, values = (cached.write(old, heads, now) for old, heads in zip(cache, new, strict=True))
+        heads = cached.attend_to_cache(q, keys, values, cached.up_to(now, keys.shape[2]))
+        return self._finish(weights, heads, context), (keys, values)
+
+
+class LocalAttention(FullAttention):
+    """Causal attention to the latest `window` tokens, the query's own included."""
+
+    def __init__(self, window: int, *args: object, **kwargs: object) -> None:
+        super().__init__(*args, **kwargs)  # type: ignore[arg-type]
+        self._window = window
+
+    def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
+        places = jnp.arange(q.shape[2])
+        first = jnp.maximum(context.starts, places - self._window + 1)[:, None]
+        seed = context.dropout_seed
+        return banded_attention(q, k, v, first, places, seed, window=self._window, rate=self._dropout)[0]
+
+    def _slots(self, capacity: int) -> int:
+        return min(capacity, self._window)
+
+    def _keys_seen(self, length: int) -> int:
+        return min(length // 2, self._window)
+
+
+class EncoderAttention(FullAttention):
+    """Attention in both directions, within the range that `context.memory` gives each token."""
+
+    has_cache = False
+
+    def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
+        assert context.memory is not None
+        return self._in_range(q, k, v, *context.memory[1:], context, causal=False)
+
+
+class CrossAttention(HeadedBranch):
+    """Attention from the decoder to the encoder's output."""
+
+    def weight_specs(self, width: int) -> Specs:
+        return self._specs(width, q=1, kv=2)
+
+    def _queries(self, weights: Weights, x: Array, context: Context) -> Array:
+        (q,) = self._project(weights, "q", norm(weights, "norm", x), context)
+        return (self._prepare(weights, "q_norm", q, None) * self._d_head**-0.5).astype(context.dtype)
+
+    def _keys_and_values(self, weights: Weights, encoded: Array, context: Context) -> tuple[Array, Array]:
+        k, v = self._project(weights, "kv", encoded, context)
+        return self._prepare(weights, "k_norm", k, None).astype(context.dtype), v.astype(context.dtype)
+
+    def update(self, weights: Weights, x: Array, context: Context) -> Array:
+        assert context.memory is not None
+        encoded, first, last = context.memory
+        k, v = self._keys_and_values(weights, encoded, context)
+        heads = self._in_range(self._queries(weights, x, context), k, v, first, last, context, causal=False)
+        return self._finish(weights, heads, context)
+
+    def prefill(
+        self, weights: Weights, x: Array, context: Context, lengths: Array, capacity: int
+    ) -> tuple[Array, Cache]:
+        assert context.memory is not None
+        encoded, _, last = context.memory
+        k, v = (
+            cached.fill_ring(heads, lengths, capacity) for heads in self._keys_and_values(weights, encoded, context)
+        )
+        return self.update(weights, x, context), (k, v, last[:, 0])
+
+    def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Array, Cache]:
+        k, v, last = cache
+        heads = cached.attend_to_cache(self._queries(weights, x, context), k, v, cached.up_to(last, k.shape[2]))
+        return self._finish(weights, heads, context), cache

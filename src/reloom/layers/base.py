@@ -1,0 +1,142 @@
+"""Trax layers whose weights have names."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
+
+from reloom.compat import tl
+from reloom.kernels.dense import matmul
+from reloom.kernels.dropout import dropout, mix
+
+Weights = Mapping[str, Array]
+PRODUCT = "product"  # The name under which recomputation policies find the outputs of dense layers.
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """A weight's shape, and the normal distribution it starts from."""
+
+    shape: tuple[int, ...]
+    std: float = 0.0
+    mean: float = 0.0
+
+    def sample(self, key: Array) -> Array:
+        return self.mean + self.std * jax.random.normal(key, self.shape, jnp.float32)
+
+
+Specs = dict[str, Spec]
+
+
+def name_hash(name: str) -> int:
+    return zlib.crc32(name.encode())
+
+
+def scope(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """The entries under `prefix`, without it."""
+    return {name[len(prefix) + 1 :]: value for name, value in weights.items() if name.startswith(f"{prefix}.")}
+
+
+def prefixed(prefix: str, entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}.{name}": value for name, value in entries.items()}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """What a layer knows besides its input."""
+
+    # [batch, time]. They restart at 0 with each packed example, which is all that keeps examples apart.
+    positions: Array
+    # A uint32 that is new each training step, and None outside training.
+    seed: Array | None = None
+    # Tells the micro-batches of a step apart, for dropout alone.
+    micro_batch: Array | int = 0
+    # For cross-attention: the encoder's output, and the first and last place in it that each token may read.
+    memory: tuple[Array, Array, Array] | None = None
+    # The type of matrix products' operands.
+    dtype: DTypeLike = dataclasses.field(default=jnp.float32, metadata={"static": True})
+    # Into how many parts the batch is cut across devices, so that chunk sizes hold for each device.
+    shards: int = dataclasses.field(default=1, metadata={"static": True})
+
+    @classmethod
+    def whole_rows(cls, x: Array, seed: Array | None = None) -> "Context":
+        return cls(jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2]), seed)
+
+    @property
+    def starts(self) -> Array:
+        """The place in its row where each token's example starts."""
+        return jnp.arange(self.positions.shape[1]) - self.positions
+
+    @property
+    def dropout_seed(self) -> Array | None:
+        return None if self.seed is None else mix(self.seed, self.micro_batch)
+
+    def within(self, name: str) -> "Context":
+        """The same context, with randomness of its own."""
+        return (
+            self if self.seed is None else dataclasses.replace(self, seed=mix(self.seed, jnp.uint32(name_hash(name))))
+        )
+
+    def dropout(self, x: Array, rate: float) -> Array:
+        return dropout(x, rate, self.within("dropout").dropout_seed) if rate else x
+
+
+class NamedLayer(tl.Layer):
+    """A Trax layer made of two pure functions, `weight_specs` and `apply`. Its weights are one flat dict.
+
+    In a plain `tl.Serial` each row is one example, and `mode` says whether dropout is on.
+    """
+
+    def __init__(self, mode: str = "train", parts: tuple["NamedLayer", ...] = (), name: str | None = None) -> None:
+        super().__init__(name=name, sublayers_to_print=parts)
+        self._mode = mode
+
+    def weight_specs(self, width: int) -> Specs:
+        return {}
+
+    def apply(self, weights: Weights, x: Array, context: Context) -> Array:
+        raise NotImplementedError
+
+    def init_weights_and_state(self, input_signature: Any) -> None:
+        # Trax flattens a dict in insertion order and JAX in sorted order, so the two must be the same.
+        specs = sorted(self.weight_specs(input_signature.shape[-1]).items())
+        self.weights = {name: spec.sample(jax.random.fold_in(self.rng, name_hash(name))) for name, spec in specs}
+
+    def forward(self, x: Array) -> Array:
+        seed = jax.random.bits(self.rng, dtype=jnp.uint32) if self._mode == "train" else None
+        return self.apply(self.weights or {}, jnp.asarray(x), Context.whole_rows(x, seed))
+
+
+def dense_specs(name: str, inputs: int, outputs: int, std: float | None = None, bias: bool = True) -> Specs:
+    """By default the kernel keeps its input's scale."""
+    specs = {f"{name}.kernel": Spec((inputs, outputs), inputs**-0.5 if std is None else std)}
+    return {**specs, f"{name}.bias": Spec((outputs,))} if bias else specs
+
+
+def dense(weights: Weights, name: str, x: Array, context: Context) -> Array:
+    y = matmul(x, weights[f"{name}.kernel"], context.dtype)
+    if f"{name}.bias" in weights:
+        y += weights[f"{name}.bias"]
+    return checkpoint_name(y, PRODUCT)
+
+
+def norm_specs(name: str, width: int, kind: str = "layer") -> Specs:
+    specs = {f"{name}.scale": Spec((width,), mean=1.0)}
+    return {**specs, f"{name}.bias": Spec((width,))} if kind == "layer" else specs
+
+
+def norm(weights: Weights, name: str, x: Array) -> Array:
+    """LayerNorm where the weights have a bias, RMSNorm where they do not. Always in float32."""
+    x = x.astype(jnp.float32)
+    bias = weights.get(f"{name}.bias")
+    if bias is not None:
+        x -= x.mean(-1, keepdims=True)
+    x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * weights[f"{name}.scale"]
+    return x if bias is None else x + bias

@@ -1,0 +1,61 @@
+"""How a token learns where it is: a learned table, axial tables, or rotated heads."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from reloom.errors import UserError
+from reloom.layers.base import Context, NamedLayer, Spec, Specs, Weights
+
+
+def rotate(heads: Array, positions: Array) -> Array:
+    """Rotary positions (Su et al., 2021) on [batch, heads, time, d], pairing the two halves of d."""
+    half = heads.shape[-1] // 2
+    angles = positions[:, None, :, None] * 10_000.0 ** (-jnp.arange(half) / half)
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    left, right = heads[..., :half], heads[..., half:]
+    return jnp.concatenate([left * cos - right * sin, left * sin + right * cos], axis=-1)
+
+
+class LearnedPositions(NamedLayer):
+    def __init__(self, max_len: int, std: float) -> None:
+        super().__init__()
+        self._max_len, self._std = max_len, std
+
+    def weight_specs(self, width: int) -> Specs:
+        return {"embedding": Spec((self._max_len, width), self._std)}
+
+    def apply(self, weights: Weights, x: Array, context: Context) -> Array:
+        return x + jnp.asarray(weights["embedding"])[context.positions]
+
+
+class AxialPositions(NamedLayer):
+    """Reads a position as a place in a grid, with a small table for each axis."""
+
+    def __init__(self, max_len: int, std: float, shape: Sequence[int] | None, depths: Sequence[int] | None) -> None:
+        super().__init__()
+        side = math.isqrt(max_len - 1) + 1
+        self._shape = tuple(shape or (-(-max_len // side), side))
+        self._depths, self._std = depths, std
+        if min(self._shape) < 1 or math.prod(self._shape) < max_len:
+            raise UserError(
+                f"axial_shape = {self._shape} holds {math.prod(self._shape)} positions, but rows have {max_len}. "
+                "Enlarge it, set it to None to have it chosen, or lower -max_length."
+            )
+
+    def weight_specs(self, width: int) -> Specs:
+        outer = [width // (2 * len(self._shape))] * (len(self._shape) - 1)
+        depths = tuple(self._depths or (*outer, width - sum(outer)))
+        if len(depths) != len(self._shape) or sum(depths) != width or min(depths) < 1:
+            raise UserError(
+                f"axial_depths = {depths} must give each of the {len(self._shape)} axes a share of d_model = {width}, "
+                "and add up to it. Change it, or set it to None to have it chosen."
+            )
+        sizes = enumerate(zip(self._shape, depths, strict=True))
+        return {f"{axis}.embedding": Spec(size, self._std) for axis, size in sizes}
+
+    def apply(self, weights: Weights, x: Array, context: Context) -> Array:
+        places = enumerate(jnp.unravel_index(context.positions, self._shape))
+        return x + jnp.concatenate([jnp.asarray(weights[f"{axis}.embedding"])[place] for axis, place in places], -1)

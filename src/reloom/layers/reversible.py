@@ -1,0 +1,63 @@
+"""Reversible residual pairs on Trax's reversible layers: the backward pass rebuilds activations from outputs."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import Array
+
+from reloom.compat import tl
+from reloom.layers.base import Context, Weights, scope
+from reloom.layers.block import Branch
+
+Streams = tuple[Array, Array]
+
+
+class ReversibleBranch(tl.ReversibleLayer):
+    """(x1, x2) -> (x2, x1 + branch(x2)). The context rides along on Trax's stack; the route is the state."""
+
+    def __init__(self, name: str, branch: Branch, context: Context) -> None:
+        super().__init__(n_in=3, n_out=3, name=name)
+        self._branch = branch
+        self._template = context
+
+    def _context(self, carried: dict[str, Array]) -> Context:
+        return dataclasses.replace(self._template, **carried).within(self.name)
+
+    @property
+    def has_backward(self) -> bool:
+        return False  # The enclosing `ReversibleSerial` calls `reverse_and_grad`.
+
+    def forward(self, inputs: Any) -> Any:
+        x1, x2, carried = inputs
+        update, self.state = self._branch.routed_update(self.weights, x2, self._context(carried))
+        return x2, x1 + update, carried
+
+    def reverse(self, output: Any, weights: Any = (), state: Any = (), new_state: Any = (), rng: Any = None) -> Any:
+        x2, total, carried = output
+        return total - self._branch.routed_update(weights, x2, self._context(carried), new_state)[0], x2, carried
+
+    def reverse_and_grad(
+        self, output: Any, grad: Any, weights: Any = (), state: Any = (), new_state: Any = (), rng: Any = None
+    ) -> Any:
+        x2, total, carried = output
+        x2_grad, total_grad, _ = grad
+        update, weight_grads, through_branch = self._branch.update_and_grads(
+            weights, x2, self._context(carried), new_state, total_grad
+        )
+        # Without the barrier XLA may put off the weights' gradients, and keep every layer's activations for them.
+        x1, x2, total_grad, x2_grad, weight_grads = jax.lax.optimization_barrier(
+            (total - update, x2, total_grad, x2_grad + through_branch, weight_grads)
+        )
+        return (x1, x2, carried), ((total_grad, x2_grad, dict.fromkeys(carried)), weight_grads)
+
+
+def run_reversibly(branches: dict[str, Branch], weights: Weights, x: Array, context: Context) -> Streams:
+    stack = tl.ReversibleSerial([ReversibleBranch(name, branch, context) for name, branch in branches.items()])
+    # A custom gradient may not close over traced values, so they travel as inputs.
+    carried = {"positions": context.positions}
+    if context.seed is not None:
+        carried |= {"seed": context.seed, "micro_batch": jax.numpy.asarray(context.micro_batch)}
+    own_weights = tuple(scope(weights, name) for name in branches)
+    (x1, x2, _), _ = stack.pure_fn((x, x, carried), own_weights, ((),) * len(branches), None)
+    return x1, x2

@@ -1,0 +1,110 @@
+"""A stack of blocks: ordinary, with optional recomputation, or reversible."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from reloom.checks import require_choice
+from reloom.errors import UserError
+from reloom.layers.base import PRODUCT, Context, Specs, Weights, prefixed, scope
+from reloom.layers.block import Block, Branch, Cache, branch_specs
+from reloom.layers.reversible import run_reversibly
+from reloom.registry import configurable
+
+_POLICIES = {
+    "all": jax.checkpoint_policies.nothing_saveable,
+    "keep_products": jax.checkpoint_policies.save_only_these_names(PRODUCT),
+    "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=[PRODUCT],
+        offload_src="device",
+        offload_dst="pinned_host",
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Recompute:
+    """What the backward pass of an ordinary stack works out again instead of keeping: `recompute.*` in gin."""
+
+    mixer: str = "none"
+    mlp: str = "none"
+
+    def __post_init__(self) -> None:
+        require_choice("recompute.mixer", self.mixer, ("none", *_POLICIES))
+        require_choice("recompute.mlp", self.mlp, ("none", *_POLICIES))
+
+    def wrap(self, branch_name: str, function: Callable[..., Array]) -> Callable[..., Array]:
+        policy = self.mlp if branch_name.endswith(".mlp") else self.mixer
+        return function if policy == "none" else jax.checkpoint(function, policy=_POLICIES[policy])
+
+
+configurable(Recompute, "recompute")
+
+Streams = tuple[Array, ...]
+
+
+class Stack:
+    """Runs blocks over one residual stream, or over two if it is reversible."""
+
+    def __init__(self, name: str, blocks: Sequence[Block], reversible: bool = False) -> None:
+        self.blocks = tuple(blocks)
+        self.reversible = reversible
+        self.branches: dict[str, Branch] = {}
+        for index, block in enumerate(blocks):
+            self.branches |= prefixed(f"{name}.{index}", block.branches)
+        if reversible and not all(branch.residual for branch in self.branches.values()):
+            raise UserError(
+                "LoU.wiring = 'published' has no identity path, so it cannot be reversed. "
+                "Use LoU.wiring = 'residual', or set reversible = False."
+            )
+        self._recompute = None if reversible else Recompute()
+
+    @property
+    def n_streams(self) -> int:
+        return 2 if self.reversible else 1
+
+    def weight_specs(self, width: int) -> Specs:
+        return branch_specs(self.branches, width)
+
+    def walk(self, x: Array, update_of: Callable[[str, Branch, Array], Array]) -> Streams:
+        """The wiring alone, under plain autodiff. Each branch reads the last stream and adds to the first."""
+        streams = (x,) * self.n_streams
+        for name, branch in self.branches.items():
+            update = update_of(name, branch, streams[-1])
+            streams = (*streams[1:], streams[0] + update if branch.residual else update)
+        return streams
+
+    def apply(self, weights: Weights, x: Array, context: Context) -> Streams:
+        if self.reversible and context.seed is not None:
+            return run_reversibly(self.branches, weights, x, context)
+
+        def update_of(name: str, branch: Branch, x: Array) -> Array:
+            update = self._recompute.wrap(name, branch.update) if self._recompute else branch.update
+            return update(scope(weights, name), x, context.within(name))
+
+        return self.walk(x, update_of)
+
+    def prefill(
+        self, weights: Weights, x: Array, context: Context, lengths: Array, capacity: int
+    ) -> tuple[Streams, Cache]:
+        return self._with_caches(
+            x, lambda name, branch, x: branch.prefill(scope(weights, name), x, context, lengths, capacity)
+        )
+
+    def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Streams, Cache]:
+        return self._with_caches(
+            x, lambda name, branch, x: branch.decode(scope(weights, name), x, context, cache[name])
+        )
+
+    def _with_caches(self, x: Array, run: Callable[[str, Branch, Array], tuple[Array, Any]]) -> tuple[Streams, Cache]:
+        caches = {}
+
+        def update_of(name: str, branch: Branch, x: Array) -> Array:
+            update, caches[name] = run(name, branch, x)
+            return update
+
+        return self.walk(x, update_of), caches

@@ -1,0 +1,87 @@
+"""What training, generation and export need of any model."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from reloom.errors import UserError
+from reloom.layers.base import Context, NamedLayer, Spec, Weights, name_hash
+from reloom.layers.block import Cache
+
+Sums = dict[str, Array]
+
+
+class LanguageModel(NamedLayer):
+    """As a Trax layer it maps tokens [batch, time] to the logits of each next token. It shifts nothing."""
+
+    has_cache = False
+    has_encoder = False
+    packs = False  # Whether it keeps the examples of a packed row apart.
+
+    def __init__(self, vocab_size: int, max_len: int, mode: str, parts: tuple[Any, ...], name: str) -> None:
+        super().__init__(mode, parts, name)
+        self._vocab_size, self._max_len = vocab_size, max_len
+
+    @property
+    def vocab_size(self) -> int:
+        return self._vocab_size
+
+    @property
+    def max_len(self) -> int:
+        return self._max_len
+
+    def weight_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        specs = sorted(self.weight_specs(self.max_len).items())
+        return {name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in specs}
+
+    def n_parameters(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.weight_shapes().values())
+
+    def flops_per_token(self, length: int) -> int:
+        """The model's FLOPs for training on one token, forward and backward, without any recomputation."""
+        return 6 * self.n_parameters()
+
+    def initial_weights(self, seed: int, shardings: Mapping[str, Any] | None = None) -> dict[str, Array]:
+        """Each weight is created where it will live, and depends on its name and the seed alone."""
+        return {
+            name: _sampler(spec, shardings and shardings[name])(seed, jnp.uint32(name_hash(name)))
+            for name, spec in sorted(self.weight_specs(self.max_len).items())
+        }
+
+    def logits(self, weights: Weights, tokens: Array, prompt_lengths: Array | None = None) -> Array:
+        """[batch, time, vocab_size] for one right-padded example a row. An encoder reads all but a prompt's last token."""
+        return self.apply(weights, tokens, Context.whole_rows(tokens))
+
+    def loss(
+        self, weights: Weights, tokens: Array, targets: Array, mask: Array, context: Context, smoothing: float = 0.0
+    ) -> tuple[Array, Sums]:
+        """The summed objective, and the summed `loss` and `correct` count to report."""
+        raise NotImplementedError
+
+    def prefill(self, weights: Weights, tokens: Array, lengths: Array, capacity: int) -> tuple[Array, Cache]:
+        """The logits after each right-padded prompt, and a cache with room for `capacity` tokens a row."""
+        raise NotImplementedError
+
+    def decode(self, weights: Weights, cache: Cache, tokens: Array, positions: Array) -> tuple[Array, Cache]:
+        """The logits after one more token a row; `positions` is where those tokens stand."""
+        raise NotImplementedError
+
+    def check_length(self, length: int) -> None:
+        if length > self.max_len:
+            raise UserError(
+                f"{self.name} has positions for {self.max_len} tokens, but rows have {length}. "
+                f"Lower -max_length, or raise {self.name}.max_len."
+            )
+
+
+@functools.lru_cache(maxsize=256)
+def _sampler(spec: Spec, sharding: Any) -> Any:
+    def sample(seed: Array, name: Array) -> Array:
+        return spec.sample(jax.random.fold_in(jax.random.PRNGKey(seed), name))
+
+    return jax.jit(sample, out_shardings=sharding)

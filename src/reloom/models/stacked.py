@@ -1,0 +1,123 @@
+"""Embed, a stack of blocks, a final norm and a head: the shape of every Reloom model."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from reloom.kernels import chunks
+from reloom.kernels.cross_entropy import cross_entropy
+from reloom.kernels.dense import matmul
+from reloom.layers.base import Context, NamedLayer, Spec, Specs, Weights, norm, norm_specs, prefixed, scope
+from reloom.layers.block import Cache
+from reloom.layers.stack import Stack, Streams
+from reloom.models.language_model import LanguageModel, Sums
+
+_VOCAB_MULTIPLE = 128
+_LOSS_CHUNK_TOKENS = 1024
+
+
+class StackedModel(LanguageModel):
+    def __init__(
+        self,
+        stack: Stack,
+        positions: NamedLayer | None,
+        *,
+        vocab_size: int,
+        max_len: int,
+        d_model: int,
+        dropout: float,
+        tied_head: bool,
+        embedding_std: float,
+        norm_kind: str,
+        mode: str,
+        name: str,
+    ) -> None:
+        super().__init__(vocab_size, max_len, mode, (*filter(None, [positions]), *stack.blocks), name)
+        self._stack, self._positions = stack, positions
+        self._d_model, self._dropout = d_model, dropout
+        self._tied_head, self._embedding_std, self._norm_kind = tied_head, embedding_std, norm_kind
+
+    @property
+    def stack(self) -> Stack:
+        return self._stack
+
+    @property
+    def has_cache(self) -> bool:  # type: ignore[override]
+        return all(branch.has_cache for branch in self._stack.branches.values())
+
+    @property
+    def packs(self) -> bool:  # type: ignore[override]
+        return all(branch.packs for branch in self._stack.branches.values())
+
+    def _stacks(self) -> Sequence[Stack]:
+        return (self._stack,)
+
+    def weight_specs(self, width: int) -> Specs:
+        padded = -(-self.vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
+        features = self._d_model * self._stack.n_streams
+        specs = {"tokens.embedding": Spec((padded, self._d_model), self._embedding_std)}
+        if self._positions:
+            specs |= prefixed("positions", self._positions.weight_specs(self._d_model))
+        for stack in self._stacks():
+            specs |= stack.weight_specs(self._d_model)
+        if not self._tied_head:
+            specs["head.kernel"] = Spec((features, padded), 0.02)
+        return specs | norm_specs("final_norm", features, self._norm_kind)
+
+    def flops_per_token(self, length: int) -> int:
+        shapes = self.weight_shapes()
+        used = [name for name in shapes if len(shapes[name].shape) > 1 and not name.endswith("embedding")]
+        products = sum(math.prod(shapes[name].shape) for name in used + ["tokens.embedding"] * self._tied_head)
+        mixing = sum(branch.mixing_flops(length) for stack in self._stacks() for branch in stack.branches.values())
+        return 6 * products + 3 * mixing
+
+    def _embed(self, weights: Weights, tokens: Array, context: Context) -> Array:
+        x = jnp.asarray(weights["tokens.embedding"])[tokens]
+        if self._positions:
+            x = self._positions.apply(scope(weights, "positions"), x, context)
+        return context.dropout(x, self._dropout)
+
+    def _streams(self, weights: Weights, tokens: Array, scored: Array, context: Context) -> Streams:
+        self.check_length(tokens.shape[1])
+        return self._stack.apply(weights, self._embed(weights, tokens, context), context)
+
+    def _head_weights(self, weights: Weights) -> Weights:
+        kernel = weights["tokens.embedding"].T if self._tied_head else weights["head.kernel"]
+        return {"kernel": kernel, **prefixed("norm", scope(weights, "final_norm"))}
+
+    def _padded_logits(self, head: Weights, streams: Streams, dtype: object) -> Array:
+        features = norm(head, "norm", jnp.concatenate(streams, axis=-1))
+        if self._tied_head and len(streams) > 1:  # The embedding is one stream wide, so it reads their mean.
+            features = features.reshape(*features.shape[:-1], len(streams), -1).mean(-2)
+        return matmul(features, head["kernel"], dtype)  # type: ignore[arg-type]
+
+    def _logits(self, weights: Weights, streams: Streams, context: Context) -> Array:
+        return self._padded_logits(self._head_weights(weights), streams, context.dtype)[..., : self.vocab_size]
+
+    def apply(self, weights: Weights, x: Array, context: Context) -> Array:
+        return self._logits(weights, self._streams(weights, x, jnp.ones(x.shape), context), context)
+
+    def loss(
+        self, weights: Weights, tokens: Array, targets: Array, mask: Array, context: Context, smoothing: float = 0.0
+    ) -> tuple[Array, Sums]:
+        dtype = context.dtype
+
+        def chunk_loss(head: Weights, streams: Streams, labels: tuple[Array, Array]) -> tuple[Array, Sums]:
+            return cross_entropy(self._padded_logits(head, streams, dtype), *labels, self.vocab_size, smoothing)
+
+        count = chunks.chunk_count(*tokens.shape, _LOSS_CHUNK_TOKENS * context.shards)
+        streams = self._streams(weights, tokens, mask, context)
+        return chunks.sum_chunks(chunk_loss, count, self._head_weights(weights), streams, (targets, mask))
+
+    def prefill(self, weights: Weights, tokens: Array, lengths: Array, capacity: int) -> tuple[Array, Cache]:
+        context = Context.whole_rows(tokens)
+        streams, cache = self._stack.prefill(weights, self._embed(weights, tokens, context), context, lengths, capacity)
+        last = tuple(jnp.take_along_axis(stream, lengths[:, None, None] - 1, axis=1) for stream in streams)
+        return self._logits(weights, last, context)[:, 0], cache
+
+    def decode(self, weights: Weights, cache: Cache, tokens: Array, positions: Array) -> tuple[Array, Cache]:
+        context = Context(positions[:, None])
+        streams, cache = self._stack.decode(weights, self._embed(weights, tokens[:, None], context), context, cache)
+        return self._logits(weights, streams, context)[:, 0], cache

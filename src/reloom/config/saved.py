@@ -1,0 +1,82 @@
+"""Rebuilds a model from the config that was saved with its weights."""
+
+from typing import TYPE_CHECKING, Any
+
+from reloom.config import statements
+from reloom.config.legacy import modernise
+from reloom.config.settings import data_options
+from reloom.config.statements import Binding, Config
+from reloom.data.options import DataOptions
+from reloom.errors import UserError
+
+if TYPE_CHECKING:
+    from reloom.models.language_model import LanguageModel
+
+_NOT_THE_MODEL = ("run", "data", "tokenizer", "mesh", "recompute")
+_MODEL_MODULES = ("reloom.layers.", "reloom.models.", "reloom.config.settings", "trax.layers.", "trax.models.")
+# Trax files these with its layers and models, but they read files or weights that the config names.
+_READS_FILES = ("FromFile", "BERT", "Pretrained")
+_REMEDY = "If you trust where it came from, add -trust_code."
+
+
+def _parse(config_text: str) -> Config:
+    return statements.parse(config_text.rstrip() + "\n", "the saved config.gin", may_include=False)
+
+
+def saved_data_options(config_text: str) -> DataOptions:
+    return data_options(_parse(config_text))
+
+
+def model_bindings(config_text: str) -> Config:
+    """The part of a saved config that may describe the model."""
+
+    def describes_model(binding: Binding) -> bool:
+        return binding.key in ("run.model", "data.max_length") or binding.selector not in _NOT_THE_MODEL
+
+    return statements.expand_macros(_parse(config_text)).where(describes_model)
+
+
+def confined(config: Config) -> Config:
+    """Refuses a config that would import or call anything but the model code of Reloom and Trax."""
+    from reloom.config.session import registered
+
+    def is_model_code(name: str, where: str) -> bool:
+        target: Any = registered(name.rpartition("/")[2], where).wrapped
+        return target.__module__.startswith(_MODEL_MODULES) and not any(
+            word in target.__name__ for word in _READS_FILES
+        )
+
+    for statement in config.imports:
+        if statement.module.partition(".")[0] not in ("reloom", "trax"):
+            raise UserError(f"{statement.where} imports {statement.module}, which would run its code. {_REMEDY}")
+    # The rest, such as the optimizer's settings, is never called. All model code is registered already.
+    kept = config.where(lambda b: b.selector in _NOT_THE_MODEL or is_model_code(b.selector, b.where)).bindings
+    for binding in kept:
+        for reference in statements.references(binding.value):
+            if reference.sigil == "@" and not is_model_code(reference.name, binding.where):
+                raise UserError(f"{binding.where} would call {reference}, which is not model code. {_REMEDY}")
+    return Config(bindings=kept)
+
+
+def _build(config: Config, vocab_size: int) -> tuple["LanguageModel", str]:
+    from reloom.config import session
+    from reloom.config.model import bound_model, build_model
+
+    max_length = data_options(config).max_length
+    with session.in_force(config):
+        model = build_model(bound_model(), vocab_size, max_length)
+        head = {"run.model": repr(config.values_of("run")["model"]), "data.max_length": repr(max_length)}
+        return model, session.config_text(config, head | session.used_bindings())
+
+
+def build_saved_model(config_text: str, vocab_size: int, trusted: bool) -> "LanguageModel":
+    config = model_bindings(config_text)
+    return _build(config if trusted else confined(config), vocab_size)[0]
+
+
+def resolve_model_config(gin_text: str, vocab_size: int, max_length: int | None = None) -> tuple["LanguageModel", str]:
+    """The model of the user's own gin text, older Trax files included, and its config with every default spelt out."""
+    config = modernise(statements.expand_macros(statements.parse(gin_text.rstrip() + "\n", "the config")))
+    if max_length is not None:
+        config += statements.bound({"data.max_length": max_length}, "-max_length")
+    return _build(config.where(lambda binding: binding.selector != "run" or binding.parameter == "model"), vocab_size)

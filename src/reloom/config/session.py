@@ -1,0 +1,126 @@
+"""Puts a config in force in gin for a while, and says what was used. The caller's own gin state is left as it was."""
+
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gin
+from gin import config as gin_state
+
+import reloom.models
+import reloom.optimizers
+from reloom.config.settings import suggestion
+from reloom.config.statements import Binding, Config, Import, references
+from reloom.errors import ReloomError, UserError
+from reloom.registry import parameters
+
+
+@contextlib.contextmanager
+def in_force(config: Config) -> Iterator[None]:
+    # Gin has no public way to set its state aside.
+    tables = (gin_state._CONFIG, gin_state._OPERATIVE_CONFIG, gin_state._IMPORTS)
+    saved = [table.copy() for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        with gin.unlock_config():
+            for statement in config.imports:
+                _import(statement)
+            for binding in config.bindings:
+                _bind(binding)
+        yield
+    except ReloomError as error:  # Gin appends the whole chain of calls to the message.
+        kind = next(kind for kind in type(error).__mro__ if kind is getattr(reloom.errors, kind.__name__, None))
+        raise kind(str(error).partition("\n  In call to configurable")[0]) from error
+    finally:
+        for table, content in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(content)
+
+
+def _import(statement: Import) -> None:
+    if statement.module.startswith("__gin__"):
+        raise UserError(f"{statement.where}: dynamic registration is not supported. Use @gin.configurable instead.")
+    folders = [str(folder) for folder in (statement.folder, Path.cwd()) if folder]
+    sys.path.extend(folder for folder in folders if folder not in sys.path)
+    importlib.invalidate_caches()
+    try:
+        gin.parse_config(f"import {statement.module}")
+    except ImportError as error:
+        raise UserError(
+            f"{statement.where}: cannot import {statement.module} ({str(error).splitlines()[0]}). "
+            "Put the module beside the gin file, in the working folder or on PYTHONPATH."
+        ) from None
+
+
+def registered(selector: str, where: str) -> Any:
+    """Gin's record of the function or class that `selector` names."""
+    matches = gin_state._REGISTRY.matching_selectors(selector)
+    if len(matches) > 1:
+        raise UserError(f"{where}: {selector} is ambiguous. Write one of {', '.join(sorted(matches))}.")
+    if not matches:
+        known = [name.rpartition(".")[2] for name, _ in gin_state._REGISTRY.items()]
+        raise UserError(
+            f"{where}: gin knows nothing named {selector}. {suggestion(selector.rpartition('.')[2], known)}"
+        )
+    return gin_state._REGISTRY[matches[0]]
+
+
+def _bind(binding: Binding) -> None:
+    target = registered(binding.selector, binding.where)
+    for reference in references(binding.value):
+        if reference.sigil == "@":
+            registered(reference.name.rpartition("/")[2], binding.where)
+        elif not gin_state._CONSTANTS.matching_selectors(reference.name):
+            raise UserError(f"{binding.where}: the macro {reference} has no value. Add a line {reference.name} = ...")
+    try:
+        gin.parse_config(
+            f"{binding.scope}/" * bool(binding.scope) + f"{target.selector}.{binding.parameter} = {binding.value!r}"
+        )
+    except (ValueError, SyntaxError) as error:
+        known = [f"{binding.selector}.{name}" for name in parameters(target.wrapped) if name != "self"]
+        if f"{binding.selector}.{binding.parameter}" in known:
+            raise UserError(f"{binding.where}: cannot set {binding}: {str(error).splitlines()[0]}") from None
+        raise UserError(
+            f"{binding.where}: there is no setting {binding.key}. {suggestion(binding.key, known)}"
+        ) from None
+
+
+def full_key(binding: Binding) -> str:
+    """The binding's key as `used_bindings` spells it."""
+    return _key(binding.scope, registered(binding.selector, binding.where).selector, binding.parameter)
+
+
+def _key(scope: str, selector: str, parameter: str) -> str:
+    return f"{scope}/" * bool(scope) + f"{selector.removeprefix('reloom.')}.{parameter}"
+
+
+def used_bindings() -> dict[str, str]:
+    """Every binding that something has read so far, defaults included, as gin text."""
+    return {
+        _key(scope, selector, parameter): _spelt(value)
+        for (scope, selector), values in gin_state._OPERATIVE_CONFIG.items()
+        for parameter, value in values.items()
+        if not selector.startswith("gin.") and gin_state._is_literally_representable(value)
+    }
+
+
+def _spelt(value: Any) -> str:
+    """Spells references in full, so that `@Adam` and `@trax.optimizers.Adam` compare equal."""
+    if isinstance(value, gin_state.ConfigurableReference) and not value.configurable.selector.startswith("gin."):
+        name = "/".join([*value.scopes, value.configurable.selector.removeprefix("reloom.")])
+        return f"@{name}{'()' * value.evaluate}"
+    if isinstance(value, list) and value:
+        return f"[{', '.join(map(_spelt, value))}]"
+    return repr(value)
+
+
+def config_text(config: Config, bindings: dict[str, str]) -> str:
+    """A gin file of `bindings`, one group for each function or class."""
+    groups: dict[str, list[str]] = {"": sorted({f"import {statement.module}" for statement in config.imports})}
+    for key, value in bindings.items():
+        groups.setdefault(key.rpartition(".")[0], []).append(f"{key} = {value}")
+    return "\n\n".join("\n".join(sorted(lines)) for lines in groups.values() if lines) + "\n"

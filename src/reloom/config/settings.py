@@ -1,0 +1,122 @@
+"""The settings of a run that belong to no model. docs/gin.md describes each."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import gin
+
+from reloom.checks import require_above_zero, require_choice, require_positive, require_share, require_whole
+from reloom.config.statements import Config
+from reloom.data.options import DataOptions, TokenizerOptions
+from reloom.errors import UserError
+from reloom.registry import configurable
+
+T = TypeVar("T", DataOptions, TokenizerOptions)
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSettings:
+    model: Callable[..., Any] | None = None
+    steps: int = 1000
+    epochs: float | None = None
+    batch_size: int = 16
+    accumulate: int = 1
+    seed: int = 0
+    optimizer: Callable[..., Any] | None = None
+    schedule: Callable[..., Any] | None = None
+    learning_rate: float = 0.001
+    warmup_steps: int = 100
+    clip_norm: float | None = 1.0
+    label_smoothing: float = 0.0
+    precision: str = "auto"
+    report_every: int = 50
+    eval_every: int = 200
+    eval_rows: int = 1024
+    patience: int | None = None
+    checkpoint_every: int = 200
+    keep_checkpoints: int = 3
+    samples: int = 4
+    init_from: str | None = None
+    init_skip: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in (
+            "steps",
+            "batch_size",
+            "accumulate",
+            "report_every",
+            "eval_every",
+            "eval_rows",
+            "checkpoint_every",
+            "keep_checkpoints",
+        ):
+            require_whole(f"run.{name}", getattr(self, name), least=1)
+        for name in ("seed", "warmup_steps", "samples"):
+            require_whole(f"run.{name}", getattr(self, name))
+        for name in ("epochs", "learning_rate", "clip_norm"):
+            require_above_zero(f"run.{name}", getattr(self, name))
+        for name, example in (("model", "GPT2"), ("optimizer", "AdamW"), ("schedule", "warmup_cosine")):
+            value = getattr(self, name)
+            if value is not None and not hasattr(value, "__name__"):
+                raise UserError(f"run.{name} takes a reference such as @{example}, without quotes or brackets.")
+        require_positive("run", patience=self.patience)
+        require_share("run.label_smoothing", self.label_smoothing)
+        require_choice("run.precision", self.precision, ("auto", "float32", "bfloat16"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    """Given to whichever model is chosen. None leaves a size to the model."""
+
+    d_model: int | None = None
+    n_layers: int | None = None
+    n_heads: int | None = None
+    d_head: int | None = None
+    d_ff: int | None = None
+    dropout: float | None = None
+
+    def __post_init__(self) -> None:
+        sizes = dataclasses.asdict(self)
+        require_share("sizes.dropout", sizes.pop("dropout") or 0)
+        require_positive("sizes", **sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class MeshSettings:
+    fsdp: int = 1
+    tensor: int = 1
+
+    def __post_init__(self) -> None:
+        require_whole("mesh.fsdp", self.fsdp, least=-1)
+        require_whole("mesh.tensor", self.tensor, least=1)
+
+
+configurable(RunSettings, "run")
+configurable(Sizes, "sizes")
+configurable(MeshSettings, "mesh")
+configured_data = gin.external_configurable(DataOptions, "data", module="reloom")
+configured_tokenizer = gin.external_configurable(TokenizerOptions, "tokenizer", module="reloom")
+
+
+def suggestion(name: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {close[0]}?" if close else "docs/gin.md lists the names."
+
+
+def _plain_options(kind: type[T], selector: str, config: Config) -> T:
+    known = [f"{selector}.{field.name}" for field in dataclasses.fields(kind)]
+    for binding in config.bindings:
+        if binding.key.startswith(f"{selector}.{binding.parameter}") and binding.key not in known:
+            raise UserError(f"{binding.where}: there is no setting {binding.key}. {suggestion(binding.key, known)}")
+    return kind(**config.values_of(selector))
+
+
+def data_options(config: Config) -> DataOptions:
+    """Without binding anything, so that commands that only read data need no Trax."""
+    return _plain_options(DataOptions, "data", config)
+
+
+def tokenizer_options(config: Config) -> TokenizerOptions:
+    return _plain_options(TokenizerOptions, "tokenizer", config)

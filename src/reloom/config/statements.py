@@ -1,0 +1,178 @@
+"""Gin files as plain data. Reading one imports nothing and calls nothing, so it is quick and safe."""
+
+import dataclasses
+import io
+import tokenize
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from gin import config_parser
+
+from reloom import resources
+from reloom.console import warn
+from reloom.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """`@name`, `@name()` or `%name`."""
+
+    name: str
+    sigil: str = "@"
+    is_call: bool = False
+
+    def __repr__(self) -> str:
+        return f"{self.sigil}{self.name}{'()' * self.is_call}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Binding:
+    selector: str
+    parameter: str
+    value: Any
+    where: str
+    scope: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.scope}/" * bool(self.scope) + f"{self.selector.removeprefix('reloom.')}.{self.parameter}"
+
+    def __str__(self) -> str:
+        return f"{self.key} = {self.value!r}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Import:
+    module: str
+    where: str
+    folder: Path | None = None  # Of the gin file, where the module may lie.
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """Statements in order: of two bindings for one key, the last wins. A macro is a binding with no parameter."""
+
+    imports: tuple[Import, ...] = ()
+    bindings: tuple[Binding, ...] = ()
+
+    def __add__(self, later: "Config") -> "Config":
+        return Config(self.imports + later.imports, self.bindings + later.bindings)
+
+    def find(self, key: str) -> Binding | None:
+        return next((binding for binding in reversed(self.bindings) if binding.key == key), None)
+
+    def values_of(self, selector: str) -> dict[str, Any]:
+        return {b.parameter: b.value for b in self.bindings if b.key == f"{selector}.{b.parameter}"}
+
+    def where(self, keep: Callable[[Binding], bool]) -> "Config":
+        return Config(self.imports, tuple(filter(keep, self.bindings)))
+
+
+def bound(values: dict[str, Any], where: str) -> Config:
+    """A config from keys such as 'run.steps' and their values."""
+    splits = ((key.rpartition("."), value) for key, value in values.items())
+    return Config(bindings=tuple(Binding(selector, name, value, where) for (selector, _, name), value in splits))
+
+
+def map_references(value: Any, change: Callable[[Reference], Any]) -> Any:
+    if isinstance(value, Reference):
+        return change(value)
+    if isinstance(value, dict):
+        return {map_references(key, change): map_references(item, change) for key, item in value.items()}
+    return type(value)(map_references(item, change) for item in value) if isinstance(value, list | tuple) else value
+
+
+def references(value: Any) -> list[Reference]:
+    found: list[Reference] = []
+    map_references(value, found.append)
+    return found
+
+
+class _Inert(config_parser.ParserDelegate):
+    def configurable_reference(self, name: str, evaluate: bool) -> Reference:
+        return Reference(name, is_call=evaluate)
+
+    def macro(self, name: str) -> Reference:
+        return Reference(name, "%")
+
+
+def _statements(text: str, name: str) -> Iterator[Any]:
+    try:
+        yield from config_parser.ConfigParser(io.StringIO(text, newline=None), _Inert())
+    except (SyntaxError, tokenize.TokenError, ValueError, TypeError, RecursionError) as error:
+        line = getattr(error, "lineno", None)
+        place = f"{name}, line {line}" if line and "\n" in text else name
+        cause = str(error.args[0]).splitlines()[0]
+        raise UserError(
+            f"{place}: gin cannot read this ({cause}). A binding is NAME.PARAMETER = VALUE, "
+            "with text in quotes and an @ before the name of a model or function."
+        ) from None
+
+
+def parse(text: str, name: str, including: tuple[Path, ...] = (), may_include: bool = True) -> Config:
+    """`including` is the chain of files that led to `text`, its own file last."""
+    config, folder = Config(), including[-1].parent if including else None
+    for statement in _statements(text, name):
+        where = f"{name}, line {statement.location.line_num}" if "\n" in text else name
+        if isinstance(statement, config_parser.BindingStatement):
+            scope, selector, parameter, value, _ = statement
+            config += Config(bindings=(Binding(selector, parameter, value, where, scope),))
+        elif isinstance(statement, config_parser.ImportStatement):
+            config += Config(imports=(Import(statement.module, where, folder),))
+        elif isinstance(statement, config_parser.IncludeStatement):
+            if not may_include:
+                raise UserError(f"{where}: a saved config stands alone. Write the included bindings into it.")
+            config += read(statement.filename, including)
+    return config
+
+
+def read(file_or_preset: str | Path, including: tuple[Path, ...] = ()) -> Config:
+    path = _locate(str(file_or_preset), including)
+    try:
+        content = path.read_bytes()
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    return parse(text.rstrip() + "\n", str(path), (*including, path.resolve()))
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in resources.PRESETS.glob("*.gin"))
+
+
+def _locate(name: str, including: tuple[Path, ...]) -> Path:
+    beside = [including[-1].parent / name] if including else []
+    preset = resources.PRESETS / f"{name.removeprefix('configs/').removesuffix('.gin')}.gin"
+    for path in (*beside, Path(name).expanduser(), preset):
+        if path.is_file() and path.resolve() not in including:
+            return path
+    owner = f", which {including[-1]} includes," if including else ""
+    raise UserError(
+        f"the config {name}{owner} is not a file or a preset, or includes itself. "
+        f"The presets are {', '.join(preset_names())}."
+    )
+
+
+def expand_macros(config: Config) -> Config:
+    """Writes each macro's last value wherever it is used. Other `%names` may be gin constants, and stay."""
+    macros = {b.key.removesuffix("."): b for b in config.bindings if not b.parameter}
+    used = set()
+
+    def expand(value: Any, chain: tuple[str, ...] = ()) -> Any:
+        def substitute(reference: Reference) -> Any:
+            if reference.sigil != "%" or reference.name not in macros:
+                return reference
+            if reference.name in chain:
+                raise UserError(
+                    f"{macros[reference.name].where}: %{reference.name} is defined by itself. Give it a value."
+                )
+            used.add(reference.name)
+            return expand(macros[reference.name].value, (*chain, reference.name))
+
+        return map_references(value, substitute)
+
+    bindings = tuple(dataclasses.replace(b, value=expand(b.value)) for b in config.bindings if b.parameter)
+    for name in sorted(macros.keys() - used):
+        warn(f"{macros[name].where}: nothing uses the macro {name}. Settings have two parts, as in run.steps.")
+    return Config(config.imports, bindings)

@@ -1,0 +1,42 @@
+"""Models small enough to compile in a moment."""
+
+import functools
+
+SIZES = """
+data.max_length = 48
+sizes.d_model = 16
+sizes.n_layers = 2
+"""
+HEADS = "sizes.n_heads = 2\nsizes.d_ff = 32\n"
+WINDOWS = "LocalBlock.window = 5\nLSHBlock.window = 4\nLSHBlock.n_buckets = 4\n"
+MODELS = {
+    "reformer": f"run.model = @FastReformer\n{HEADS}{WINDOWS}",
+    "relm": "run.model = @ReLM\nLo.d_hidden = 8\n",
+    "gpt2": f"run.model = @GPT2\n{HEADS}",
+    "hybrid": f"run.model = @Decoder\nDecoder.blocks = [@ReLMBlock, @LocalBlock]\nLocalBlock.window = 5\n{HEADS}",
+    "encoder_decoder": f"run.model = @EncoderDecoder\nEncoderDecoder.n_encoder_layers = 1\n{HEADS}",
+    "trax_transformer": f"run.model = @trax.models.TransformerLM\nsizes.dropout = 0.0\n{HEADS}",
+}
+OURS = [name for name in MODELS if not name.startswith("trax")]
+
+
+def tiny_config(name, extra=""):
+    return SIZES + MODELS[name] + extra
+
+
+@functools.cache
+def tiny_model(name, vocab_size=50, extra=""):
+    from reloom.config.saved import resolve_model_config
+
+    return resolve_model_config(tiny_config(name, extra), vocab_size)[0]
+
+
+def lively_weights(model, seed=0):
+    """Weights that are nowhere zero or tiny, so that every path of the model shows in its logits. No compiling."""
+    import numpy as np
+
+    random = np.random.default_rng(seed)
+    return {
+        name: (name.endswith("scale") + 0.3 * random.standard_normal(weight.shape)).astype(np.float32)
+        for name, weight in model.weight_shapes().items()
+    }

@@ -2,6 +2,8 @@
 
 import os
 
+from reloom.resources import user_cache
+
 _QUIET = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
     "TF_ENABLE_ONEDNN_OPTS": "0",  # TensorFlow computes nothing here, and announces oneDNN when it is on.
@@ -13,3 +15,10 @@ _QUIET = {
 def quieten_libraries() -> None:
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+
+
+def keep_compiled_programs() -> None:
+    """Turns on JAX's persistent compilation cache, so that a resumed run does not compile again."""
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(user_cache() / "compiled"))
+    os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2 * 2**30))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")

@@ -1,0 +1,35 @@
+"""`reloom prepare`."""
+
+import argparse
+
+from reloom.cli.config_flags import add_data_flags, config_from
+from reloom.cli.flags import add_dir_flag, add_json_flag, print_json
+from reloom.console import say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_dir_flag(parser)
+    add_data_flags(parser)
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from reloom.config.settings import data_options, tokenizer_options
+    from reloom.data.prepare import prepare
+    from reloom.store.run_folder import RunFolder
+
+    config = config_from(args)
+    data, options, folder = data_options(config), tokenizer_options(config), RunFolder(args.dir)
+    with folder.claim():
+        trained_with = folder.read_tokenizer() if folder.has_checkpoints() else None
+        tokenizer, train, val = prepare(data, options, folder.cache_dir, trained_with)
+        folder.write_tokenizer(tokenizer)
+    say(
+        f"Prepared {len(train):,} examples ({train.n_tokens:,} tokens) to train and {len(val):,} ({val.n_tokens:,}) "
+        f"to validate, with a vocabulary of {tokenizer.vocab_size:,}, in {folder.path}."
+    )
+    if args.json:
+        sizes = {
+            name: {"examples": len(cache), "tokens": cache.n_tokens} for name, cache in (("train", train), ("val", val))
+        }
+        print_json({"kind": train.kind, "vocab_size": tokenizer.vocab_size, **sizes})

@@ -1,0 +1,88 @@
+"""Scores a model on rows, without dropout, weighting every token alike."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from reloom.data.cache import TokenCache
+from reloom.data.rows import Batch, Rows
+from reloom.data.tokenizer import Tokenizer
+from reloom.layers.base import Context, Weights
+from reloom.models.language_model import LanguageModel
+from reloom.parallel import sharding
+from reloom.parallel.mesh import batch_shards
+
+
+def rows_for(model: LanguageModel, cache: TokenCache, tokenizer: Tokenizer, length: int, scoring: bool) -> Rows:
+    """Rows in the form that `model` needs. For scoring, no token of a response is cut."""
+    return Rows(cache, tokenizer, length, packed=model.packs, text_as_pairs=model.has_encoder, keep_overflow=scoring)
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    total_loss: float
+    correct: int
+    tokens: int
+    bytes: int
+
+    @property
+    def loss(self) -> float:
+        return self.total_loss / max(1, self.tokens)
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 700))
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / max(1, self.tokens)
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.total_loss / math.log(2) / max(1, self.bytes)
+
+
+class Evaluator:
+    def __init__(
+        self,
+        model: LanguageModel,
+        rows: Rows,
+        mesh: Mesh,
+        batch_size: int,
+        most_rows: int | None = None,
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        """Of more than `most_rows` rows it scores that many, evenly spread, and the same ones each time."""
+        self._rows, self._mesh = rows, mesh
+        shards = batch_shards(mesh)
+        count = min(len(rows), most_rows or len(rows))
+        self._indices = np.arange(count) * len(rows) // count
+        self._batch_size = -(-min(batch_size, count) // shards) * shards
+
+        def sums(weights: Weights, batch: Batch, n_bytes: jax.Array) -> tuple[jax.Array, ...]:
+            context = Context(jnp.asarray(batch.positions), dtype=dtype, shards=shards)
+            _, totals = model.loss(weights, batch.inputs, batch.targets, batch.mask, context)
+            return totals["loss"], totals["correct"], jnp.sum(batch.mask > 0), jnp.sum(n_bytes)
+
+        self._sums = jax.jit(sums, out_shardings=sharding.replicated(mesh))
+
+    def score(self, weights: Weights) -> Score:
+        starts = range(0, len(self._indices), self._batch_size)
+        parts = [self._sums(weights, *self._batch(self._indices[start : start + self._batch_size])) for start in starts]
+        loss, correct, tokens, n_bytes = np.sum(np.array(jax.device_get(parts), np.float64), axis=0)
+        return Score(float(loss), int(correct), int(tokens), int(n_bytes))
+
+    def _batch(self, indices: Sequence[int]) -> tuple[Batch, jax.Array]:
+        padded = [*indices, *[len(self._rows)] * (self._batch_size - len(indices))]
+
+        def read(first: int, count: int) -> tuple[Batch, np.ndarray]:
+            batch = self._rows.ordered(padded[first : first + count])
+            return batch, np.array([self._rows.scored_bytes(batch), *[0] * (count - 1)], np.int32)
+
+        return sharding.shard_rows(read, self._batch_size, self._mesh)

@@ -1,0 +1,106 @@
+"""A training run from its config to its last checkpoint."""
+
+import dataclasses
+from typing import Any
+
+from reloom.config.settings import data_options, tokenizer_options
+from reloom.config.statements import Config
+from reloom.data.prepare import Prepared, prepare
+from reloom.data.tokenizer import Tokenizer
+from reloom.errors import UserError
+from reloom.parallel import hosts
+from reloom.store.bundle import StoredWeights, is_bundle
+from reloom.store.run_folder import RunFolder, RunRecord
+from reloom.store.weights import read_weights
+from reloom.training import finetuning, resuming, summary
+from reloom.training.evaluation import rows_for
+from reloom.training.loop import Loop
+from reloom.training.memory import explaining_exhaustion
+from reloom.training.plan import Plan, make_plan
+
+# Paths may differ from host to host; what they hold is compared instead.
+_PATHS = ("data.train", "data.val", "tokenizer.model", "run.init_from")
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    data: Prepared
+    step: int
+    last_report: dict[str, Any]
+    best_loss: float | None
+    stopped_early: bool
+    stop_signal: int
+
+
+def resolve_source(config: Config, trust_code: bool) -> tuple[Config, StoredWeights | None]:
+    """Reads what `run.init_from` names, and completes the config from it."""
+    origin = config.values_of("run").get("init_from")
+    if origin is None:
+        return config, None
+    if not isinstance(origin, str):
+        raise UserError(f"run.init_from = {origin!r} is not a path. Put the folder's name in quotes.")
+    if tokenizer_options(config).model:
+        raise UserError("-init_from brings its own tokenizer, which its weights need. Leave out -tokenizer.")
+    source = read_weights(origin)
+    return finetuning.with_model_of(config, source.config_text, trust_code or not is_bundle(origin)), source
+
+
+def train(config: Config, directory: str, trust_code: bool = False) -> Outcome:
+    """Trains into `directory`, or resumes the run that it holds."""
+    folder = RunFolder(directory)
+    with folder.claim(), explaining_exhaustion():
+        record = folder.read_record() if folder.has_checkpoints() else None
+        with hosts.together():
+            plan, source, tokenizer = _first_plan(config, folder, record, trust_code)
+        hosts.require_agreement({key: value for key, value in plan.bindings.items() if key not in _PATHS})
+        with hosts.chief_first():
+            data = prepare(data_options(plan.config), tokenizer_options(plan.config), folder.cache_dir, tokenizer)
+            if data.tokenizer.vocab_size != plan.model.vocab_size:
+                plan = make_plan(plan.config, data.tokenizer.vocab_size)
+            rows = rows_for(plan.model, data.train, data.tokenizer, plan.max_length, scoring=False)
+            val_rows = rows_for(plan.model, data.val, data.tokenizer, plan.max_length, scoring=True)
+        facts = _data_facts(data)
+        hosts.require_agreement(facts)
+        if record:
+            resuming.require_same_data(facts, record, folder)
+        given = source and finetuning.select_weights(
+            plan.model, source.weights, plan.settings.init_skip, str(plan.settings.init_from)
+        )
+        if hosts.is_chief():
+            summary.warn_of_surprises(plan)
+            summary.describe_run(plan, data, rows, val_rows)
+        loop = Loop(plan, folder, rows, val_rows, given)
+        del source, given
+        identity, model = resuming.identity(plan) | facts, plan.model
+        new_record = RunRecord(identity, data.train.kind, model.name, model.n_parameters(), data.tokenizer.fingerprint)
+        with hosts.together():
+            folder.write_record(new_record, plan.config_text, data.tokenizer)
+        loop.train()
+        last = (folder.metrics.read() or [{}])[-1]
+        return Outcome(plan, data, loop.step, last, loop.standing.best_loss, loop.is_out_of_patience, loop.stop_signal)
+
+
+def _first_plan(
+    config: Config, folder: RunFolder, record: RunRecord | None, trust_code: bool
+) -> tuple[Plan, StoredWeights | None, Tokenizer | None]:
+    """Finds every fault of the config before any data is read. The vocabulary's size may still change."""
+    options = tokenizer_options(config)
+    if record is None:
+        config, source = resolve_source(config, trust_code)
+        tokenizer = source.tokenizer if source else None
+        return make_plan(config, tokenizer.vocab_size if tokenizer else options.vocab_size), source, tokenizer
+    if config.values_of("run").get("init_from"):  # The source has served its purpose, and may be gone.
+        config = finetuning.with_model_of(config, folder.read_config(), trusted=True)
+    tokenizer = folder.read_tokenizer()
+    assert tokenizer is not None
+    plan = make_plan(config, tokenizer.vocab_size)
+    resuming.require_same_settings(plan, record, folder)
+    return plan, None, None if options.model else tokenizer  # A named tokenizer is read again, to compare it.
+
+
+def _data_facts(data: Prepared) -> dict[str, str]:
+    facts = {"tokenizer": f"{data.tokenizer.vocab_size:,} pieces ({data.tokenizer.fingerprint[:12]})"}
+    for name, cache in (("training data", data.train), ("validation data", data.val)):
+        facts[name] = f"{len(cache):,} examples, {cache.n_tokens:,} tokens ({cache.fingerprint[:12]})"
+    return facts

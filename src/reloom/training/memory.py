@@ -1,0 +1,36 @@
+"""Says what to lower when a step does not fit."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+import psutil
+
+from reloom.errors import UserError
+from reloom.training.trainer import Trainer
+
+_REMEDY = (
+    "Lower -batch_size or -max_length; or keep the batch and raise run.accumulate; or set recompute.mixer and "
+    "recompute.mlp to 'all'; or, on several devices, set mesh.fsdp = -1."
+)
+
+
+def require_room(trainer: Trainer) -> None:
+    """Compiles the step. On a CPU, the system would kill a process that is too large without a word."""
+    needed = (trainer.state_bytes() + trainer.temporary_bytes()) * jax.local_device_count()
+    total = psutil.virtual_memory().total + psutil.swap_memory().total
+    if jax.default_backend() == "cpu" and needed > total:
+        raise UserError(
+            f"out of memory: a step needs {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f}. {_REMEDY}"
+        )
+
+
+@contextlib.contextmanager
+def explaining_exhaustion() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
+        cause = str(error).partition("\n")[0]
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in cause and "Out of memory" not in cause:
+            raise
+        raise UserError(f"out of memory ({cause}). {_REMEDY}") from None

@@ -1,0 +1,133 @@
+"""Everything that a config describes, built and checked, with nothing compiled or allocated yet."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from reloom.compat import trax
+from reloom.config import session
+from reloom.config.model import build_model, unused_sizes
+from reloom.config.settings import MeshSettings, RunSettings, configured_data, configured_tokenizer
+from reloom.config.statements import Binding, Config, Reference, bound
+from reloom.errors import UserError
+from reloom.models.language_model import LanguageModel
+from reloom.optimizers import Optimizer, StockOptimizer
+from reloom.parallel.mesh import batch_shards, make_mesh
+from reloom.registry import call_with_shared, wanted_settings
+from reloom.training.step import Step
+from reloom.training.trainer import Trainer
+
+_DEFAULTS = bound({"run.optimizer": Reference("AdamW"), "run.schedule": Reference("warmup_linear")}, "the defaults")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    config: Config
+    settings: RunSettings
+    max_length: int
+    trainer: Trainer
+    bindings: dict[str, str]  # Every binding in force, defaults included.
+    model_keys: frozenset[str]  # Those that building the model read.
+    ignored: tuple[Binding, ...]
+
+    @property
+    def model(self) -> LanguageModel:
+        return self.trainer.step.model
+
+    @property
+    def config_text(self) -> str:
+        return session.config_text(self.config, self.bindings)
+
+    def total_steps(self, rows_an_epoch: int) -> int:
+        epochs = self.settings.epochs
+        return self.settings.steps if epochs is None else math.ceil(epochs * rows_an_epoch / self.settings.batch_size)
+
+    def schedule(self, steps: int) -> Callable[[int], float]:
+        with session.in_force(self.config):
+            return _schedule(self.settings, steps)
+
+
+def make_plan(config: Config, vocab_size: int, mesh: Mesh | None = None) -> Plan:
+    config = _DEFAULTS + config
+    with session.in_force(config):
+        settings, length = RunSettings(), configured_data().max_length
+        configured_tokenizer()
+        layout = MeshSettings()
+        mesh = mesh or make_mesh(layout.fsdp, layout.tensor)
+        _require_even_split(settings, batch_shards(mesh))
+        optimizer = _optimizer(settings)
+        _schedule(settings, settings.steps)
+        before = session.used_bindings()
+        model = build_model(settings.model, vocab_size, length)
+        bindings = session.used_bindings()
+        ignored = _ignored(config, settings, bindings)
+    dtype = compute_dtype(settings.precision)
+    step = Step(
+        model, optimizer, dtype, batch_shards(mesh), settings.accumulate, settings.clip_norm, settings.label_smoothing
+    )
+    trainer = Trainer(step, mesh, settings.batch_size, length)
+    return Plan(config, settings, length, trainer, bindings, frozenset(bindings.keys() - before.keys()), ignored)
+
+
+def compute_dtype(precision: str) -> DTypeLike:
+    if precision != "auto":
+        return jnp.dtype(precision)
+    device = jax.local_devices()[0]
+    capability = str(getattr(device, "compute_capability", "")) if device.platform == "gpu" else ""
+    is_ampere_or_later = capability.partition(".")[0].isdigit() and float(capability) >= 8
+    return jnp.dtype("bfloat16" if device.platform == "tpu" or is_ampere_or_later else "float32")
+
+
+def _require_even_split(settings: RunSettings, shards: int) -> None:
+    unit = shards * settings.accumulate
+    if settings.batch_size % unit:
+        below = settings.batch_size // unit * unit
+        sizes = " or ".join(str(size) for size in (below, below + unit) if size)
+        raise UserError(
+            f"a batch of {settings.batch_size} rows does not divide among {shards} device(s) "
+            f"and {settings.accumulate} micro-batch(es). Use -batch_size {sizes}, or any multiple of {unit}."
+        )
+
+
+def _optimizer(settings: RunSettings) -> Optimizer:
+    is_class = isinstance(settings.optimizer, type)
+    if not is_class or not issubclass(settings.optimizer, Optimizer | trax.optimizers.base.Optimizer):  # type: ignore[arg-type]
+        raise UserError("run.optimizer is not an optimizer. Try @AdamW, @Muon, @Adam or @Adafactor.")
+    # Trax's optimizers take a rate too, but the schedule overrides it, so a binding for it is reported as ignored.
+    optimizer = settings.optimizer(**{"learning_rate": 0.0} if not issubclass(settings.optimizer, Optimizer) else {})  # type: ignore[arg-type,misc]
+    return optimizer if isinstance(optimizer, Optimizer) else StockOptimizer(optimizer)
+
+
+def _schedule_settings(settings: RunSettings, steps: int) -> dict[str, Any]:
+    return {"learning_rate": settings.learning_rate, "warmup_steps": settings.warmup_steps, "steps": steps}
+
+
+def _schedule(settings: RunSettings, steps: int) -> Callable[[int], float]:
+    try:
+        schedule = call_with_shared(settings.schedule, **_schedule_settings(settings, steps))  # type: ignore[arg-type]
+        with trax.fastmath.use_backend(trax.fastmath.Backend.NUMPY):
+            float(schedule(1))
+    except (TypeError, ValueError, ZeroDivisionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise UserError(
+            f"run.schedule gives no learning rate ({cause}). Check its bindings, or use @warmup_linear."
+        ) from None
+    return schedule
+
+
+def _ignored(config: Config, settings: RunSettings, used: dict[str, str]) -> tuple[Binding, ...]:
+    assert settings.model and settings.schedule
+    offered = _schedule_settings(settings, 1)
+    unused = {
+        f"run.{name}" for name in offered.keys() - wanted_settings(settings.schedule, **offered).keys() - {"steps"}
+    }
+    unused |= unused_sizes(settings.model)
+    read = used.keys() | {key.rpartition("/")[2] for key in used}  # A scope inherits the unscoped bindings.
+    last = {session.full_key(binding): binding for binding in config.bindings}
+    return tuple(binding for key, binding in last.items() if key in unused or key not in read)

@@ -1,0 +1,43 @@
+"""What must stay the same for a run to resume, and the refusal when it has not."""
+
+from reloom.config import session
+from reloom.errors import UserError
+from reloom.store.run_folder import RunFolder, RunRecord
+from reloom.training.plan import Plan
+
+_FIXED = ("run.model", "run.optimizer", "run.seed", "data.max_length")
+_TOKENIZER = ("tokenizer.vocab_size", "tokenizer.kind", "tokenizer.symbols", "tokenizer.seed")
+
+
+def _is_free(key: str) -> bool:
+    """These are read with the model, but change neither its weights' meaning nor what it computes when used."""
+    return key.startswith("recompute.") or key.endswith(("dropout", ".chunk_tokens"))
+
+
+def identity(plan: Plan) -> dict[str, str]:
+    keys = [*_FIXED, *_TOKENIZER, *sorted(key for key in plan.model_keys if not _is_free(key))]
+    return {key: plan.bindings[key] for key in keys}
+
+
+def require_same_settings(plan: Plan, record: RunRecord, folder: RunFolder) -> None:
+    old, new = record.identity, identity(plan)
+    # A setting that a later release adds has a default that keeps the old behaviour, so only a bound one counts.
+    chosen = {session.full_key(binding) for binding in plan.config.bindings}
+    keys = [key for key in new if key in old or key in chosen] + [key for key in old if "." in key and key not in new]
+    if old["run.model"] != new["run.model"]:
+        keys = ["run.model"]
+    _refuse_differences({key: (old.get(key, "not set"), new.get(key, "not set")) for key in keys}, folder)
+
+
+def require_same_data(facts: dict[str, str], record: RunRecord, folder: RunFolder) -> None:
+    _refuse_differences({name: (record.identity[name], fact) for name, fact in facts.items()}, folder)
+
+
+def _refuse_differences(values: dict[str, tuple[str, str]], folder: RunFolder) -> None:
+    lines = [f"  {key}: was {old}, is now {new}" for key, (old, new) in values.items() if old != new]
+    if lines:
+        remedy = (
+            "Resume with the command that started it (its saved config, as -config, holds every setting). "
+            f"Or choose another -dir, with -init_from {folder.path} to start from these weights."
+        )
+        raise UserError("\n".join([f"{folder.path} holds a run that differs from this one:", *lines, remedy]))

@@ -1,0 +1,74 @@
+"""The training step: one pure function over the whole mesh."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from reloom.data.rows import Batch
+from reloom.kernels.dropout import mix
+from reloom.layers.base import Context
+from reloom.models.language_model import LanguageModel
+from reloom.optimizers.base import Named, Optimizer
+
+
+class State(NamedTuple):
+    weights: Named
+    slots: Named
+    count: Array  # Updates made. It falls behind the step where one was skipped.
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    model: LanguageModel
+    optimizer: Optimizer
+    dtype: DTypeLike = jnp.float32
+    shards: int = 1
+    accumulate: int = 1
+    clip_norm: float | None = None
+    label_smoothing: float = 0.0
+
+    def __call__(self, state: State, batch: Batch, key: Array, rate: Array, signals: Array) -> tuple[State, Named]:
+        """`key` is (seed, step). `signals` holds each device's pending stop signal, so that all hosts learn of one."""
+        loss, grads = self.gradients(state.weights, batch, mix(mix(key[0], 0), key[1]))
+        norm = jnp.sqrt(sum(jnp.sum(jnp.square(grad)) for grad in grads.values()))
+        if self.clip_norm is not None:
+            shrink = self.clip_norm / jnp.maximum(norm, self.clip_norm)
+            grads = {name: grad * shrink for name, grad in grads.items()}
+        updated = State(
+            *self.optimizer.update_all(state.weights, grads, state.slots, state.count, rate), state.count + 1
+        )
+        is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        state = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
+        tokens = {"scored": jnp.sum(batch.mask), "tokens": jnp.sum(batch.lengths)}
+        return state, {"loss": loss, "is_finite": is_finite, "signal": signals.max(), **tokens}
+
+    def gradients(self, weights: Named, batch: Batch, seed: Array) -> tuple[Array, Named]:
+        """The summed loss, and the gradient of the objective's mean over all scored tokens of the global batch."""
+        scored = jnp.maximum(jnp.sum(batch.mask), 1)
+
+        def objective(weights: Named, part: Batch, index: Array | int) -> tuple[Array, Array]:
+            context = Context(part.positions, seed, index, dtype=self.dtype, shards=self.shards)
+            # Weighting the tokens, not the result, spares a pass over every gradient.
+            total, sums = self.model.loss(
+                weights, part.inputs, part.targets, part.mask / scored, context, self.label_smoothing
+            )
+            return total, sums["loss"] * scored
+
+        def micro_step(part: Batch, index: Array | int) -> tuple[Array, Named]:
+            grads, loss = jax.grad(objective, has_aux=True)(weights, part, index)
+            return loss, grads
+
+        if self.accumulate == 1:
+            return micro_step(batch, 0)
+        # Micro-batches take every n-th row, so that each stays spread over all devices.
+        parts = jax.tree.map(lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), batch)
+        zeros = jnp.float32(0), jax.tree.map(jnp.zeros_like, weights)
+        return jax.lax.scan(
+            lambda total, item: (jax.tree.map(jnp.add, total, micro_step(*item)), None),
+            zeros,
+            (parts, jnp.arange(self.accumulate)),
+        )[0]

@@ -1,0 +1,64 @@
+"""What a run says about itself before its first step."""
+
+import jax
+import numpy as np
+
+from reloom.console import say, warn
+from reloom.data.prepare import Prepared
+from reloom.data.rows import Rows
+from reloom.models.stock import StockModel
+from reloom.training.plan import Plan
+
+_LONGEST_EXCERPT = 160
+
+
+def warn_of_surprises(plan: Plan) -> None:
+    for binding in plan.ignored:
+        warn(f"{binding.where}: {binding.key} is ignored: this run ({plan.model.name}) does not read it.")
+    if isinstance(plan.model, StockModel) and plan.model.has_lsh:
+        warn(
+            "Trax's own LSH attention is not causal: later tokens change earlier logits, so its scores can "
+            "flatter it. @FastReformer's LSH is strictly causal."
+        )
+
+
+def describe_run(plan: Plan, data: Prepared, rows: Rows, val_rows: Rows) -> None:
+    mesh, settings = plan.trainer.mesh, plan.settings
+    axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
+    hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
+    dtype = np.dtype(plan.trainer.step.dtype).name
+    say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind}{hosts}{f' ({axes})' * bool(axes)}, {dtype}")
+    say(
+        f"Data:    {len(data.train):,} examples ({data.train.kind}), {data.train.n_tokens:,} tokens of a vocabulary of "
+        f"{data.tokenizer.vocab_size:,}, in {len(rows):,} rows of {plan.max_length:,} ({rows.fill:.0%} full); "
+        f"{len(data.val):,} to validate"
+    )
+    for note in rows.notes:
+        say(f"         {note}")
+    if len(val_rows) > settings.eval_rows:
+        say(f"         Validation scores {settings.eval_rows:,} of its {len(val_rows):,} rows (run.eval_rows).")
+    say(f"Example: {_framed_example(data, rows)}")
+    steps = plan.total_steps(len(rows))
+    say(
+        f"Model:   {plan.model.name}, {plan.model.n_parameters():,} parameters; {steps:,} steps of "
+        f"{settings.batch_size} rows ({steps * settings.batch_size / len(rows):,.1f} epochs)"
+    )
+
+
+def _framed_example(data: Prepared, rows: Rows) -> str:
+    """The first example of a real row, with its scored part in brackets."""
+    batch, tokenizer = rows.ordered([0]), data.tokenizer
+    restarts = np.flatnonzero(batch.positions[0] == 0)
+    end = int(restarts[1]) if len(restarts) > 1 else rows.length
+    special = tokenizer.special
+    labels = {special.start: b"<start>", special.sep: b"<sep>", special.end: b"<end>"}
+
+    def spelt(ids: np.ndarray) -> str:
+        text = b"".join(labels.get(token) or tokenizer.token_bytes(token) for token in ids.tolist()).decode(
+            errors="replace"
+        )
+        half = _LONGEST_EXCERPT // 2
+        return repr(text if len(text) <= _LONGEST_EXCERPT else f"{text[:half]} ... {text[-half:]}")[1:-1]
+
+    scored, targets = batch.mask[0, :end] > 0, batch.targets[0, :end]
+    return f"{spelt(batch.inputs[0, :1])}{spelt(targets[~scored])}[{spelt(targets[scored])}]   (the loss covers [...])"

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: train test test-integration lint bench
+
+train: .venv/requirements.installed
+	$(BIN)/python train.py $(ARGS)
+
+test: .venv/requirements-dev.installed
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+
+# Needs the Hugging Face Hub, and Chromium on PATH.
+test-integration: .venv/requirements-peers.installed
+	$(BIN)/python -m pytest -q -m integration $(ARGS)
+
+lint: .venv/requirements-dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	PYTHONPATH=src $(BIN)/lint-imports
+
+bench: .venv/requirements-peers.installed
+	PYTHONPATH=src $(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Reloom needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: %.txt requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -r $<
+	touch $@

@@ -1,5 +1,6 @@
 """Encoded examples on disk: one file of ids, and an index of where each example lies in it."""
 
+import collections
 import contextlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,7 @@ from reloom.data.tokenizer import Tokenizer
 
 _BATCH_CHARACTERS = 1 << 20
 _EXAMPLE_COST = 16  # In characters, so that a batch of very short examples stays small too.
+_IN_FLIGHT = 2  # While one batch is in Python, the other keeps the cores busy.
 _START, _RESPONSE, _IS_PAIR = range(3)  # The index's columns. A last row marks the end.
 
 
@@ -49,7 +51,7 @@ class TokenCache:
 
 
 class CacheWriter:
-    """Encodes one batch on all cores while its caller reads the next."""
+    """Encodes batches on all cores while its caller reads on, and writes them in order."""
 
     def __init__(self, folder: Path, name: str, tokenizer: Tokenizer) -> None:
         self.facts: dict[str, Any] = {"dtype": "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"}
@@ -57,11 +59,11 @@ class CacheWriter:
         self._tokenizer = tokenizer
         self._batch: list[Example] = []
         self._characters = self._written = 0
-        self._pending: Future[None] | None = None
+        self._pending: collections.deque[Future[tuple[np.ndarray, np.ndarray]]] = collections.deque()
         with contextlib.ExitStack() as stack:
             self._tokens = stack.enter_context((folder / f"{name}.tokens").open("wb"))
             self._index = stack.enter_context((folder / f"{name}.index").open("wb"))
-            self._worker = stack.enter_context(ThreadPoolExecutor(1))
+            self._workers = stack.enter_context(ThreadPoolExecutor(_IN_FLIGHT))
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -70,25 +72,26 @@ class CacheWriter:
     def __exit__(self, error_type: object, *_: object) -> None:
         with self._resources:
             if error_type is None:
-                self._wait()
-                self._write(self._batch)
+                self._submit()
+                while self._pending:
+                    self._write_oldest()
                 self._index.write(np.array([self._written, self._written, 0], "<i8").data)
 
     def add(self, example: Example) -> None:
         self._batch.append(example)
         self._characters += len(example.text) + len(example.context or "") + _EXAMPLE_COST
         if self._characters >= _BATCH_CHARACTERS:
-            self._wait()
-            self._pending = self._worker.submit(self._write, self._batch)
+            self._submit()
+
+    def _submit(self) -> None:
+        if self._batch:
+            self._pending.append(self._workers.submit(self._encode, self._batch))
             self._batch, self._characters = [], 0
+        if len(self._pending) > _IN_FLIGHT:
+            self._write_oldest()
 
-    def _wait(self) -> None:
-        if self._pending:
-            self._pending.result()
-
-    def _write(self, batch: list[Example]) -> None:
-        if not batch:
-            return
+    def _encode(self, batch: list[Example]) -> tuple[np.ndarray, np.ndarray]:
+        """The batch's ids, and its rows of the index, counted from its own start."""
         contexts, texts, continued = zip(*batch, strict=True)
         if self._tokenizer.adds_space:  # It puts back the space at which a document was cut.
             texts = tuple(example.text.removeprefix(" ") if example.continued else example.text for example in batch)
@@ -96,12 +99,16 @@ class CacheWriter:
         both[::2], both[1::2] = [context or "" for context in contexts], texts
         encoded = self._tokenizer.encode_batch(both)
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
-        starts = self._written + np.cumsum(lengths) - lengths
-        is_pair = np.array([context is not None for context in contexts])
-        tokens = np.concatenate(encoded)
-        self._index.write(np.column_stack([starts.reshape(-1, 2), is_pair])[~np.array(continued)].astype("<i8").data)
-        self._tokens.write(tokens.astype(self.facts["dtype"]).data)
+        starts = (np.cumsum(lengths) - lengths).reshape(-1, 2)
+        index = np.column_stack([starts, [context is not None for context in contexts]])[~np.array(continued)]
+        return np.concatenate(encoded), index
+
+    def _write_oldest(self) -> None:
+        tokens, index = self._pending.popleft().result()
+        index[:, [_START, _RESPONSE]] += self._written
+        self._index.write(index.astype("<i8").tobytes())
+        self._tokens.write(tokens.astype(self.facts["dtype"]).tobytes())
         self._written += len(tokens)
-        self.facts["pairs"] += int(is_pair.sum())
+        self.facts["pairs"] += int(index[:, _IS_PAIR].sum())
         if self._tokenizer.changes:
             self.facts["unknown"] += int(np.count_nonzero(tokens == self._tokenizer.unknown_id))

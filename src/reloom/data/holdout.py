@@ -4,7 +4,7 @@ import dataclasses
 import random
 from collections.abc import Iterable, Iterator
 
-from reloom.data.examples import Example
+from reloom.data.examples import PART_CHARACTERS, Example
 from reloom.data.notes import counted
 from reloom.data.shuffle import mix
 
@@ -37,7 +37,10 @@ class Survey:
             self.examples, self.characters = index + 1, offset + length
             self.has_pairs = self.has_pairs or context is not None
             if (lot := draw()) < rate:
-                cost = min(length, sample_characters // 100) + 16  # One huge pair must not empty the sample.
+                if context is not None and length > 2 * PART_CHARACTERS:  # Documents come in parts, but pairs do not.
+                    context, text = context[-PART_CHARACTERS:], text[:PART_CHARACTERS]
+                    item = index, offset, Example(context, text)
+                cost = len(text) + len(context or "") + 16  # Tiny examples take memory too.
                 kept.append((lot, cost, item))
                 size += cost
                 if size > sample_characters:

@@ -18,8 +18,11 @@ _RESERVED = f"\0{SPACE_MARK}▅"  # The trainer gives these a meaning of its own
 def train_tokenizer(texts: list[str], options: TokenizerOptions) -> SentencePieceTokenizer:
     """The vocabulary comes out smaller than asked for if the texts hold too few distinct pieces."""
     symbols = options.symbols or {}
-    sentences = [part for text in spell_symbols(texts, symbols) for part in split_text(text)]
-    sentences = _limit_alphabet(sentences, options.vocab_size - options.smallest_vocab_size, keep="".join(symbols))
+    texts = spell_symbols(texts, symbols)
+    for symbol in symbols:  # They are pieces already.
+        texts = [text.replace(symbol, _BOUNDARY) for text in texts]
+    free_ids = options.vocab_size - options.smallest_vocab_size
+    sentences = _limit_alphabet([part for text in texts for part in split_text(text)], free_ids) if free_ids else []
     pad, start, sep, end = SPECIAL_PIECES
     model = io.BytesIO()
     sentencepiece.set_random_generator_seed(options.seed)
@@ -52,10 +55,10 @@ def train_tokenizer(texts: list[str], options: TokenizerOptions) -> SentencePiec
     return SentencePieceTokenizer(model.getvalue(), symbols)
 
 
-def _limit_alphabet(sentences: list[str], free_ids: int, keep: str) -> list[str]:
+def _limit_alphabet(sentences: list[str], free_ids: int) -> list[str]:
     """Hides the rarest characters from the trainer, which aborts if the alphabet outgrows the vocabulary."""
     counts = collections.Counter("".join(sentences))
-    ranked = [letter for letter, _ in counts.most_common() if letter not in f" {_BOUNDARY}{_RESERVED}{keep}"]
-    room = max(0, int(free_ids * _ALPHABET_SHARE) - len(set(keep)))
+    ranked = [letter for letter, _ in counts.most_common() if letter not in f" {_BOUNDARY}{_RESERVED}"]
+    room = int(free_ids * _ALPHABET_SHARE)
     hidden = {ord(letter): _BOUNDARY for letter in [*ranked[room:], *_RESERVED] if letter in counts}
     return [sentence.translate(hidden) for sentence in sentences] if hidden else sentences

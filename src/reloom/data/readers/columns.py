@@ -32,6 +32,10 @@ def fold(name: str) -> str:
     return " ".join(re.findall(r"[^\W_]+", name.casefold()))
 
 
+def is_known_name(name: str) -> bool:
+    return len(fold(name)) > 1 and fold(name) in (*_CONTEXT, *_RESPONSE)
+
+
 def recognise(names: Sequence[str], loosely: bool = False) -> Columns | None:
     """`loosely` also takes a known word within a short name, such as `User question`."""
     places: dict[str, int] = {}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from reloom.data.examples import Example
+from reloom.data.readers.cells import DELIMITERS
 from reloom.data.readers.input_file import InputFile
 from reloom.data.readers.json_values import looks_like_json
 from reloom.data.readers.records import RecordReader
@@ -35,11 +36,18 @@ def _find_table(file: InputFile, named_as_table: bool) -> Table | None:
     # Indenting is not separating, so a row counts only if it has two cells with something in them.
     paired = sum(row.filled > 1 for row in tabs.rows)
     # In doubt it is a table: a wrong table stops with a message, whereas a wrong document would train.
-    if (tabs.header and paired > 1) or (paired and paired >= len(tabs.rows) * (0.5 if paired < 3 else 0.3)):
+    headed = tabs.header is not None and tabs.header[0].filled > 1
+    if (headed and paired > 1) or (paired and paired >= len(tabs.rows) * (0.5 if paired < 3 else 0.3)):
         return tabs
     other = csv_table(file)
-    if other.header and other.header[0].filled > 1 and other.regularity >= 0.5:
+    if other.regularity >= 0.5 and other.header and other.header[0].filled > 1:
+        return other
+    regular = other.regularity >= 0.9 and len(other.rows) > 2
+    if file.options.columns or (named_as_table and regular):
         return other
     if named_as_table:
         return tabs
-    return other if file.options.columns and other.regularity >= 0.5 else None
+    if regular:
+        separator = DELIMITERS[other.dialect.delimiter]
+        file.choose(f"it may be a {separator}-separated table without a header; if so, give -format csv")
+    return None

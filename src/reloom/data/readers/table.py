@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from reloom.data.examples import Example
 from reloom.data.readers.cells import DELIMITERS, Dialect, is_spreadsheet_quoted, split_rows
-from reloom.data.readers.columns import Columns, examples, fold, listing, recognise, select
+from reloom.data.readers.columns import Columns, examples, fold, is_known_name, listing, recognise, select
 from reloom.data.readers.decoding import UNDECODABLE
 from reloom.data.readers.input_file import InputFile
 
 _SAMPLE_ROWS = 200
 _TITLE_ROWS = 20  # A header is looked for this far down.
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/ T-]*\s*")  # Dates too.
+_NAME = re.compile(r"\s*[^\W\d]{1,20}([ -]\(?[^\W\d]{1,20}\)?){0,2}[:\s]*")
 
 
 class _Row(NamedTuple):
@@ -96,7 +97,9 @@ class Table:
                 continue
             else:
                 first_full_row = all(other.filled < row.filled for other in above)
-                columns = recognise(row.cells) or (recognise(row.cells, loosely=True) if first_full_row else None)
+                columns = recognise(row.cells)
+                if not columns and first_full_row and _stands_out(self.rows[index:]):
+                    columns = recognise(row.cells, loosely=True)
                 if columns and not columns.context and not (first_full_row and self._may_head_text(row)):
                     columns = None
             if columns:
@@ -112,6 +115,8 @@ class Table:
         file, wanted = self.file, self.file.options.column_names
         rows = self.rows[self._untitled_start() :]
         header, columns = self.header or (_unknown_header(rows), None)
+        if not header and not wanted and self.dialect.delimiter != "\t" and len(rows) > 3 and _stands_out(rows):
+            header = rows[0]  # CSV usually has one. Among tabs, a short first pair is as likely.
         rows = [row for row in rows if not header or row.line > header.line]
         width = len(header.cells) if header else max(self.width, 2 * (self.dialect.delimiter == "\t"))
         cells = header.cells if header else [""] * width
@@ -123,7 +128,7 @@ class Table:
                 f"-columns {file.options.columns} does not match this row: {listing(first.cells)}. "
                 "Give names from the header, or numbers from 1.",
             )
-        columns = columns or self._guess_columns(rows, width, first)
+        columns = columns or self._guess_columns(rows, width, first, headed=header is not None)
         unnamed = "" if header or wanted or self.dialect.delimiter == "\t" else "; no header is recognised"
         unnamed += ", so the first row is data (if it is a header, give its names as -columns)" * bool(unnamed)
         quoting = " with spreadsheet quoting" * (self.dialect.quoted and self.dialect.delimiter == "\t")
@@ -145,21 +150,20 @@ class Table:
                 start = index + 1
         return 0
 
-    def _guess_columns(self, rows: list[_Row], width: int, first: _Row) -> Columns:
+    def _guess_columns(self, rows: list[_Row], width: int, first: _Row, headed: bool) -> Columns:
         if width == 1:
             return Columns((), 0)
         places = [i for i in range(width) if 2 * sum(bool(cell.strip()) for cell in _column(rows, i)) >= len(rows)]
-        if len(places) < 2:
-            return Columns((0,), 1)
         worded = [i for i in places if not _is_numeric(_column(rows, i))]
         places = worded if len(worded) >= 2 else places  # Ids, dates and scores are not the text.
-        if len(places) > 2 and self.dialect.delimiter != "\t":
+        half_known = all(map(_NAME.fullmatch, first.cells)) and any(map(is_known_name, first.cells))
+        if (headed and len(places) > 2) or (half_known and (not headed or len(worded) < 2)):
             raise self.file.error(
                 first.line,
                 f"cannot tell which columns to use from: {listing(first.cells)}. "
                 "Give -columns CONTEXT,RESPONSE, by name or by number from 1.",
             )
-        return Columns((places[0],), places[1])
+        return Columns((places[0],), places[1]) if len(places) > 1 else Columns((0,), 1)
 
 
 def tab_table(file: InputFile) -> Table:
@@ -177,8 +181,7 @@ def csv_table(file: InputFile) -> Table:
 
     table = max((Table(file, Dialect(delimiter)) for delimiter in DELIMITERS), key=merit)
     rows = [table.header[0]] if table.header else [row for row in table.rows if len(row.cells) > 1]
-    later_cells = [cell for row in rows for cell in row.cells[1:]]
-    if later_cells and all(cell.startswith(" ") for cell in later_cells):
+    if sum(all(cell.startswith(" ") for cell in row.cells[1:] or [""]) for row in rows) > len(rows) / 2:
         return Table(file, table.dialect._replace(spaced=True))
     return table
 
@@ -192,6 +195,12 @@ def _unknown_header(rows: list[_Row]) -> _Row | None:
     ):
         return None
     return rows[0] if any(_is_numeric(_column(rows[1:], i)) for i in range(len(rows[0].cells))) else None
+
+
+def _stands_out(rows: list[_Row]) -> bool:
+    """Whether the first row is all short names, and hardly any other row is."""
+    first, *others = (all(map(_NAME.fullmatch, filter(str.strip, row.cells))) for row in rows)
+    return first and sum(others) <= len(others) / 10
 
 
 def _column(rows: list[_Row], place: int) -> list[str]:

@@ -1,0 +1,71 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from reloom.cli.main import main
+
+INPUTS = Path(__file__).parents[1] / "data" / "inputs"
+EXPECTED = json.loads((INPUTS / "expected.json").read_bytes())
+CLEAN = EXPECTED["clean.txt"]["examples"]
+
+
+def inspect(capsys, *arguments):
+    status = main(["inspect", *map(str, arguments)])
+    out, err = capsys.readouterr()
+    return status, [json.loads(line) for line in out.splitlines()], err
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_files_as_users_save_them(name, capsys):
+    status, examples, err = inspect(capsys, INPUTS / name)
+    case = EXPECTED[name]
+    if "error" in case:
+        assert status == 2
+        assert all(part in err.replace(str(INPUTS), "") for part in case["error"])
+    else:
+        assert (status, examples) == (0, CLEAN if case["examples"] == "clean" else case["examples"])
+
+
+def test_it_says_what_it_ignored(capsys):
+    err = inspect(capsys, INPUTS / "third-column.txt")[2]
+    assert "column 3 is ignored" in err
+    assert "4 pairs" in err
+
+
+def test_the_flags_that_errors_offer_work(capsys):
+    assert inspect(capsys, INPUTS / "cp949.txt", "-encoding", "cp949")[1][0]["context"] == "안녕하세요"
+    status, examples, err = inspect(capsys, INPUTS / "broken.jsonl", "-skip_bad_lines")
+    assert (status, examples[:2]) == (0, CLEAN[:2])
+    assert "Bad lines skipped: 1" in err
+    assert list(inspect(capsys, INPUTS / "missing-tab.txt", "-format", "text")[1][0]) == ["text"]
+
+
+@pytest.mark.parametrize("limit", [0, 2, 4, 9])
+def test_limit_and_json(limit, capsys):
+    assert inspect(capsys, INPUTS / "clean.txt", "-limit", limit)[1] == CLEAN[:limit]
+    [result] = inspect(capsys, INPUTS / "clean.txt", "-limit", limit, "-json")[1]
+    assert (result["examples"], result["pairs"], result["complete"]) == (CLEAN[:limit], min(limit, 4), limit >= 4)
+
+
+def test_a_long_document_is_one_line(tmp_path, capsys):
+    text = 'A "line"\u2028of\x85prose.\n' * 2000
+    (tmp_path / "book.txt").write_bytes(text.encode())
+    assert inspect(capsys, tmp_path / "book.txt")[1] == [{"text": text}]
+
+
+def test_it_works_in_an_ascii_locale_and_imports_no_jax(tmp_path):
+    path = tmp_path / "내 자료, 1.txt"
+    path.write_bytes((INPUTS / "clean.txt").read_bytes())
+    program = (
+        "import sys; from reloom.cli.main import main; assert main() == 0;"
+        "assert not {'jax', 'trax', 'gin', 'tensorflow'} & set(sys.modules)"
+    )
+    environment = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    done = subprocess.run([sys.executable, "-c", program, "inspect", path], env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert [json.loads(line) for line in done.stdout.splitlines()] == CLEAN

@@ -1,0 +1,136 @@
+"""The Python interface: `reloom.load(path)` gives a `Model`."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any, overload
+
+import jax
+
+from reloom.console import warn
+from reloom.errors import UserError
+from reloom.generation.engine import Engine, Job
+from reloom.generation.programs import Programs
+from reloom.generation.settings import Sampling
+from reloom.generation.window import Window
+from reloom.parallel.mesh import make_mesh
+from reloom.store.loading import LoadedModel, load_model
+
+_SLOTS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    prompt: str
+    text: str
+    tokens: list[int]  # The new ids, without the end token.
+    finish_reason: str  # 'stop' at the end token or a stop string, 'length' at `max_tokens`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    loss: float  # Nats a token.
+    perplexity: float
+    bits_per_byte: float
+    tokens: int
+
+
+class Model:
+    """Calls share nothing but weights and compiled code, so they may interleave, or run on several threads."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.loaded = loaded
+
+    @overload
+    def generate(self, prompts: str, **sampling: Any) -> Completion: ...
+
+    @overload
+    def generate(self, prompts: list[str] | tuple[str, ...], **sampling: Any) -> list[Completion]: ...
+
+    def generate(self, prompts: str | Iterable[str], **sampling: Any) -> Completion | list[Completion]:
+        """A completion for a prompt, or a list for a list. The keywords are the fields of `Sampling`."""
+        if isinstance(prompts, str):
+            return self.generate([prompts], **sampling)[0]
+        return list(self.completions(prompts, **sampling))
+
+    def completions(self, prompts: Iterable[str], **sampling: Any) -> Iterator[Completion]:
+        """Like `generate`, but gives each completion as soon as it and those before it are ready."""
+        settings, engine = Sampling(**sampling), Engine(self.loaded, _SLOTS)
+        waiting, unreported = enumerate(prompts, 1), []
+        while True:
+            while engine.free_slots and (numbered := next(waiting, None)):
+                unreported.append(self._submit(engine, numbered[1], settings, f"prompt {numbered[0]}"))
+            if not engine.active:
+                return
+            engine.step()
+            while unreported and (reason := unreported[0].finish_reason):
+                job = unreported.pop(0)
+                yield Completion(job.prompt, job.text, job.tokens, reason)
+
+    def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
+        """The text of `generate`, in pieces as it is written."""
+        engine = Engine(self.loaded, slots=1)
+        self._submit(engine, prompt, Sampling(**sampling), "the prompt")
+        return (text for released in iter(engine.step, []) for _, text in released if text)
+
+    def score(self, prompt: str, response: str | None = None) -> Score:
+        """How well the model predicts `response` after `prompt` or, given one text alone, that text."""
+        context, text = ("", prompt) if response is None else (prompt, response)
+        tokenizer, programs = self.loaded.tokenizer, Programs(self.loaded)
+        ids = tokenizer.encode(_checked(text))
+        if not ids:
+            raise UserError("There is nothing to score. Give a text that is not empty.")
+        targets = [*ids, tokenizer.special.end] if self.loaded.kind == "pairs" else ids
+        window = Window(self.loaded, tokenizer.encode(_checked(context)))
+        if window.was_cut:
+            self._warn_of_cut("the prompt", len(window))
+        total, done = 0.0, 0
+        while part := targets[done : done + window.room]:
+            for token in part:
+                window.append(token)
+            total += float(programs.losses(window.tokens, window.prompt_length)[-len(part) :].sum())
+            done += len(part)
+            window.slide()
+        loss = total / done
+        perplexity = math.exp(loss) if loss < 700 else math.inf
+        return Score(loss, perplexity, total / math.log(2) / len(text.encode()), done)
+
+    def _submit(self, engine: Engine, prompt: str, sampling: Sampling, label: str) -> Job:
+        job = engine.submit(_checked(prompt), sampling)
+        if job.prompt_was_cut:
+            self._warn_of_cut(label, job.prompt_tokens)
+        return job
+
+    def _warn_of_cut(self, label: str, kept: int) -> None:
+        warn(
+            f"{label} is too long for the model's window of {self.loaded.model.max_len} tokens, "
+            f"so it was cut from the left to {kept}."
+        )
+
+
+def _checked(text: object) -> str:
+    if not isinstance(text, str):
+        raise UserError(f"Prompts and responses are strings, not {type(text).__name__}. Pass text.")
+    return text
+
+
+def load_for_generation(
+    path: str | os.PathLike[str], checkpoint: str | int = "best", trust_code: bool = False, devices: int = 1
+) -> LoadedModel:
+    """With several `devices`, each holds a part of every matrix."""
+    present = jax.local_devices()
+    if not isinstance(devices, int) or not 1 <= devices <= len(present):
+        raise UserError(
+            f"devices = {devices!r} is out of range: this machine has {len(present)} {present[0].platform} device(s). "
+            f"Use a whole number from 1 to {len(present)}."
+        )
+    mesh = make_mesh(tensor=devices, devices=present[:devices]) if devices > 1 else None
+    return load_model(path, checkpoint, trust_code, mesh)
+
+
+def load(
+    path: str | os.PathLike[str], checkpoint: str | int = "best", trust_code: bool = False, devices: int = 1
+) -> Model:
+    """Reads a run folder or a bundle. `checkpoint` is 'best', 'latest' or a step."""
+    return Model(load_for_generation(path, checkpoint, trust_code, devices))

@@ -1,0 +1,120 @@
+"""From logits to the next token. Every setting is an array with an entry a row, so none of them recompiles."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from reloom.generation.settings import Sampling
+
+_SMALLEST, _LARGEST = 1e-12, 1e12  # Settings are held between these, so that float32 logits stay finite.
+
+
+class Rules(NamedTuple):
+    """How one row samples; stacked, how each row of a batch does."""
+
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    repetition_penalty: Any
+    min_tokens: Any
+    key: Any  # The seed, as two 32-bit words.
+    written: Any  # How many tokens the row has written.
+    seen: Any  # For each id, whether it is in the prompt or has been written.
+
+    @classmethod
+    def of(cls, sampling: Sampling, seed: int, written: int, seen: np.ndarray) -> "Rules":
+        return cls(
+            np.float32(sampling.temperature and _bounded(sampling.temperature)),
+            np.int32(sampling.top_k),
+            np.float32(_bounded(sampling.top_p)),
+            np.float32(_bounded(sampling.repetition_penalty)),
+            np.int32(sampling.min_tokens),
+            np.array(divmod(int(seed), 2**32), np.uint32),
+            np.int32(written),
+            seen,
+        )
+
+    @classmethod
+    def stack(cls, rows: list["Rules"]) -> "Rules":
+        return cls(*map(np.array, zip(*rows, strict=True)))
+
+    def after(self, tokens: Array) -> "Rules":
+        chosen = jnp.arange(self.seen.shape[1]) == tokens[:, None]
+        return self._replace(written=self.written + 1, seen=self.seen | chosen)
+
+
+def _bounded(setting: float) -> float:
+    return min(max(setting, _SMALLEST), _LARGEST)
+
+
+def choose(logits: Array, rules: Rules, banned: Array, end: int) -> Array:
+    """The next token of each row of `logits` [batch, vocabulary]. `banned` marks the ids that are never written."""
+    logits = restrict(logits, rules, banned, end)
+    draws = rules.temperature > 0
+
+    def perturbed() -> Array:
+        divisor = jnp.where(draws, rules.temperature, 1)[:, None]
+        kept = truncate((logits - logits.max(-1, keepdims=True)) / divisor, rules.top_k, rules.top_p)
+        return jnp.where(draws[:, None], kept + _gumbel_noise(rules), logits)
+
+    return _first_largest(jax.lax.cond(draws.any(), perturbed, lambda: logits))
+
+
+def restrict(logits: Array, rules: Rules, banned: Array, end: int) -> Array:
+    """Applies the bans and the repetition penalty."""
+    is_end = jnp.arange(logits.shape[1]) == end
+    penalty = rules.repetition_penalty[:, None]
+    logits = jnp.where(rules.seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+    return jnp.where(banned | (is_end & (rules.written < rules.min_tokens)[:, None]), -jnp.inf, logits)
+
+
+def truncate(logits: Array, top_k: Array, top_p: Array) -> Array:
+    """Top-k, then top-p: what they drop becomes -inf. Of equal logits, the lower id comes first."""
+    logits = _keep_leading(logits, jnp.ones_like(logits), top_k.astype(jnp.float32), top_k > 0)
+    return _keep_leading(logits, jax.nn.softmax(logits), top_p, top_p < 1)
+
+
+def _keep_leading(logits: Array, mass: Array, budget: Array, applies: Array) -> Array:
+    """Keeps each token that has less than `budget` of `mass` ahead of it, in descending order of logit.
+
+    The last logit kept is found a bit at a time, which is many times faster than sorting the vocabulary.
+    """
+
+    def cut() -> Array:
+        ranks = _ordered_bits(logits)
+
+        def try_bit(index: Array, boundary: Array) -> Array:
+            higher = boundary | (jnp.uint32(2**31) >> index.astype(jnp.uint32))
+            return jnp.where(jnp.sum(mass * (ranks >= higher[:, None]), -1) >= budget, higher, boundary)
+
+        boundary = jax.lax.fori_loop(0, 32, try_bit, jnp.zeros(budget.shape, jnp.uint32))[:, None]
+        above, tied = ranks > boundary, ranks == boundary
+        ahead = jnp.sum(mass * above, -1, keepdims=True) + mass * (jnp.cumsum(tied, -1) - 1)
+        return jnp.where(above | (tied & (ahead < budget[:, None])) | ~applies[:, None], logits, -jnp.inf)
+
+    return jax.lax.cond(applies.any(), cut, lambda: logits)
+
+
+def _ordered_bits(x: Array) -> Array:
+    """Unsigned integers in the same order as the floats."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.uint32)
+    return jnp.where(x < 0, ~bits, bits | jnp.uint32(2**31))
+
+
+def _gumbel_noise(rules: Rules) -> Array:
+    """It depends on a row's seed and position alone, never on its neighbours."""
+
+    def of_row(words: Array, written: Array) -> Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), written)
+        return jax.random.gumbel(key, rules.seen.shape[1:], jnp.float32)
+
+    return jax.vmap(of_row)(rules.key, rules.written)
+
+
+def _first_largest(x: Array) -> Array:
+    """`argmax` as two plain reductions, which a CPU vectorises."""
+    ids = jnp.arange(x.shape[1], dtype=jnp.float32)
+    return jnp.where(x == x.max(-1, keepdims=True), ids, ids[-1]).min(-1).astype(jnp.int32)

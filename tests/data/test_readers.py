@@ -82,6 +82,12 @@ def test_tab_pairs_are_not_second_guessed(pairs, write, read):
     assert read(write("a.txt", "".join(f"{context}\t{response}\n" for context, response in pairs))) == pairs
 
 
+def test_a_number_may_be_the_response(write, read):
+    rows = "Two, in a word?\ttwo\tmaths\n1+1?\t2\tmaths\n2+2?\t4\tmaths\n"
+    assert read(write("a.txt", rows)) == [("Two, in a word?", "two"), ("1+1?", "2"), ("2+2?", "4")]
+    assert read(write("a.txt", "1+1?\t2\tmaths\n2+2?\t4\tmaths\n")) == [("1+1?", "2"), ("2+2?", "4")]
+
+
 def test_ambiguous_quotes_are_reported_with_the_flag_that_drops_them(write, read):
     assert read(write("a.txt", '"Hi"\tthere\nso\tlong\n'))[0] == ('"Hi"', "there")
     assert "-format csv" in read.notes

@@ -155,9 +155,11 @@ class Table:
             return Columns((), 0)
         places = [i for i in range(width) if 2 * sum(bool(cell.strip()) for cell in _column(rows, i)) >= len(rows)]
         worded = [i for i in places if not _is_numeric(_column(rows, i))]
-        places = worded if len(worded) >= 2 else places  # Ids, dates and scores are not the text.
+        # Leading numbers are ids or dates. Later ones may be answers.
+        after_ids = places[places.index(worded[0]) :] if worded else []
+        places = after_ids if len(after_ids) >= 2 else places
         half_known = all(map(_NAME.fullmatch, first.cells)) and any(map(is_known_name, first.cells))
-        if (headed and len(places) > 2) or (half_known and (not headed or len(worded) < 2)):
+        if (headed and len(places) > 2 and worded != places[:2]) or (half_known and (not headed or len(worded) < 2)):
             raise self.file.error(
                 first.line,
                 f"cannot tell which columns to use from: {listing(first.cells)}. "
@@ -187,12 +189,10 @@ def csv_table(file: InputFile) -> Table:
 
 
 def _unknown_header(rows: list[_Row]) -> _Row | None:
-    """A first row of short names shows itself by having a word above a column of numbers, beside two of text."""
-    if (
-        len(rows) < 3
-        or len(rows[0].cells) < 3
-        or any(len(cell) > 40 or _NUMBER.fullmatch(cell) for cell in rows[0].cells)
-    ):
+    """A first row of short names shows itself by having a word above a column of numbers."""
+    if len(rows) < 3 or len(rows[0].cells) < 3:
+        return None
+    if not all(_NAME.fullmatch(cell) or cell.strip() in ("", "#", "No.") for cell in rows[0].cells):
         return None
     return rows[0] if any(_is_numeric(_column(rows[1:], i)) for i in range(len(rows[0].cells))) else None
 

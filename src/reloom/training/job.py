@@ -55,7 +55,12 @@ def train(config: Config, directory: str, trust_code: bool = False) -> Outcome:
             plan, source, tokenizer = _first_plan(config, folder, record, trust_code)
         hosts.require_agreement({key: value for key, value in plan.bindings.items() if key not in _PATHS})
         with hosts.chief_first():
+            shares_tokenizer = folder.is_remote and record is None  # There, each host has a cache of its own.
+            if shares_tokenizer and not hosts.is_chief():
+                tokenizer = folder.read_tokenizer()
             data = prepare(data_options(plan.config), tokenizer_options(plan.config), folder.cache_dir, tokenizer)
+            if shares_tokenizer:
+                folder.write_tokenizer(data.tokenizer)
             if data.tokenizer.vocab_size != plan.model.vocab_size:
                 plan = make_plan(plan.config, data.tokenizer.vocab_size)
             rows = rows_for(plan.model, data.train, data.tokenizer, plan.max_length, scoring=False)

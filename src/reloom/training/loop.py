@@ -122,7 +122,8 @@ class Loop(training.Loop):
         """Runs to the last step, an early stop or a signal. It ends with the step it reached saved."""
         if self.step >= self.total_steps or self.is_out_of_patience:
             return
-        require_room(self._trainer)
+        with hosts.together():  # This compiles the step, whose collectives would not wait long for a slower host.
+            require_room(self._trainer)
         self._progress = Progress(self.step, self.total_steps, self.is_chief)
         self._window = _Window()
         self._started = time.perf_counter() - self.standing.elapsed_seconds

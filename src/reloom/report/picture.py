@@ -1,0 +1,74 @@
+"""The report as a PNG: the table, which is also the legend, above the curves."""
+
+import io
+import warnings
+from collections.abc import Sequence
+
+import matplotlib.style
+import numpy as np
+from matplotlib import font_manager
+from matplotlib.figure import Figure, SubFigure
+
+from reloom.console import warn
+from reloom.report.curves import FAINT_INK, INK, RULE, SIZE_INCHES, STYLE, draw_curves, pen
+from reloom.report.runs import Run
+from reloom.report.table import BITS_COLUMN, TEXT_COLUMNS, Table, make_table
+
+_ROW_INCHES = 0.3
+_CELL_INCHES = 0.087  # About one character of the table.
+_SWATCH_CELLS, _GAP_CELLS = 5, 2
+
+
+def render_picture(runs: Sequence[Run]) -> bytes:
+    table = make_table(runs)
+    table_inches = _ROW_INCHES * (len(table.rows) + len(table.notes) + 1.7)
+    edges = _SWATCH_CELLS + np.cumsum([0, *(width + _GAP_CELLS for width in table.widths())])
+    size = max(SIZE_INCHES[0], edges[-1] * _CELL_INCHES), SIZE_INCHES[1] + table_inches
+    fonts = _fonts_for("".join(run.name + run.record.model for run in runs))
+    with matplotlib.style.context(["default", STYLE, {"font.family": fonts}]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")  # Said once.
+        figure = Figure(figsize=size, layout="constrained")
+        grid = figure.add_gridspec(2, 1, height_ratios=[table_inches, SIZE_INCHES[1]])
+        _draw_table(figure.add_subfigure(grid[0]), table, edges)
+        draw_curves(figure.add_subfigure(grid[1]), runs)
+        figure.savefig(picture := io.BytesIO(), format="png", dpi=150)
+    return picture.getvalue()
+
+
+def _draw_table(figure: SubFigure, table: Table, edges: np.ndarray) -> None:
+    axes = figure.add_axes((0.015, 0, 0.97, 1))
+    axes.set(xlim=(0, edges[-1]), ylim=(len(table.rows) + len(table.notes) + 0.8, -0.9))
+    axes.set_axis_off()
+    for line, row in enumerate([table.header, *table.rows]):
+        axes.axhline(line + 0.5, color=RULE if line else FAINT_INK, linewidth=0.8)
+        for column, cell in enumerate(row):
+            is_winner = line - 1 == table.winner and column in (0, BITS_COLUMN)
+            across, side = (edges[column], "left") if column < TEXT_COLUMNS else (edges[column + 1], "right")
+            colour, weight = INK if line else FAINT_INK, "bold" if is_winner else "normal"
+            axes.text(across, line + 0.15, cell, ha=side, color=colour, weight=weight)
+    for index in range(len(table.rows)):
+        colour, dashes = pen(index)
+        axes.plot([0.4, _SWATCH_CELLS - 1.2], [index + 1] * 2, color=colour, dashes=dashes, linewidth=2.2)
+    for line, note in enumerate(table.notes, len(table.rows) + 1):
+        axes.text(0, line + 0.25, note, color=FAINT_INK, size=9)
+
+
+def _fonts_for(text: str) -> list[str]:
+    """Matplotlib's own font, then installed ones for the scripts that it lacks."""
+    fonts, missing = [], set(text)
+    installed = sorted(font_manager.fontManager.ttflist, key=lambda font: (font.name != "DejaVu Sans", font.name))
+    for font in installed:
+        if not missing:
+            break
+        if font.style != "normal" or font.name in fonts or font.name.startswith("Last Resort"):
+            continue
+        try:
+            face = font_manager.get_font(font.fname)
+        except (OSError, RuntimeError):  # Removed since Matplotlib listed it.
+            continue
+        if found := {character for character in missing if face.get_char_index(ord(character))}:
+            fonts.append(font.name)
+            missing -= found
+    if missing:
+        warn(f"no installed font can draw {''.join(sorted(missing))!r}. Give -out a .html name to see it.")
+    return fonts or ["DejaVu Sans"]

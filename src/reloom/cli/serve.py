@@ -1,0 +1,65 @@
+"""`reloom serve`."""
+
+import argparse
+import os
+import sys
+
+from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
+from reloom.console import say, warn
+from reloom.errors import UserError
+from reloom.serving.limits import Limits
+
+KEY_VARIABLE = "RELOOM_API_KEY"
+_LIMITS = {
+    "slots": "completions decoded together",
+    "max_queue": "requests that may wait beyond those",
+    "max_tokens": "the most new tokens that a request may ask for",
+    "max_body_bytes": "the largest request",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser)
+    flag(parser, "host", "the address to listen on (default: 127.0.0.1)", default="127.0.0.1")
+    flag(parser, "port", "the port; 0 takes any free one (default: 8000)", type=int, default=8000)
+    flag(parser, "api_key", f"the key that requests must carry (default: ${KEY_VARIABLE}, else none)", metavar="KEY")
+    flag(parser, "devices", "split the model over this many devices (default: 1)", type=int, default=1, metavar="N")
+    for name, description in _LIMITS.items():
+        flag(
+            parser, name, f"{description} (default: %(default)s)", type=int, default=getattr(Limits, name), metavar="N"
+        )
+    add_json_flag(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    limits = Limits(**{name: getattr(args, name) for name in _LIMITS})
+    key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
+    if key is not None and not (key and all("!" <= character <= "~" for character in key)):
+        raise UserError(f"the API key (-api_key or ${KEY_VARIABLE}) is unusable. Give it ASCII characters, no spaces.")
+
+    from reloom.serving.server import Server, is_loopback, listen, url_of
+
+    with listen(args.host, args.port) as listener:
+        host, port = listener.getsockname()[:2]
+        url = url_of(host, port)
+        if key is None and not is_loopback(host):
+            warn(f"anyone who can reach {url} can use the model. Give -api_key to require a key.")
+
+        from reloom.generation.api import load_for_generation
+        from reloom.generation.engine import Engine
+        from reloom.serving.app import make_app
+        from reloom.serving.worker import Worker
+
+        loaded = load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices)
+        name = loaded.name.encode(errors="replace").decode()  # A folder's name need not be UTF-8, and JSON must.
+        worker = Worker(Engine(loaded, limits.slots), limits)
+        say(f"Warming up {name} ({loaded.model.name}, step {loaded.step}) on {url}")
+
+        def announce() -> None:
+            say(f"Ready. Try it at {url}, or give an OpenAI client the base URL {url}/v1")
+            if args.json:
+                print_json({"url": url, "model": name, "step": loaded.step})
+                sys.stdout.flush()
+
+        app = make_app(worker, name, loaded.kind, loaded.tokenizer, limits, key)
+        return Server(app, worker, announce).serve_until_stopped(listener)

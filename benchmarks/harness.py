@@ -80,4 +80,7 @@ def main(name: str, measure: Callable[[bool], Sequence[Result]]) -> None:
     parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{name}")
     parser.add_argument("--quick", action="store_true", help="small sizes, to check that the benchmark runs")
     quick = parser.parse_args().quick
-    publish(f"{name}.quick" if quick else name, measure(quick))
+    try:
+        publish(f"{name}.quick" if quick else name, measure(quick))
+    except MissingCorporaError as error:
+        print(f"Skipped: {error}.")

@@ -17,7 +17,13 @@ def quieten_libraries() -> None:
         os.environ.setdefault(name, value)
 
 
-def keep_compiled_programs() -> None:
+def prepare_process() -> None:
+    """What every command does before it imports JAX."""
+    quieten_libraries()
+    _keep_compiled_programs()
+
+
+def _keep_compiled_programs() -> None:
     """Turns on JAX's persistent compilation cache, so that a resumed run does not compile again."""
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(user_cache() / "compiled"))
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2 * 2**30))

@@ -90,6 +90,26 @@ def test_the_cache_follows_content_tokenizer_and_format(write, run, tmp_path, by
     assert len({first, *others}) == 5
 
 
+def test_a_file_that_changes_while_it_is_read_leaves_no_wrong_cache(write, run, monkeypatch):
+    def train_and_edit(*arguments):
+        write("a.txt", TABS * 2)
+        return vocabulary.train_tokenizer(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match=r"a\.txt changed"):
+        patch.setattr("reloom.data.prepare.train_tokenizer", train_and_edit)
+        run(write("a.txt", TABS))
+    assert len(run(write("a.txt", TABS)).train) == 190
+
+
+def test_a_book_among_short_examples_is_never_held_out(write, run):
+    write("book.txt", "It was late. " * 400)
+    lines = TABS.splitlines(keepends=True)
+    for place in range(1, 5):
+        names = [write("a.txt", "".join(lines[:place])), "book.txt", write("b.txt", "".join(lines[place:20]))]
+        _, train, val = run(names, holdout=0.5)
+        assert (len(train), len(val), val.n_pairs) == (11, 10, 10)
+
+
 @pytest.mark.parametrize("damage", ["flip", "truncate", "delete"])
 def test_a_damaged_cache_is_rebuilt(damage, write, run, tmp_path, capsys):
     def batch():

@@ -13,16 +13,35 @@ from reloom.errors import UserError
 def test_folders_globs_and_odd_names(write, read, capsys):
     write("내 자료/b, [2].txt", "b\t2\n")
     write("내 자료/a/1.csv.gz", gzip.compress(b"Q,A\na,1\n"))
-    for other in (".hidden", "README.md", "run/bpe.model", "run/config.gin"):
+    for other in (".hidden", "README.md", "run/.run.lock", "run/config.gin", "b.txt~", "desktop.ini"):
         write(f"내 자료/{other}", "no\tno\n")
     write("내 자료/empty.txt", "")
     write("내 자료/photo.bin", bytes(99))
     assert read("내 자료") == [("a", "1"), ("b", "2")]
-    assert "photo.bin: left out" in read.notes
+    assert "photo.bin: left out, as it is not text" in read.notes
     assert "empty.txt: no examples" in read.notes
     assert "Left out 내 자료/README.md" in capsys.readouterr().err
     assert read("*/**/*.gz") == [("a", "1")]
     assert read(["내 자료/b, [2].txt", "내 자료"]) == [("b", "2"), ("a", "1")]
+
+
+def test_nothing_in_a_folder_is_passed_over_in_silence(write, read, tmp_path, capsys):
+    write("elsewhere/a.txt", "a\t1\n")
+    write("all/license_plates.csv", "b,2\n")
+    write("all/with-tokenizer/c.txt", "c\t3\n")
+    write("all/with-tokenizer/bpe.model", bytes(99))
+    write("all/unfetched.txt", "version https://git-lfs.github.com/spec/v1\n")
+    for link, target in (("a", "../elsewhere"), ("loop", "."), ("gone.txt", "absent")):
+        (tmp_path / "all" / link).symlink_to(target)
+    assert read("all") == [("a", "1"), ("b", "2"), ("c", "3")]
+    assert "git lfs pull" in read.notes
+    assert "Left out all/gone.txt" in capsys.readouterr().err
+
+
+def test_a_folder_with_nothing_readable_says_why(write, read):
+    write("all/a.parquet", b"PAR1\x15")
+    with pytest.raises(UserError, match=r"a\.parquet is a Parquet file"):
+        read("all")
 
 
 @pytest.mark.parametrize(

@@ -32,13 +32,13 @@ def checkpoints(tmp_path):
 
 
 @pytest.mark.parametrize("room", [0, 10_000])
-def test_a_failed_save_leaves_the_last_checkpoint_whole(checkpoints, tmp_path, room):
+def test_a_failed_save_leaves_the_last_checkpoint_whole(checkpoints, room):
     with pytest.raises(RunError, match=r"could not save step 2 .* the disk is full"), files_limited_to(room):
         checkpoints.save(2, state(2), {}, None)
-    assert os.listdir(tmp_path / "checkpoints") == ["1"]
+    assert checkpoints.steps() == [1]
     assert_identical(checkpoints.restore_latest(targets(state(1))).arrays, state(1))
-    checkpoints.save(2, state(2), {}, None)
-    assert checkpoints.steps() == [2]
+    checkpoints.save(3, state(3), {}, None)
+    assert checkpoints.steps() == [3]
 
 
 def test_a_disk_that_fills_at_the_last_moment(checkpoints, tmp_path, monkeypatch):

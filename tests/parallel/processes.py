@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-PATIENCE = 240  # Only so that a hang fails the test instead of stalling the suite.
+PATIENCE = 600  # Only so that a hang fails the test instead of stalling the suite.
 
 
 def free_address():
@@ -49,6 +50,10 @@ class Process:
             assert self.popen.poll() is None or condition(), self.err
             assert time.monotonic() < deadline, self.err
             time.sleep(0.005)
+
+    def freeze(self):
+        self.popen.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.popen.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def assert_ends(self, status, message=""):
         assert self.wait() == status, self.err

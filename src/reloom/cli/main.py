@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from reloom import __version__
 from reloom.console import say
-from reloom.environment import keep_compiled_programs, quieten_libraries
+from reloom.environment import prepare_process
 from reloom.errors import ReloomError
 
 COMMANDS = {
@@ -37,8 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog=f"reloom {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
     args = parser.parse_args(arguments[1:])
-    quieten_libraries()
-    keep_compiled_programs()
+    prepare_process()
     try:
         return command.run(args) or 0
     except ReloomError as error:

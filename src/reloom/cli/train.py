@@ -73,9 +73,10 @@ def _conclude(outcome: "Outcome", args: argparse.Namespace) -> None:
         say(f"Finished at step {outcome.step}. Try the model with: reloom chat -dir {args.dir}")
         samples = sample_responses(outcome, args.dir)
     if args.json:
-        print_json(
-            {**outcome.last_report, "step": outcome.step, "best_val_loss": outcome.best_loss, "samples": samples}
-        )
+        model, length = outcome.plan.model, outcome.plan.max_length
+        sizes = {"parameters": model.n_parameters(), "flops_per_token": model.flops_per_token(length)}
+        ending = {"step": outcome.step, "best_val_loss": outcome.best_loss, "samples": samples}
+        print_json(outcome.last_report | sizes | ending)
         return
     for sample in samples:
         print("\n" + "\n".join(f"{label.capitalize() + ':':<10}{text}" for label, text in sample.items()))

@@ -1,1 +1,1 @@
-"""Exporters and importers, one file a format."""
+"""One file for each export format, and the importers."""

@@ -51,7 +51,7 @@ class Programs:
     ) -> tuple[np.ndarray, Cache]:
         """Up to `count` more tokens a row; fewer if a `live` row ends. It uses `cache` up and returns the next."""
         arguments = (self._weights, cache, tokens, positions, live, rules, self._banned, np.int32(count))
-        written, done, cache = _write(self._model, self._mesh, self._special.end, *arguments)
+        written, done, cache = _jit_write()(self._model, self._mesh, self._special.end, *arguments)
         return np.asarray(written)[:, : int(done)], cache
 
     def losses(self, tokens: Sequence[int], prompt_length: int) -> np.ndarray:
@@ -104,7 +104,13 @@ def _read(
     return _placed(mesh, model.prefill(weights, tokens, lengths, tokens.shape[1]))
 
 
-@functools.partial(jax.jit, static_argnames=("model", "mesh", "end"), donate_argnames="cache")
+@functools.cache
+def _jit_write() -> Any:
+    # On a CPU, XLA writes its own matrix-vector loops, and by default leaves half of AVX-512 unused in them.
+    options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
+    return jax.jit(_write, static_argnames=("model", "mesh", "end"), donate_argnames="cache", compiler_options=options)
+
+
 def _write(
     model: LanguageModel,
     mesh: Mesh | None,

@@ -15,8 +15,9 @@ class Window:
         self._kind = "pairs" if self._has_encoder else loaded.kind
         # An encoder-decoder learns text as half a row of context and half a row that follows it.
         self._in_halves = self._has_encoder and loaded.kind == "text"
+        self._stride = self._size // 2 if self._in_halves else max(self._size // 4, 2)
         framing = len(frame_prompt(self._tokenizer, [], self._kind))
-        self._kept = max((self._size // 2 if self._in_halves else self._size - max(self._size // 4, 1)) - framing, 0)
+        self._kept = max(self._size + 1 - self._stride - framing, 0)
         self._written: list[int] = []
         self._set_context(prompt)
         # An encoder must leave its decoder room from the start: sliding would restart the response.
@@ -39,7 +40,7 @@ class Window:
     def room(self) -> int:
         """How many more tokens the model can predict before the window must slide."""
         room = self._size + 1 - len(self)
-        return min(room, self._size // 2 - len(self._written)) if self._in_halves else room
+        return min(room, self._stride - len(self._written)) if self._in_halves else room
 
     def append(self, token: int) -> None:
         self._written.append(token)

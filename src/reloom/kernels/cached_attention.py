@@ -1,5 +1,7 @@
 """Attention of one new token a row to a cache of earlier ones. Caches are [batch, heads, slots, d]."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -19,10 +21,10 @@ def fill_ring(x: Array, lengths: Array, slots: int) -> Array:
 
 def write(cache: Array, new: Array, positions: Array) -> Array:
     """Puts `new` [batch, heads, 1, d] into each row's slot."""
-    for row in range(cache.shape[0]):  # Unlike a scatter, these update the cache in place on a CPU.
-        corner = (row, 0, positions[row] % cache.shape[2], 0)
-        cache = jax.lax.dynamic_update_slice(cache, new[row : row + 1].astype(cache.dtype), corner)
-    return cache
+    # One update a head makes this a scatter, which runs in place. Around a single update XLA copies the whole cache.
+    slots = jnp.broadcast_to(positions[:, None] % cache.shape[2], cache.shape[:2])
+    write_head = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)
+    return jax.vmap(jax.vmap(write_head))(cache, new.astype(cache.dtype), slots)
 
 
 def attend_to_cache(q: Array, keys: Array, values: Array, counts: Array) -> Array:

@@ -27,10 +27,8 @@ def _backward(dtype: DTypeLike, saved: tuple[Array, Array], grad: Array) -> tupl
     grad = grad.astype(dtype)
     # A CPU must transpose one operand in memory first. The barriers stop XLA from choosing the wider one.
     fixed = jax.lax.optimization_barrier
-    if x.shape[1] <= grad.shape[1]:
-        kernel_grad = _product(fixed(x.T), grad)
-    else:
-        kernel_grad = fixed(_product(fixed(grad.T), x)).T
+    widens = x.shape[1] <= grad.shape[1]
+    kernel_grad = _product(fixed(x.T), grad) if widens else fixed(_product(fixed(grad.T), x)).T
     return _product(grad, kernel.T), kernel_grad
 
 
@@ -41,3 +39,10 @@ def matmul(x: Array, kernel: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """[..., in] x [in, out] as one two-dimensional product of `dtype` operands, summed in float32."""
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
     return _matmul(rows, kernel, dtype).reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def few_rows_by_table(x: Array, table: Array, dtype: DTypeLike = jnp.float32) -> Array:
+    """`matmul(x, table.T)` for the few rows of decoding. The barriers stop XLA from transposing the table instead."""
+    fixed = jax.lax.optimization_barrier
+    columns = fixed(x.reshape(-1, x.shape[-1]).T.astype(dtype))
+    return fixed(_product(table.astype(dtype), columns)).T.reshape(*x.shape[:-1], table.shape[0])

@@ -28,6 +28,8 @@ class Spec:
     mean: float = 0.0
 
     def sample(self, key: Array) -> Array:
+        if self.std == 0:
+            return jnp.full(self.shape, self.mean, jnp.float32)
         return self.mean + self.std * jax.random.normal(key, self.shape, jnp.float32)
 
 

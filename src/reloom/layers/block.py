@@ -13,7 +13,7 @@ Route = Any
 
 
 class Branch(NamedLayer):
-    """Adds `update(x)` to `x`. A subclass writes `weight_specs` and `update`, and for a cache `prefill` and `decode`."""
+    """Adds `update(x)` to `x`. Subclasses write `weight_specs` and `update`; for a cache, `prefill` and `decode`."""
 
     # False where the output replaces x.
     residual = True

@@ -54,7 +54,7 @@ class LanguageModel(NamedLayer):
         }
 
     def logits(self, weights: Weights, tokens: Array, prompt_lengths: Array | None = None) -> Array:
-        """[batch, time, vocab_size] for one right-padded example a row. An encoder reads all but a prompt's last token."""
+        """[batch, time, vocab_size], for one right-padded example a row. An encoder reads a prompt but for its end."""
         return self.apply(weights, tokens, Context.whole_rows(tokens))
 
     def loss(

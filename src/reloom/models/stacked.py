@@ -8,7 +8,7 @@ from jax import Array
 
 from reloom.kernels import chunks
 from reloom.kernels.cross_entropy import cross_entropy
-from reloom.kernels.dense import matmul
+from reloom.kernels.dense import few_rows_by_table, matmul
 from reloom.layers.base import Context, NamedLayer, Spec, Specs, Weights, norm, norm_specs, prefixed, scope
 from reloom.layers.block import Cache
 from reloom.layers.stack import Stack, Streams
@@ -91,6 +91,8 @@ class StackedModel(LanguageModel):
         features = norm(head, "norm", jnp.concatenate(streams, axis=-1))
         if self._tied_head and len(streams) > 1:  # The embedding is one stream wide, so it reads their mean.
             features = features.reshape(*features.shape[:-1], len(streams), -1).mean(-2)
+        if self._tied_head and features.shape[1] == 1:
+            return few_rows_by_table(features, head["kernel"].T, dtype)  # type: ignore[arg-type]
         return matmul(features, head["kernel"], dtype)  # type: ignore[arg-type]
 
     def _logits(self, weights: Weights, streams: Streams, context: Context) -> Array:

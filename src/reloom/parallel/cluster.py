@@ -80,6 +80,7 @@ def join(coordinator: Address, processes: int, process_id: int, local_device: in
             heartbeat_timeout_seconds=peer_seconds,
             coordinator_bind_address=str(coordinator) if coordinator.is_loopback else None,
         )
+    _reserve_standard_output()
     sys.excepthook = _leave_at_once
     ctypes.CDLL(None).signal(signal.SIGABRT, _leave_on_abort)
     atexit.register(hosts.announce_departure)
@@ -133,6 +134,17 @@ def _keep_collectives_on_loopback(coordinator: Address) -> None:
         return xla_bridge.make_cpu_client(collectives)
 
     xla_bridge.register_backend_factory("cpu", make_backend, priority=0, fail_quietly=False)
+
+
+def _reserve_standard_output() -> None:
+    """Gloo announces each connection there, which would spoil -json. From now on only Python can write to it."""
+    original = sys.__stdout__
+    if original is None or original is not sys.stdout:
+        return
+    original.flush()
+    sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=original.encoding, errors=original.errors)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(2 if "NCCL_DEBUG" in os.environ else nowhere.fileno(), 1)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int)

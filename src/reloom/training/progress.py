@@ -39,9 +39,8 @@ class Progress:
     def report(self, report: Mapping[str, Any], step_seconds: float) -> None:
         step = report["step"]
         if self._visible and not self._bar:
-            say(
-                f"Step {step}/{self._steps}  {self._status(step, report['train_loss'], report['tokens_per_second'], step_seconds)}"
-            )
+            status = self._status(step, report["train_loss"], report["tokens_per_second"], step_seconds)
+            say(f"Step {step}/{self._steps}  {status}")
         if self._visible and "val_loss" in report:
             say(
                 f"Step {step}/{self._steps}  validation: loss {report['val_loss']:.4f}, "

@@ -3,6 +3,7 @@
 import numpy as np
 
 from reloom.parallel import hosts
+from reloom.store import files
 from reloom.training.job import Outcome
 
 _PROMPT_TOKENS = 16
@@ -26,7 +27,9 @@ def sample_responses(outcome: Outcome, directory: str) -> list[dict[str, str]]:
         prompts.append(tokenizer.decode(context.tolist()))
         expected.append(tokenizer.decode(response.tolist()))
     completions = load(directory).generate(prompts, temperature=0, max_tokens=_MOST_NEW_TOKENS)
-    return [
+    samples = [
         {"context": prompt, "model": completion.text, "expected": answer}
         for prompt, completion, answer in zip(prompts, completions, expected, strict=True)
     ]
+    files.write_atomically(files.locate(directory) / "samples.json", files.to_json(samples))  # For `reloom report`.
+    return samples

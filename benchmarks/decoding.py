@@ -1,0 +1,152 @@
+"""Greedy decoding against `transformers`, batched against alone, and ReLM's time a token along a row.
+
+Weights are random, and the end token is banned, so that every side writes the same number of tokens.
+"""
+
+import dataclasses
+import functools
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks.harness import Result, alternate, main, run_worker
+
+PROMPT = "Once upon a time"  # A token a character.
+JOBS = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    width: int
+    layers: int
+    heads: int
+    vocabulary: int
+    new_tokens: int
+    repeats: int
+
+
+WORKLOADS = {
+    "quick": Workload(32, 1, 2, 512, 16, 1),
+    "small": Workload(256, 4, 4, 8192, 128, 7),
+    "124M": Workload(768, 12, 12, 50257, 64, 3),
+}
+TARGETS = {"small": 4.0, "124M": 2.3}
+
+
+def tokens_per_second(write: Callable[[], int], repeats: int) -> float:
+    """`write` reads a prompt, writes tokens and returns their number. Its first call, which compiles, is left out."""
+    rates = []
+    for _ in range(repeats + 1):
+        began = time.perf_counter()
+        rates.append(write() / (time.perf_counter() - began))
+    return statistics.median(rates[1:])
+
+
+def random_model(model: str, size: Workload, length: int = 1024) -> Any:
+    import tokenizers
+
+    from reloom.config.saved import resolve_model_config
+    from reloom.data.tokenizer import ByteLevelTokenizer
+    from reloom.generation.api import Model
+    from reloom.store.loading import LoadedModel
+
+    pieces = [*tokenizers.pre_tokenizers.ByteLevel.alphabet(), *(f"w{n}" for n in range(size.vocabulary - 257))]
+    bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
+    bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bytewise.decoder = tokenizers.decoders.ByteLevel()
+    bytewise.add_special_tokens(["<|endoftext|>"])
+    tokenizer = ByteLevelTokenizer(bytewise.to_str().encode())
+    gin = f"run.model = @{model}\nsizes.d_model = {size.width}\nsizes.n_layers = {size.layers}\n"
+    heads = f"sizes.n_heads = {size.heads}\n" if model == "GPT2" else ""
+    built, config = resolve_model_config(gin + heads, tokenizer.vocab_size, length)
+    return Model(LoadedModel(built, built.initial_weights(0), tokenizer, "text", config, 0, model))
+
+
+def time_reloom(size: Workload) -> dict[str, float]:
+    model = random_model("GPT2", size)
+
+    def write(jobs: int) -> int:
+        lengths = dict(max_tokens=size.new_tokens, min_tokens=size.new_tokens)
+        return sum(len(done.tokens) for done in model.generate([PROMPT] * jobs, temperature=0, **lengths))
+
+    return {
+        "alone": tokens_per_second(lambda: write(1), size.repeats),
+        "batched": tokens_per_second(lambda: write(JOBS), (size.repeats + 1) // 2),
+    }
+
+
+def time_transformers(size: Workload) -> dict[str, float]:
+    import torch
+    import transformers
+
+    config = transformers.GPT2Config(
+        vocab_size=size.vocabulary,
+        n_embd=size.width,
+        n_layer=size.layers,
+        n_head=size.heads,
+        bos_token_id=0,
+        eos_token_id=0,
+        pad_token_id=0,
+    )
+    model, prompt = transformers.GPT2LMHeadModel(config).eval(), torch.tensor([list(PROMPT.encode())])
+
+    def write() -> int:
+        lengths = dict(max_new_tokens=size.new_tokens, min_new_tokens=size.new_tokens)
+        with torch.inference_mode():
+            return model.generate(prompt, do_sample=False, use_cache=True, **lengths).shape[1] - prompt.shape[1]
+
+    return {"alone": tokens_per_second(write, size.repeats)}
+
+
+def time_relm(size: Workload) -> dict[str, float]:
+    """The median time a token in the first and the last eighth of a row."""
+    from reloom.generation.engine import Engine
+    from reloom.generation.settings import Sampling
+
+    length = 32 * size.new_tokens
+    engine, count = Engine(random_model("ReLM", size, length).loaded), length - len(PROMPT)
+    eighths: list[list[float]] = [[] for _ in range(8)]
+    for _ in range(2):
+        job = engine.submit(PROMPT, Sampling(max_tokens=count, min_tokens=count, temperature=0))
+        while not job.finish_reason:
+            before, began = len(job.tokens), time.perf_counter()
+            engine.step()
+            eighths[8 * before // count].append((time.perf_counter() - began) / (len(job.tokens) - before))
+    return {"early": statistics.median(eighths[0]), "late": statistics.median(eighths[-1])}
+
+
+WORKERS = {"reloom": time_reloom, "transformers": time_transformers, "relm": time_relm}
+
+
+def measure(quick: bool) -> list[Result]:
+    def sides(workload: str, *names: str) -> dict[str, dict[str, float]]:
+        workers = {name: functools.partial(run_worker, "benchmarks.decoding", name, workload) for name in names}
+        return alternate(workers, 1 if quick else 3)
+
+    results = []
+    for workload in ["quick"] if quick else TARGETS:
+        ours, peer = sides(workload, "reloom", "transformers").values()
+        label, target = f"GPT-2 {workload}", TARGETS.get(workload)
+        results += [
+            Result(f"{label}, Reloom", ours["alone"], "tokens/s"),
+            Result(f"{label}, transformers", peer["alone"], "tokens/s"),
+            Result(f"{label}, Reloom over transformers", ours["alone"] / peer["alone"], "x", at_least=target),
+            Result(f"{label}, {JOBS} prompts at once over one", ours["batched"] / ours["alone"], "x"),
+        ]
+    relm = sides("quick" if quick else "small", "relm")["relm"]
+    growth = relm["late"] / relm["early"]
+    return [
+        *results,
+        Result("ReLM, a token at the start of a row", 1000 * relm["early"], "ms"),
+        Result("ReLM, a token at its end over one at its start", growth, "x", at_most=None if quick else 1.1),
+    ]
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] and sys.argv[1] in WORKERS:
+        print(json.dumps(WORKERS[sys.argv[1]](WORKLOADS[sys.argv[2]])))
+    else:
+        main("decoding", measure)

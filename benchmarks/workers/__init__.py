@@ -1,0 +1,1 @@
+"""One side of a comparison, in a process of its own. Each prints one JSON object."""

@@ -1,0 +1,25 @@
+"""`reloom generate`."""
+
+import argparse
+
+from reloom.cli import sampling_flags as shared
+from reloom.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_generation_flags(parser, "prompt")
+
+
+def run(args: argparse.Namespace) -> None:
+    sampling, prompts = shared.read_sampling(args), shared.read_prompts(args)
+    model = shared.load_flagged_model(args)
+    if not prompts and model.loaded.kind == "pairs":
+        raise UserError("this model was trained on pairs, so it needs a context to answer. Give -prompt or -prompts.")
+    prompts = prompts or [""]
+    if args.json:
+        shared.print_completions(model.generate(prompts, **sampling))
+    elif len(prompts) == 1:
+        shared.print_stream(model, prompts[0], sampling)
+    else:
+        for completion in model.completions(prompts, **sampling):
+            print(completion.text, flush=True)

@@ -1,0 +1,94 @@
+"""The flags that `generate` and `chat` share."""
+
+import argparse
+import dataclasses
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
+from reloom.errors import UserError
+from reloom.generation.settings import Sampling
+
+if TYPE_CHECKING:
+    from reloom.generation.api import Completion, Model
+
+_SETTINGS = {
+    "max_tokens": (int, "N", "the most new tokens"),
+    "min_tokens": (int, "N", "forbid the end token until this many new ones"),
+    "temperature": (float, "T", "0 always takes the likeliest token; higher is more varied"),
+    "top_k": (int, "K", "sample among the K likeliest tokens; 0 is all"),
+    "top_p": (float, "P", "sample among the likeliest tokens that add up to P"),
+    "repetition_penalty": (float, "R", "above 1, discourages tokens that have appeared"),
+}
+
+
+def add_generation_flags(parser: argparse.ArgumentParser, what: str) -> None:
+    add_model_flags(parser)
+    flag(parser, "prompt", f"a {what}; repeat the flag for more", action="append", default=[], metavar="TEXT")
+    flag(parser, "prompts", f"a file with one {what} a line, or - for standard input", metavar="FILE")
+    for name, (kind, metavar, description) in _SETTINGS.items():
+        flag(parser, name, f"{description} (default: {getattr(Sampling, name)})", type=kind, metavar=metavar)
+    flag(parser, "stop", "end before this text; repeat the flag for more", action="append", metavar="TEXT")
+    flag(parser, "seed", "makes sampling repeatable (default: a new one each time)", type=int, metavar="N")
+    flag(parser, "devices", "split the model over this many devices (default: 1)", type=int, default=1, metavar="N")
+    add_json_flag(parser)
+
+
+def read_sampling(args: argparse.Namespace) -> dict[str, Any]:
+    """The checked keywords for `generate` and `stream`."""
+    given = {name: value for name in (*_SETTINGS, "stop", "seed") if (value := getattr(args, name)) is not None}
+    given.setdefault("max_tokens", max(Sampling.max_tokens, args.min_tokens or 0))
+    return dataclasses.asdict(Sampling(**given))
+
+
+def read_prompts(args: argparse.Namespace) -> list[str]:
+    """Those of `-prompt`, then the lines of `-prompts` that are not blank."""
+    if args.prompts is None:
+        return args.prompt
+    from reloom.data.readers.decoding import UNDECODABLE, open_text
+    from reloom.data.sources import Source
+
+    name = "standard input" if args.prompts == "-" else args.prompts
+    with tempfile.NamedTemporaryFile() as copy:  # A pipe cannot be read twice, as recognising its encoding needs.
+        if args.prompts == "-":
+            shutil.copyfileobj(sys.stdin.buffer, copy)
+        elif Path(name).exists():
+            with open(name, "rb") as file:
+                shutil.copyfileobj(file, copy)
+        else:
+            raise UserError(f"-prompts {name} does not exist. Give a file with one prompt a line, or use -prompt.")
+        copy.flush()
+        with open_text(Source(name, Path(copy.name)), None, lambda count: None) as text:
+            lines = text.read().split("\n")
+    for number, line in enumerate(lines, 1):
+        if UNDECODABLE in line:
+            raise UserError(f"{name}, line {number}: this is neither UTF-8 nor UTF-16. Save the prompts as UTF-8.")
+    prompts = [line for line in lines if line.strip()]
+    if not prompts:
+        raise UserError(f"{name} holds no prompts. Put one on each line.")
+    return args.prompt + prompts
+
+
+def load_flagged_model(args: argparse.Namespace) -> "Model":
+    from reloom.generation.api import load
+
+    return load(args.dir, args.checkpoint, args.trust_code, args.devices)
+
+
+def print_stream(model: "Model", prompt: str, sampling: dict[str, Any]) -> str:
+    """Prints a completion as it is written, and returns it."""
+    pieces, text = model.stream(prompt, **sampling), ""
+    try:
+        for piece in pieces:
+            print(piece, end="", flush=True)
+            text += piece
+    finally:
+        print(flush=True)
+    return text
+
+
+def print_completions(completions: "list[Completion]") -> None:
+    print_json({"completions": [dataclasses.asdict(completion) for completion in completions]})

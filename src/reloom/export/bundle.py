@@ -1,0 +1,45 @@
+"""Exports a bundle, the durable form that every command reads."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from reloom.config import saved
+from reloom.console import warn
+from reloom.errors import UserError
+from reloom.export import checking, folder
+from reloom.store import files
+from reloom.store.bundle import write_bundle
+from reloom.store.loading import LoadedModel, load_model
+
+
+def export(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
+    if files.is_remote(files.locate(out)):  # Object storage cannot rename; `write_bundle` puts the manifest last.
+        return _write_and_check(loaded, out)
+    with folder.staged(Path(out)) as draft:
+        return _write_and_check(loaded, draft)
+
+
+def _write_and_check(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
+    write_bundle(out, loaded.weights, loaded.config_text, loaded.tokenizer, loaded.kind, loaded.step)
+    needs_trust = _needs_trust(loaded.config_text)
+    reloaded = load_model(out, trust_code=needs_trust)
+    if reloaded.tokenizer.fingerprint != loaded.tokenizer.fingerprint:
+        raise checking.mismatch("its tokenizer differs")
+    for name, weight in loaded.weights.items():
+        if not np.array_equal(weight, reloaded.weights[name], equal_nan=True):
+            raise checking.mismatch(f"the weight {name} differs")
+    prompt = checking.framed_probe(loaded)
+    difference = checking.require_same_logits(checking.full_pass(reloaded, prompt), checking.full_pass(loaded, prompt))
+    if needs_trust:
+        warn("this config uses your own code, which a bundle does not hold. Loading it needs that and -trust_code.")
+    return difference
+
+
+def _needs_trust(config_text: str) -> bool:
+    try:
+        saved.confined(saved.model_bindings(config_text))
+    except UserError:
+        return True
+    return False

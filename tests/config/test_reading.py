@@ -1,0 +1,114 @@
+import gin
+import pytest
+
+from reloom import resources
+from reloom.cli.main import main
+from reloom.config import statements
+from reloom.config.layering import load_config
+from reloom.config.saved import build_saved_model
+from reloom.parallel.mesh import make_mesh
+from reloom.training.plan import make_plan
+from tests.runs import tiny_arguments
+
+
+def plan_of(file, *bindings):
+    import jax
+
+    return make_plan(load_config(file, bindings), 300, make_mesh(devices=jax.devices()[:1]))
+
+
+def test_the_last_of_file_gin_and_flags_wins(tmp_path):
+    (tmp_path / "a.gin").write_text("\ufeffn = 1\r\nrun.steps = %n\r\nrun.seed = 1\r\nrun.batch_size = 1\r\n", "utf-8")
+    config = load_config(tmp_path / "a.gin", ["n = 5", "run.seed = 2", "run.batch_size = 2"], {"run.batch_size": 3})
+    assert config.values_of("run") == {"steps": 5, "seed": 2, "batch_size": 3}
+
+
+def test_a_local_config_replaces_the_packaged_one(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert repr(load_config(None).values_of("run")["model"]) == "@FastReformer"
+    assert load_config(None, flags={"run.init_from": "old"}).find("run.model") is None
+    (tmp_path / "config.gin").write_text("run.model = @GPT2")
+    assert repr(load_config(None).values_of("run")["model"]) == "@GPT2"
+
+
+@pytest.mark.parametrize("preset", sorted(set(statements.preset_names()) - {"finetune"}))
+def test_every_preset_builds_and_its_saved_config_rebuilds_it(preset):
+    plan = plan_of(preset)
+    assert plan.ignored == ()
+    assert build_saved_model(plan.config_text, 300, trusted=False).weight_shapes() == plan.model.weight_shapes()
+
+
+@pytest.mark.parametrize(
+    ("model", "ignored"),
+    [
+        ("ReLM", {"sizes.n_heads", "sizes.d_ff"}),
+        ("GPT2", set()),
+        ("Decoder", set()),
+        ("EncoderDecoder", set()),
+        ("trax.models.ReformerLM", set()),
+    ],
+)
+def test_one_line_swaps_the_model(model, ignored):
+    plan = plan_of(resources.DEFAULT_CONFIG, f"run.model = @{model}", "LSHBlock.n_hashes = 3")
+    assert plan.model.name == model.rpartition(".")[2]
+    assert {binding.key for binding in plan.ignored} == {"LSHBlock.n_hashes", *ignored}
+    assert (300 if "trax" in model else 384, 128) in [weight.shape for weight in plan.model.weight_shapes().values()]
+
+
+def test_the_saved_config_spells_out_defaults_and_reads_back_the_same(tmp_path):
+    plan = plan_of("hybrid", "Decoder.blocks = [@ReLMBlock, @wide/LocalBlock]", "wide/LocalBlock.window = 7")
+    assert {"LoU.gate = 'sigmoid'", "wide/LocalBlock.window = 7", "Muon.momentum = 0.95"} <= set(
+        plan.config_text.splitlines()
+    )
+    (tmp_path / "saved.gin").write_text(plan.config_text)
+    again = plan_of(tmp_path / "saved.gin")
+    assert (again.bindings, again.ignored) == (plan.bindings, ())
+
+
+def test_the_callers_own_gin_bindings_survive():
+    gin.bind_parameter("sizes.d_model", 7)
+    try:
+        assert plan_of("gpt2").bindings["sizes.d_model"] == "128"
+        assert gin.query_parameter("sizes.d_model") == 7
+    finally:
+        gin.clear_config()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-gin", "run.stpes = 3"], "Did you mean run.steps?"),
+        (["-gin", "data.max_lenght = 3"], "Did you mean data.max_length?"),
+        (["-gin", "szies.d_model = 3"], "Did you mean sizes?"),
+        (["-gin", "run.model = @GTP2"], "Did you mean GPT2?"),
+        (["-gin", "run.model = GPT2"], "an @ before"),
+        (["-gin", "run.model = 'GPT2'"], "without quotes"),
+        (["-gin", "run.model = @AdamW"], "cannot build AdamW"),
+        (["-gin", "run.optimizer = @GPT2"], "not an optimizer"),
+        (["-gin", "run.steps = %missing"], "macro %missing has no value"),
+        (["-gin", "import no_such_module"], "cannot import no_such_module"),
+        (["-gin", "sizes.n_heads = 3"], "does not divide"),
+        (["-gin", "sizes.d_model = 0"], "sizes.d_model = 0 is impossible"),
+        (["-gin", "sizes.dropout = 1.0"], "sizes.dropout"),
+        (["-gin", "FastReformer.axial_shape = (2, 3)"], "holds 6 positions"),
+        (["-gin", "FastReformer.axial_depths = (2, 3)"], "add up"),
+        (["-gin", "FastReformer.attention = ['hash']"], "'local', 'lsh', 'full'"),
+        (["-gin", "LSHBlock.n_buckets = 3"], "even"),
+        (["-gin", "FastReformer.max_len = 8"], "Lower -max_length"),
+        (
+            ["-gin", "run.model = @Decoder", "-gin", "Decoder.reversible = True", "-gin", "LoU.wiring = 'published'"],
+            "cannot be reversed",
+        ),
+        (["-gin", "mesh.tensor = 3"], "[1, 2, 4]"),
+        (["-batch_size", "6"], "-batch_size 4 or 8"),
+        (["-steps", "0"], "run.steps"),
+        (["-config", "reformr"], "The presets are"),
+        (["-train", "absent.txt"], "absent.txt"),
+    ],
+)
+def test_a_mistake_gives_one_message_before_any_compiling(tmp_path, capsys, monkeypatch, flags, message):
+    monkeypatch.setattr("reloom.training.job.Loop", None)
+    assert main(tiny_arguments(tmp_path / "run", "reformer", *flags)) == 2
+    printed = capsys.readouterr().err
+    assert message in printed
+    assert printed.count("Error") == 1 and "In call to configurable" not in printed

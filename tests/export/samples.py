@@ -1,0 +1,84 @@
+"""Tiny bundles with lively weights, and ways to run the commands on them."""
+
+import contextlib
+import functools
+import io
+import json
+import subprocess
+import sys
+
+import sentencepiece
+import tokenizers
+
+from reloom.cli.main import main
+from reloom.config.saved import resolve_model_config
+from reloom.data.options import TokenizerOptions
+from reloom.data.tokenizer import ByteLevelTokenizer
+from reloom.data.vocabulary import train_tokenizer
+from reloom.store.bundle import write_bundle
+from tests.tiny import lively_weights, tiny_config
+
+TEXTS = [f"the weaver number {n} wove {n * 7} quick <brown> threads...  Hello, world!" for n in range(60)]
+
+
+@functools.cache
+def tokenizer(kind="bpe", symbols=()):
+    return train_tokenizer(TEXTS, TokenizerOptions(vocab_size=330, kind=kind, symbols=dict(symbols)))
+
+
+@functools.cache
+def byte_level_tokenizer():
+    trained = tokenizers.ByteLevelBPETokenizer()
+    trained.train_from_iterator(TEXTS, vocab_size=300, special_tokens=["<|endoftext|>"], show_progress=False)
+    return ByteLevelTokenizer(trained.to_str().encode())
+
+
+def foreign_model(**options):
+    """A SentencePiece model with that library's defaults: <unk>, <s> and </s>, and a space before every text."""
+    model = io.BytesIO()
+    settings = {"vocab_size": 60, "model_type": "bpe", "hard_vocab_limit": False, "minloglevel": 2} | options
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(TEXTS), model_writer=model, **settings)
+    return model.getvalue()
+
+
+def tiny_bundle(folder, name="gpt2", kind="pairs", extra="", vocabulary=None, seed=0):
+    vocabulary = vocabulary or tokenizer()
+    model, config_text = resolve_model_config(tiny_config(name, extra), vocabulary.vocab_size)
+    write_bundle(folder, lively_weights(model, seed), config_text, vocabulary, kind, step=7)
+    return folder
+
+
+def command(*arguments):
+    """The JSON result of a command that must succeed."""
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert main([*map(str, arguments), "-json"]) == 0
+    return json.loads(out.getvalue())
+
+
+def refusal(capsys, *arguments, status=2):
+    capsys.readouterr()
+    assert main(list(map(str, arguments))) == status
+    return capsys.readouterr().err
+
+
+def export(source, form, out, *flags):
+    return command("export", "-dir", source, "-format", form, "-out", out, *flags)
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def run_without(modules, script, request):
+    """Runs `script` in a fresh process that cannot import `modules`. It reads `request` and sets `answer`."""
+    opening = (
+        f"import json, sys\nsys.modules.update(dict.fromkeys({list(modules)!r}))\nrequest = json.load(sys.stdin)\n"
+    )
+    finished = subprocess.run(
+        [sys.executable, "-I", "-c", f"{opening}{script}\nprint(json.dumps(answer))"],
+        input=json.dumps(request, default=str),
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 0, finished.stderr
+    return json.loads(finished.stdout.splitlines()[-1])

@@ -1,0 +1,140 @@
+"""StableHLO and SavedModel exports, run where Reloom cannot be imported, against `reloom generate`."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import reloom
+from reloom import resources
+from reloom.data.tokenizer import SentencePieceTokenizer
+from tests.export.samples import contents, export, foreign_model, run_without, tiny_bundle, tokenizer
+from tests.tiny import OURS
+
+NEW_TOKENS = 60  # More than the window holds.
+PROMPTS = ["the weaver ▁ wove\n/n <sep> 안", "", "quick threads, 42! " * 30]
+SEEDED = {"temperature": 0.9, "seed": 11}
+TRUNCATED = {"top_k": 20, "top_p": 0.8}
+
+RUNNER = """
+import contextlib, functools, io, runpy
+answer = []
+for folder in request["folders"]:
+    main = runpy.run_path(f"{folder}/generate.py")["main"]
+    main.__globals__["Model"] = functools.cache(main.__globals__["Model"])  # Compiles once for all prompts.
+    answer.append([])
+    for flags in request["flags"]:
+        with contextlib.redirect_stdout(io.StringIO()) as out:
+            main([folder, "-json", *flags])
+        answer[-1].append(json.loads(out.getvalue()))
+"""
+TENSORFLOW = """
+import tensorflow as tf
+answer = []
+for case in request:
+    model = tf.saved_model.load(case["folder"])
+    answer.append({})
+    for name, inputs in case["calls"].items():
+        signature = model.signatures[name]
+        specs = signature.structured_input_signature[1]
+        outputs = signature(**{key: tf.constant(value, specs[key].dtype) for key, value in inputs.items()})
+        answer[-1][name] = {
+            key: [text.decode() for text in value.numpy()] if value.dtype == tf.string else value.numpy().tolist()
+            for key, value in outputs.items()
+        }
+"""
+
+
+def bundle_of(case, folder):
+    if case == "gpt2_text":  # Two prefill widths, and a tokenizer that lacks the framing ids.
+        foreign = SentencePieceTokenizer(foreign_model(), {"/n": "\n"})
+        return tiny_bundle(folder, "gpt2", "text", "data.max_length = 80\n", foreign)
+    if case == "encoder_decoder_text":
+        return tiny_bundle(folder, "encoder_decoder", "text")
+    return tiny_bundle(folder, case, vocabulary=tokenizer(symbols=(("/n", "\n"),)))
+
+
+def cases(*quick):
+    """The other models take the same path through the exporters, and run with the integration tests."""
+    rest = [case for case in [*OURS, "gpt2_text", "encoder_decoder_text", "trax_transformer"] if case not in quick]
+    return pytest.mark.parametrize("names", [quick, pytest.param(rest, marks=pytest.mark.integration)], ids="+".join)
+
+
+def exported(names, form, tmp_path):
+    bundles = [bundle_of(name, tmp_path / name) for name in names]
+    return [reloom.load(b) for b in bundles], [export(b, form, f"{b}-{form}")["out"] for b in bundles]
+
+
+def assert_same(completion, tokens, text):
+    assert tokens == completion.tokens
+    # A character that the last token leaves unfinished is dropped by `generate` and replaced by an export.
+    assert text.rstrip("�") == completion.text.rstrip("�")
+
+
+@cases("reformer", "gpt2_text")
+def test_the_runner_writes_what_generate_writes(names, tmp_path):
+    models, folders = exported(names, "stablehlo", tmp_path)
+    requests = [*((prompt, {"temperature": 0}) for prompt in PROMPTS), (PROMPTS[0], SEEDED)]
+    flags = [
+        [f"-{key}={value}" for key, value in {"prompt": prompt, "max_tokens": NEW_TOKENS, **settings}.items()]
+        for prompt, settings in requests
+    ]
+    absent = ["reloom", "trax", "gin", "tensorflow", "flatbuffers", "google.protobuf", "tokenizers"]
+    answers = run_without(absent, RUNNER, {"folders": folders, "flags": flags})
+    for model, results in zip(models, answers, strict=True):
+        assert max(len(result["tokens"]) for result in results) == NEW_TOKENS
+        for (prompt, settings), result in zip(requests, results, strict=True):
+            assert_same(model.generate(prompt, max_tokens=NEW_TOKENS, **settings), result["tokens"], result["text"])
+
+
+@cases("relm")
+def test_a_savedmodel_writes_what_generate_writes(names, tmp_path):
+    models, folders = exported(names, "savedmodel", tmp_path)
+    request = []
+    for model, folder in zip(models, folders, strict=True):
+        rows = [model.loaded.tokenizer.encode(prompt) for prompt in PROMPTS]
+        padded = [row + [0] * (len(rows[-1]) - len(row)) for row in rows]
+        inputs = {"tokens": padded, "lengths": list(map(len, rows)), "max_tokens": [NEW_TOKENS] * len(rows)}
+        length = model.loaded.model.max_len - 3
+        scored = {"tokens": [rows[-1][:length], rows[-1][1 : length + 1]]}
+        calls = {
+            "serving_default": inputs,
+            "sample": inputs | {key: [value] * len(rows) for key, value in (SEEDED | TRUNCATED).items()},
+            "logits": scored | ({"prompt_lengths": [4, 9]} if model.loaded.model.has_encoder else {}),
+        }
+        request.append({"folder": folder, "calls": calls})
+    answers = run_without(["reloom", "trax", "jax", "jaxlib", "gin"], TENSORFLOW, request)
+    for model, case, answer in zip(models, request, answers, strict=True):
+        for name, settings in (("serving_default", {"temperature": 0}), ("sample", SEEDED | TRUNCATED)):
+            result = answer[name]
+            for row, prompt in enumerate(PROMPTS):
+                completion = model.generate(prompt, max_tokens=NEW_TOKENS, **settings)
+                assert_same(completion, result["tokens"][row][: result["lengths"][row]], result["text"][row])
+                assert result["finish_reason"][row] == completion.finish_reason
+        inputs = map(np.int32, case["calls"]["logits"].values())
+        expected = jax.jit(model.loaded.model.logits)(model.loaded.weights, *inputs)
+        np.testing.assert_allclose(answer["logits"]["logits"], expected, atol=1e-4)
+
+
+@pytest.mark.integration
+def test_savedmodel_versions_add_up_and_the_manuals_example_runs(tmp_path):
+    import tensorflow as tf
+
+    bundle, out = tiny_bundle(tmp_path / "run", "relm", extra="sizes.n_layers = 1\n"), tmp_path / "served"
+    export(bundle, "savedmodel", out)
+    first = contents(out / "1")
+    assert export(bundle, "savedmodel", out)["out"] == str(out / "2")
+    assert sorted(path.name for path in out.iterdir()) == ["1", "2"] and contents(out / "1") == first
+
+    manual = (resources.ROOT / "export" / "README.md").read_text()
+    (example,) = [code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if "saved_model" in code]
+    scope = {}
+    exec(example.replace("export/out/train-savedmodel", str(out)), scope)
+    completion = reloom.load(bundle).generate("Hello", max_tokens=32, temperature=0)
+    assert scope["answer"]["tokens"].numpy()[0].tolist() == completion.tokens
+
+    good = {"tokens": [[5, 6]], "lengths": [2], "max_tokens": [3]}
+    for name, bad in {"tokens": [[5, 9999]], "lengths": [3], "max_tokens": [0]}.items():
+        with pytest.raises(tf.errors.InvalidArgumentError, match=f"{name} must"):
+            scope["model"].signatures["generate"](**{k: tf.constant(v) for k, v in (good | {name: bad}).items()})

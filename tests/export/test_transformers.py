@@ -1,0 +1,81 @@
+"""Agreement with `transformers` itself, on tiny exports and on distilgpt2 from the Hub."""
+
+import jax
+import numpy as np
+import pytest
+
+import reloom
+from reloom.cli.main import main
+from reloom.data.framing import frame_prompt, join_turns
+from tests.export.samples import byte_level_tokenizer, command, export, run_without, tiny_bundle, tokenizer
+
+pytestmark = pytest.mark.integration
+
+DISTILGPT2 = "distilbert/distilgpt2"
+TRANSFORMERS = """
+import numpy, torch, transformers
+answer = []
+for case in request:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(case["model"])
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(case["model"], output_loading_info=True)
+    inputs = tokenizer(case["prompt"], return_tensors="pt")
+    with torch.no_grad():
+        numpy.save(case["logits"], model(**inputs).logits[0].numpy())
+    ids = inputs["input_ids"][0].tolist()
+    new = model.generate(**inputs, do_sample=False, max_new_tokens=32)[0, len(ids) :].tolist()
+    turns = [{"role": "user", "content": "the weaver"}, {"role": "assistant", "content": "wove <sep>"}]
+    chat = tokenizer.chat_template and tokenizer.apply_chat_template(turns, return_dict=False)
+    text = tokenizer.decode(new, skip_special_tokens=True)
+    answer.append({"ids": ids, "new": new, "text": text, "chat": chat, "missing": list(report["missing_keys"])})
+"""
+
+
+def compare(pairs, prompt, folder):
+    """Holds each of our models to its twin in `transformers`, run where Reloom cannot be imported."""
+    request = [
+        {"model": theirs, "prompt": prompt, "logits": folder / f"{n}.npy"} for n, (_, theirs) in enumerate(pairs)
+    ]
+    answers = run_without(["reloom", "trax", "jax", "tensorflow"], TRANSFORMERS, request)
+    for (ours, theirs), case, answer in zip(pairs, request, answers, strict=True):
+        model = reloom.load(ours)
+        loaded, vocabulary = model.loaded, model.loaded.tokenizer
+        assert not answer["missing"]
+        assert answer["ids"] == frame_prompt(vocabulary, vocabulary.encode(prompt), loaded.kind)
+        logits = jax.jit(loaded.model.logits)(loaded.weights, np.int32([answer["ids"]]))[0]
+        difference = np.abs(logits - np.load(case["logits"])).max()
+        print(f"{theirs}: the logits differ by at most {difference:.1e}")
+        assert difference < 1e-3
+        completion = model.generate(prompt, max_tokens=32, temperature=0)
+        assert answer["new"] == completion.tokens + [vocabulary.special.end] * (completion.finish_reason == "stop")
+        if "�" not in answer["text"]:
+            assert answer["text"] == completion.text
+        if theirs != DISTILGPT2:
+            context = vocabulary.encode(join_turns(vocabulary, ["the weaver", "wove <sep>"]))
+            assert answer["chat"] == frame_prompt(vocabulary, context, loaded.kind)
+
+
+def test_tiny_exports_give_the_checkpoints_logits_and_greedy_tokens(tmp_path):
+    wide = "data.max_length = 96\n"
+    sources = [
+        tiny_bundle(tmp_path / "pairs", extra=wide, vocabulary=tokenizer(symbols=(("/n", "\n"), ("/b", "/b")))),
+        tiny_bundle(tmp_path / "text", "gpt2", "text", f"{wide}GPT2.tied_head = False", tokenizer("unigram")),
+        tiny_bundle(tmp_path / "bytes", extra=wide, vocabulary=byte_level_tokenizer()),
+    ]
+    pairs = [(source, export(source, "huggingface", f"{source}-hub")["out"]) for source in sources]
+    compare(pairs, " the  weaver ▁\n<end> <0x41>", tmp_path)
+
+
+def test_distilgpt2_matches_improves_and_exports_back(corpora, tmp_path):
+    imported, tuned, train, val = (tmp_path / name for name in ("imported", "tuned", "train.txt", "val.txt"))
+    assert command("import", "-from", DISTILGPT2, "-dir", imported)["vocab_size"] == 50257
+    plays = (corpora / "shakespeare" / "input.txt").read_text()
+    train.write_text(plays[:40_000])
+    val.write_text(plays[-1_500:])
+    flags = ["-train", train, "-val", val, "-max_length", 128, "-batch_size", 2, "-steps", 10]
+    bindings = ["-gin", "run.warmup_steps = 2", "-gin", "run.samples = 0"]
+    assert main(list(map(str, ["train", "-init_from", imported, "-dir", tuned, *flags, *bindings]))) == 0
+    before, after = (reloom.load(model).score(plays[-400:]).loss for model in (imported, tuned))
+    print(f"Held-out loss: {before:.3f} before fine-tuning, {after:.3f} after")
+    assert after < before - 0.1
+    pairs = [(imported, DISTILGPT2), (tuned, export(tuned, "huggingface", tmp_path / "hub")["out"])]
+    compare(pairs, "The meaning of life is", tmp_path)

@@ -1,0 +1,9 @@
+import pytest
+
+from tests.parallel.processes import launcher
+
+
+@pytest.fixture
+def launch():
+    with launcher() as launch:
+        yield launch

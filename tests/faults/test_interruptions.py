@@ -1,0 +1,99 @@
+"""The real command, stopped in each way that a run gets stopped, and then run again."""
+
+import shutil
+import signal
+
+import pytest
+
+from reloom.cli.main import main
+from reloom.store.loading import load_model
+from tests.faults.test_full_disk import files_limited_to
+from tests.faults.training import RELOOM, assert_same_ending, is_saving, last_reported_step, saved_steps
+from tests.runs import tiny_arguments
+from tests.store import bucket
+from tests.store.samples import contents, flip_bit, largest_file
+
+STEPS = 12
+
+
+def arguments(folder, *flags):
+    intervals = ["-steps", STEPS, "-checkpoint_every", 2, "-eval_every", STEPS]
+    return tiny_arguments(folder, "reformer", *intervals, *flags, gin="sizes.dropout = 0.1")
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken") / "run"
+    assert main(arguments(folder)) == 0
+    return folder
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+def freeze_while(process, condition):
+    """Checks again once the process can no longer move, so that the fault surely lands where it is meant to."""
+    while True:
+        process.wait_until(condition)
+        process.freeze()
+        if condition():
+            return
+        process.popen.send_signal(signal.SIGCONT)
+
+
+def test_a_kill_in_the_middle_of_a_save_loses_nothing(launch, run, unbroken, capsys):
+    victim = launch(*RELOOM, *arguments(run), devices=4)
+    freeze_while(victim, lambda: saved_steps(run) and is_saving(run))
+    assert main(arguments(run)) == 2
+    assert "another run is using" in capsys.readouterr().err
+    assert load_model(run).step == saved_steps(run)[-1]
+    victim.close()
+    assert last_reported_step(run) > saved_steps(run)[-1]
+    assert main(arguments(run)) == 0
+    assert_same_ending(run, unbroken)
+    assert not is_saving(run)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("fate", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
+def test_a_signal_saves_first(launch, run, unbroken, fate):
+    victim = launch(*RELOOM, *arguments(run), devices=4)
+    freeze_while(victim, lambda: last_reported_step(run) >= 3)
+    victim.popen.send_signal(fate)
+    victim.popen.send_signal(signal.SIGCONT)
+    victim.assert_ends(128 + fate, "The same command resumes")
+    assert saved_steps(run)[-1] == last_reported_step(run)
+    assert main(arguments(run)) == 0
+    assert_same_ending(run, unbroken)
+
+
+def test_a_flipped_bit_costs_only_the_steps_since_the_checkpoint_before(run, unbroken, capsys):
+    shutil.copytree(unbroken, run)
+    flip_bit(largest_file(run / "checkpoints" / str(STEPS)))
+    assert main(arguments(run)) == 0
+    assert f"step {STEPS} is damaged" in capsys.readouterr().err
+    assert_same_ending(run, unbroken)
+
+
+def test_a_full_disk_stops_the_run_and_keeps_its_checkpoints(run, unbroken, capsys):
+    shutil.copytree(unbroken, run)
+    shutil.rmtree(run / "checkpoints" / str(STEPS))
+    before, command = contents(run / "checkpoints"), arguments(run)
+    with files_limited_to(20_000):
+        assert main(command) == 1
+    assert "the disk is full" in capsys.readouterr().err
+    assert before.items() <= contents(run / "checkpoints").items()
+    assert saved_steps(run)[-1] == STEPS - 2
+
+
+def test_a_run_on_object_storage_resumes(run, unbroken, tmp_path, monkeypatch):
+    objects, remote = bucket.install(tmp_path, monkeypatch.setattr), "gs://mocked/run"
+    command = arguments(run, "-dir", remote)
+    assert main(command) == 0
+    objects.rm(f"{remote}/checkpoints/{STEPS}/checkpoint.json")
+    assert main(command) == 0
+    assert_same_ending(objects.local(remote), unbroken)
+    assert objects.glob(f"{remote}/**/events.out.tfevents.*")
+    assert not objects.exists(f"{remote}/.run.lock")

@@ -1,0 +1,40 @@
+"""Untrained tiny models that are ready to generate. Tests share them, and so share what they compile."""
+
+import functools
+
+import jax
+
+from reloom.config.saved import resolve_model_config
+from reloom.data.options import TokenizerOptions
+from reloom.data.vocabulary import train_tokenizer
+from reloom.generation.api import Model
+from reloom.store.bundle import write_bundle
+from reloom.store.loading import LoadedModel
+from tests.tiny import lively_weights, tiny_config
+
+
+@functools.cache
+def tokenizer():
+    texts = [f"the weaver number {n} wove {n * 7} quick brown threads" for n in range(60)]
+    return train_tokenizer(texts, TokenizerOptions(vocab_size=320))
+
+
+@functools.cache
+def _built(name, extra):
+    model, config = resolve_model_config(tiny_config(name, extra), tokenizer().vocab_size)
+    return model, config, jax.device_put(lively_weights(model))
+
+
+def lively_model(name="gpt2", kind="pairs", extra=""):
+    model, config, weights = _built(name, extra)
+    return Model(LoadedModel(model, weights, tokenizer(), kind, config, 0, name))
+
+
+def save(model, folder):
+    loaded = model.loaded
+    write_bundle(folder, loaded.weights, loaded.config_text, loaded.tokenizer, loaded.kind, loaded.step)
+    return str(folder)
+
+
+def exactly(count):
+    return {"min_tokens": count, "max_tokens": count}

@@ -1,0 +1,53 @@
+"""Prefill and decode give the logits of the full pass."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from tests.tiny import OURS, lively_weights, tiny_model
+
+OPTIONS = "block.rotary = True\nblock.qk_norm = True\nblock.norm = 'rms'\nblock.activation = 'swiglu'\n"
+VARIANTS = {
+    **{name: (name, "") for name in OURS},
+    "reformer with block options": ("reformer", OPTIONS + "LSHBlock.n_buckets = (2, 4)\n"),
+    "encoder_decoder with block options": ("encoder_decoder", OPTIONS + "sizes.n_layers = 1\n"),
+    "published relm": ("relm", "LoU.gate = 'raw'\nLoU.wiring = 'published'\n"),
+    "reversible with a tied head": ("hybrid", "Decoder.reversible = True\n"),
+}
+PROMPTS = np.array([2, 7, 13])  # Shorter and longer than the local window of 5, and LSH's of 4.
+STEPS = 20
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_cached_logits_equal_the_full_pass(variant):
+    name, extra = VARIANTS[variant]
+    model = tiny_model(name, extra=extra)
+    weights = lively_weights(model)
+    if variant == "published relm":  # Its state explodes unless the raw gate stays near (0, 1).
+        weights |= {key: 0.2 * value for key, value in weights.items() if key.endswith("gate.kernel")}
+        weights |= {key: np.full_like(value, 0.5) for key, value in weights.items() if key.endswith("gate.bias")}
+    tokens = np.random.default_rng(0).integers(model.vocab_size, size=(3, PROMPTS.max() + STEPS))
+    rows, places = np.arange(3), PROMPTS + np.arange(STEPS)[:, None]
+
+    @jax.jit
+    def both_ways(weights, tokens):
+        def decode(cache, positions):
+            return model.decode(weights, cache, tokens[rows, positions], positions)[::-1]
+
+        padded = jnp.where(np.arange(16) < PROMPTS[:, None], tokens[:, :16], 0)
+        first, cache = model.prefill(weights, padded, jnp.asarray(PROMPTS), 40)
+        cached = jnp.concatenate([first[None], jax.lax.scan(decode, cache, places)[1]])
+        return cached, model.logits(weights, tokens, jnp.asarray(PROMPTS))
+
+    cached, full = map(np.asarray, both_ways(weights, tokens))
+    assert np.isfinite(full).all() and full.std() > 0.1
+    np.testing.assert_allclose(cached, full[rows, np.vstack([PROMPTS - 1, places])], atol=1e-4, rtol=0)
+
+
+def test_relm_has_the_same_small_cache_at_any_position():
+    model = tiny_model("relm")
+    prompt = (model.weight_shapes(), np.zeros((1, 4), np.int32), np.array([4]))
+    for capacity in (4, 48):
+        cache = jax.eval_shape(lambda *given, capacity=capacity: model.prefill(*given, capacity)[1], *prompt)
+        assert [leaf.size for leaf in jax.tree.leaves(cache)] == [16, 16]

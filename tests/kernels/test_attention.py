@@ -1,0 +1,109 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.test_util import check_grads
+
+from reloom.kernels import cudnn_attention, lsh
+from reloom.kernels.banded_attention import banded_attention
+from reloom.kernels.full_attention import full_attention
+from reloom.kernels.softmax_attention import attend
+from tests.reference import kernels as naive
+from tests.reference.kernels import assert_same_value_and_gradient, normal
+
+POSITIONS = naive.packed_positions([37], [5, 1, 20, 11])
+PLACES = np.broadcast_to(np.arange(37), (2, 37))
+STARTS = PLACES - POSITIONS
+QKV = [normal(2, 3, 37, 6, seed=seed) for seed in range(3)]
+
+
+@pytest.mark.parametrize("block", [4, 256])
+def test_causal_attention(block):
+    assert_same_value_and_gradient(
+        lambda *qkv: full_attention(*qkv, STARTS, PLACES, causal=True, block=block),
+        lambda *qkv: naive.counted_attention(*qkv, naive.causal_counts(POSITIONS)),
+        *QKV,
+    )
+
+
+def test_attention_to_a_range_that_looks_ahead():
+    last = np.minimum(STARTS + 4, 36)
+    counts = (PLACES[:, None] >= STARTS[..., None]) & (PLACES[:, None] <= last[..., None])
+    assert_same_value_and_gradient(
+        lambda *qkv: full_attention(*qkv, STARTS, last, causal=False, block=16),
+        lambda *qkv: naive.counted_attention(*qkv, counts[:, None]),
+        *QKV,
+    )
+
+
+def test_long_rows_need_memory_in_proportion_to_their_length():
+    def temporary_bytes(length):
+        x, places = jax.ShapeDtypeStruct((1, 1, length, 8), jnp.float32), jnp.arange(length)[None]
+        gradient = jax.grad(lambda x: full_attention(x, x, x, places * 0, places, causal=True).sum())
+        return jax.jit(gradient).lower(x).compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(32768) < 32768**2 * 4 / 16
+
+
+@pytest.mark.parametrize(("window", "tile"), [(1, 4096), (5, 4096), (5, 15), (64, 4096)])
+def test_local_attention(window, tile):
+    first = np.maximum(STARTS, PLACES - window + 1)[:, None]
+    assert_same_value_and_gradient(
+        lambda *qkv: banded_attention(*qkv, first, PLACES[0], window=window, tile=tile)[0],
+        lambda *qkv: naive.counted_attention(*qkv, naive.causal_counts(POSITIONS, window)),
+        *QKV,
+    )
+
+
+@pytest.mark.parametrize(("window", "rounds", "halves"), [(3, 1, [2]), (4, 3, [1]), (50, 2, [2, 3])])
+def test_lsh_attention(window, rounds, halves):
+    qk, v, _ = QKV
+    rotations = [normal(6, rounds, half) for half in halves]
+    buckets = naive.buckets(qk, rotations)
+    np.testing.assert_array_equal(jax.jit(lsh.hash_buckets)(qk, rotations), buckets)
+    route = lsh.plan_route(buckets, POSITIONS, n_buckets=24, window=window)
+    assert_same_value_and_gradient(
+        lambda qk, v: lsh.lsh_attention(qk, v, route, window=window),
+        lambda qk, v: naive.lsh_attention(qk, v, naive.lsh_counts(buckets, POSITIONS, window)),
+        qk,
+        v,
+    )
+
+
+def test_sorting_does_not_overflow_with_very_many_buckets():
+    buckets = np.random.default_rng(0).integers(0, 4, (2, 1, 2, 37), np.int32)
+    few = lsh.plan_route(buckets, POSITIONS, n_buckets=4, window=3)
+    many = lsh.plan_route(buckets * 2**28, POSITIONS, n_buckets=2**30, window=3)
+    np.testing.assert_array_equal(few, many)
+
+
+def test_gradient_under_attention_dropout():
+    dropped = jax.jit(lambda *qkv: attend(*qkv, np.zeros(7, int), np.arange(7), jnp.uint32(5), 0.4))
+    qkv = [x[0, :, :7] for x in QKV]
+    assert not np.allclose(dropped(*qkv)[0], attend(*qkv, np.zeros(7, int), np.arange(7), None, 0.4)[0])
+    check_grads(dropped, qkv, order=1, modes=["rev"], eps=1e-2)
+
+
+def test_the_cudnn_call_has_the_right_layout_and_mask(monkeypatch):
+    portable, asked = jax.nn.dot_product_attention, []
+
+    def on_the_cpu(*args, implementation, **kwargs):
+        asked.append(implementation)
+        return portable(*args, **kwargs)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", on_the_cpu)
+    assert_same_value_and_gradient(
+        functools.partial(cudnn_attention.fused_attention, first=STARTS, last=PLACES),
+        lambda *qkv: naive.counted_attention(*qkv, naive.causal_counts(POSITIONS)),
+        *QKV,
+    )
+    assert set(asked) == {"cudnn"}
+
+
+def test_a_gpu_without_cudnn_falls_back_with_a_warning(monkeypatch, capsys):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    q = jax.ShapeDtypeStruct((1, 2, 64, 8), jnp.bfloat16)
+    assert not cudnn_attention.applies(q, q, has_dropout=False)
+    assert "cuDNN attention is unavailable" in capsys.readouterr().err

@@ -1,0 +1,84 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from reloom.config import session
+from reloom.config.statements import parse
+from reloom.layers import Context
+from reloom.layers.base import scope
+from reloom.layers.stack import Stack
+from reloom.models import FullBlock, GPT2Block, LocalBlock, LSHBlock, ReLMBlock
+from tests.reference.kernels import assert_trees_close, normal, packed_positions
+
+SIZES = {"d_model": 8, "n_heads": 2, "d_ff": 12, "dropout": 0.2}
+MODERN = "block.rotary = True\nblock.qk_norm = True\nblock.norm = 'rms'\nblock.activation = 'swiglu'\n"
+BLOCKS = {
+    "gpt2": (lambda: GPT2Block(**SIZES), ""),
+    "gpt2_options": (lambda: GPT2Block(**SIZES), MODERN),
+    "full": (lambda: FullBlock(**SIZES), "block.activation = 'squared_relu'\nblock.chunk_tokens = 16\n"),
+    "local": (lambda: LocalBlock(4, **SIZES), ""),
+    "lsh": (lambda: LSHBlock(3, 2, 4, **SIZES), ""),
+    "relm": (lambda: ReLMBlock(0.2), ""),
+    "relm_published": (lambda: ReLMBlock(0.2), "LoU.gate = 'raw'\nLoU.wiring = 'published'\n"),
+}
+POSITIONS = packed_positions([9, 14], [23])
+X = normal(2, 23, 8)
+TRAINING = Context(POSITIONS, np.uint32(3))
+
+
+def build(names, gin="", reversible=False):
+    with session.in_force(parse("".join(BLOCKS[name][1] for name in names) + gin, "test")):
+        stack = Stack("blocks", [BLOCKS[name][0]() for name in names], reversible)
+    specs = enumerate(stack.weight_specs(8).items())
+    return stack, {name: spec.mean + 0.2 * normal(*spec.shape, seed=seed) for seed, (name, spec) in specs}
+
+
+def gradients(run, weights):
+    def objective(weights, x):
+        return sum(jnp.sum(stream * normal(*X.shape, seed=index)) for index, stream in enumerate(run(weights, x)))
+
+    return jax.jit(jax.value_and_grad(objective, (0, 1)))(weights, X)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_block_is_causal_keeps_examples_apart_and_recomputes_exactly(name):
+    stack, weights = build([name])
+    run = jax.jit(lambda x, positions: stack.apply(weights, x, Context(positions))[0])
+    before = run(X, POSITIONS)
+
+    def changed(places):
+        x = X.copy()
+        x[:, places] = normal(*x[:, places].shape, seed=5)
+        return np.abs(run(x, POSITIONS) - before).max(-1) > 1e-5
+
+    later, neighbour = changed(slice(15, None)), changed(slice(0, 9))
+    assert not later[:, :15].any() and later[:, 15:].all()
+    assert not neighbour[0, 9:].any() and neighbour[1, 9:].any()
+    moved = run(np.roll(X, -9, axis=1), np.roll(POSITIONS, -9, axis=1))
+    np.testing.assert_allclose(moved[0, :14], before[0, 9:], atol=1e-5)
+
+    kept = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)
+    recomputing, _ = build([name], "recompute.mixer = 'all'\nrecompute.mlp = 'keep_products'")
+    assert_trees_close(gradients(lambda w, x: recomputing.apply(w, x, TRAINING), weights), kept)
+
+
+def test_reversible_gradients_equal_plain_autodiff_with_dropout_and_lsh():
+    stack, weights = build(["lsh", "relm", "local"], "block.chunk_tokens = 16", reversible=True)
+
+    def plainly(weights, x):
+
+        return stack.walk(x, lambda name, branch, x: branch.update(scope(weights, name), x, TRAINING.within(name)))
+
+    assert_trees_close(gradients(lambda w, x: stack.apply(w, x, TRAINING), weights), gradients(plainly, weights))
+
+
+def test_lsh_rotations_are_fresh_in_training_and_fixed_otherwise():
+    attention = LSHBlock(3, 2, 4, **SIZES).branches["mixer"]
+    assert not np.allclose(attention.rotations(jnp.uint32(1)), attention.rotations(jnp.uint32(2)))
+    np.testing.assert_allclose(attention.rotations(None)[0][0, 0], [1.7640524, 0.4001572])
+
+
+def test_many_buckets_are_hashed_as_a_product():
+    attention = LSHBlock(64, 1, max_len=2**20, **SIZES).branches["mixer"]
+    assert [rotation.shape[-1] for rotation in attention.rotations(None)] == [64, 64]

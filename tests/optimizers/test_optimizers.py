@@ -1,0 +1,52 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+from reloom.compat import trax
+from reloom.optimizers import AdamW, Muon, StockOptimizer, warmup_cosine, warmup_linear
+from tests.reference.kernels import assert_trees_close, normal
+
+WEIGHTS = {"blocks.0.up.bias": normal(6), "blocks.0.up.kernel": normal(4, 6), "tokens.embedding": normal(9, 4)}
+GRADS = [{name: normal(*weight.shape, seed=seed) for name, weight in WEIGHTS.items()} for seed in (1, 2, 3)]
+
+
+def descend(optimizer, steps=GRADS):
+    weights, slots, update = WEIGHTS, optimizer.init_all(WEIGHTS), jax.jit(optimizer.update_all)
+    for count, grads in enumerate(steps):
+        weights, slots = update(weights, grads, slots, count, 0.1)
+    return weights, slots
+
+
+def test_adamw_decays_matrices_alone():
+    reference = optax.adamw(0.1, 0.9, 0.95, weight_decay=0.3, mask={name: "bias" not in name for name in WEIGHTS})
+    weights, state = WEIGHTS, reference.init(WEIGHTS)
+    for grads in GRADS:
+        updates, state = reference.update(grads, state, weights)
+        weights = optax.apply_updates(weights, updates)
+    assert_trees_close(descend(AdamW(weight_decay=0.3))[0], weights)
+
+
+def test_muon_orthogonalises_block_matrices_and_leaves_the_rest_to_adam():
+    weights, slots = descend(Muon(matrix_rate=2.0, weight_decay=0.0), GRADS[:1])
+    change = (WEIGHTS["blocks.0.up.kernel"] - weights["blocks.0.up.kernel"]) / (0.1 * 2.0 * 1.5**0.5)
+    assert np.linalg.svd(change, compute_uv=False) == pytest.approx([0.95] * 4, abs=0.3)
+    assert_trees_close(weights["tokens.embedding"], descend(AdamW(weight_decay=0.0), GRADS[:1])[0]["tokens.embedding"])
+    assert [name for name in slots if name.startswith("momentum")] == ["momentum.blocks.0.up.kernel"]
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: trax.optimizers.Adam(0.1, clip_grad_norm=1.0), lambda: trax.optimizers.Adafactor(0.1)]
+)
+def test_trax_optimizers_do_what_they_do_in_trax(make):
+    reference, weights = make(), WEIGHTS
+    slots, settings = reference.tree_init(weights)
+    for count, grads in enumerate(GRADS):
+        weights, slots, _ = reference.tree_update(count, grads, weights, slots, settings)
+    assert_trees_close(descend(StockOptimizer(make()))[0], weights)
+
+
+def test_schedules():
+    assert [warmup_linear(1.0, 6, 2)(step) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert [warmup_linear(1.0, 8, 0, decay_share=0.25)(step) for step in (1, 7, 8)] == [1, 1, 0.5]
+    assert [warmup_cosine(2.0, 12, 2)(step) for step in (2, 8, 13)] == pytest.approx([2, 1.1, 0.2])

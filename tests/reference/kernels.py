@@ -1,0 +1,78 @@
+"""Naive twins of the kernels: whole matrices, Python loops and plain autodiff."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def packed_positions(*rows):
+    return np.array([np.concatenate([np.arange(length) for length in row]) for row in rows], np.int32)
+
+
+def counted_attention(q, k, v, counts):
+    """counts[..., i, j] is how many times query i counts key j."""
+    logits = jnp.einsum("...qd,...kd->...qk", q, k)
+    weights = jax.nn.softmax(jnp.where(counts > 0, logits + np.log(np.maximum(counts, 1)), -jnp.inf))
+    return weights @ v
+
+
+def causal_counts(positions, window=None):
+    distance = np.arange(positions.shape[1])[:, None] - np.arange(positions.shape[1])
+    return ((distance >= 0) & (distance <= positions[:, :, None]) & (distance < (window or np.inf)))[:, None]
+
+
+def buckets(qk, rotations):
+    result = 0
+    for rotation in rotations:
+        turned = np.einsum("bhtd,drn->bhrtn", qk, rotation)
+        result = result * 2 * rotation.shape[-1] + np.concatenate([turned, -turned], -1).argmax(-1)
+    return result
+
+
+def lsh_counts(bucket, positions, window):
+    rows, heads, rounds, length = bucket.shape
+    counts = np.zeros((rows, heads, length, length), int)
+    for b, h, t in np.ndindex(rows, heads, length):
+        for r in range(rounds):
+            earlier = [j for j in range(t - positions[b, t], t) if bucket[b, h, r, j] == bucket[b, h, r, t]]
+            counts[b, h, t, earlier[-window:]] += 1
+        if not counts[b, h, t].any():
+            counts[b, h, t, t] = 1
+    return counts
+
+
+def lsh_attention(qk, v, counts):
+    keys = qk / jnp.linalg.norm(qk, axis=-1, keepdims=True)
+    return counted_attention(qk / np.sqrt(qk.shape[-1]), keys, v, counts)
+
+
+def gated_average(gate, signal, positions):
+    def step(state, now):
+        a, s, position = now
+        state = jnp.where(position[:, None] == 0, s, a[:, None] * s + (1 - a[:, None]) * state)
+        return state, state
+
+    return jax.lax.scan(step, signal[:, 0], (gate.T, signal.swapaxes(0, 1), positions.T))[1].swapaxes(0, 1)
+
+
+def cross_entropy(logits, targets, mask, vocab_size, smoothing):
+    wanted = jax.nn.one_hot(targets, vocab_size) * (1 - smoothing) + smoothing / vocab_size
+    return -jnp.sum(wanted * jax.nn.log_softmax(logits[..., :vocab_size]) * mask[..., None])
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def assert_trees_close(actual, expected, tolerance=1e-4):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (path, got), wanted in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=False, err_msg=str(path))
+
+
+def assert_same_value_and_gradient(fast, naive, *arguments):
+    def probed(function, *arguments):
+        value, pull_back = jax.vjp(function, *arguments)
+        return value, pull_back(jnp.asarray(normal(*value.shape, seed=9)))
+
+    assert_trees_close(*(jax.jit(probed, static_argnums=0)(function, *arguments) for function in (fast, naive)))

@@ -6,7 +6,10 @@ import sys
 
 from benchmarks import harness
 
-NAMES = "steps decoding serving shakespeare long_context startup learning architectures duplication prepare stream kills scaling".split()  # noqa: SIM905
+NAMES = (
+    "steps", "decoding", "serving", "shakespeare", "long_context", "startup", "learning", "architectures",
+    "duplication", "prepare", "stream", "kills", "scaling",
+)  # fmt: skip
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(NAMES))

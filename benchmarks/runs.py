@@ -10,7 +10,7 @@ from benchmarks.harness import corpora, run_worker
 
 
 def reloom(*arguments: object, cache: Path | None = None) -> dict[str, Any]:
-    """The command's JSON result, with its `seconds` and `peak_megabytes`. The compilation cache is cold unless given."""
+    """The command's JSON result, with `seconds` and `peak_megabytes`. The compilation cache is cold unless given."""
     with tempfile.TemporaryDirectory() as cold:
         started = time.perf_counter()
         result = run_worker("benchmarks.workers.command", *arguments, env={"RELOOM_CACHE": str(cache or cold)})

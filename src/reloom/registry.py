@@ -15,7 +15,7 @@ def configurable(target: T, name: str | None = None) -> T:
 
 
 def parameters(factory: Any) -> dict[str, inspect.Parameter]:
-    return dict(inspect.signature(factory.__init__ if isinstance(factory, type) else factory).parameters)
+    return dict(inspect.signature(factory.__init__ if inspect.isclass(factory) else factory).parameters)
 
 
 def wanted_settings(factory: Callable[..., Any], **shared: Any) -> dict[str, Any]:

@@ -11,7 +11,12 @@ from reloom.training import loop, memory
 from reloom.training.evaluation import Evaluator, Score
 from tests.runs import PAIRS, read_metrics, tiny_arguments, train_tiny
 
-GIN = "sizes.n_layers = 1\nsizes.dropout = 0.1\nrun.schedule = @lr_schedules.constant\nlr_schedules.constant.value = 0.01\n"
+GIN = """
+sizes.n_layers = 1
+sizes.dropout = 0.1
+run.schedule = @lr_schedules.constant
+lr_schedules.constant.value = 0.01
+"""
 
 
 def train(folder, *flags, gin=""):

@@ -61,7 +61,7 @@ def read_prompts(args: argparse.Namespace) -> list[str]:
         else:
             raise UserError(f"-prompts {name} does not exist. Give a file with one prompt a line, or use -prompt.")
         copy.flush()
-        with open_text(Source(name, Path(copy.name)), None, lambda count: None) as text:
+        with open_text(Source(name, Path(copy.name), ".txt"), None, lambda count: None) as text:
             lines = text.read().split("\n")
     for number, line in enumerate(lines, 1):
         if UNDECODABLE in line:

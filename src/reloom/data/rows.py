@@ -1,7 +1,7 @@
 """Turns a token cache into rows of one length. Any row of any epoch can be made directly."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,11 +16,13 @@ from reloom.errors import UserError
 
 
 class Batch(NamedTuple):
-    inputs: np.ndarray  # int32 [rows, length]
-    targets: np.ndarray  # int32 [rows, length]: the token after each input.
-    positions: np.ndarray  # int32 [rows, length]: restarts at 0 with each example, and is 0 on padding.
-    mask: np.ndarray  # float32 [rows, length]: 1 where the target is scored.
-    lengths: np.ndarray  # int32 [rows]: real positions, which come first.
+    """NumPy arrays as they are made here, and JAX arrays once they are on the devices."""
+
+    inputs: Any  # int32 [rows, length]
+    targets: Any  # int32 [rows, length]: the token after each input.
+    positions: Any  # int32 [rows, length]: restarts at 0 with each example, and is 0 on padding.
+    mask: Any  # float32 [rows, length]: 1 where the target is scored.
+    lengths: Any  # int32 [rows]: real positions, which come first.
 
 
 class _Segment(NamedTuple):

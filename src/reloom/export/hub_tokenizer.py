@@ -44,7 +44,7 @@ def tokenizer_files(tokenizer: Tokenizer, kind: str, max_length: int) -> dict[st
         "model_input_names": ["input_ids", "attention_mask"],
         "padding_side": "left",
         "clean_up_tokenization_spaces": False,
-        "chat_template": "".join("{{ " + turns + " }}" if part == "$A" else part for part in frame),
+        "chat_template": "".join("{{ " + turns + " }}" if part == "$A" else str(part) for part in frame),
         **{name: spellings[getattr(tokenizer.special, role)] for name, role in names.items()},
     }
     translation = {BYTE_LEVEL_FILE: translated.to_str().encode(), "tokenizer_config.json": to_json(settings)}

@@ -60,7 +60,7 @@ def _lower(model: LanguageModel) -> dict[str, jax.export.Exported]:
         return steps.prefill(model, weights, tokens, lengths)
 
     def decode(weights: dict[str, Array], tokens: Array, positions: Array, *cache: Array) -> Any:
-        return steps.decode(model, weights, structure.unflatten(cache), tokens, positions)
+        return steps.decode(model, weights, jax.tree.unflatten(structure, cache), tokens, positions)
 
     def lower(step: Callable[..., Any], *inputs: jax.ShapeDtypeStruct) -> jax.export.Exported:
         def flat(*arguments: Array) -> list[Array]:

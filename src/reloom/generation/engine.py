@@ -81,9 +81,9 @@ class Engine:
         if joining or others_wait:
             self._arrange(joining)
         if others_wait:  # Otherwise first tokens go out at once.
-            for job, tokens in zip(self._rows, self._decode(), strict=True):
-                if job:
-                    released[job] += job.take(tokens)
+            for holder, tokens in zip(self._rows, self._decode(), strict=True):
+                if holder:
+                    released[holder] += holder.take(tokens)
         for job in released:
             if job.finish_reason:
                 self.cancel(job)

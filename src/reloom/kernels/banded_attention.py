@@ -53,7 +53,7 @@ def banded_attention(
 
     pieces = jnp.arange(n_tiles), *tiles, *before
     if n_tiles == 1:
-        results = one_tile(tuple(piece[0] for piece in pieces))
+        results = list(one_tile(tuple(piece[0] for piece in pieces)))
     else:
         results = [chunks.join(x, padded // window, -3) for x in jax.lax.map(jax.checkpoint(one_tile), pieces)]
     out, total = (x.reshape(*x.shape[:-3], padded, -1)[..., :length, :] for x in results)

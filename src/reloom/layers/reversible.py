@@ -21,7 +21,7 @@ class ReversibleBranch(tl.ReversibleLayer):
         self._branch = branch
         self._template = context
 
-    def _context(self, carried: dict[str, Array]) -> Context:
+    def _context(self, carried: dict[str, Any]) -> Context:
         return dataclasses.replace(self._template, **carried).within(self.name)
 
     @property

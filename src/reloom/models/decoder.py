@@ -132,7 +132,7 @@ def FastReformer(
     mode: str = "train",
 ) -> StackedModel:
     """Reversible blocks whose attention types repeat `attention`, over axial positions."""
-    blocks = {"local": LocalBlock, "lsh": LSHBlock, "full": FullBlock}
+    blocks: dict[str, BlockFactory] = {"local": LocalBlock, "lsh": LSHBlock, "full": FullBlock}
     kinds = [attention] if isinstance(attention, str) else attention
     for kind in kinds:
         require_choice("FastReformer.attention", kind, blocks)

@@ -109,7 +109,7 @@ class StackedModel(LanguageModel):
         def chunk_loss(head: Weights, streams: Streams, labels: tuple[Array, Array]) -> tuple[Array, Sums]:
             return cross_entropy(self._padded_logits(head, streams, dtype), *labels, self.vocab_size, smoothing)
 
-        count = chunks.chunk_count(*tokens.shape, _LOSS_CHUNK_TOKENS * context.shards)
+        count = chunks.chunk_count(tokens.shape[0], tokens.shape[1], _LOSS_CHUNK_TOKENS * context.shards)
         streams = self._streams(weights, tokens, mask, context)
         return chunks.sum_chunks(chunk_loss, count, self._head_weights(weights), streams, (targets, mask))
 

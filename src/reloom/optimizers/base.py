@@ -28,7 +28,8 @@ class Optimizer(abc.ABC):
         for full_name, x in slots.items():
             slot, _, name = full_name.partition(".")
             own[name][slot] = x
-        new_weights, new_slots = {}, {}
+        new_weights: Named = {}
+        new_slots: Named = {}
         for name, weight in weights.items():
             new_weights[name], updated = self.update(weight, grads[name], own[name], name, count, rate)
             new_slots |= {f"{slot}.{name}": x for slot, x in updated.items()}

@@ -45,6 +45,7 @@ def shard_rows(read: Callable[[int, int], Any], rows: int, mesh: Mesh) -> Any:
     spans = {
         device: index[0].indices(rows)[:2]
         for device, index in sharding.addressable_devices_indices_map((rows,)).items()
+        if index
     }
     parts = {span: read(span[0], span[1] - span[0]) for span in set(spans.values())}
 

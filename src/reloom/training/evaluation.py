@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +65,7 @@ class Evaluator:
         self._batch_size = -(-min(batch_size, count) // shards) * shards
 
         def sums(weights: Weights, batch: Batch, n_bytes: jax.Array) -> tuple[jax.Array, ...]:
-            context = Context(jnp.asarray(batch.positions), dtype=dtype, shards=shards)
+            context = Context(batch.positions, dtype=dtype, shards=shards)
             _, totals = model.loss(weights, batch.inputs, batch.targets, batch.mask, context)
             return totals["loss"], totals["correct"], jnp.sum(batch.mask > 0), jnp.sum(n_bytes)
 
@@ -78,7 +77,7 @@ class Evaluator:
         loss, correct, tokens, n_bytes = np.sum(np.array(jax.device_get(parts), np.float64), axis=0)
         return Score(float(loss), int(correct), int(tokens), int(n_bytes))
 
-    def _batch(self, indices: Sequence[int]) -> tuple[Batch, jax.Array]:
+    def _batch(self, indices: np.ndarray) -> tuple[Batch, jax.Array]:
         padded = [*indices, *[len(self._rows)] * (self._batch_size - len(indices))]
 
         def read(first: int, count: int) -> tuple[Batch, np.ndarray]:

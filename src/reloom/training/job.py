@@ -69,9 +69,8 @@ def train(config: Config, directory: str, trust_code: bool = False) -> Outcome:
         hosts.require_agreement(facts)
         if record:
             resuming.require_same_data(facts, record, folder)
-        given = source and finetuning.select_weights(
-            plan.model, source.weights, plan.settings.init_skip, str(plan.settings.init_from)
-        )
+        skipped, origin = plan.settings.init_skip, str(plan.settings.init_from)
+        given = finetuning.select_weights(plan.model, source.weights, skipped, origin) if source else None
         if hosts.is_chief():
             summary.warn_of_surprises(plan)
             summary.describe_run(plan, data, rows, val_rows)

@@ -66,7 +66,7 @@ class _TrainerAdapter:
         self.one_step = loop.take_step
 
 
-class Loop(training.Loop):
+class Loop(training.Loop):  # type: ignore[name-defined]
     """Inherits the constructor, `run` and `_run_one_step`.
 
     Trax saves before it evaluates. Here a step's evaluation, its line of metrics and its checkpoint follow

@@ -1,7 +1,7 @@
 """The training step: one pure function over the whole mesh."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,11 @@ from reloom.optimizers.base import Named, Optimizer
 
 
 class State(NamedTuple):
-    weights: Named
-    slots: Named
-    count: Array  # Updates made. It falls behind the step where one was skipped.
+    """Its leaves are arrays, or their shapes or shardings."""
+
+    weights: dict[str, Any]
+    slots: dict[str, Any]
+    updates: Any  # It falls behind the step where one was skipped.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Step:
             shrink = self.clip_norm / jnp.maximum(norm, self.clip_norm)
             grads = {name: grad * shrink for name, grad in grads.items()}
         updated = State(
-            *self.optimizer.update_all(state.weights, grads, state.slots, state.count, rate), state.count + 1
+            *self.optimizer.update_all(state.weights, grads, state.slots, state.updates, rate), state.updates + 1
         )
         is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
         state = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)

@@ -62,7 +62,7 @@ class Trainer:
 
         rows, everywhere = sharding.batch_sharding(self.mesh), sharding.replicated(self.mesh)
         ids, mask = (array(self._batch_shape, dtype, rows) for dtype in (jnp.int32, jnp.float32))
-        batch = Batch(ids, ids, ids, mask, array(self._batch_shape[:1], jnp.int32, rows))  # type: ignore[arg-type]
+        batch = Batch(ids, ids, ids, mask, array(self._batch_shape[:1], jnp.int32, rows))
         scalars = array((2,), jnp.uint32, everywhere), array((), jnp.float32, everywhere)
         return self.shapes, batch, *scalars, array((self.mesh.size,), jnp.int32, self._per_device)
 

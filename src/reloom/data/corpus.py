@@ -24,6 +24,7 @@ class Corpus:
         self._options, self._turn_break = options, turn_break
         self._sources: list[Source] = _without(find_sources(names), apart_from._sources if apart_from else [])
         self.names = [source.name for source in self._sources]
+        self._states = [_state(source) for source in self._sources]
 
     @functools.cached_property
     def key(self) -> str:
@@ -36,31 +37,47 @@ class Corpus:
 
     def read(self, notes: Notes, activity: str | None = None) -> Iterator[Example]:
         """Raises if a file that was named, or the whole corpus, gives no example."""
-        any_found = False
-        with progress(activity, sum(source.path.stat().st_size for source in self._sources)) as advance:
+        any_found, unreadable = False, None
+        with progress(activity, sum(size for size, _ in self._states)) as advance:
             for number, source in enumerate(self._sources):
                 example = None
+                self._require_unchanged(number)
                 try:
                     with open_text(source, self._options.encoding, advance) as text:
                         file = InputFile(source.name, text, self._options, notes, number)
                         for example in read_file(file, source.suffix, self._turn_break):
                             yield example
-                except NotTextError:
+                except NotTextError as error:
                     if source.named:
                         raise
-                    notes.choose(number, "left out, as not text")
+                    notes.choose(number, f"left out, as it is {error.what}")
+                    unreadable = unreadable or error
                     continue
+                self._require_unchanged(number)
                 if example is None:
                     if source.named:
                         raise self._nothing_in(source.name)
                     notes.choose(number, "no examples")
                 any_found = any_found or example is not None
         if not any_found:
-            raise self._nothing_in(self.names[0] + (" and the files with it" if self.names[1:] else ""))
+            raise unreadable or self._nothing_in(self.names[0] + (" and the files with it" if self.names[1:] else ""))
+
+    def _require_unchanged(self, number: int) -> None:
+        """Otherwise the new content would be cached under the old content's key."""
+        if _state(self._sources[number]) != self._states[number]:
+            raise UserError(f"{self.names[number]} changed while it was read. Run again when nothing is writing to it.")
 
     def _nothing_in(self, name: str) -> UserError:
         remedy = "Run without -skip_bad_lines to see why" if self._options.skip_bad_lines else "Give a file with data"
         return UserError(f"There are no examples in {name}. {remedy}.")
+
+
+def _state(source: Source) -> tuple[int, int]:
+    try:
+        status = source.path.stat()
+    except FileNotFoundError:
+        raise UserError(f"{source.name} vanished while the data was read. Put it back, and run again.") from None
+    return status.st_size, status.st_mtime_ns
 
 
 def _without(sources: list[Source], validation: list[Source]) -> list[Source]:

@@ -16,7 +16,7 @@ import numpy.typing as npt
 from reloom.console import say, warn
 from reloom.resources import user_cache
 
-FORMAT = 1  # Raise it whenever the same files would give other examples, tokens or rows.
+FORMAT = 2  # Raise it whenever the same files would give other examples, tokens or rows.
 _MANIFEST = "manifest.json"
 _REHASH_BYTES = 32 << 20  # Smaller files are hashed every time.
 

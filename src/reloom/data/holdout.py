@@ -1,5 +1,6 @@
 """One pass over a corpus to size and sample it, and the rule for which part of it validates."""
 
+import bisect
 import dataclasses
 import random
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ from reloom.data.shuffle import mix
 MIN_EXAMPLES = 10  # With fewer pairs or characters than these, all of them are needed for training.
 MIN_CHARACTERS = 1000
 MANY_DOCUMENTS = 100  # From here on, whole documents are held out rather than the text's tail.
+GREAT_SHARE = 0.05  # A long document that is more of the corpus than this would be missed, and swamp validation.
 
 Placed = tuple[int, int, Example]  # The example's number, and the characters before it in the corpus.
 
@@ -31,11 +33,17 @@ class Survey:
         self.has_pairs = False
         draw, rate, size = random.Random(seed).random, float(sample_characters > 0), 0
         kept: list[tuple[float, int, Placed]] = []
+        long: dict[int, int] = {}  # The sizes of the documents in several parts that may still prove great.
         for item in placed(examples):
-            index, offset, (context, text, _) = item
+            index, offset, (context, text, continued) = item
             length = len(text) + len(context or "")
             self.examples, self.characters = index + 1, offset + length
             self.has_pairs = self.has_pairs or context is not None
+            if not continued:
+                start = offset
+            else:
+                long = {other: n for other, n in long.items() if n > GREAT_SHARE * offset}
+                long[index] = self.characters - start
             if (lot := draw()) < rate:
                 if context is not None and length > 2 * PART_CHARACTERS:  # Documents come in parts, but pairs do not.
                     context, text = context[-PART_CHARACTERS:], text[:PART_CHARACTERS]
@@ -48,6 +56,7 @@ class Survey:
                     kept = [entry for entry in kept if entry[0] < rate]
                     size = sum(entry[1] for entry in kept)
         self.sample = [item for _, _, item in kept]
+        self.great = tuple(sorted(index for index, n in long.items() if n > GREAT_SHARE * self.characters))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +67,7 @@ class Holdout:
     examples: int = 0
     held: int = 0  # One example from each of this many equal stretches.
     tail: int | None = None  # Or everything from this character on.
+    great: tuple[int, ...] = ()  # These always train, and `examples` does not count them.
 
     def __bool__(self) -> bool:
         return self.held > 0 or self.tail is not None
@@ -77,6 +87,9 @@ class Holdout:
                 yield True, Example(None, example.text[cut:])
 
     def _is_held(self, index: int) -> bool:
+        if index in self.great:
+            return False
+        index -= bisect.bisect(self.great, index)
         stretch = ((index + 1) * self.held - 1) // self.examples
         start, end = stretch * self.examples // self.held, (stretch + 1) * self.examples // self.held
         return index == start + mix(stretch) % (end - start)
@@ -85,13 +98,14 @@ class Holdout:
 def choose_holdout(survey: Survey, share: float) -> Holdout:
     remedy = "Give -val to use your own."
     by_example = survey.has_pairs or survey.examples >= MANY_DOCUMENTS
-    if not share or (survey.examples < MIN_EXAMPLES if by_example else survey.characters < MIN_CHARACTERS):
+    candidates = survey.examples - len(survey.great)
+    if not share or (candidates < MIN_EXAMPLES if by_example else survey.characters < MIN_CHARACTERS):
         reason = "There is too little data to hold any out" if share else "data.holdout is 0"
         return Holdout(f"{reason}, so validation uses the training data and will look too good. {remedy}")
     if by_example:
-        held = max(1, round(survey.examples * share))
+        held = max(1, round(candidates * share))
         note = f"Held out {held:,} of {counted(survey.examples, 'example')}, evenly spread, for validation. {remedy}"
-        return Holdout(note, survey.examples, held)
+        return Holdout(note, candidates, held, great=survey.great)
     held = max(1, round(survey.characters * share))
     note = f"Held out the last {share * 100:g}% of the text ({counted(held, 'character')}) for validation. {remedy}"
     return Holdout(note, tail=survey.characters - held)

@@ -1,21 +1,20 @@
 """Turns the names that users give (files, folders, globs, URLs, data sets) into local files."""
 
-import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from reloom.console import say
 from reloom.data import tfds
 from reloom.data.download import download, is_url, public_name
+from reloom.data.folders import data_files
 from reloom.data.notes import counted
 from reloom.data.tokenizer import MODEL_FILE, SYMBOLS_FILE, Tokenizer, symbols_file, tokenizer_from_files
 from reloom.errors import UserError
 
 MAX_TOKENIZER_BYTES = 256 << 20
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying)([._-].*)?", re.IGNORECASE)
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$")
 
 
@@ -60,31 +59,13 @@ def _expand(name: str) -> list[Source]:
         return [Source(name, Path(path), _suffix(name))]
     if name.startswith(tfds.PREFIX):
         return [Source(name, tfds.fetch_split(name), ".jsonl")]
-    if os.path.isdir(path):
-        matches = [path]
-    elif os.path.exists(path):
+    if os.path.exists(path) and not os.path.isdir(path):
         raise UserError(f"{name} is a pipe or a device, and data is read more than once. Save it to a file first.")
-    elif not (matches := sorted(glob.glob(path, recursive=True))):
+    if (files := data_files(path)) is None:
         raise UserError(_missing(name))
-    files = list(dict.fromkeys(file for match in matches for file in _files_under(match)))
-    if about := [file for file in files if _ABOUT_THE_DATA.fullmatch(os.path.basename(file))]:
-        others = f" and {counted(len(about) - 1, 'more file')} like it" if about[1:] else ""
-        say(f"Left out {about[0]}{others}. Name such a file to include it.")
-    if not (files := sorted(set(files) - set(about))):
+    if not files:
         raise UserError(f"{name} holds no data files. Check the path.")
     return [Source(file, Path(file), _suffix(file), named=False) for file in files]
-
-
-def _files_under(path: str) -> Iterator[str]:
-    if os.path.isfile(path):
-        yield path
-    for folder, subfolders, files in os.walk(path):
-        # A run folder inside the data must not become data.
-        subfolders[:] = sorted(
-            name for name in subfolders if name[0] != "." and not os.path.exists(os.path.join(folder, name, MODEL_FILE))
-        )
-        paths = (os.path.join(folder, name) for name in sorted(files) if name[0] != ".")
-        yield from filter(os.path.isfile, paths)
 
 
 def _missing(name: str) -> str:

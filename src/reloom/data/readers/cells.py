@@ -11,7 +11,7 @@ from reloom.data.readers.input_file import MAX_LINE
 DELIMITERS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}  # The earlier wins a tie.
 _QUOTED_CELL = re.compile(r'(?:^|(?<=\t))"((?:[^"]|"")*+)"(?=\t|$)', re.MULTILINE)
 
-Row = tuple[int, list[str] | None]  # The line in which it starts, and its cells; None if its quoting is broken.
+Split = tuple[int, list[str] | None]  # The line in which it starts, and its cells; None if its quoting is broken.
 
 
 class Dialect(NamedTuple):
@@ -20,7 +20,7 @@ class Dialect(NamedTuple):
     spaced: bool = False  # Whether a space follows every delimiter.
 
 
-def split_rows(lines: Iterable[tuple[int, str]], dialect: Dialect) -> Iterator[Row]:
+def split_rows(lines: Iterable[tuple[int, str]], dialect: Dialect) -> Iterator[Split]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
     delimiter, quoted, spaced = dialect
     source = iter(lines)
@@ -58,6 +58,8 @@ def is_spreadsheet_quoted(head: str, sure_only: bool) -> bool:
         return False
     cells = _QUOTED_CELL.findall(head)
     rest = _QUOTED_CELL.sub("\0", head)
+    if _most_tabs(rest) > _most_tabs(head) and not any('""' in cell for cell in cells):
+        return False  # Speech that runs over two whole rows: joining them would make one that is too wide.
     # A cell that holds both a tab and a newline is more likely two stray marks with whole rows between them.
     sure = sum(('""' in cell or "\n" in cell) and not ("\t" in cell and "\n" in cell) for cell in cells)
     sure += sum("\t" in cell and "\n" not in cell for cell in cells) * ("\n\0\n" not in f"\n{rest}\n")
@@ -68,3 +70,7 @@ def is_spreadsheet_quoted(head: str, sure_only: bool) -> bool:
         return False
     every_text_is_quoted = not re.search(r"[^\W\d]", rest.partition("\n")[2] if len(cells) > 3 else rest)
     return every_text_is_quoted or ("," not in rest and all("," in cell for cell in cells))
+
+
+def _most_tabs(text: str) -> int:
+    return max(line.count("\t") for line in text.split("\n"))

@@ -8,9 +8,12 @@ from reloom.data.examples import Example, document
 from reloom.data.readers.input_file import InputFile
 
 # In order of preference.
-_CONTEXT = ("instruction", "prompt", "question", "query", "q", "질문", "context", "input", "user", "human", "source")
+_CONTEXT = ("instruction", "prompt", "question", "query", "q", "질문", "context", "input")
+_ORIGIN = ("user", "human", "source")  # A context, or only who wrote it and where.
 _RESPONSE = ("response", "completion", "answer", "output", "a", "reply", "target", "assistant", "bot", "답변")
 _TEXT = ("text", "content", "document")
+_OPPOSITE_ORIGIN = ("target", "assistant", "bot")
+_ABOUT_A_COLUMN = {"id", "no", "number", "index", "count", "length", "score", "type", "date", "time", "url"}
 
 
 class Columns(NamedTuple):
@@ -33,24 +36,29 @@ def fold(name: str) -> str:
 
 
 def is_known_name(name: str) -> bool:
-    return len(fold(name)) > 1 and fold(name) in (*_CONTEXT, *_RESPONSE)
+    return len(fold(name)) > 1 and fold(name) in (*_CONTEXT, *_ORIGIN, *_RESPONSE)
 
 
 def recognise(names: Sequence[str], loosely: bool = False) -> Columns | None:
     """`loosely` also takes a known word within a short name, such as `User question`."""
-    places: dict[str, int] = {}
+    exact: dict[str, int] = {}
+    singular: dict[str, int] = {}
     for place, name in enumerate(names):
         if len(name) < 50 and not name.rstrip().endswith(("?", "!", ".")):
             words = fold(name).split()
-            known = [word for word in words if len(word) > 1] if loosely and len(words) <= 3 else []
+            is_phrase = loosely and len(words) <= 3 and _ABOUT_A_COLUMN.isdisjoint(words)
+            known = [word for word in words if len(word) > 1] if is_phrase else []
             for word in known or [" ".join(words)]:
-                places.setdefault(word, place)
-                places.setdefault(word.removesuffix("s") if len(word) > 2 else word, place)
+                exact.setdefault(word, place)
+                singular.setdefault(word.removesuffix("s") if len(word) > 2 else word, place)
+    places = singular | exact
 
     def first(candidates: Iterable[str], other: int | None = None) -> str | None:
         return next((name for name in candidates if name in places and places[name] != other), None)
 
-    if (response := first(_RESPONSE)) and (context := first((*_CONTEXT, *_TEXT), places[response])):
+    response = first(_RESPONSE)
+    others = (*_ORIGIN, *_TEXT) if response in _OPPOSITE_ORIGIN else (*_TEXT, *_ORIGIN)
+    if response and (context := first((*_CONTEXT, *others), places[response])):
         # An instruction comes before what it works on, and a passage before the question about it.
         parts = [context, "input", "context"] if context == "instruction" else ["context", context, "input"]
         chosen = dict.fromkeys(places[part] for part in parts if part in places and places[part] != places[response])

@@ -43,7 +43,9 @@ _NOT_TEXT = {
 
 
 class NotTextError(UserError):
-    pass
+    def __init__(self, name: str, what: str) -> None:
+        super().__init__(f"{name} is {what}.")
+        self.what = what
 
 
 @contextlib.contextmanager
@@ -91,7 +93,7 @@ def _choose_encoding(name: str, start: bytes, asked: str | None) -> str:
             return encoding
     for magic, what in _NOT_TEXT.items():
         if re.match(magic, start):
-            raise NotTextError(f"{name} is {what}.")
+            raise NotTextError(name, what)
     if asked and codecs.lookup(asked).name not in ("utf-16", "utf-32"):  # Those two need a mark to tell the order.
         return asked
     if asked and codecs.lookup(asked).name == "utf-32":
@@ -101,5 +103,5 @@ def _choose_encoding(name: str, start: bytes, asked: str | None) -> str:
     if asked or (max(even, odd) > len(start) / 50 and max(even, odd) > max(2, 8 * min(even, odd))):
         return "utf-16-be" if even > odd else "utf-16-le"
     if even + odd > max(2, len(start) / 1000):
-        raise NotTextError(f"{name} is not text. If it is, name its encoding with -encoding.")
+        raise NotTextError(name, "not text. If it is, name its encoding with -encoding")
     return "utf-8"

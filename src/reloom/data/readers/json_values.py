@@ -1,10 +1,12 @@
 """Parses JSON records one at a time, from JSON Lines or from a file that is one array."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from reloom.data.readers.conversations import is_turn
 from reloom.data.readers.decoding import UNDECODABLE
 from reloom.data.readers.input_file import MAX_LINE, InputFile
 
@@ -12,21 +14,39 @@ MAX_DEPTH = 100
 # Numbers keep their spelling. Pandas and Python write a missing value as NaN.
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
-_ARRAY_START = re.compile(r"\s*\[(?=\s*[{\]\"])")
+_ARRAY_START = re.compile(r"\s*\[(?=\s*[{\[\]\"])")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
 
 
 def looks_like_json(head: str) -> bool:
-    return bool(re.match(r'\s*(\[\s*)?\{\s*"(?:[^"\\\n]|\\.)*+"\s*:', head))
+    return bool(re.match(r'\s*(\[\s*){0,2}\{\s*"(?:[^"\\\n]|\\.)*+"\s*:', head))
 
 
 def json_values(file: InputFile) -> Iterator[tuple[int, Any]]:
     """Each record, with the line in which it starts."""
-    first_line = file.head.lstrip().partition("\n")[0].strip()
-    if first_line in ("{", "[") or re.match(r"\[\s*\{", first_line):
+    first_line, _, rest = (part.strip() for part in file.head.lstrip().partition("\n"))
+    if first_line == "{" or (first_line.startswith("[") and not (rest and _is_whole(first_line))):
         return _spread_values(file)
     return _line_values(file)
+
+
+def _is_whole(line: str) -> bool:
+    try:
+        _DECODER.decode(line)
+    except (json.JSONDecodeError, RecursionError):
+        return False
+    return True
+
+
+def _opening(text: str) -> int:
+    """Where the records start, if the file is an array of them. An array of turns is itself one record."""
+    if not (opening := _ARRAY_START.match(text)):
+        return 0
+    with contextlib.suppress(json.JSONDecodeError, RecursionError):
+        if is_turn(_DECODER.raw_decode(text[opening.end() :].lstrip())[0]):
+            return 0
+    return opening.end()
 
 
 def _line_values(file: InputFile) -> Iterator[tuple[int, Any]]:
@@ -48,8 +68,8 @@ def _spread_values(file: InputFile) -> Iterator[tuple[int, Any]]:
     """Records that may span lines. After a fault there is no telling where the next starts, so none is skipped."""
     blocks = (block for _, block in file.blocks())
     text, line, ended = next(blocks), 1, False
-    opening = _ARRAY_START.match(text)
-    in_array, counted, place = bool(opening), 0, opening.end() if opening else 0
+    place = _opening(text)
+    in_array, counted = place > 0, 0
     while True:
         place = _BETWEEN_RECORDS.match(text, place).end()  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, place), place

@@ -10,7 +10,9 @@ from reloom.data.readers.records import RecordReader
 from reloom.data.readers.table import Table, csv_table, tab_table
 from reloom.data.readers.text import read_lines, read_text
 
-_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".md": "text", ".rst": "text"}
+_PROSE_AND_CODE = "md rst tex html css c h cc cpp hpp go java js php py rb rs sh sql asm mk"
+_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+_BY_SUFFIX |= {f".{ending}": "text" for ending in _PROSE_AND_CODE.split()}
 _LONGEST_LONE_PAIR = 2000  # A file of one longer line is a book, even if it has a tab.
 
 

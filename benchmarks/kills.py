@@ -1,6 +1,6 @@
 """Kills training with SIGKILL at random moments, resumes it, and compares the end with an unbroken run's.
 
-A third of the kills hit one of two processes. The runs save every few steps, so many kills land inside a save.
+Some of the kills hit one of two processes. The runs save every few steps, so many kills land inside a save.
 """
 
 import collections
@@ -13,13 +13,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import harness
 from benchmarks.harness import Result
 from reloom.store.run_folder import RunFolder
 
-STEPS_A_KILL = 12
+ENDLESS = 10**6  # No run may finish before its kill. The schedule below does not depend on the length.
 PATIENCE_SECONDS = 600
 CONFIG = """
 run.model = @FastReformer
@@ -31,7 +32,10 @@ sizes.dropout = 0.1
 data.max_length = 64
 tokenizer.vocab_size = 512
 run.batch_size = 4
-run.warmup_steps = 5
+run.schedule = @multifactor
+multifactor.factors = 'constant * linear_warmup * rsqrt_decay'
+multifactor.constant = 0.01
+multifactor.warmup_steps = 5
 run.report_every = 1
 run.checkpoint_every = 3
 run.eval_every = 10
@@ -42,16 +46,16 @@ mesh.fsdp = -1
 
 
 class Run:
-    def __init__(self, folder: Path, processes: int, steps: int) -> None:
-        self.folder, self.processes, self.steps = folder, processes, steps
+    def __init__(self, folder: Path, processes: int) -> None:
+        self.folder, self.processes = folder, processes
         self._log = folder.with_suffix(".log")
         self._hosts: list[subprocess.Popen[bytes]] = []
         folder.with_suffix(".gin").write_text(CONFIG)
 
-    def start(self) -> None:
+    def start(self, steps: int = ENDLESS) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             address = f"127.0.0.1:{listener.getsockname()[1]}"
-        command = [sys.executable, "-m", "reloom", "train", "-dir", str(self.folder), "-steps", str(self.steps)]
+        command = [sys.executable, "-m", "reloom", "train", "-dir", str(self.folder), "-steps", str(steps)]
         command += ["-config", str(self.folder.with_suffix(".gin")), "-coordinator", address]
         command += ["-processes", str(self.processes), "-process_id"]
         environment = {**os.environ, **harness.ENVIRONMENT, "PYTHONPATH": str(harness.ROOT / "src")}
@@ -67,10 +71,14 @@ class Run:
         victim.wait()
         return [survivor.wait(PATIENCE_SECONDS) for survivor in self._hosts]
 
-    def finish(self) -> None:
-        self.start()
+    def finish(self, steps: int) -> tuple[dict, list]:
+        """Returns the checksum of each weight and optimizer slot, and every line's step and losses."""
+        self.start(steps)
         if any(host.wait(PATIENCE_SECONDS) for host in self._hosts):
             raise RuntimeError(f"training failed:\n{self._log.read_text()}")
+        manifest = json.loads((self.folder / "checkpoints" / str(steps) / "checkpoint.json").read_text())
+        lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
+        return manifest["arrays"], [(line["step"], line["train_loss"], line.get("val_loss")) for line in lines]
 
     def close(self) -> None:
         for host in self._hosts:
@@ -82,7 +90,7 @@ class Run:
         while not condition():
             if time.monotonic() > deadline or any(host.poll() is not None for host in self._hosts):
                 raise RuntimeError(f"training ended or stalled before it could be killed:\n{self._log.read_text()}")
-            time.sleep(0.01)
+            time.sleep(0.02)
 
     def reported_step(self) -> int:
         return max((report["step"] for report in RunFolder(self.folder).metrics.read()), default=0)
@@ -93,18 +101,12 @@ class Run:
     def is_saving(self) -> bool:
         return any(path.stem.isdecimal() for path in self.folder.glob("checkpoints/*.unfinished"))
 
-    def ending(self) -> tuple[dict, list]:
-        """The checksum of each weight and optimizer slot, and every line's step and losses."""
-        manifest = json.loads((self.folder / "checkpoints" / str(self.steps) / "checkpoint.json").read_text())
-        lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
-        return manifest["arrays"], [(line["step"], line["train_loss"], line.get("val_loss")) for line in lines]
-
 
 def kill_once(run: Run, chance: random.Random, tally: collections.Counter) -> None:
     reported, saved = run.reported_step(), run.saved_step()
     run.start()
     if run.processes == 1 and chance.random() < 0.2:  # During start-up: preparing, restoring or compiling.
-        moment = time.monotonic() + chance.uniform(0, 15)
+        moment = time.monotonic() + chance.uniform(0, 8)
         run.wait_until(lambda: time.monotonic() > moment or run.reported_step() > reported)
     else:
         target = reported + chance.randint(1, 6)
@@ -117,29 +119,28 @@ def kill_once(run: Run, chance: random.Random, tally: collections.Counter) -> No
     tally["bad exits"] += sum(status != 1 for status in statuses)
 
 
-def trial(root: Path, processes: int, kills: int, chance: random.Random, tally: collections.Counter) -> None:
-    steps = STEPS_A_KILL * (kills + 1)
-    unbroken, broken = (Run(root / f"{name}-{processes}", processes, steps) for name in ("unbroken", "broken"))
-    try:
-        unbroken.finish()
-        for _ in range(kills):
-            kill_once(broken, chance, tally)
-        broken.finish()
-    finally:
-        unbroken.close()
-        broken.close()
-    (arrays, lines), (right_arrays, right_lines) = broken.ending(), unbroken.ending()
+def trial(processes: int, kills: int) -> collections.Counter:
+    chance, tally = random.Random(processes), collections.Counter[str]()
+    with tempfile.TemporaryDirectory() as root:
+        unbroken, broken = (Run(Path(root, name), processes) for name in ("unbroken", "broken"))
+        try:
+            for _ in range(kills):
+                kill_once(broken, chance, tally)
+            steps = broken.reported_step() + 5
+            (arrays, lines), (right_arrays, right_lines) = broken.finish(steps), unbroken.finish(steps)
+        finally:
+            unbroken.close()
+            broken.close()
+        tally["checkpoints lost"] += len(list(broken.folder.glob("checkpoints/*.damaged*")))
     tally["arrays"] += sum(arrays[name] != right for name, right in right_arrays.items())
     tally["lines"] += len(set(lines) ^ set(right_lines)) + len(lines) - len(set(lines))
-    tally["checkpoints lost"] += len(list(broken.folder.glob("checkpoints/*.damaged*")))
+    return tally
 
 
 def measure(quick: bool) -> list[Result]:
-    alone, in_pairs = (2, 1) if quick else (20, 10)
-    chance, tally = random.Random(0), collections.Counter[str]()
-    with tempfile.TemporaryDirectory() as root:
-        trial(Path(root), 1, alone, chance, tally)
-        trial(Path(root), 2, in_pairs, chance, tally)
+    alone, in_pairs = (2, 1) if quick else (23, 7)
+    with ThreadPoolExecutor() as pool:  # Most of the time goes on starting processes, which uses one core.
+        tally = sum(pool.map(trial, (1, 2), (alone, in_pairs)), collections.Counter[str]())
     return [
         Result("kills", tally["kills"], at_least=None if quick else 30),
         Result("kills of one process in two", in_pairs),

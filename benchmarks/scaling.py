@@ -1,46 +1,49 @@
-"""Estimates the memory of one device for the full-size presets, fully sharded over 1 to 256 devices."""
+"""Estimates the memory of one device for the full-size presets, fully sharded over 1 to 256 devices.
+
+It only compiles, as `-dry_run` does: each preset for one CPU device, at its own batch and at one row.
+"""
 
 import math
-
-import jax
+import os
 
 from benchmarks import harness
 from benchmarks.harness import Result
-from reloom.config.layering import load_config
-from reloom.config.settings import tokenizer_options
-from reloom.parallel.mesh import make_mesh
-from reloom.parallel.sharding import weight_spec
-from reloom.training.plan import Plan, make_plan
 
+PRESETS = ("reformer_large", "relm_large", "gpt2_124m")
 DEVICES = (1, 4, 8, 32, 256)
 
 
-def _plan(preset: str, *bindings: str) -> Plan:
-    config = load_config(preset, bindings)
-    return make_plan(config, tokenizer_options(config).vocab_size, make_mesh(devices=jax.devices()[:1]))
+def estimate(preset: str) -> list[Result]:
+    from reloom.config.layering import load_config
+    from reloom.config.settings import tokenizer_options
+    from reloom.parallel.sharding import weight_spec
+    from reloom.training.dry_run import dry_run
+    from reloom.training.plan import make_plan
 
-
-def _state_bytes(plan: Plan, devices: int) -> float:
-    def share(name: str, shape: tuple[int, ...]) -> float:
-        return 1 / devices if "fsdp" in weight_spec(name, shape, {"fsdp": devices, "tensor": 1}) else 1
-
-    return sum(4 * math.prod(x.shape) * share(name, x.shape) for name, x in plan.trainer.named_arrays().items())
+    config = load_config(preset, [])
+    plan = make_plan(config, tokenizer_options(config).vocab_size)
+    batch = plan.settings.batch_size
+    whole, one_row = (dry_run(c)["temporary_bytes"] for c in (config, load_config(preset, ["run.batch_size = 1"])))
+    results = []
+    for devices in DEVICES:
+        state = 0.0
+        for name, array in plan.trainer.named_arrays().items():
+            is_split = "fsdp" in weight_spec(name, array.shape, {"fsdp": devices, "tensor": 1})
+            state += math.prod(array.shape) * array.dtype.itemsize / (devices if is_split else 1)
+        # A step's own memory is about linear in its rows. Its constant part, whole gradients, is an upper bound.
+        rows = max(1, batch // devices)
+        step = one_row + (whole - one_row) * (rows - 1) / (batch - 1)
+        results += [
+            Result(f"{preset}, {devices} device(s): weights and optimizer", state / 1e9, "GB"),
+            Result(f"{preset}, {devices} device(s) of {rows} row(s): in all", (state + step) / 1e9, "GB"),
+        ]
+    return results
 
 
 def measure(quick: bool) -> list[Result]:
-    results = []
-    for preset in ("gpt2",) if quick else ("reformer_large", "relm_large", "gpt2_124m"):
-        plan = _plan(preset)
-        # A step's own memory is about linear in its rows. Its constant part, whole gradients, is an upper bound.
-        four, eight = (_plan(preset, f"run.batch_size = {rows}").trainer.temporary_bytes() for rows in (4, 8))
-        for devices in DEVICES:
-            rows = max(1, plan.settings.batch_size // devices)
-            state, step = _state_bytes(plan, devices), four + (eight - four) * (rows - 4) / 4
-            results.append(Result(f"{preset}, {devices} device(s): weights and optimizer", state / 1e9, "GB"))
-            results.append(
-                Result(f"{preset}, {devices} device(s) of {rows} row(s): in all", (state + step) / 1e9, "GB")
-            )
-    return results
+    # Read as JAX starts. The programs never run, and their buffers are laid out before their code is optimised.
+    os.environ.update(harness.ENVIRONMENT, JAX_NUM_CPU_DEVICES="1", XLA_FLAGS="--xla_backend_optimization_level=0")
+    return [result for preset in (("gpt2",) if quick else PRESETS) for result in estimate(preset)]
 
 
 if __name__ == "__main__":

@@ -12,12 +12,15 @@ from reloom.compat import tl, trax
 
 def test_importing_trax_is_silent_and_leaves_deferred_libraries_usable():
     script = (
-        "import sys; from reloom.compat import trax\n"
-        "assert not {'tensorflow_text', 'tensorflow_datasets'} & set(sys.modules)\n"
+        "import sys, jax; from reloom.compat import trax\n"
+        "assert not {'keras', 'matplotlib', 'tensorflow_text', 'tensorflow_datasets'} & set(sys.modules)\n"
+        "assert trax.data.tokenizer.encode('Hi, you') == ['Hi', ', ', 'you']\n"
+        "import keras; assert issubclass(trax.AsKeras, keras.layers.Layer)\n"
         "assert trax.jaxboard.plt.figure.__module__ == 'matplotlib.pyplot'\n"
         "import tensorflow; assert tensorflow.config.get_visible_devices('GPU') == []"
     )
     environment = {**os.environ, "PYTHONPATH": str(resources.ROOT / "src")}
+    del environment["TF_CPP_MIN_LOG_LEVEL"]
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 

@@ -4,6 +4,7 @@ Import Trax through this module. Each repair has its reason here and a test in t
 """
 
 import contextlib
+import gc
 import importlib
 import inspect
 import io
@@ -16,8 +17,16 @@ from typing import Any
 
 from reloom.environment import quieten_libraries
 
-# Trax imports these at the top of modules that a language model never calls.
-_DEFERRED = ("matplotlib", "matplotlib.pyplot", "tensorflow_datasets", "tensorflow_text")
+# Trax and TensorFlow import these at once, and a language model never calls them. Keras is a third of the wait.
+_DEFERRED = (
+    "keras.src.optimizers",
+    "matplotlib",
+    "matplotlib.pyplot",
+    "tensorflow_datasets",
+    "tensorflow_text",
+    "trax.data.tokenizer",
+    "trax.trax2keras",
+)
 _SHAPE_CHECKS = "trax.layers.assert_shape"
 
 
@@ -39,6 +48,8 @@ def _deferring_unused_libraries() -> Iterator[None]:
     if plotting := stand_ins.get("matplotlib"):
         plotting.pyplot = stand_ins["matplotlib.pyplot"]
         plotting.use = lambda backend: None  # Trax would switch the whole process to a windowless backend.
+    if bridge := stand_ins.get("trax.trax2keras"):
+        bridge.AsKeras = None  # `_offer_deferred_names` takes it back.
     sys.modules.update(stand_ins)
     try:
         yield
@@ -46,6 +57,32 @@ def _deferring_unused_libraries() -> Iterator[None]:
         for name, stand_in in stand_ins.items():
             if sys.modules.get(name) is stand_in:
                 del sys.modules[name]
+
+
+def _offer_deferred_names(trax: Any) -> None:
+    def find(name: str) -> Any:
+        if name not in ("AsKeras", "trax2keras"):
+            raise AttributeError(f"module 'trax' has no attribute {name!r}")
+        bridge = importlib.import_module("trax.trax2keras")
+        return bridge.AsKeras if name == "AsKeras" else bridge
+
+    if trax.AsKeras is None:
+        del trax.AsKeras
+        trax.__getattr__ = find
+        trax.data.tokenizer = trax.data.text_encoder.tokenizer
+
+
+@contextlib.contextmanager
+def _sparing_the_collector() -> Iterator[None]:
+    """These imports make half a million lasting objects, which each full collection would walk again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
 
 
 # `assert_shape` reads the source of every frame on the stack, for each layer, to learn one line number.
@@ -112,7 +149,7 @@ def _import_trax() -> Any:
     quieten_libraries()
     import jax
 
-    with warnings.catch_warnings(), _deferring_unused_libraries(), _cheap_shape_checks():
+    with warnings.catch_warnings(), _sparing_the_collector(), _deferring_unused_libraries(), _cheap_shape_checks():
         warnings.simplefilter("ignore")
         import tensorflow
 
@@ -121,6 +158,7 @@ def _import_trax() -> Any:
         with contextlib.redirect_stderr(io.StringIO()):
             importlib.import_module("gym")  # Trax needs it, and it prints a banner.
         import trax
+    _offer_deferred_names(trax)
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
     vars(jax)["host_count"] = jax.process_count  # `Loop` calls it by the deprecated name.
     _mend_backend(importlib.import_module("trax.fastmath.jax").JAX_BACKEND)

@@ -1,6 +1,7 @@
 """Settings that libraries read from the environment when they are first imported."""
 
 import os
+import sys
 
 from reloom.resources import user_cache
 
@@ -13,6 +14,8 @@ _QUIET = {
 
 
 def quieten_libraries() -> None:
+    if "jax" in sys.modules and os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "1":  # JAX's default, not the user's choice.
+        del os.environ["TF_CPP_MIN_LOG_LEVEL"]
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
 

@@ -38,7 +38,7 @@ class MissingCorporaError(Exception):
 
 
 def corpora() -> Path:
-    folder = Path(os.environ.get("RELOOM_CORPORA", ROOT.parent / "shared" / "data"))
+    folder = Path(os.environ.get("RELOOM_CORPORA", ROOT / "corpora"))
     if not folder.is_dir():
         raise MissingCorporaError("set RELOOM_CORPORA to the folder of corpora described in docs/performance.md")
     return folder

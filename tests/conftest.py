@@ -24,7 +24,7 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def corpora():
     """The folder of public corpora, which is not part of the project."""
-    folder = Path(os.environ.get("RELOOM_CORPORA", Path(__file__).resolve().parents[2] / "shared" / "data"))
+    folder = Path(os.environ.get("RELOOM_CORPORA", Path(__file__).resolve().parents[1] / "corpora"))
     if not folder.is_dir():
         pytest.skip("the public corpora are absent; set RELOOM_CORPORA to their folder")
     return folder

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from reloom.errors import UserError
-from reloom.store import snapshot
+from reloom.errors import RunError, UserError
+from reloom.store import snapshot, stored_arrays
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
 from reloom.store.weights import read_weights
@@ -76,6 +76,18 @@ def test_with_all_damaged_the_run_never_starts_afresh(run):
     with pytest.raises(UserError, match="every checkpoint"):
         Checkpoints(RunFolder(run)).restore_latest(targets(state(0)))
     assert contents(run) == before
+
+
+def test_storage_that_fails_for_a_moment_is_not_taken_for_damage(run, monkeypatch):
+    def unavailable(*_):
+        monkeypatch.undo()
+        raise ValueError("UNAVAILABLE: Error reading the object: 503")
+
+    monkeypatch.setattr(stored_arrays, "read", unavailable)
+    checkpoints = Checkpoints(RunFolder(run))
+    with pytest.raises(RunError, match=r"could not read .* UNAVAILABLE"):
+        checkpoints.restore_latest(targets(state(0)))
+    assert checkpoints.restore_latest(targets(state(0))).step == 2
 
 
 def test_a_reader_falls_back_without_touching_the_folder(run, capsys):

@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -38,11 +40,22 @@ def test_it_restores_onto_another_sharding(checkpoints):
     assert_identical(restored.arrays, {"weights.w": values})
 
 
-def test_arrays_may_be_donated_once_saved(checkpoints):
-    arrays = jax.tree.map(jax.numpy.copy, state(1))
-    checkpoints.save(1, arrays, {}, None)
-    jax.block_until_ready(jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)(arrays))
-    assert arrays["weights.embedding"].is_deleted()
+def test_a_step_reuses_the_memory_of_arrays_that_were_saved_or_restored(checkpoints):
+    step = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
+    # Many, since a CPU device borrows only those of NumPy's buffers that happen to be aligned.
+    saved = step({f"weights.{i}": np.full((64, 64), i, np.float32) for i in range(24)})
+    checkpoints.save(1, saved, {}, None)
+    for arrays in (saved, checkpoints.restore_latest(targets(saved)).arrays):
+        addresses = [x.unsafe_buffer_pointer() for x in jax.tree.leaves(arrays)]
+        stepped = step(arrays)
+        assert [x.unsafe_buffer_pointer() for x in jax.tree.leaves(stepped)] == addresses
+        assert stepped["weights.5"][0, 0] == 7
+
+
+def test_restoring_from_a_disk_does_not_import_orbax(checkpoints, monkeypatch):
+    checkpoints.save(1, state(1), {}, None)
+    for module in [name for name in sys.modules if name.startswith("orbax")]:
+        monkeypatch.setitem(sys.modules, module, None)
     assert_identical(checkpoints.restore_latest(targets(state(1))).arrays, state(1))
 
 

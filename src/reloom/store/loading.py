@@ -12,10 +12,8 @@ from reloom.errors import UserError
 from reloom.models.language_model import LanguageModel
 from reloom.parallel.sharding import weight_shardings
 from reloom.store import files, snapshot
-from reloom.store.bundle import StoredWeights, is_bundle
+from reloom.store.bundle import is_bundle
 from reloom.store.weights import read_weights
-
-__all__ = ["LoadedModel", "StoredWeights", "load_model", "read_weights"]
 
 
 @dataclasses.dataclass(frozen=True)

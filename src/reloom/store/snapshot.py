@@ -1,7 +1,7 @@
 """One checkpoint's folder: Orbax's arrays, and a manifest with their shapes, types and checksums.
 
 This uses Orbax's handler without its manager. The manager's barriers would leave the other hosts waiting when
-one fails, and it would write to a folder that `generate` only reads.
+one fails.
 """
 
 import dataclasses
@@ -13,12 +13,23 @@ import jax
 import numpy as np
 from etils import epath
 
-from reloom.store import files
+from reloom.errors import RunError
+from reloom.store import files, stored_arrays
 from reloom.store.orbax_noise import silence_abandoned_tasks
 
 MANIFEST_FILE = "checkpoint.json"
 WEIGHTS_PREFIX = "weights."
 _ARRAYS = "arrays"
+_ORBAX_INDEX = "_METADATA"
+# How TensorStore begins a message about the machine or the network. A sound checkpoint must not be set aside for it.
+_NOT_DAMAGE = (
+    "ABORTED",
+    "DEADLINE_EXCEEDED",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "UNAUTHENTICATED",
+    "UNAVAILABLE",
+)
 
 
 class DamagedError(Exception):
@@ -76,32 +87,18 @@ def merge_shards(folder: epath.Path) -> None:
     """The chief calls this once all hosts have written."""
     _handler().finalize(folder / _ARRAYS)
     if not files.is_remote(folder):  # TensorStore flushes the arrays, but nothing flushes Orbax's list of them.
-        files.flush_to_disk(folder / _ARRAYS / "_METADATA")
+        files.flush_to_disk(folder / _ARRAYS / _ORBAX_INDEX)
 
 
 def read_arrays(folder: epath.Path, targets: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
     """Reads each array straight onto its target's sharding, or into NumPy where it has none. Checks no checksum."""
-    import orbax.checkpoint as ocp
-
-    stored = {name: target for name, target in targets.items() if target.size}  # Orbax refuses empty arrays.
-    placements = {
-        name: ocp.ArrayRestoreArgs(sharding=target.sharding) if target.sharding else ocp.RestoreArgs(np.ndarray)
-        for name, target in stored.items()
-    }
-    request = ocp.args.PyTreeRestore(stored, restore_args=placements, partial_restore=True)
     try:
-        arrays = _handler().restore(folder / _ARRAYS, args=request)
-    except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):  # The machine's trouble, not the checkpoint's.
-        raise
-    except Exception as error:  # Orbax and TensorStore report a broken file under many types, `Exception` included.
-        raise DamagedError(f"its arrays cannot be read: {first_cause(error)}") from error
-    for name, target in targets.items():
-        if not target.size:
-            empty = np.zeros(target.shape, target.dtype)
-            arrays[name] = jax.device_put(empty, target.sharding) if target.sharding else empty
-    if problems := differences(arrays, targets):
-        raise DamagedError(problems[0])
-    return {name: arrays[name] for name in targets}
+        json.loads((folder / _ARRAYS / _ORBAX_INDEX).read_bytes())  # Unused here, but Orbax cannot read without it.
+        return stored_arrays.read(folder / _ARRAYS, targets)
+    except (FileNotFoundError, NotADirectoryError, ValueError) as error:
+        if (cause := first_cause(error)).startswith(_NOT_DAMAGE):
+            raise RunError(f"could not read {folder}: {cause}. Mend that and run the same command again.") from None
+        raise DamagedError(f"its arrays cannot be read: {cause}") from error
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:

@@ -16,7 +16,9 @@ def test_a_gin_file_from_an_older_trax_project_trains_as_it_is(tmp_path, capsys)
     flags = "-config", older, "-batch_size", 4, "-gin", "run.samples = 0"
     folder = train_tiny(tmp_path / "run", "gpt2", *flags)
     warnings = capsys.readouterr().err
-    assert "not causal" in warnings and "pos_axial_shape" in warnings and "train.eval_steps is ignored" in warnings
+    assert (
+        "not causal" in warnings and "pos_axial_shape" in warnings and "ignored train.eval_steps, batch_fn" in warnings
+    )
     metrics = read_metrics(folder)
     assert [line["learning_rate"] for line in metrics] == pytest.approx([0.03125 * n / 4 / 2 for n in (1, 2, 3)])
     assert metrics[2]["val_loss"] < metrics[1]["val_loss"]

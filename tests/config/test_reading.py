@@ -7,8 +7,10 @@ from reloom.config import statements
 from reloom.config.layering import load_config
 from reloom.config.saved import build_saved_model
 from reloom.parallel.mesh import make_mesh
+from reloom.training.finetuning import with_model_of
 from reloom.training.plan import make_plan
 from tests.runs import tiny_arguments
+from tests.tiny import tiny_config
 
 
 def plan_of(file, *bindings):
@@ -65,6 +67,25 @@ def test_the_saved_config_spells_out_defaults_and_reads_back_the_same(tmp_path):
     assert (again.bindings, again.ignored) == (plan.bindings, ())
 
 
+def test_an_older_file_keeps_the_warm_up_of_trax_and_gets_room_for_bytes(tmp_path, capsys):
+    (tmp_path / "old.gin").write_text("train.model = @TransformerLM\nTransformerLM.vocab_size = 258\n")
+    plan = plan_of(tmp_path / "old.gin", "sizes.n_layers = 1")
+    assert (plan.bindings["tokenizer.vocab_size"], plan.ignored) == ("262", ())
+    assert "from 258 to 262" in capsys.readouterr().err
+    assert plan.schedule(1000)(100) == pytest.approx(0.1 * 100 / 400 / 400**0.5)
+    assert plan_of(tmp_path / "old.gin", "sizes.n_layers = 1", "run.schedule = @warmup_linear").ignored == ()
+
+
+def test_a_stock_model_keeps_its_positions_when_fine_tuned_on_shorter_rows(tmp_path):
+    (tmp_path / "source.gin").write_text(tiny_config("trax_transformer", "sizes.n_layers = 1"))
+    source = plan_of(tmp_path / "source.gin")
+    config = load_config("finetune", [], {"run.init_from": "source", "data.max_length": 16})
+    tuned = make_plan(with_model_of(config, source.config_text, trusted=False), 300)
+    (tmp_path / "saved.gin").write_text(tuned.config_text)
+    for plan in (tuned, plan_of(tmp_path / "saved.gin")):
+        assert (plan.max_length, plan.model.weight_shapes()) == (16, source.model.weight_shapes())
+
+
 def test_the_callers_own_gin_bindings_survive():
     gin.bind_parameter("sizes.d_model", 7)
     try:
@@ -83,6 +104,13 @@ def test_the_callers_own_gin_bindings_survive():
         (["-gin", "run.model = @GTP2"], "Did you mean GPT2?"),
         (["-gin", "run.model = GPT2"], "an @ before"),
         (["-gin", "run.model = 'GPT2'"], "without quotes"),
+        (["-gin", "run.model = @GPT2()"], "without brackets"),
+        (["-gin", "block.rotary = 'False'"], "True or False, without quotes"),
+        (["-gin", "block.rotary = true"], "not a Python literal"),
+        (["-gin", "Adam.eps = '1e-9'"], "a number, without quotes"),
+        (["-gin", "AdamW.eps = None"], "cannot be None"),
+        (["-gin", "warmup_linear.floor = -1"], "from 0 to 1"),
+        (["-gin", "run.init_skip = 3"], "not a list of patterns"),
         (["-gin", "run.model = @AdamW"], "cannot build AdamW"),
         (["-gin", "run.optimizer = @GPT2"], "not an optimizer"),
         (["-gin", "run.steps = %missing"], "macro %missing has no value"),
@@ -112,3 +140,15 @@ def test_a_mistake_gives_one_message_before_any_compiling(tmp_path, capsys, monk
     printed = capsys.readouterr().err
     assert message in printed
     assert printed.count("Error") == 1 and "In call to configurable" not in printed
+
+
+def test_a_fault_in_an_imported_module_is_named(tmp_path, capsys):
+    (tmp_path / "faulty_block.py").write_text("def block(:")
+    assert main(tiny_arguments(tmp_path / "run", gin="import faulty_block")) == 2
+    assert "importing faulty_block failed: SyntaxError" in capsys.readouterr().err
+
+
+def test_a_misspelt_flag_gets_the_nearest_one(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["train", "--max-length", "64"])
+    assert capsys.readouterr().err.endswith("Did you mean -max_length?\n")

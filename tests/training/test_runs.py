@@ -130,7 +130,7 @@ def test_running_out_of_memory_names_the_settings_to_lower(run, monkeypatch, cap
         memory.jax.numpy.zeros(2**50, "int8").block_until_ready()
 
 
-def test_fine_tuning_takes_the_model_and_tokenizer_of_its_source(run, tmp_path):
+def test_fine_tuning_takes_the_model_and_tokenizer_of_its_source(run, tmp_path, capsys):
     (tmp_path / "new.tsv").write_text("".join(f"{answer}\t{question}\n" for question, answer in PAIRS))
     tuned = tmp_path / "tuned"
     arguments = [
@@ -153,11 +153,19 @@ def test_fine_tuning_takes_the_model_and_tokenizer_of_its_source(run, tmp_path):
     assert 0 < max(changes) < 2e-4
     shutil.rmtree(run)
     assert main([*map(str, arguments), "-steps", "2"]) == 0
+    assert main([*map(str, arguments), "-steps", "2", "-init_from", "other"]) == 0
+    assert capsys.readouterr().err.count("choose another -dir") == 1
+
+
+def test_fine_tuning_into_a_trained_run_is_refused(run, capsys):
+    assert status(run, "-init_from", run) == 2
+    assert "needs another -dir" in capsys.readouterr().err
 
 
 def test_fine_tuning_is_strict_unless_a_pattern_allows_more(finished, tmp_path, capsys):
-    assert status(tmp_path / "run", "-init_from", finished, gin="sizes.d_ff = 8") == 2
-    assert "blocks.0.mlp.up.kernel" in capsys.readouterr().err
+    for flags in ([], ["-dry_run"]):
+        assert status(tmp_path / "run", "-init_from", finished, *flags, gin="sizes.d_ff = 8") == 2
+        assert "blocks.0.mlp.up.kernel" in capsys.readouterr().err
     assert (
         status(
             tmp_path / "run",

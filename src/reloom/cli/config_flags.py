@@ -4,6 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from reloom.cli.flags import add_input_flags, flag
+from reloom.console import warn
 
 if TYPE_CHECKING:
     from reloom.config.statements import Config
@@ -41,6 +42,8 @@ def config_from(args: argparse.Namespace) -> "Config":
     flags = {f"{owner}.{name}": given[name] for owner, names in _KEYS.items() for name in names if name in given}
     if "tokenizer" in given:
         flags["tokenizer.model"] = given["tokenizer"]
+    if "vocab_size" in given and ("tokenizer" in given or "init_from" in given):
+        warn("-vocab_size is ignored: the tokenizer of -tokenizer or -init_from keeps its own size.")
     if "steps" in given:
         flags["run.epochs"] = None
     return load_config(args.config, args.gin, flags)

@@ -4,6 +4,8 @@ import argparse
 import json
 from typing import Any
 
+from reloom.data.options import FORMATS
+
 
 def flag(parser: argparse.ArgumentParser, name: str, description: str, **options: Any) -> None:
     """Adds a flag that takes one dash or two."""
@@ -29,8 +31,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
-    formats = ["pairs", "text", "lines", "csv", "jsonl"]
-    flag(parser, "format", "how to read the files (default: recognise it)", choices=formats)
+    flag(parser, "format", "how to read the files (default: recognise it)", choices=FORMATS)
     flag(parser, "columns", "the columns or keys to use, by name or number", metavar="CONTEXT,RESPONSE")
     flag(parser, "encoding", "the files' encoding, where it is neither UTF-8 nor UTF-16")
     flag(parser, "skip_bad_lines", "skip and count unreadable lines", action="store_true", default=None)

@@ -1,6 +1,7 @@
 """The `reloom` command. A command's module loads its heavy imports in `run`, so `--help` is instant."""
 
 import argparse
+import difflib
 import errno
 import importlib
 import io
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = importlib.import_module(f"reloom.cli.{'import_' if name == 'import' else name}")
     parser = argparse.ArgumentParser(prog=f"reloom {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
-    args = parser.parse_args(arguments[1:])
+    args = _parse(parser, arguments[1:])
     prepare_process()
     try:
         return command.run(args) or 0
@@ -56,6 +57,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             say(f"Error: cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
             return 2
         raise
+
+
+def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:
+    args, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        close = difflib.get_close_matches(unknown[0].lstrip("-").partition("=")[0], vars(args), n=1)
+        is_misspelt = close and unknown[0].startswith("-") and f"-{close[0]}" in parser.format_usage()
+        remedy = f"Did you mean -{close[0]}?" if is_misspelt else f"See {parser.prog} --help."
+        parser.exit(2, f"Error: {parser.prog} does not take {' '.join(unknown)}. {remedy}\n")
+    return args
 
 
 def _top_parser() -> argparse.ArgumentParser:

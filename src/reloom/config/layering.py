@@ -6,17 +6,19 @@ from typing import Any
 
 from reloom import resources
 from reloom.config import statements
-from reloom.config.legacy import modernise
+from reloom.config.legacy import for_training
 from reloom.config.statements import Config
+from reloom.console import say
 
 LOCAL_CONFIG = Path("config.gin")
 
 
 def default_file(fine_tuning: bool) -> Path:
-    """./config.gin, else the packaged one. Their stock learning rate would wreck a trained model."""
+    """./config.gin, else the packaged one, which in a clone is that file. Its rate would wreck a trained model."""
     if LOCAL_CONFIG.is_file() and LOCAL_CONFIG.read_bytes() != resources.DEFAULT_CONFIG.read_bytes():
         return LOCAL_CONFIG
     if fine_tuning:
+        say("Using the preset finetune. To use config.gin or another file, give it as -config.")
         return resources.PRESETS / "finetune.gin"
     return LOCAL_CONFIG if LOCAL_CONFIG.is_file() else resources.DEFAULT_CONFIG
 
@@ -30,4 +32,4 @@ def load_config(
         overrides += statements.parse(binding, f"-gin {binding!r}")
     overrides += statements.bound(flags or {}, "the command line")
     file = file_or_preset or default_file(fine_tuning=overrides.find("run.init_from") is not None)
-    return modernise(statements.expand_macros(statements.read(file) + overrides))
+    return for_training(statements.expand_macros(statements.read(file) + overrides))

@@ -19,12 +19,12 @@ _READS_FILES = ("FromFile", "BERT", "Pretrained")
 _REMEDY = "If you trust where it came from, add -trust_code."
 
 
-def _parse(config_text: str) -> Config:
+def parse(config_text: str) -> Config:
     return statements.parse(config_text.rstrip() + "\n", "the saved config.gin", may_include=False)
 
 
 def saved_data_options(config_text: str) -> DataOptions:
-    return data_options(_parse(config_text))
+    return data_options(parse(config_text))
 
 
 def model_bindings(config_text: str) -> Config:
@@ -33,7 +33,7 @@ def model_bindings(config_text: str) -> Config:
     def describes_model(binding: Binding) -> bool:
         return binding.key in ("run.model", "data.max_length") or binding.selector not in _NOT_THE_MODEL
 
-    return statements.expand_macros(_parse(config_text)).where(describes_model)
+    return statements.expand_macros(parse(config_text)).where(describes_model)
 
 
 def confined(config: Config) -> Config:

@@ -17,6 +17,9 @@ from reloom.config.statements import Binding, Config, Import, references
 from reloom.errors import ReloomError, UserError
 from reloom.registry import parameters
 
+# With brackets, gin would call these before they have their sizes.
+_CALLED_BY_RELOOM = ("run.model", "run.optimizer", "run.schedule", "Decoder.blocks")
+
 
 @contextlib.contextmanager
 def in_force(config: Config) -> Iterator[None]:
@@ -41,6 +44,10 @@ def in_force(config: Config) -> Iterator[None]:
             table.update(content)
 
 
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
 def _import(statement: Import) -> None:
     if statement.module.startswith("__gin__"):
         raise UserError(f"{statement.where}: dynamic registration is not supported. Use @gin.configurable instead.")
@@ -51,9 +58,16 @@ def _import(statement: Import) -> None:
         gin.parse_config(f"import {statement.module}")
     except ImportError as error:
         raise UserError(
-            f"{statement.where}: cannot import {statement.module} ({str(error).splitlines()[0]}). "
+            f"{statement.where}: cannot import {statement.module} ({_first_line(error)}). "
             "Put the module beside the gin file, in the working folder or on PYTHONPATH."
         ) from None
+    except ReloomError:
+        raise
+    except Exception as error:  # Whatever the user's own module raises.
+        raise UserError(
+            f"{statement.where}: importing {statement.module} failed: {type(error).__name__}: "
+            f"{_first_line(error)}. Mend it; python -c 'import {statement.module}' shows where."
+        ) from error
 
 
 def registered(selector: str, where: str) -> Any:
@@ -69,11 +83,27 @@ def registered(selector: str, where: str) -> Any:
     return gin_state._REGISTRY[matches[0]]
 
 
+def _require_kind_of_default(binding: Binding, target: Any) -> None:
+    """Otherwise 'False' would count as true, and '0.1' fail deep inside the step."""
+    parameter = parameters(target.wrapped).get(binding.parameter)
+    is_ours = target.selector.startswith("reloom.")
+    if not parameter or not (is_ours or target.selector.startswith("trax.")):
+        return
+    if isinstance(parameter.default, int | float) and isinstance(binding.value, str):
+        kind = "True or False" if isinstance(parameter.default, bool) else "a number"
+        raise UserError(f"{binding.where}: {binding.key} takes {kind}, without quotes.")
+    if is_ours and binding.value is None and parameter.annotation in (int, float, str):
+        raise UserError(f"{binding.where}: {binding.key} cannot be None. Give it a value, or leave the line out.")
+
+
 def _bind(binding: Binding) -> None:
     target = registered(binding.selector, binding.where)
+    _require_kind_of_default(binding, target)
     for reference in references(binding.value):
         if reference.sigil == "@":
             registered(reference.name.rpartition("/")[2], binding.where)
+            if reference.is_call and binding.key in _CALLED_BY_RELOOM:
+                raise UserError(f"{binding.where}: {binding.key} takes @{reference.name}, without brackets.")
         elif not gin_state._CONSTANTS.matching_selectors(reference.name):
             raise UserError(f"{binding.where}: the macro {reference} has no value. Add a line {reference.name} = ...")
     try:
@@ -83,7 +113,7 @@ def _bind(binding: Binding) -> None:
     except (ValueError, SyntaxError) as error:
         known = [f"{binding.selector}.{name}" for name in parameters(target.wrapped) if name != "self"]
         if f"{binding.selector}.{binding.parameter}" in known:
-            raise UserError(f"{binding.where}: cannot set {binding}: {str(error).splitlines()[0]}") from None
+            raise UserError(f"{binding.where}: cannot set {binding}: {_first_line(error)}") from None
         raise UserError(
             f"{binding.where}: there is no setting {binding.key}. {suggestion(binding.key, known)}"
         ) from None

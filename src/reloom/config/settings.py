@@ -61,6 +61,9 @@ class RunSettings:
             value = getattr(self, name)
             if value is not None and not hasattr(value, "__name__"):
                 raise UserError(f"run.{name} takes a reference such as @{example}, without quotes or brackets.")
+        patterns = [self.init_skip] if isinstance(self.init_skip, str) else self.init_skip
+        if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
+            raise UserError(f"run.init_skip = {self.init_skip!r} is not a list of patterns, such as ['blocks.3.*'].")
         require_positive("run", patience=self.patience)
         require_share("run.label_smoothing", self.label_smoothing)
         require_choice("run.precision", self.precision, ("auto", "float32", "bfloat16"))

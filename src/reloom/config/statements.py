@@ -104,6 +104,8 @@ def _statements(text: str, name: str) -> Iterator[Any]:
         line = getattr(error, "lineno", None)
         place = f"{name}, line {line}" if line and "\n" in text else name
         cause = str(error.args[0]).splitlines()[0]
+        if cause.startswith("malformed node"):  # Python's wording shows an address in memory.
+            cause = "the value is not a Python literal, such as 0.5, 'text', True or None"
         raise UserError(
             f"{place}: gin cannot read this ({cause}). A binding is NAME.PARAMETER = VALUE, "
             "with text in quotes and an @ before the name of a model or function."

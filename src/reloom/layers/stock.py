@@ -35,7 +35,8 @@ class StockLayer:
             cause = str(error).strip().splitlines()[-1].strip()
             raise UserError(
                 f"Trax cannot build {self.layer.name} for inputs of shape {x.shape}: {cause}\n"
-                "Check its gin bindings against -max_length and the model's sizes."
+                "Check its gin bindings and sizes. -max_length must be a multiple of each chunk_len, "
+                "and equal the product of any axial shape."
             ) from error
 
     def initial_weights(self, x: Any, key: Array) -> dict[str, Array]:

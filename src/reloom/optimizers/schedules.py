@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from reloom.errors import UserError
 from reloom.registry import configurable
 
 Schedule = Callable[[int], float]
@@ -11,6 +12,11 @@ Schedule = Callable[[int], float]
 def _warm_then_decay(
     peak: float, steps: int, warmup_steps: int, decay_share: float, floor: float, shape: Callable[[float], float]
 ) -> Schedule:
+    if not (peak > 0 and 0 <= decay_share <= 1 and 0 <= floor <= 1):
+        raise UserError(
+            f"the schedule has learning_rate = {peak}, decay_share = {decay_share} and floor = {floor}. "
+            "Set the rate above 0, and the other two from 0 to 1."
+        )
     warmup = min(warmup_steps, steps // 2)  # A short trial still reaches the peak and leaves it.
     decay_start = max(warmup, steps * (1 - decay_share))
 

@@ -5,6 +5,7 @@ from typing import Any
 from reloom.config.settings import tokenizer_options
 from reloom.config.statements import Config
 from reloom.data.sources import find_tokenizer
+from reloom.training.finetuning import select_weights
 from reloom.training.job import resolve_source
 from reloom.training.plan import make_plan
 from reloom.training.summary import warn_of_surprises
@@ -15,6 +16,8 @@ def dry_run(config: Config, trust_code: bool = False) -> dict[str, Any]:
     options = tokenizer_options(config)
     tokenizer = source.tokenizer if source else options.model and find_tokenizer(options.model, options.symbols)
     plan = make_plan(config, tokenizer.vocab_size if tokenizer else options.vocab_size)
+    if source:
+        select_weights(plan.model, source.weights, plan.settings.init_skip, str(plan.settings.init_from))
     warn_of_surprises(plan)
     state, temporary = plan.trainer.state_bytes(), plan.trainer.temporary_bytes()
     return {

@@ -10,6 +10,7 @@ from reloom.config.statements import Binding, Config, bound
 from reloom.console import say
 from reloom.errors import UserError
 from reloom.models.language_model import LanguageModel
+from reloom.registry import parameters
 from reloom.store import snapshot
 
 
@@ -26,8 +27,9 @@ def with_model_of(config: Config, config_text: str, trusted: bool) -> Config:
             return module.startswith(("reloom.optimizers", "trax.optimizers", "trax.supervised"))
 
         inherited = confined.where(lambda binding: not is_optimizer_or_schedule(binding))
-    model = inherited.values_of("run")["model"].name
-    if not model.startswith("trax.") and not inherited.find(f"{model}.max_len"):
+        model = inherited.values_of("run")["model"].name
+        factory = session.registered(model.rpartition("/")[2], "the saved config.gin").wrapped
+    if not inherited.find(f"{model}.max_len") and "max_len" in parameters(factory):
         # The position tables keep their size, however short the new rows are.
         inherited += bound({f"{model}.max_len": inherited.values_of("data")["max_length"]}, "the saved config.gin")
     return inherited + config
@@ -44,7 +46,7 @@ def select_weights(
     if problems := snapshot.differences(given, {name: x for name, x in shapes.items() if name not in skipped}):
         raise UserError(
             f"the weights of {origin} do not fit this model:{snapshot.summarise(problems)}\n"
-            "Use -config finetune, which takes its model, or allow a partial load, as in "
+            "Keep the source's model and sizes, as the preset finetune does, or allow a partial load, as in "
             "-gin \"run.init_skip = ['blocks.3.*']\"."
         )
     say(f"Starting from {len(given)} weights of {origin}." + f" Skipped: {', '.join(skipped)}." * bool(skipped))

@@ -94,7 +94,8 @@ def _first_plan(
         config, source = resolve_source(config, trust_code)
         tokenizer = source.tokenizer if source else None
         return make_plan(config, tokenizer.vocab_size if tokenizer else options.vocab_size), source, tokenizer
-    if config.values_of("run").get("init_from"):  # The source has served its purpose, and may be gone.
+    if origin := config.values_of("run").get("init_from"):  # The source has served its purpose, and may be gone.
+        resuming.check_source(origin, folder)
         config = finetuning.with_model_of(config, folder.read_config(), trusted=True)
     tokenizer = folder.read_tokenizer()
     assert tokenizer is not None

@@ -1,6 +1,7 @@
 """What must stay the same for a run to resume, and the refusal when it has not."""
 
-from reloom.config import session
+from reloom.config import saved, session
+from reloom.console import warn
 from reloom.errors import UserError
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.training.plan import Plan
@@ -27,6 +28,15 @@ def require_same_settings(plan: Plan, record: RunRecord, folder: RunFolder) -> N
     if old["run.model"] != new["run.model"]:
         keys = ["run.model"]
     _refuse_differences({key: (old.get(key, "not set"), new.get(key, "not set")) for key in keys}, folder)
+
+
+def check_source(origin: str, folder: RunFolder) -> None:
+    """A resumed run never reads `origin`. Another name only warns, since a folder may have moved."""
+    first = saved.parse(folder.read_config()).values_of("run").get("init_from")
+    if first is None:
+        raise UserError(f"{folder.path} already holds a run, so -init_from needs another -dir, such as -dir tuned.")
+    if first != origin:
+        warn(f"{folder.path} started from {first}, and resumes. To start from {origin}, choose another -dir.")
 
 
 def require_same_data(facts: dict[str, str], record: RunRecord, folder: RunFolder) -> None:

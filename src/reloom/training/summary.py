@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from reloom.console import say, warn
+from reloom.data.notes import counted
 from reloom.data.prepare import Prepared
 from reloom.data.rows import Rows
 from reloom.models.stock import StockModel
@@ -29,9 +30,9 @@ def describe_run(plan: Plan, data: Prepared, rows: Rows, val_rows: Rows) -> None
     dtype = np.dtype(plan.trainer.step.dtype).name
     say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind}{hosts}{f' ({axes})' * bool(axes)}, {dtype}")
     say(
-        f"Data:    {len(data.train):,} examples ({data.train.kind}), {data.train.n_tokens:,} tokens of a vocabulary of "
-        f"{data.tokenizer.vocab_size:,}, in {len(rows):,} rows of {plan.max_length:,} ({rows.fill:.0%} full); "
-        f"{len(data.val):,} to validate"
+        f"Data:    {counted(len(data.train), 'example')} ({data.train.kind}), {data.train.n_tokens:,} tokens of a "
+        f"vocabulary of {data.tokenizer.vocab_size:,}, in {counted(len(rows), 'row')} of {plan.max_length:,} "
+        f"({rows.fill:.0%} full); {len(data.val):,} to validate"
     )
     for note in rows.notes:
         say(f"         {note}")
@@ -40,8 +41,8 @@ def describe_run(plan: Plan, data: Prepared, rows: Rows, val_rows: Rows) -> None
     say(f"Example: {_framed_example(data, rows)}")
     steps = plan.total_steps(len(rows))
     say(
-        f"Model:   {plan.model.name}, {plan.model.n_parameters():,} parameters; {steps:,} steps of "
-        f"{settings.batch_size} rows ({steps * settings.batch_size / len(rows):,.1f} epochs)"
+        f"Model:   {plan.model.name}, {plan.model.n_parameters():,} parameters; {counted(steps, 'step')} of "
+        f"{counted(settings.batch_size, 'row')} ({steps * settings.batch_size / len(rows):,.2f} epochs)"
     )
 
 

@@ -128,8 +128,8 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if not (args.folder / "export.json").is_file():
         parser.error(f"{args.folder} has no export.json; make it with `reloom export -format stablehlo`")
-    if args.temperature < 0 or not 0 <= args.seed < 2**31:
-        parser.error("-temperature must be 0 or more, and -seed from 0 to 2**31 - 1")
+    if args.max_tokens < 1 or not 0 <= args.temperature < np.inf or not 0 <= args.seed < 2**31:
+        parser.error("-max_tokens must be 1 or more, -temperature 0 or more, and -seed from 0 to 2**31 - 1")
     model = Model(args.folder)
     text = Text(args.folder, model.record)
     stream = model.generate(text.encode(args.prompt), args.temperature, args.seed)

@@ -141,3 +141,15 @@ def test_ctrl_c_at_a_terminal_ends_the_reply_but_not_the_chat(model, capsys, mon
     assert main(["chat"]) == 0
     assert capsys.readouterr().out == "a\na | b\n"
     assert main(["chat", "-prompt", "a"]) == 130
+
+
+def test_chat_reads_utf8_in_any_locale_and_names_a_line_that_is_not(model, capsys, monkeypatch):
+    content = "\ufeff안녕\n".encode() + b"\xbe\xc8\nb\n"
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content), "ascii"))
+    assert main(["chat", *SHORT]) == 2
+    captured = capsys.readouterr()
+    assert captured.out == reply(model, "안녕") + "\n" and "line 2" in captured.err
+
+    terminal = type("Terminal", (io.TextIOWrapper,), {"isatty": lambda self: True})
+    monkeypatch.setattr("sys.stdin", terminal(io.BytesIO(content), "ascii"))
+    assert [done["prompt"] for done in completions(capsys, "chat", "-history", "0", *SHORT)] == ["안녕", "b"]

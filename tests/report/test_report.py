@@ -104,7 +104,7 @@ def test_curves_are_against_steps_and_time(tmp_path):
     assert train_steps.lines[0].get_ydata().tolist() == [9, 4, 2, 4 / 3]
     assert train_time.get_xlabel() == "seconds"
     low, high = train_steps.get_ylim()
-    assert low < 4 / 3 and 4 < high < 9
+    assert low < 4 / 3 and np.interp(15, [1, 100], [9, 4]) < high < 9  # Only the first 15 steps may be left out.
 
 
 def test_runs_with_different_tokenizers_compare_by_bits_a_byte(tmp_path):

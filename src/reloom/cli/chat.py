@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import itertools
 import sys
 from collections.abc import Iterator
@@ -9,7 +10,8 @@ from collections.abc import Iterator
 from reloom.checks import require_whole
 from reloom.cli import sampling_flags as shared
 from reloom.cli.flags import flag
-from reloom.console import say
+from reloom.console import say, warn
+from reloom.errors import UserError
 
 _RESET, _QUIT = "/reset", "/quit"
 
@@ -54,12 +56,20 @@ def _typed_lines(is_live: bool) -> Iterator[str]:
     if edits_lines:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  Importing it gives `input` a history and arrow keys.
-    while True:
+    if isinstance(sys.stdin, io.TextIOWrapper):  # The locale must not decide what can be typed.
+        sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape")
+    for number in itertools.count(1):
         if is_live and not edits_lines:
             print("> ", end="", file=sys.stderr, flush=True)
         try:
-            yield input("> " if edits_lines else "").removesuffix("\r")
+            line = input("> " if edits_lines else "")
         except EOFError:
             if is_live:
                 say("")
             return
+        if not any("\udc80" <= character <= "\udcff" for character in line):
+            yield line.removeprefix("\ufeff").removesuffix("\r")
+        elif is_live:  # Some terminals erase only the last byte of a character.
+            warn("that line is not UTF-8, so it was not sent. Type it again.")
+        else:
+            raise UserError(f"standard input, line {number}: this is not UTF-8. Convert it, or give it to -prompts.")

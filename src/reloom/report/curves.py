@@ -116,6 +116,12 @@ def _zoom_past_the_opening(axes: Axes, curves: Sequence[Curve]) -> None:
     curves = [curve for curve in curves if len(curve.values)]
     if curves:
         low = min(curve.values.min() for curve in curves)
-        high = max(curve.values[curve.steps >= _OPENING_SHARE * curve.steps[-1]].max() for curve in curves)
+        high = max(map(_highest_after_the_opening, curves))
         margin = 0.07 * (high - low) or 0.1
         axes.set_ylim(low - margin, high + margin)
+
+
+def _highest_after_the_opening(curve: Curve) -> float:
+    """The opening may end between two reports, and a short run has few."""
+    edge = _OPENING_SHARE * curve.steps[-1]
+    return max(np.interp(edge, curve.steps, curve.values), *curve.values[curve.steps >= edge])

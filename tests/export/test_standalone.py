@@ -52,7 +52,8 @@ def bundle_of(case, folder):
         return tiny_bundle(folder, "gpt2", "text", "data.max_length = 80\n", foreign)
     if case == "encoder_decoder_text":
         return tiny_bundle(folder, "encoder_decoder", "text")
-    return tiny_bundle(folder, case, vocabulary=tokenizer(symbols=(("/n", "\n"),)))
+    seed = 1 if case == "hybrid" else 0  # With seed 0, it ends every text before the window slides.
+    return tiny_bundle(folder, case, vocabulary=tokenizer(symbols=(("/n", "\n"),)), seed=seed)
 
 
 def cases(*quick):

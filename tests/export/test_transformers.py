@@ -1,11 +1,14 @@
 """Agreement with `transformers` itself, on tiny exports and on distilgpt2 from the Hub."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
 
 import reloom
-from reloom.cli.main import main
 from reloom.data.framing import frame_prompt, join_turns
 from tests.export.samples import byte_level_tokenizer, command, export, run_without, tiny_bundle, tokenizer
 
@@ -65,17 +68,30 @@ def test_tiny_exports_give_the_checkpoints_logits_and_greedy_tokens(tmp_path):
     compare(pairs, " the  weaver ▁\n<end> <0x41>", tmp_path)
 
 
-def test_distilgpt2_matches_improves_and_exports_back(corpora, tmp_path):
-    imported, tuned, train, val = (tmp_path / name for name in ("imported", "tuned", "train.txt", "val.txt"))
-    assert command("import", "-from", DISTILGPT2, "-dir", imported)["vocab_size"] == 50257
+@pytest.fixture(scope="module")
+def imported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("distilgpt2")
+    assert command("import", "-from", DISTILGPT2, "-dir", folder)["vocab_size"] == 50257
+    return folder
+
+
+def test_distilgpt2_matches_and_exports_back(imported, tmp_path):
+    exported = export(imported, "huggingface", tmp_path / "hub")["out"]
+    compare([(imported, DISTILGPT2), (imported, exported)], "The meaning of life is", tmp_path)
+
+
+def test_distilgpt2_improves_on_shakespeare_and_exports_back(corpora, imported, tmp_path):
+    tuned, train, val = (tmp_path / name for name in ("tuned", "train.txt", "val.txt"))
     plays = (corpora / "shakespeare" / "input.txt").read_text()
     train.write_text(plays[:40_000])
-    val.write_text(plays[-1_500:])
-    flags = ["-train", train, "-val", val, "-max_length", 128, "-batch_size", 2, "-steps", 10]
-    bindings = ["-gin", "run.warmup_steps = 2", "-gin", "run.samples = 0"]
-    assert main(list(map(str, ["train", "-init_from", imported, "-dir", tuned, *flags, *bindings]))) == 0
+    val.write_text(plays[-800:])
+    flags = ["-train", train, "-val", val, "-max_length", 128, "-batch_size", 2, "-steps", 6]
+    bindings = ["-gin", "run.warmup_steps = 1", "-gin", "run.samples = 0"]
+    arguments = ["-m", "reloom", "train", "-init_from", imported, "-dir", tuned, *flags, *bindings]
+    # The tests' four devices and unoptimised code suit tiny models only.
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    subprocess.run([sys.executable, *map(str, arguments)], env=environment, check=True)
     before, after = (reloom.load(model).score(plays[-400:]).loss for model in (imported, tuned))
     print(f"Held-out loss: {before:.3f} before fine-tuning, {after:.3f} after")
     assert after < before - 0.1
-    pairs = [(imported, DISTILGPT2), (tuned, export(tuned, "huggingface", tmp_path / "hub")["out"])]
-    compare(pairs, "The meaning of life is", tmp_path)
+    compare([(tuned, export(tuned, "huggingface", tmp_path / "hub")["out"])], "The meaning of life is", tmp_path)

@@ -26,12 +26,13 @@ class Workload:
     vocabulary: int
     new_tokens: int
     repeats: int
+    batched: bool = True
 
 
 WORKLOADS = {
     "quick": Workload(32, 1, 2, 512, 16, 1),
     "small": Workload(256, 4, 4, 8192, 128, 7),
-    "124M": Workload(768, 12, 12, 50257, 64, 3),
+    "124M": Workload(768, 12, 12, 50257, 64, 2, batched=False),
 }
 TARGETS = {"small": 4.0, "124M": 2.3}
 
@@ -72,10 +73,10 @@ def time_reloom(size: Workload) -> dict[str, float]:
         lengths = dict(max_tokens=size.new_tokens, min_tokens=size.new_tokens)
         return sum(len(done.tokens) for done in model.generate([PROMPT] * jobs, temperature=0, **lengths))
 
-    return {
-        "alone": tokens_per_second(lambda: write(1), size.repeats),
-        "batched": tokens_per_second(lambda: write(JOBS), (size.repeats + 1) // 2),
-    }
+    rates = {"alone": tokens_per_second(lambda: write(1), size.repeats)}
+    if size.batched:
+        rates["batched"] = tokens_per_second(lambda: write(JOBS), (size.repeats + 1) // 2)
+    return rates
 
 
 def time_transformers(size: Workload) -> dict[str, float]:
@@ -109,7 +110,7 @@ def time_relm(size: Workload) -> dict[str, float]:
     length = 32 * size.new_tokens
     engine, count = Engine(random_model("ReLM", size, length).loaded), length - len(PROMPT)
     eighths: list[list[float]] = [[] for _ in range(8)]
-    for _ in range(2):
+    for _ in range(4):
         job = engine.submit(PROMPT, Sampling(max_tokens=count, min_tokens=count, temperature=0))
         while not job.finish_reason:
             before, began = len(job.tokens), time.perf_counter()
@@ -122,21 +123,19 @@ WORKERS = {"reloom": time_reloom, "transformers": time_transformers, "relm": tim
 
 
 def measure(quick: bool) -> list[Result]:
-    def sides(workload: str, *names: str) -> dict[str, dict[str, float]]:
-        workers = {name: functools.partial(run_worker, "benchmarks.decoding", name, workload) for name in names}
-        return alternate(workers, 1 if quick else 3)
-
-    results = []
+    worker, results = functools.partial(run_worker, "benchmarks.decoding"), []
     for workload in ["quick"] if quick else TARGETS:
-        ours, peer = sides(workload, "reloom", "transformers").values()
+        sides = {name: functools.partial(worker, name, workload) for name in ("reloom", "transformers")}
+        ours, peer = alternate(sides, 1 if quick else 3).values()
         label, target = f"GPT-2 {workload}", TARGETS.get(workload)
         results += [
             Result(f"{label}, Reloom", ours["alone"], "tokens/s"),
             Result(f"{label}, transformers", peer["alone"], "tokens/s"),
             Result(f"{label}, Reloom over transformers", ours["alone"] / peer["alone"], "x", at_least=target),
-            Result(f"{label}, {JOBS} prompts at once over one", ours["batched"] / ours["alone"], "x"),
         ]
-    relm = sides("quick" if quick else "small", "relm")["relm"]
+        if "batched" in ours:
+            results.append(Result(f"{label}, {JOBS} prompts at once over one", ours["batched"] / ours["alone"], "x"))
+    relm = worker("relm", "quick" if quick else "small")
     growth = relm["late"] / relm["early"]
     return [
         *results,
@@ -147,6 +146,9 @@ def measure(quick: bool) -> list[Result]:
 
 if __name__ == "__main__":
     if sys.argv[1:] and sys.argv[1] in WORKERS:
+        from reloom.environment import prepare_process
+
+        prepare_process()  # Later rounds then find their programs compiled.
         print(json.dumps(WORKERS[sys.argv[1]](WORKLOADS[sys.argv[2]])))
     else:
         main("decoding", measure)

@@ -85,7 +85,7 @@ def test_distilgpt2_improves_on_shakespeare_and_exports_back(corpora, imported, 
     plays = (corpora / "shakespeare" / "input.txt").read_text()
     train.write_text(plays[:40_000])
     val.write_text(plays[-800:])
-    flags = ["-train", train, "-val", val, "-max_length", 128, "-batch_size", 2, "-steps", 6]
+    flags = ["-train", train, "-val", val, "-max_length", 128, "-batch_size", 2, "-steps", 12]
     bindings = ["-gin", "run.warmup_steps = 1", "-gin", "run.samples = 0"]
     arguments = ["-m", "reloom", "train", "-init_from", imported, "-dir", tuned, *flags, *bindings]
     # The tests' four devices and unoptimised code suit tiny models only.

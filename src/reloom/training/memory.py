@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 import psutil
@@ -10,19 +11,29 @@ from reloom.errors import UserError
 from reloom.training.trainer import Trainer
 
 _REMEDY = (
-    "Lower -batch_size or -max_length; or keep the batch and raise run.accumulate; or set recompute.mixer and "
-    "recompute.mlp to 'all'; or, on several devices, set mesh.fsdp = -1."
+    "Lower -batch_size or -max_length; or keep the batch and raise run.accumulate; or, on several devices, set "
+    "mesh.fsdp = -1; or, if the model is not reversible, set recompute.mixer and recompute.mlp to 'all'."
 )
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def require_room(trainer: Trainer) -> None:
     """Compiles the step. On a CPU, the system would kill a process that is too large without a word."""
     needed = (trainer.state_bytes() + trainer.temporary_bytes()) * jax.local_device_count()
-    total = psutil.virtual_memory().total + psutil.swap_memory().total
+    total = _memory_bytes()
     if jax.default_backend() == "cpu" and needed > total:
         raise UserError(
             f"out of memory: a step needs {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f}. {_REMEDY}"
         )
+
+
+def _memory_bytes() -> int:
+    """In a container, psutil reports the memory of the machine around it."""
+    limits = [psutil.virtual_memory().total]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+            limits.append(int(path.read_text()))
+    return min(limits) + psutil.swap_memory().total
 
 
 @contextlib.contextmanager

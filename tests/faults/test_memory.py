@@ -1,0 +1,17 @@
+from unittest import mock
+
+import pytest
+
+from reloom.errors import UserError
+from reloom.training import memory
+
+
+def test_a_containers_limit_counts_as_the_machines_memory(tmp_path, monkeypatch):
+    limit, trainer = tmp_path / "memory.max", mock.Mock(state_bytes=lambda: 10**8, temporary_bytes=lambda: 0)
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", (tmp_path / "absent", limit))
+    monkeypatch.setattr(memory.psutil, "swap_memory", lambda: mock.Mock(total=0))
+    limit.write_text("max\n")
+    memory.require_room(trainer)
+    limit.write_text("200000000\n")
+    with pytest.raises(UserError, match=r"needs 0\.4 GB, and this machine has 0\.2"):  # On four devices.
+        memory.require_room(trainer)

@@ -1,9 +1,5 @@
-"""A limit on the size of files makes the kernel refuse real writes, as a full disk does, and needs no privileges."""
-
-import contextlib
 import errno
 import os
-import resource
 
 import pytest
 
@@ -11,17 +7,7 @@ from reloom.errors import RunError
 from reloom.store.bundle import read_bundle, write_bundle
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
-from tests.store.samples import CONFIG, assert_identical, state, targets, tokenizer
-
-
-@contextlib.contextmanager
-def files_limited_to(size):
-    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+from tests.store.samples import CONFIG, assert_identical, files_limited_to, state, targets, tokenizer
 
 
 @pytest.fixture

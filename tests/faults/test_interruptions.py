@@ -7,11 +7,13 @@ import pytest
 
 from reloom.cli.main import main
 from reloom.store.loading import load_model
-from tests.faults.test_full_disk import files_limited_to
+from reloom.training.signals import StopSignals
+from reloom.training.trainer import Trainer
 from tests.faults.training import RELOOM, assert_same_ending, is_saving, last_reported_step, saved_steps
+from tests.parallel.processes import launcher
 from tests.runs import tiny_arguments
 from tests.store import bucket
-from tests.store.samples import contents, flip_bit, largest_file
+from tests.store.samples import contents, files_limited_to, flip_bit, largest_file
 
 STEPS = 12
 
@@ -43,13 +45,12 @@ def freeze_while(process, condition):
         process.popen.send_signal(signal.SIGCONT)
 
 
-def test_a_kill_in_the_middle_of_a_save_loses_nothing(launch, run, unbroken, capsys):
-    victim = launch(*RELOOM, *arguments(run), devices=4)
-    freeze_while(victim, lambda: saved_steps(run) and is_saving(run))
-    assert main(arguments(run)) == 2
-    assert "another run is using" in capsys.readouterr().err
-    assert load_model(run).step == saved_steps(run)[-1]
-    victim.close()
+def test_a_kill_in_the_middle_of_a_save_loses_nothing(run, unbroken, capsys):
+    with launcher() as launch:  # It ends the process with SIGKILL.
+        freeze_while(launch(*RELOOM, *arguments(run), devices=4), lambda: saved_steps(run) and is_saving(run))
+        assert main(arguments(run)) == 2
+        assert "another run is using" in capsys.readouterr().err
+        assert load_model(run).step == saved_steps(run)[-1]
     assert last_reported_step(run) > saved_steps(run)[-1]
     assert main(arguments(run)) == 0
     assert_same_ending(run, unbroken)
@@ -58,15 +59,29 @@ def test_a_kill_in_the_middle_of_a_save_loses_nothing(launch, run, unbroken, cap
 
 @pytest.mark.integration
 @pytest.mark.parametrize("fate", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_a_signal_saves_first(launch, run, unbroken, fate):
-    victim = launch(*RELOOM, *arguments(run), devices=4)
-    freeze_while(victim, lambda: last_reported_step(run) >= 3)
-    victim.popen.send_signal(fate)
-    victim.popen.send_signal(signal.SIGCONT)
-    victim.assert_ends(128 + fate, "The same command resumes")
-    assert saved_steps(run)[-1] == last_reported_step(run)
+def test_a_signal_saves_first(run, unbroken, fate, monkeypatch, capsys):
+    one_step = Trainer.one_step
+
+    def signalled(*step):
+        if last_reported_step(run) == 2:
+            signal.raise_signal(fate)
+        return one_step(*step)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "one_step", signalled)
+        assert main(arguments(run)) == 128 + fate
+    assert "The same command resumes" in capsys.readouterr().err
+    assert saved_steps(run)[-1] == last_reported_step(run) == 3
     assert main(arguments(run)) == 0
     assert_same_ending(run, unbroken)
+
+
+def test_a_second_ctrl_c_stops_at_once():
+    with StopSignals() as signals:
+        signal.raise_signal(signal.SIGINT)
+        assert signals.pending == signal.SIGINT
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
 
 
 def test_a_flipped_bit_costs_only_the_steps_since_the_checkpoint_before(run, unbroken, capsys):

@@ -5,9 +5,10 @@ import os
 import sys
 
 from reloom.cli.main import main
+from reloom.store import run_folder
 from tests.store import bucket
 
 if __name__ == "__main__":
-    if "MOCK_BUCKET" in os.environ:
-        bucket.install(os.environ["MOCK_BUCKET"], setattr)
+    run_folder.SHARING_SECONDS = 0  # One machine's disk shows a new file at once.
+    bucket.install(os.environ["MOCK_BUCKET"], setattr)
     print(json.dumps([main(arguments) for arguments in json.loads(sys.argv[1])]))

@@ -12,6 +12,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from reloom.console import say
 from reloom.errors import ReloomError, UserError
 from reloom.parallel import hosts
+from reloom.parallel.mesh import make_mesh
+from reloom.parallel.sharding import shard_rows
 from reloom.parallel.startup import start
 from reloom.store import run_folder
 from reloom.store.checkpoints import Checkpoints
@@ -32,6 +34,17 @@ def order_of_work(folder):
             time.sleep(1.5)  # Longer than one of the waiting host's polls.
             (folder / "built").touch()
         return (folder / "built").exists()
+
+
+def rows_read(_):
+    seen = []
+
+    def read(first, count):
+        seen.extend(range(first, first + count))
+        return VALUES[first : first + count]
+
+    shard_rows(read, 8, make_mesh(fsdp=2))
+    return sorted(seen)
 
 
 def failure_of(host):
@@ -71,7 +84,8 @@ def sharded_checkpoints(folder):
 
 def cooperate(folder):
     scenarios = {"chief_fails": failure_of(0), "other_fails": failure_of(1)}
-    scenarios |= {f.__name__: f for f in (order_of_work, agreement, disagreement, unshared_folder, sharded_checkpoints)}
+    others = order_of_work, rows_read, agreement, disagreement, unshared_folder, sharded_checkpoints
+    scenarios |= {scenario.__name__: scenario for scenario in others}
     results = {"place": [hosts.host_index(), hosts.host_count(), jax.device_count()]}
     for name, scenario in scenarios.items():
         try:

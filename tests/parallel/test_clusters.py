@@ -1,11 +1,15 @@
 """The real command on two processes."""
 
 import json
+import re
 import shutil
+from unittest import mock
 
+import jax
 import pytest
 
 from reloom.cli.main import main
+from reloom.parallel.mesh import make_mesh
 from tests.faults.training import RELOOM, cluster_flags, last_reported_step, saved_steps
 from tests.parallel.processes import launcher
 from tests.runs import PAIRS, read_metrics, tiny_arguments
@@ -13,33 +17,42 @@ from tests.runs import PAIRS, read_metrics, tiny_arguments
 pytestmark = pytest.mark.integration
 
 MODELS = ["reformer", "relm", "gpt2"]
-# Processes, devices in each, and the mesh.
-LAYOUTS = {"1x1": (1, 1, ""), "2x1": (2, 1, "mesh.fsdp = 2"), "2x2": (2, 2, "mesh.tensor = 2")}
-RESUMES = {"2x1": ("1x1", "reformer"), "2x2": ("2x1", "gpt2")}
-FOREVER = ("-steps", 10**6, "-eval_every", 10**6)
+# For two processes: the devices in each, the mesh, and whose checkpoint they resume.
+LAYOUTS = {"2x1": (1, "mesh.fsdp = 2", "1x1", "reformer"), "2x2": (2, "mesh.tensor = 2", "2x1", "gpt2")}
 
 
-@pytest.fixture
-def launch():
+def on_one_device(command):
+    with mock.patch("reloom.training.plan.make_mesh", lambda *_: make_mesh(devices=jax.devices()[:1])):
+        return main(command)
+
+
+def run_on_two_hosts(commands_by_host, scratch, devices):
+    """Returns each host's exit statuses and messages. Only its first command needs the flags that join them."""
     with launcher() as launch:
-        yield launch
-
-
-def run_commands(launch, commands_by_host, scratch, devices=1):
-    """Returns the finished processes. Only each one's first command needs the flags that join them."""
-    flags = cluster_flags(len(commands_by_host))
-    processes = []
-    for host, (first, *rest) in enumerate(commands_by_host):
-        variables = {"MOCK_BUCKET": str(scratch), "RELOOM_CACHE": str(scratch / f"cache-{host}")}
-        commands = json.dumps([first + flags[host], *rest])
-        processes.append(launch("-m", "tests.parallel.commands", commands, devices=devices, **variables))
-    for process in processes:
-        process.assert_ends(0)
-    return processes
+        hosts = []
+        for host, ((first, *rest), flags) in enumerate(zip(commands_by_host, cluster_flags(), strict=True)):
+            variables = {"MOCK_BUCKET": str(scratch), "RELOOM_CACHE": str(scratch / f"cache-{host}")}
+            commands = json.dumps([first + flags, *rest])
+            hosts.append(launch("-m", "tests.parallel.commands", commands, devices=devices, **variables))
+        for host in hosts:
+            host.assert_ends(0)
+        return [(json.loads(host.out), host.err) for host in hosts]
 
 
 def arguments(folder, model, mesh=""):
     return tiny_arguments(folder, model, "-checkpoint_every", 2, gin=mesh)
+
+
+def endless(folder, *flags):
+    forever = ("-steps", 10**6, "-eval_every", 10**6)
+    return tiny_arguments(folder, "gpt2", *forever, *flags, gin="mesh.fsdp = 2\nsizes.n_layers = 1")
+
+
+def mismatches(folder):
+    """Three commands for each host, in which host 1 has another seed, other data and another folder."""
+    usual = tiny_arguments(folder)
+    other_data = tiny_arguments(folder.with_name("other"), "gpt2", "-dir", folder, pairs=PAIRS[1:])
+    return [usual] * 3, [[*usual, "-seed", "1"], other_data, [*usual, "-dir", str(folder.with_name("elsewhere"))]]
 
 
 def halfway(finished, folder):
@@ -55,55 +68,58 @@ def losses(folder):
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    root = tmp_path_factory.mktemp("layouts") / "objects"  # Where the mocked bucket keeps its files.
-    for layout, (processes, devices, mesh) in LAYOUTS.items():
-        commands = [arguments(root / layout / model, model, mesh) for model in MODELS]
+    return tmp_path_factory.mktemp("layouts") / "objects"  # Where the mocked bucket keeps its files.
+
+
+@pytest.fixture(scope="module")
+def outcomes(runs):
+    """Starting a process takes longer than these runs, so each pair of processes does all that its layout needs."""
+    assert [on_one_device(arguments(runs / "1x1" / model, model)) for model in MODELS] == [0, 0, 0]
+    outcomes = {}
+    for layout, (devices, mesh, origin, resumed) in LAYOUTS.items():
+        commands = [arguments(runs / layout / model, model, mesh) for model in MODELS]
         if layout == "2x1":
             commands[-1] += ["-dir", f"gs://{layout}/{MODELS[-1]}"]
-        if layout in RESUMES:
-            origin, model = RESUMES[layout]
-            commands.append(arguments(halfway(root / origin / model, root / layout / "resumed"), model, mesh))
-        with launcher() as launch:
-            hosts = run_commands(launch, [commands] * processes, root.parent, devices)
-            assert all(json.loads(host.out) == [0] * len(commands) for host in hosts), hosts[0].err
-            assert ("Resuming from step 2" in hosts[0].err) == (layout in RESUMES)
-    return root
+        commands.append(arguments(halfway(runs / origin / resumed, runs / layout / "resumed"), resumed, mesh))
+        extras = mismatches(runs / "mismatched") if layout == "2x1" else ([], [])
+        outcomes[layout] = run_on_two_hosts([commands + extra for extra in extras], runs.parent, devices)
+        for statuses, messages in outcomes[layout]:
+            assert statuses[: len(commands)] == [0] * len(commands), messages
+    return outcomes
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("layout", ["2x1", "2x2"])
-def test_every_layout_gives_the_losses_of_one_device(runs, layout, model):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_losses_of_one_device(runs, outcomes, layout, model):
     assert losses(runs / layout / model) == pytest.approx(losses(runs / "1x1" / model), abs=1e-4)
 
 
-@pytest.mark.parametrize("layout", RESUMES)
-def test_two_processes_resume_a_checkpoint_of_another_layout(runs, layout):
-    _, model = RESUMES[layout]
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_two_processes_resume_a_checkpoint_of_another_layout(runs, outcomes, layout):
+    (_, messages), model = outcomes[layout][0], LAYOUTS[layout][-1]
+    assert "Resuming from step 2" in messages
     assert losses(runs / layout / "resumed") == pytest.approx(losses(runs / "1x1" / model), abs=1e-4)
 
 
-def test_one_process_resumes_a_checkpoint_of_two(runs, tmp_path, capsys):
-    assert main(arguments(halfway(runs / "2x2" / "relm", tmp_path / "run"), "relm", "mesh.fsdp = 4")) == 0
+@pytest.mark.parametrize(("train", "mesh"), [(on_one_device, ""), (main, "mesh.fsdp = 4")], ids=["1x1", "1x4"])
+def test_one_process_resumes_a_checkpoint_of_two(runs, outcomes, tmp_path, capsys, train, mesh):
+    assert train(arguments(halfway(runs / "2x2" / "relm", tmp_path / "run"), "relm", mesh)) == 0
     assert "Resuming from step 2" in capsys.readouterr().err
     assert losses(tmp_path / "run") == pytest.approx(losses(runs / "1x1" / "relm"), abs=1e-4)
 
 
-def test_hosts_that_do_not_match_stop_at_the_start(launch, tmp_path):
-    run = tmp_path / "run"
-    usual = tiny_arguments(run)
-    other_data = tiny_arguments(tmp_path / "other", "gpt2", "-dir", run, pairs=PAIRS[1:])
-    odd = [[*usual, "-seed", "1"], other_data, [*usual, "-dir", str(tmp_path / "elsewhere")]]
-    for host in run_commands(launch, [[usual] * 3, odd], tmp_path):
-        assert json.loads(host.out) == [2, 2, 2]
-        assert "run.seed: 0 on host 0, 1 on host 1" in host.err
-        assert "training data: 40 examples" in host.err
-        assert "do not share the run folder" in host.err
-    assert saved_steps(run) == []
+def test_hosts_that_do_not_match_stop_at_the_start(runs, outcomes):
+    for statuses, messages in outcomes["2x1"]:
+        assert statuses[-3:] == [2, 2, 2]
+        assert "run.seed: 0 on host 0, 1 on host 1" in messages
+        assert re.search("training data: 40 examples.* on host 0, 39 examples", messages)
+        assert "do not share the run folder" in messages
+    assert saved_steps(runs / "mismatched") == []
 
 
 def test_sigterm_to_one_host_saves_all_at_one_step(launch, tmp_path):
     run = tmp_path / "run"
-    command = tiny_arguments(run, "gpt2", *FOREVER, "-checkpoint_every", 10**6, "-json", gin="mesh.fsdp = 2")
+    command = endless(run, "-checkpoint_every", 10**6, "-json")
     chief, other = (launch(*RELOOM, *command, *flags) for flags in cluster_flags())
     chief.wait_until(lambda: last_reported_step(run) >= 3)
     other.popen.terminate()
@@ -116,7 +132,7 @@ def test_sigterm_to_one_host_saves_all_at_one_step(launch, tmp_path):
 
 def test_a_lost_host_ends_the_run_and_keeps_its_checkpoints(launch, tmp_path):
     run = tmp_path / "run"
-    command = tiny_arguments(run, "gpt2", *FOREVER, "-checkpoint_every", 5, gin="mesh.fsdp = 2")
+    command = endless(run, "-checkpoint_every", 5)
     hosts = [launch(*RELOOM, *command, *flags, RELOOM_PEER_TIMEOUT="10") for flags in cluster_flags()]
     hosts[0].wait_until(lambda: saved_steps(run))
     hosts[1].popen.kill()

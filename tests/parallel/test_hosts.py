@@ -16,12 +16,6 @@ from tests.store.samples import assert_identical, targets
 SCENARIOS = ("-m", "tests.parallel.scenarios")
 
 
-@pytest.fixture
-def launch():
-    with launcher() as launch:
-        yield launch
-
-
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("hosts")
@@ -51,6 +45,10 @@ def test_one_host_needs_no_one():
 
 def test_each_task_finds_its_place(results):
     assert [host["place"] for host in results] == [[0, 2, 4], [1, 2, 4]]
+
+
+def test_each_host_reads_only_its_own_rows(results):
+    assert [host["rows_read"] for host in results] == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
 def test_the_others_wait_for_the_chief(results):

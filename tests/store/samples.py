@@ -1,6 +1,8 @@
 """Small things to store, and ways to damage them."""
 
+import contextlib
 import functools
+import resource
 from pathlib import Path
 
 import jax
@@ -65,6 +67,17 @@ def flip_bit(path):
 
 def truncate(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Makes the kernel refuse real writes, as a full disk does, and needs no privileges."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
 
 
 def contents(folder):

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: train test test-integration lint bench
+.PHONY: train test test-integration test-exhaustive lint bench
 
 train: .venv/requirements.installed
 	$(BIN)/python train.py $(ARGS)
@@ -11,7 +11,10 @@ test: .venv/requirements-dev.installed
 
 # Needs the Hugging Face Hub, and Chromium on PATH.
 test-integration: .venv/requirements-peers.installed
-	$(BIN)/python -m pytest -q -m integration $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m integration $(ARGS)
+
+test-exhaustive: .venv/requirements-dev.installed
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m exhaustive $(ARGS)
 
 lint: .venv/requirements-dev.installed
 	$(BIN)/ruff check .

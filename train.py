@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent / "src"))
-    from reloom.cli.main import main
+    from reloom.cli.main import launch
 
-    sys.exit(main(["train", *sys.argv[1:]]))
+    sys.exit(launch("train"))

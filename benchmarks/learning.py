@@ -26,8 +26,10 @@ def measure(quick: bool) -> list[Result]:
         for preset, steps, target in ([("gpt2", 5, 2.0)] if quick else dialogues)
     ]
     korean: list[object] = ["-train", harness.corpora() / "korean" / "ChatbotData.csv"]
-    for steps in (1,) if quick else (1, 200):
-        results.append(Result(f"Korean, relm, {steps} step(s)", _bits_per_byte("relm", steps, korean), "bits/byte"))
+    steps = 5 if quick else 200
+    results.append(
+        Result(f"Korean, relm, {steps} steps", _bits_per_byte("relm", steps, korean), "bits/byte", at_most=2)
+    )
     return results
 
 

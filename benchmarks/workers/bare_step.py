@@ -7,9 +7,10 @@ import json
 import sys
 
 from benchmarks.workers.timing import report_steps
-from reloom.environment import prepare_process
+from reloom.environment import prepare_process, restart_with_huge_pages
 
 if __name__ == "__main__":
+    restart_with_huge_pages()
     prepare_process()
     import jax
     import numpy as np

@@ -1,5 +1,5 @@
 import sys
 
-from reloom.cli.main import main
+from reloom.cli.main import launch
 
-sys.exit(main())
+sys.exit(launch())

@@ -1,7 +1,9 @@
 """Settings that libraries read from the environment when they are first imported."""
 
+import contextlib
 import os
 import sys
+from pathlib import Path
 
 from reloom.resources import user_cache
 
@@ -11,6 +13,8 @@ _QUIET = {
     "GRPC_VERBOSITY": "ERROR",
     "GLOG_minloglevel": "2",
 }
+_HUGE_PAGE_POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+_HUGE_PAGE_TUNABLE = "glibc.malloc.hugetlb"
 
 
 def quieten_libraries() -> None:
@@ -18,6 +22,21 @@ def quieten_libraries() -> None:
         del os.environ["TF_CPP_MIN_LOG_LEVEL"]
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+
+
+def restart_with_huge_pages() -> None:
+    """Replaces this process with the same command, whose `malloc` asks Linux for huge pages.
+
+    On a CPU, XLA maps a step's scratch memory afresh each step, and faulting it in 4 KB at a time can take a third
+    of the step. glibc reads the setting only as a process starts.
+    """
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if _HUGE_PAGE_TUNABLE in tunables or sys.gettrace() or sys.getprofile():  # A debugger would lose the process.
+        return
+    with contextlib.suppress(OSError):  # Not Linux, or it may not start a program: go on as it is.
+        if "[madvise]" in _HUGE_PAGE_POLICY.read_text():  # The other policies give them to all, or to none.
+            environment = {**os.environ, "GLIBC_TUNABLES": f"{tunables}:{_HUGE_PAGE_TUNABLE}=1".lstrip(":")}
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
 
 def prepare_process() -> None:

@@ -31,7 +31,7 @@ def test_a_run_becomes_a_bundle_in_the_default_place(tmp_path, monkeypatch):
     assert saved.keys() == exported.keys() and all((saved[name] == exported[name]).all() for name in saved)
 
 
-@pytest.mark.integration
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", OURS)
 def test_a_bundle_writes_the_checkpoints_greedy_tokens(name, tmp_path):
     source = tiny_bundle(tmp_path / name, name)

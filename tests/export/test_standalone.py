@@ -57,9 +57,9 @@ def bundle_of(case, folder):
 
 
 def cases(*quick):
-    """The other models take the same path through the exporters, and run with the integration tests."""
+    """The other models take the same path through the exporters, and run with the exhaustive tests."""
     rest = [case for case in [*OURS, "gpt2_text", "encoder_decoder_text", "trax_transformer"] if case not in quick]
-    return pytest.mark.parametrize("names", [quick, pytest.param(rest, marks=pytest.mark.integration)], ids="+".join)
+    return pytest.mark.parametrize("names", [quick, pytest.param(rest, marks=pytest.mark.exhaustive)], ids="+".join)
 
 
 def exported(names, form, tmp_path):
@@ -118,7 +118,7 @@ def test_a_savedmodel_writes_what_generate_writes(names, tmp_path):
         np.testing.assert_allclose(answer["logits"]["logits"], expected, atol=1e-4)
 
 
-@pytest.mark.integration
+@pytest.mark.exhaustive
 def test_savedmodel_versions_add_up_and_the_manuals_example_runs(tmp_path):
     import tensorflow as tf
 

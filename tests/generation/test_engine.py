@@ -55,7 +55,7 @@ def test_greedy_text_follows_the_full_pass_past_the_window(name, kind, extra):
 
 @pytest.mark.parametrize(
     "name",
-    ["gpt2", "encoder_decoder", *(pytest.param(name, marks=pytest.mark.integration) for name in ("relm", "hybrid"))],
+    ["gpt2", "encoder_decoder", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("relm", "hybrid"))],
 )
 @pytest.mark.parametrize("settings", [{"temperature": 0}, {"seed": 3, "top_k": 30, "repetition_penalty": 1.3}])
 def test_a_prompt_gives_the_same_text_alone_in_a_batch_and_again(name, settings):

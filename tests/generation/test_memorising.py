@@ -31,30 +31,18 @@ def test_a_tiny_model_returns_each_response_exactly_and_stops(tmp_path, capsys):
     assert_memorised(train_tiny(tmp_path / "run", "gpt2", "-steps", 150, pairs=PAIRS.items(), gin=gin), capsys)
 
 
-@pytest.mark.integration
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("preset", SMALL_PRESETS)
 def test_each_small_preset_returns_each_response_exactly_and_stops(tmp_path, capsys, preset):
     data = tmp_path / "pairs.tsv"
     data.write_text("".join(f"{context}\t{response}\n" for context, response in PAIRS.items()), encoding="utf-8")
-    flags = [
-        "-config",
-        preset,
-        "-train",
-        data,
-        "-val",
-        data,
-        "-steps",
-        150,
-        "-batch_size",
-        4,
-        "-gin",
-        "run.samples = 0",
-    ]
+    flags = ["-config", preset, "-train", data, "-val", data, "-steps", 150, "-batch_size", 4, "-max_length", 64]
+    flags += ["-gin", "run.samples = 0"]
     assert main(["train", "-dir", str(tmp_path / "run"), *map(str, flags)]) == 0
     assert_memorised(tmp_path / "run", capsys)
 
 
-@pytest.mark.integration
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["gpt2", "encoder_decoder"])
 def test_a_model_trained_on_text_writes_the_rest_of_it_past_its_window(tmp_path, name):
     cycle = "the quick brown fox jumps over a lazy dog while 12 weavers sing. "

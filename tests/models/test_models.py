@@ -53,7 +53,7 @@ def test_published_relm_equals_its_equations():
     np.testing.assert_allclose(jax.jit(model.logits)(weights, TOKENS)[0], expected, atol=1e-4)
 
 
-@pytest.mark.integration
+@pytest.mark.exhaustive
 def test_default_relm_stays_finite_at_full_size():
     model = ReLM(256, max_len=4096, d_model=512, n_layers=9)
     tokens = np.random.default_rng(0).integers(0, 256, (1, 4096))

@@ -46,7 +46,10 @@ def test_a_folder_without_a_model_says_what_it_is(tmp_path):
     recorded_folder(tmp_path / "started")
     (tmp_path / "trax").mkdir()
     (tmp_path / "trax" / "model.pkl.gz").write_bytes(b"")
+    (tmp_path / "exported").mkdir()
+    (tmp_path / "exported" / "export.json").write_text("{}")
     cases = {
+        "exported": "an export for other programs",
         "absent": "does not exist",
         "started": "no checkpoint yet",
         "trax": "reloom import",

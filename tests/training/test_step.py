@@ -50,7 +50,7 @@ QUICK = {("reformer", "data"), ("relm", "fsdp"), ("gpt2", "fsdp_and_tensor")}
 @pytest.mark.parametrize(
     ("name", "layout"),
     [
-        pytest.param(name, layout, marks=() if (name, layout) in QUICK else pytest.mark.integration)
+        pytest.param(name, layout, marks=() if (name, layout) in QUICK else pytest.mark.exhaustive)
         for name in ("reformer", "relm", "gpt2")
         for layout in LAYOUTS
     ],

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from reloom import __version__
 from reloom.console import say
-from reloom.environment import prepare_process
+from reloom.environment import prepare_process, restart_with_huge_pages
 from reloom.errors import ReloomError
 
 COMMANDS = {
@@ -26,6 +26,12 @@ COMMANDS = {
     "serve": "Serve a model over the OpenAI protocol.",
     "report": "Draw and compare the curves of runs.",
 }
+
+
+def launch(*command: str) -> int:
+    """`main` for a process that does nothing else, and so may be restarted."""
+    restart_with_huge_pages()
+    return main([*command, *sys.argv[1:]])
 
 
 def main(argv: Sequence[str] | None = None) -> int:

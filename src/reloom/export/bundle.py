@@ -8,16 +8,17 @@ import numpy as np
 from reloom.config import saved
 from reloom.console import warn
 from reloom.errors import UserError
-from reloom.export import checking, folder
+from reloom.export import checking
 from reloom.store import files
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import LoadedModel, load_model
+from reloom.store.staging import staged
 
 
 def export(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
     if files.is_remote(files.locate(out)):  # Object storage cannot rename; `write_bundle` puts the manifest last.
         return _write_and_check(loaded, out)
-    with folder.staged(Path(out)) as draft:
+    with staged(Path(out)) as draft:
         return _write_and_check(loaded, draft)
 
 

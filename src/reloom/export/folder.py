@@ -1,12 +1,9 @@
 """An export's folder: it appears whole or not at all, and replaces nothing but an earlier export."""
 
-import contextlib
 import errno
 import json
 import os
-import shutil
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -63,29 +60,6 @@ def require_replaceable(folder: Path, form: str) -> None:
         raise UserError(f"{folder} is not empty, and is not an earlier {form} export. Give -out a new or empty folder.")
     if foreign := [name for name in _files_in(folder) if name not in (_record_file(form), *record["files"])]:
         raise UserError(f"{folder} holds {foreign[0]}, which no export wrote. Move it, or give -out another folder.")
-
-
-@contextlib.contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """An empty draft that takes the place of `folder` if the block succeeds, and vanishes if it does not."""
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.unfinished")
-    earlier = draft.with_suffix(".earlier")
-    try:
-        draft.mkdir(parents=True)
-    except FileExistsError as error:
-        raise UserError(f"{error.filename} is a file, so it cannot hold {folder}. Choose another -out.") from None
-    try:
-        yield draft
-        for path in (*draft.rglob("*"), draft):
-            files.flush_to_disk(files.locate(path))
-        if folder.exists():
-            folder.rename(earlier)
-        draft.rename(folder)
-    finally:
-        if earlier.exists() and not folder.exists():
-            earlier.rename(folder)
-        shutil.rmtree(draft, ignore_errors=True)
-        shutil.rmtree(earlier, ignore_errors=True)
 
 
 def disk_full(path: Path) -> OSError:

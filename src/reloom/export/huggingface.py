@@ -19,6 +19,7 @@ from reloom.models.language_model import LanguageModel
 from reloom.models.stacked import StackedModel
 from reloom.store.files import to_json
 from reloom.store.loading import LoadedModel
+from reloom.store.staging import staged
 
 _ROLES = {"bos": "start", "eos": "end", "pad": "pad"}
 _BRANCHES = {"mixer": FullAttention, "mlp": FeedForward}
@@ -41,7 +42,7 @@ def export(loaded: LoadedModel, out: Path) -> float:
         "generation_config.json": to_json(generation),
         WEIGHTS_FILE: safetensors.numpy.save(_tensors(loaded, config["n_layer"]), metadata={"format": "pt"}),
     }
-    with folder.staged(out) as draft:
+    with staged(out) as draft:
         folder.write_files(draft, contents)
         folder.write_record(draft, "huggingface", loaded)
         require_same_ids((draft / BYTE_LEVEL_FILE).read_bytes(), tokenizer, loaded.kind)

@@ -10,6 +10,7 @@ from reloom.export import checking, folder
 from reloom.export.prompting import prompting_record, standalone_tokenizer
 from reloom.export.serving_graph import ServingGraph
 from reloom.store.loading import LoadedModel
+from reloom.store.staging import staged
 
 _EXTRAS = "assets.extra"  # Where a SavedModel keeps files that its graph does not read.
 
@@ -31,7 +32,7 @@ def export(loaded: LoadedModel, version: Path) -> float:
     graph, module = ServingGraph(loaded), tf.Module()
     module.weights = list(graph.weights.values())
     signatures = graph.signatures()
-    with folder.staged(version) as draft:
+    with staged(version) as draft:
         try:
             tf.saved_model.save(module, str(draft), signatures)
         except tf.errors.ResourceExhaustedError as error:  # TensorFlow's word for a full disk.

@@ -18,6 +18,7 @@ from reloom.export.prompting import prompting_record, standalone_tokenizer
 from reloom.models.language_model import LanguageModel
 from reloom.store.bundle import WEIGHTS_FILE
 from reloom.store.loading import LoadedModel
+from reloom.store.staging import staged
 
 RUNNER = resources.ROOT / "export" / "generate.py"
 
@@ -31,7 +32,7 @@ def export(loaded: LoadedModel, out: Path) -> float:
         WEIGHTS_FILE: safetensors.numpy.save({name: np.asarray(w, order="C") for name, w in loaded.weights.items()}),
         RUNNER.name: RUNNER.read_bytes(),
     }
-    with folder.staged(out) as draft:
+    with staged(out) as draft:
         folder.write_files(draft, contents)
         folder.write_record(
             draft,

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from reloom.checks import require_choice, require_positive
+from reloom.checks import require_above_zero, require_choice, require_positive
 from reloom.registry import configurable
 
 ACTIVATIONS = ("relu", "gelu", "squared_relu", "swiglu")
@@ -24,6 +24,7 @@ class BlockOptions:
     def __post_init__(self) -> None:
         require_choice("block.norm", self.norm, ("layer", "rms"))
         require_choice("block.activation", self.activation, (None, *ACTIVATIONS))
+        require_above_zero("block.init_std", self.init_std)
         require_positive("block", chunk_tokens=self.chunk_tokens)
 
     def out_std(self, inputs: int, scale: float) -> float:

@@ -42,13 +42,14 @@ def _stacked(
     tied_head: bool = True,
     embedding_std: float = 0.02,
     norm_kind: str = "layer",
+    listed_in: str = "blocks",
 ) -> StackedModel:
     require_share("sizes.dropout", sizes["dropout"])
     require_positive("sizes", **{key: value for key, value in sizes.items() if key != "dropout"})
     if not isinstance(blocks, list | tuple) or not 0 < len(blocks) <= sizes["n_layers"]:
         raise UserError(
-            f"{name} repeats its list of blocks over sizes.n_layers = {sizes['n_layers']} layers, "
-            f"so the list needs from 1 to {sizes['n_layers']} entries. Change the list or sizes.n_layers."
+            f"{name}.{listed_in} is repeated over the layers, so it must be a list that is not empty and is no longer "
+            f"than sizes.n_layers = {sizes['n_layers']}. Change one of the two."
         )
     built = [_build_block(blocks[index % len(blocks)], mode, **sizes) for index in range(sizes["n_layers"])]
     return StackedModel(
@@ -151,6 +152,7 @@ def FastReformer(
         ),
         vocab_size=vocab_size,
         mode=mode,
+        listed_in="attention",
         reversible=True,
         tied_head=False,
         embedding_std=embedding_std,

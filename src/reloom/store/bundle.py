@@ -2,8 +2,8 @@
 
 import dataclasses
 import os
-import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -16,6 +16,7 @@ from reloom import __version__
 from reloom.data.tokenizer import TOKENIZER_FILES, Tokenizer, tokenizer_from_files
 from reloom.errors import UserError
 from reloom.store import files
+from reloom.store.staging import staged
 
 FORMAT = "reloom-bundle"
 FORMAT_VERSION = 1
@@ -74,20 +75,8 @@ def write_bundle(
     if files.is_remote(folder):  # No rename there: the manifest goes last, and a mixture fails its checksums.
         _write_files(folder, contents)
         return
-    folder = folder.resolve()
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.unfinished")
-    earlier = draft.with_suffix(".earlier")
-    try:
-        draft.mkdir(parents=True)
-        _write_files(draft, contents)
-        if folder.exists():
-            folder.rename(earlier)
-        draft.rename(folder)
-    finally:
-        if earlier.exists() and not folder.exists():
-            earlier.rename(folder)
-        draft.rmtree(missing_ok=True)
-        earlier.rmtree(missing_ok=True)
+    with staged(Path(folder).resolve()) as draft:
+        _write_files(files.locate(draft), contents)
 
 
 def read_bundle(path: str | os.PathLike[str]) -> StoredWeights:

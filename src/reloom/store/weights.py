@@ -72,6 +72,8 @@ def _read_step(path: epath.Path) -> dict[str, np.ndarray]:
 def _no_model(folder: epath.Path) -> UserError:
     if not folder.exists():
         return UserError(f"{folder} does not exist. Give the folder of a run or a bundle, or train a model first.")
+    if "export.json" in files.names_in(folder):
+        return UserError(f"{folder} is an export for other programs. Give the run or the bundle that it was made from.")
     if {"config.json", "model.pkl.gz"} & set(files.names_in(folder)):
         return UserError(f"{folder} is not a run folder or a bundle. Convert it first: reloom import -from {folder}")
     return UserError(f"{folder} holds no trained model. Give the folder of a run or a bundle, or train a model first.")

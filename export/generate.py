@@ -16,6 +16,15 @@ import numpy as np
 import safetensors.numpy
 
 
+def gumbel_noise(seed: int, place: int, size: int) -> np.ndarray:
+    """Reloom's own noise, so that a seed gives the same text here: one draw, hashed with each id."""
+    draw = np.uint32(jax.random.bits(jax.random.fold_in(jax.random.key(seed), place), dtype=jnp.uint32))
+    bits = np.arange(size, dtype=np.uint32) * 0x9E3779B1 + draw
+    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
+    bits = (bits ^ (bits >> 13) ^ draw) * 0xC2B2AE35
+    return -np.log(-np.log((np.float32((bits ^ (bits >> 16)) >> 9) + 0.5) / 2**23))
+
+
 class Model:
     def __init__(self, folder: Path) -> None:
         self.folder, self.record = folder, json.loads((folder / "export.json").read_bytes())
@@ -64,8 +73,7 @@ class Model:
             while True:
                 logits[self.record["banned_ids"]] = -np.inf
                 if temperature:
-                    noise = jax.random.gumbel(jax.random.fold_in(jax.random.key(seed), count), logits.shape)
-                    logits = (logits - logits.max()) / temperature + noise
+                    logits = (logits - logits.max()) / temperature + gumbel_noise(seed, count, logits.size)
                 if (token := int(logits.argmax())) == self.record["special_ids"]["end"]:
                     return
                 yield token

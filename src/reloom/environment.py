@@ -1,7 +1,9 @@
 """Settings that libraries read from the environment when they are first imported."""
 
 import contextlib
+import ctypes
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -37,6 +39,15 @@ def restart_with_huge_pages() -> None:
         if "[madvise]" in _HUGE_PAGE_POLICY.read_text():  # The other policies give them to all, or to none.
             environment = {**os.environ, "GLIBC_TUNABLES": f"{tunables}:{_HUGE_PAGE_TUNABLE}=1".lstrip(":")}
             os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
+
+
+def return_large_blocks() -> None:
+    """Stops glibc from keeping freed blocks of several megabytes, between which a server's heaps would fragment."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # From malloc.h. Once set, neither grows with the largest block freed.
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(mmap_threshold, 2 * 2**20)
+        set_option(trim_threshold, 4 * 2**20)
 
 
 def prepare_process() -> None:

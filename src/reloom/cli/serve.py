@@ -6,6 +6,7 @@ import sys
 
 from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
 from reloom.console import say, warn
+from reloom.environment import return_large_blocks
 from reloom.errors import UserError
 from reloom.serving.limits import Limits
 
@@ -45,6 +46,7 @@ def run(args: argparse.Namespace) -> int:
         if key is None and not is_loopback(host):
             warn(f"anyone who can reach {url} can use the model. Give -api_key to require a key.")
 
+        return_large_blocks()
         from reloom.generation.api import load_for_generation
         from reloom.generation.engine import Engine
         from reloom.serving.app import make_app

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from reloom.generation.settings import Sampling
+from reloom.kernels.dropout import mix
 
 _SMALLEST, _LARGEST = 1e-12, 1e12  # Settings are held between these, so that float32 logits stay finite.
 
@@ -105,11 +106,15 @@ def _ordered_bits(x: Array) -> Array:
 
 
 def _gumbel_noise(rules: Rules) -> Array:
-    """It depends on a row's seed and position alone, never on its neighbours."""
+    """It depends on a row's seed and position alone, never on its neighbours.
+
+    One number a row is drawn, and hashed with each id: a draw for each id would take an eighth of a batch's time.
+    """
 
     def of_row(words: Array, written: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), written)
-        return jax.random.gumbel(key, rules.seen.shape[1:], jnp.float32)
+        bits = mix(jax.random.bits(key, dtype=jnp.uint32), jnp.arange(rules.seen.shape[1], dtype=jnp.uint32))
+        return -jnp.log(-jnp.log(((bits >> 9).astype(jnp.float32) + 0.5) / 2**23))
 
     return jax.vmap(of_row)(rules.key, rules.written)
 

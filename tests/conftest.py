@@ -4,6 +4,7 @@ from pathlib import Path
 
 # Set before any library loads: tests stay on the CPU and off the network, with four simulated devices.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", JAX_NUM_CPU_DEVICES="4")
+os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1] / "src")  # For the processes that tests start.
 os.environ.setdefault("RELOOM_CACHE", tempfile.mkdtemp(prefix="reloom-tests-"))
 # Tiny models spend their time compiling, not running, and many tests compile the same program.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(os.environ["RELOOM_CACHE"], "compiled"))

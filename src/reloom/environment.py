@@ -50,6 +50,12 @@ def return_large_blocks() -> None:
         set_option(trim_threshold, 4 * 2**20)
 
 
+def release_freed_memory() -> None:
+    """Gives back what glibc's heaps hold unused. Compiling leaves hundreds of megabytes there."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def prepare_process() -> None:
     """What every command does before it imports JAX."""
     quieten_libraries()

@@ -14,6 +14,7 @@ from reloom.compat import trax
 from reloom.console import say, warn
 from reloom.data.rows import Batch, Rows
 from reloom.data.stream import Prefetcher, prefetch
+from reloom.environment import release_freed_memory
 from reloom.errors import RunError
 from reloom.parallel import hosts, sharding
 from reloom.store.checkpoints import Checkpoints
@@ -124,6 +125,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             return
         with hosts.together():  # This compiles the step, whose collectives would not wait long for a slower host.
             require_room(self._trainer)
+        release_freed_memory()
         self._progress = Progress(self.step, self.total_steps, self.is_chief)
         self._window = _Window()
         self._started = time.perf_counter() - self.standing.elapsed_seconds
@@ -229,6 +231,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             self.save_checkpoint()
         if is_stopping:
             raise _StopError
+        if is_scored:  # The first evaluation compiles too.
+            release_freed_memory()
         self._window = _Window()
 
     def _evaluate(self, summary_writer: Any) -> float:

@@ -8,6 +8,7 @@ from benchmarks import harness, runs
 from benchmarks.harness import Result
 
 MEMORY_TARGETS = {524_288: 8.0, 1_048_576: 14.0}
+MODELS = {"FastReformer": [], "ReLM": ["run.model = @ReLM", "recompute.mixer = 'all'", "recompute.mlp = 'all'"]}
 Curves = dict[str, dict[int, dict[str, Any]]]
 
 
@@ -50,8 +51,8 @@ def measure(quick: bool) -> list[Result]:
     lengths = {1024: 1, 4096: 1} if quick else {8192: 5, 32_768: 2, 131_072: 1}
     curves: Curves = {}
     results = []
-    for model in ("FastReformer", "ReLM"):
-        curves[model] = {length: _step(steps, length, f"run.model = @{model}") for length, steps in lengths.items()}
+    for model, bindings in MODELS.items():
+        curves[model] = {length: _step(steps, length, *bindings) for length, steps in lengths.items()}
         short, *_, long = (point["tokens_per_second"] for point in curves[model].values())
         results.append(
             Result(f"{model}: time a token, {max(lengths):,} over {min(lengths):,}", short / long, "x", at_most=1.3)

@@ -5,6 +5,7 @@ import pytest
 
 from reloom.config import session
 from reloom.config.statements import parse
+from reloom.kernels import chunks
 from reloom.layers import Context
 from reloom.layers.base import scope
 from reloom.layers.stack import Stack
@@ -61,6 +62,13 @@ def test_block_is_causal_keeps_examples_apart_and_recomputes_exactly(name):
     kept = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)
     recomputing, _ = build([name], "recompute.mixer = 'all'\nrecompute.mlp = 'keep_products'")
     assert_trees_close(gradients(lambda w, x: recomputing.apply(w, x, TRAINING), weights), kept)
+
+
+def test_long_rows_are_projected_in_chunks_with_the_same_gradients(monkeypatch):
+    stack, weights = build(["local"])
+    whole = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)
+    monkeypatch.setattr(chunks, "LONG_ROW", 20)
+    assert_trees_close(gradients(lambda w, x: stack.apply(w, x, TRAINING), weights), whole)
 
 
 def test_reversible_gradients_equal_plain_autodiff_with_dropout_and_lsh():

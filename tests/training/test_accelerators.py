@@ -17,12 +17,13 @@ from reloom.training.plan import make_plan
         ("gpt2", "keep_products", False),
     ],
 )
-def test_steps_lower_for_tpu_and_cuda_in_bfloat16(preset, policy, offloads):
+def test_steps_lower_for_tpu_and_cuda_in_bfloat16(preset, policy, offloads, monkeypatch):
     bindings = ["run.precision = 'bfloat16'", "mesh.fsdp = 2", "mesh.tensor = 2"]
     config = load_config(preset, [*bindings, f"recompute.mixer = {policy!r}", f"recompute.mlp = {policy!r}"])
     plan = make_plan(config, tokenizer_options(config).vocab_size)
     assert len(plan.ignored) == (2 if preset == "reformer_large" else 0)
     trainer = plan.trainer
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     exported = jax.export.export(trainer.jitted(), platforms=["tpu", "cuda"])(*trainer.abstract_arguments())
     program = exported.mlir_module()
     assert "xbf16>" in program

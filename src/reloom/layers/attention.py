@@ -6,7 +6,7 @@ from jax import Array
 from reloom.checks import require_positive
 from reloom.errors import UserError
 from reloom.kernels import cached_attention as cached
-from reloom.kernels import cudnn_attention
+from reloom.kernels import chunks, cudnn_attention
 from reloom.kernels.banded_attention import banded_attention
 from reloom.kernels.full_attention import full_attention
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
@@ -59,9 +59,13 @@ class HeadedBranch(Branch):
         return specs | dense_specs("out", inner, width, options.out_std(inner, self._out_scale), options.bias)
 
     def _project(self, weights: Weights, name: str, x: Array, context: Context) -> list[Array]:
-        y = dense(weights, name, x, context)
+        """Normalises `x` and projects it into sets of heads."""
+        y = chunks.map_if_long(lambda part: dense(weights, name, norm(weights, "norm", part), context), x)
+        return self._heads(y)
+
+    def _heads(self, y: Array) -> list[Array]:
         sets = jnp.split(y, y.shape[-1] // (self._n_heads * self._d_head), axis=-1)
-        return [part.reshape(*x.shape[:2], self._n_heads, self._d_head).swapaxes(1, 2) for part in sets]
+        return [part.reshape(*y.shape[:2], self._n_heads, self._d_head).swapaxes(1, 2) for part in sets]
 
     def _prepare(self, weights: Weights, norm_name: str, heads: Array, positions: Array | None) -> Array:
         if self._options.qk_norm:
@@ -70,7 +74,8 @@ class HeadedBranch(Branch):
 
     def _finish(self, weights: Weights, heads: Array, context: Context) -> Array:
         merged = heads.swapaxes(1, 2).reshape(heads.shape[0], heads.shape[2], -1)
-        return context.dropout(dense(weights, "out", merged, context), self._dropout)
+        y = chunks.map_if_long(lambda part: dense(weights, "out", part, context), merged)
+        return context.dropout(y, self._dropout)
 
     def _in_range(
         self, q: Array, k: Array, v: Array, first: Array, last: Array, context: Context, causal: bool
@@ -93,7 +98,7 @@ class FullAttention(HeadedBranch):
         return self._specs(width, qkv=3)
 
     def _qkv(self, weights: Weights, x: Array, context: Context) -> list[Array]:
-        q, k, v = self._project(weights, "qkv", norm(weights, "norm", x), context)
+        q, k, v = self._project(weights, "qkv", x, context)
         q = self._prepare(weights, "q_norm", q, context.positions) * self._d_head**-0.5
         k = self._prepare(weights, "k_norm", k, context.positions)
         return [heads.astype(context.dtype) for heads in (q, k, v)]
@@ -160,11 +165,11 @@ class CrossAttention(HeadedBranch):
         return self._specs(width, q=1, kv=2)
 
     def _queries(self, weights: Weights, x: Array, context: Context) -> Array:
-        (q,) = self._project(weights, "q", norm(weights, "norm", x), context)
+        (q,) = self._project(weights, "q", x, context)
         return (self._prepare(weights, "q_norm", q, None) * self._d_head**-0.5).astype(context.dtype)
 
     def _keys_and_values(self, weights: Weights, encoded: Array, context: Context) -> tuple[Array, Array]:
-        k, v = self._project(weights, "kv", encoded, context)
+        k, v = self._heads(dense(weights, "kv", encoded, context))
         return self._prepare(weights, "k_norm", k, None).astype(context.dtype), v.astype(context.dtype)
 
     def update(self, weights: Weights, x: Array, context: Context) -> Array:

@@ -12,7 +12,7 @@ from reloom.errors import UserError
 from reloom.kernels import cached_attention as cached
 from reloom.kernels import chunks, lsh
 from reloom.layers.attention import HeadedBranch
-from reloom.layers.base import Context, Specs, Weights, norm
+from reloom.layers.base import Context, Specs, Weights
 from reloom.layers.block import Cache, Route
 
 _MOST_BUCKETS_A_ROTATION = 128
@@ -52,7 +52,7 @@ class LSHAttention(HeadedBranch):
         return jnp.split(joined, np.cumsum(halves)[:-1], axis=-1)
 
     def _qv(self, weights: Weights, x: Array, context: Context) -> tuple[Array, Array]:
-        qk, v = self._project(weights, "qv", norm(weights, "norm", x), context)
+        qk, v = self._project(weights, "qv", x, context)
         return self._prepare(weights, "q_norm", qk, context.positions).astype(context.dtype), v.astype(context.dtype)
 
     def _hash(self, qk: Array, context: Context) -> Array:

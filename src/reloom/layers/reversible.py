@@ -7,6 +7,7 @@ import jax
 from jax import Array
 
 from reloom.compat import tl
+from reloom.kernels.ordering import as_one_unit
 from reloom.layers.base import Context, Weights, scope
 from reloom.layers.block import Branch
 
@@ -42,13 +43,14 @@ class ReversibleBranch(tl.ReversibleLayer):
     ) -> Any:
         x2, total, carried = output
         x2_grad, total_grad, _ = grad
-        update, weight_grads, through_branch = self._branch.update_and_grads(
-            weights, x2, self._context(carried), new_state, total_grad
-        )
-        # Without the barrier XLA may put off the weights' gradients, and keep every layer's activations for them.
-        x1, x2, total_grad, x2_grad, weight_grads = jax.lax.optimization_barrier(
-            (total - update, x2, total_grad, x2_grad + through_branch, weight_grads)
-        )
+
+        def undo() -> tuple[Array, Array, Weights]:
+            update, weight_grads, through_branch = self._branch.update_and_grads(
+                weights, x2, self._context(carried), new_state, total_grad
+            )
+            return total - update, x2_grad + through_branch, weight_grads
+
+        x1, x2_grad, weight_grads = as_one_unit(undo)
         return (x1, x2, carried), ((total_grad, x2_grad, dict.fromkeys(carried)), weight_grads)
 
 

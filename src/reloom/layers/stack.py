@@ -9,6 +9,7 @@ from jax import Array
 
 from reloom.checks import require_choice
 from reloom.errors import UserError
+from reloom.kernels.ordering import as_one_unit
 from reloom.layers.base import PRODUCT, Context, Specs, Weights, prefixed, scope
 from reloom.layers.block import Block, Branch, Cache, branch_specs
 from reloom.layers.reversible import run_reversibly
@@ -39,7 +40,10 @@ class Recompute:
 
     def wrap(self, branch_name: str, function: Callable[..., Array]) -> Callable[..., Array]:
         policy = self.mlp if branch_name.endswith(".mlp") else self.mixer
-        return function if policy == "none" else jax.checkpoint(function, policy=_POLICIES[policy])
+        if policy == "none":
+            return function
+        recomputed = jax.checkpoint(function, policy=_POLICIES[policy])
+        return lambda *arguments: as_one_unit(lambda: recomputed(*arguments))
 
 
 configurable(Recompute, "recompute")

@@ -1,0 +1,23 @@
+"""Keeps XLA from spreading a piece of work over the whole step, which would keep its temporaries alive."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+
+Result = TypeVar("Result")
+
+
+def as_one_unit(work: Callable[[], Result]) -> Result:
+    """`work()`, all of whose results are computed before any is used. Its gradient is a unit too.
+
+    XLA's CPU compiler drops optimization barriers before it fuses and schedules, and then holds every layer's
+    activations at once. It cannot move work out of a conditional, or see through the barrier that this one is true.
+    """
+    if jax.default_backend() != "cpu":
+        return jax.lax.optimization_barrier(work())
+    traced_once = jax.jit(work)
+    shapes = traced_once.eval_shape()
+    always = jax.lax.optimization_barrier(True)
+    return jax.lax.cond(always, traced_once, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))

@@ -5,7 +5,7 @@ import pytest
 
 from reloom.kernels import chunks
 from reloom.kernels.cross_entropy import cross_entropy
-from reloom.kernels.dense import matmul
+from reloom.kernels.dense import few_rows_by_table, matmul
 from reloom.kernels.dropout import dropout, mix
 from tests.reference import kernels as naive
 from tests.reference.kernels import assert_same_value_and_gradient, assert_trees_close, normal
@@ -18,6 +18,13 @@ MASK = np.float32(normal(3, 11) > 0)
 @pytest.mark.parametrize("outputs", [3, 9])
 def test_matmul(outputs):
     assert_same_value_and_gradient(matmul, jnp.matmul, X, normal(5, outputs))
+
+
+@pytest.mark.parametrize(("rows", "size"), [(1, 8), (1, 7), (3, 8)])
+def test_products_of_the_few_rows_of_decoding(rows, size):
+    x, matrix = normal(rows, 1, size), normal(size, 3 * size, seed=1)
+    assert_same_value_and_gradient(matmul, jnp.matmul, x, matrix)
+    assert_trees_close(few_rows_by_table(x, matrix.T), x @ matrix)
 
 
 @pytest.mark.parametrize(("count", "smoothing"), [(1, 0.0), (4, 0.0), (3, 0.1)])

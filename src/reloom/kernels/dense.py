@@ -7,9 +7,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+_PARTS = 4
+
 
 def _product(left: Array, right: Array) -> Array:
-    return jnp.dot(left, right, preferred_element_type=jnp.float32)
+    return jnp.matmul(left, right, preferred_element_type=jnp.float32)
+
+
+def _goes_in_parts(rows: Array, matrix: Array) -> bool:
+    """XLA gives a small product with one vector to one CPU core, but spreads a batch of them over several."""
+    return rows.shape[0] == 1 and matrix.shape[0] % _PARTS == 0 and jax.default_backend() == "cpu"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -38,11 +45,20 @@ _matmul.defvjp(_forward, _backward)
 def matmul(x: Array, kernel: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """[..., in] x [in, out] as one two-dimensional product of `dtype` operands, summed in float32."""
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    return _matmul(rows, kernel, dtype).reshape(*x.shape[:-1], kernel.shape[1])
+    if _goes_in_parts(rows, kernel):
+        parts = kernel.astype(dtype).reshape(_PARTS, -1, kernel.shape[1])
+        y = _product(rows.astype(dtype).reshape(_PARTS, 1, -1), parts).sum(0)
+    else:
+        y = _matmul(rows, kernel, dtype)
+    return y.reshape(*x.shape[:-1], kernel.shape[1])
 
 
 def few_rows_by_table(x: Array, table: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """`matmul(x, table.T)` for the few rows of decoding. The barriers stop XLA from transposing the table instead."""
     fixed = jax.lax.optimization_barrier
-    columns = fixed(x.reshape(-1, x.shape[-1]).T.astype(dtype))
-    return fixed(_product(table.astype(dtype), columns)).T.reshape(*x.shape[:-1], table.shape[0])
+    rows, table = x.reshape(-1, x.shape[-1]).astype(dtype), table.astype(dtype)
+    if _goes_in_parts(rows, table):
+        y = _product(table.reshape(_PARTS, -1, table.shape[1]), fixed(jnp.tile(rows.T, (_PARTS, 1, 1))))
+    else:
+        y = fixed(_product(table, fixed(rows.T))).T
+    return y.reshape(*x.shape[:-1], table.shape[0])

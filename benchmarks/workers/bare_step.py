@@ -7,7 +7,7 @@ import json
 import sys
 
 from benchmarks.workers.timing import report_steps
-from reloom.environment import prepare_process, restart_with_huge_pages
+from reloom.environment import prepare_process, release_freed_memory, restart_with_huge_pages
 
 if __name__ == "__main__":
     restart_with_huge_pages()
@@ -40,4 +40,5 @@ if __name__ == "__main__":
 
     trainer.initialise(0)
     batch = shard_rows(read, rows, trainer.mesh)
+    release_freed_memory()  # As `train` does.
     report_steps(step, rows * length, steps, **sizes)

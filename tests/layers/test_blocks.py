@@ -5,7 +5,7 @@ import pytest
 
 from reloom.config import session
 from reloom.config.statements import parse
-from reloom.kernels import chunks
+from reloom.kernels import long_rows
 from reloom.layers import Context
 from reloom.layers.base import scope
 from reloom.layers.stack import Stack
@@ -64,10 +64,11 @@ def test_block_is_causal_keeps_examples_apart_and_recomputes_exactly(name):
     assert_trees_close(gradients(lambda w, x: recomputing.apply(w, x, TRAINING), weights), kept)
 
 
-def test_long_rows_are_projected_in_chunks_with_the_same_gradients(monkeypatch):
-    stack, weights = build(["local"])
+@pytest.mark.parametrize(("gin", "reversible"), [("", True), ("recompute.mixer = 'keep_products'", False)])
+def test_long_rows_are_projected_in_stretches_with_the_same_gradients(gin, reversible, monkeypatch):
+    stack, weights = build(["local"], gin, reversible)
     whole = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)
-    monkeypatch.setattr(chunks, "LONG_ROW", 20)
+    monkeypatch.setattr(long_rows, "LONG_ROW", 20)
     assert_trees_close(gradients(lambda w, x: stack.apply(w, x, TRAINING), weights), whole)
 
 

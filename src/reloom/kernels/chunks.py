@@ -13,8 +13,6 @@ from jax import Array
 
 Tree = Any
 
-LONG_ROW = 16_384  # Beyond this many tokens in a row, memory comes before speed.
-
 
 def pad_axis(x: Array, axis: int, length: int, value: int = 0) -> Array:
     widths = [(0, 0)] * x.ndim
@@ -50,10 +48,6 @@ def map_chunks(function: Callable[[Array], Array], x: Array, count: int) -> Arra
     if count == 1:
         return function(x)
     return join(jax.lax.map(jax.checkpoint(function), split(x, count)), x.shape[1])
-
-
-def map_if_long(function: Callable[[Array], Array], x: Array) -> Array:
-    return map_chunks(function, x, chunk_count(1, x.shape[1], LONG_ROW // 4) if x.shape[1] > LONG_ROW else 1)
 
 
 def _accumulate(step: Callable[[Tree], tuple[Tree, Tree]], weights: Tree, inputs: Tree, count: int) -> Tree:

@@ -6,9 +6,10 @@ from jax import Array
 from reloom.checks import require_positive
 from reloom.errors import UserError
 from reloom.kernels import cached_attention as cached
-from reloom.kernels import chunks, cudnn_attention
+from reloom.kernels import cudnn_attention
 from reloom.kernels.banded_attention import banded_attention
 from reloom.kernels.full_attention import full_attention
+from reloom.kernels.long_rows import map_if_long
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
 from reloom.layers.block import Branch, Cache
 from reloom.layers.options import BlockOptions
@@ -60,7 +61,7 @@ class HeadedBranch(Branch):
 
     def _project(self, weights: Weights, name: str, x: Array, context: Context) -> list[Array]:
         """Normalises `x` and projects it into sets of heads."""
-        y = chunks.map_if_long(lambda part: dense(weights, name, norm(weights, "norm", part), context), x)
+        y = map_if_long(lambda w, part: dense(w, name, norm(w, "norm", part), context), weights, x)
         return self._heads(y)
 
     def _heads(self, y: Array) -> list[Array]:
@@ -74,7 +75,7 @@ class HeadedBranch(Branch):
 
     def _finish(self, weights: Weights, heads: Array, context: Context) -> Array:
         merged = heads.swapaxes(1, 2).reshape(heads.shape[0], heads.shape[2], -1)
-        y = chunks.map_if_long(lambda part: dense(weights, "out", part, context), merged)
+        y = map_if_long(lambda w, part: dense(w, "out", part, context), weights, merged)
         return context.dropout(y, self._dropout)
 
     def _in_range(

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 from reloom.data.cache import TokenCache
 from reloom.data.rows import Batch, Rows
 from reloom.data.tokenizer import Tokenizer
+from reloom.kernels.long_rows import compiler_options
 from reloom.layers.base import Context, Weights
 from reloom.models.language_model import LanguageModel
 from reloom.parallel import sharding
@@ -69,7 +70,9 @@ class Evaluator:
             _, totals = model.loss(weights, batch.inputs, batch.targets, batch.mask, context)
             return totals["loss"], totals["correct"], jnp.sum(batch.mask > 0), jnp.sum(n_bytes)
 
-        self._sums = jax.jit(sums, out_shardings=sharding.replicated(mesh))
+        self._sums = jax.jit(
+            sums, out_shardings=sharding.replicated(mesh), compiler_options=compiler_options(rows.length)
+        )
 
     def score(self, weights: Weights) -> Score:
         starts = range(0, len(self._indices), self._batch_size)

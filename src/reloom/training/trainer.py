@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reloom.data.rows import Batch
-from reloom.kernels.chunks import LONG_ROW
+from reloom.kernels.long_rows import compiler_options
 from reloom.layers.base import prefixed, scope
 from reloom.parallel import sharding
 from reloom.training.step import State, Step
@@ -69,10 +69,7 @@ class Trainer:
 
     @functools.cached_property
     def compiled(self) -> Any:
-        # A CPU's default schedule is a few percent faster, but more than doubles a long row's memory.
-        is_lean = jax.default_backend() == "cpu" and self._batch_shape[1] > LONG_ROW
-        options = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_lean else None
-        return self.jitted().lower(*self.abstract_arguments()).compile(options)
+        return self.jitted().lower(*self.abstract_arguments()).compile(compiler_options(self._batch_shape[1]))
 
     def state_bytes(self) -> int:
         """What one device holds of the weights and the slots."""

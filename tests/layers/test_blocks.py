@@ -64,9 +64,9 @@ def test_block_is_causal_keeps_examples_apart_and_recomputes_exactly(name):
     assert_trees_close(gradients(lambda w, x: recomputing.apply(w, x, TRAINING), weights), kept)
 
 
-@pytest.mark.parametrize(("gin", "reversible"), [("", True), ("recompute.mixer = 'keep_products'", False)])
-def test_long_rows_are_projected_in_stretches_with_the_same_gradients(gin, reversible, monkeypatch):
-    stack, weights = build(["local"], gin, reversible)
+@pytest.mark.parametrize(("name", "reversible"), [("local", True), ("relm", False)])
+def test_long_rows_go_in_stretches_with_the_same_gradients(name, reversible, monkeypatch):
+    stack, weights = build([name], "recompute.mixer = 'keep_products'", reversible)
     whole = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)
     monkeypatch.setattr(long_rows, "LONG_ROW", 20)
     assert_trees_close(gradients(lambda w, x: stack.apply(w, x, TRAINING), weights), whole)

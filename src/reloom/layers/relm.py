@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.checks import require_choice, require_positive
+from reloom.kernels.long_rows import map_if_long
 from reloom.kernels.recurrence import gated_average
 from reloom.layers.base import (
     Context,
@@ -78,8 +79,12 @@ class LoU(Branch):
             states = gated_average(gate, signal, context.positions)
         else:
             states = gate[..., None] * signal + (1 - gate[..., None]) * previous
-        mixed = norm(weights, "mixed_norm", v * states + (normed if self.residual else x))
-        return context.dropout(self._swiglu.apply(scope(weights, "swiglu"), mixed, context), self._dropout), states
+
+        def finish(weights: Weights, mixed: Array) -> Array:
+            return self._swiglu.apply(scope(weights, "swiglu"), norm(weights, "mixed_norm", mixed), context)
+
+        update = map_if_long(finish, weights, v * states + (normed if self.residual else x))
+        return context.dropout(update, self._dropout), states
 
     def update(self, weights: Weights, x: Array, context: Context) -> Array:
         return self._run(weights, x, context)[0]

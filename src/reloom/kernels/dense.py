@@ -43,7 +43,7 @@ _matmul.defvjp(_forward, _backward)
 
 
 def matmul(x: Array, kernel: Array, dtype: DTypeLike = jnp.float32) -> Array:
-    """[..., in] x [in, out] as one two-dimensional product of `dtype` operands, summed in float32."""
+    """[..., in] x [in, out] with the leading axes flattened, of `dtype` operands, summed in float32."""
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
     if _goes_in_parts(rows, kernel):
         parts = kernel.astype(dtype).reshape(_PARTS, -1, kernel.shape[1])

@@ -43,12 +43,12 @@ def test_each_small_preset_returns_each_response_exactly_and_stops(tmp_path, cap
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["gpt2", "encoder_decoder"])
-def test_a_model_trained_on_text_writes_the_rest_of_it_past_its_window(tmp_path, name):
+@pytest.mark.parametrize(("name", "steps"), [("gpt2", 400), ("encoder_decoder", 1000)])
+def test_a_model_trained_on_text_writes_the_rest_of_it_past_its_window(tmp_path, name, steps):
     cycle = "the quick brown fox jumps over a lazy dog while 12 weavers sing. "
     text = tmp_path / "text.txt"
     text.write_text(cycle * 200)
-    flags = ["-steps", 400, "-batch_size", 8, "-format", "text", "-vocab_size", 300]
+    flags = ["-steps", steps, "-batch_size", 8, "-format", "text", "-vocab_size", 300]
     arguments = tiny_arguments(tmp_path / "run", name, *flags, gin="sizes.d_model = 32\nrun.report_every = 400\n")
     assert main([str(text) if argument.endswith(".tsv") else argument for argument in arguments]) == 0
     completion = reloom.load(tmp_path / "run").generate(cycle + "the quick brown", temperature=0, max_tokens=150)

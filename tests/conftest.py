@@ -15,9 +15,11 @@ os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 import hypothesis
 import pytest
 
+from reloom.cli.console import show_log
 from reloom.environment import quieten_libraries
 
 quieten_libraries()
+show_log()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

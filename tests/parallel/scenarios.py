@@ -8,8 +8,8 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
 from reloom.console import say
+
 from reloom.errors import ReloomError, UserError
 from reloom.parallel import hosts
 from reloom.parallel.mesh import make_mesh

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from reloom.checks import require_whole
 from reloom.cli import sampling_flags as shared
+from reloom.cli.console import say, warn
 from reloom.cli.flags import flag
-from reloom.console import say, warn
 from reloom.errors import UserError
 
 _RESET, _QUIT = "/reset", "/quit"

@@ -3,8 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
+from reloom.cli.console import warn
 from reloom.cli.flags import add_input_flags, flag
-from reloom.console import warn
 
 if TYPE_CHECKING:
     from reloom.config.statements import Config

@@ -4,8 +4,8 @@ import argparse
 import json
 import sys
 
+from reloom.cli.console import say
 from reloom.cli.flags import add_input_flags, add_json_flag, flag
-from reloom.console import say
 from reloom.errors import UserError
 
 # JSON allows these raw, but some tools would end a line at them.

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from reloom import __version__
-from reloom.console import say
+from reloom.cli.console import say, show_log
 from reloom.environment import prepare_process, restart_with_huge_pages
 from reloom.errors import ReloomError
 
@@ -45,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command.add_arguments(parser)
     args = _parse(parser, arguments[1:])
     prepare_process()
+    show_log()
     try:
         return command.run(args) or 0
     except ReloomError as error:

@@ -3,8 +3,8 @@
 import argparse
 
 from reloom.cli.config_flags import add_data_flags, config_from
+from reloom.cli.console import say
 from reloom.cli.flags import add_dir_flag, add_json_flag, print_json
-from reloom.console import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

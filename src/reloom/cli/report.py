@@ -3,8 +3,8 @@
 import argparse
 import dataclasses
 
+from reloom.cli.console import say
 from reloom.cli.flags import add_json_flag, flag, print_json
-from reloom.console import say
 from reloom.errors import UserError
 
 

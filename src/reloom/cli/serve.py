@@ -4,8 +4,8 @@ import argparse
 import os
 import sys
 
+from reloom.cli.console import say, warn
 from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
-from reloom.console import say, warn
 from reloom.environment import return_large_blocks
 from reloom.errors import UserError
 from reloom.serving.limits import Limits

@@ -4,8 +4,8 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from reloom.cli.config_flags import add_data_flags, config_from
+from reloom.cli.console import say
 from reloom.cli.flags import add_dir_flag, add_json_flag, add_trust_flag, flag, print_json
-from reloom.console import say
 
 if TYPE_CHECKING:
     from reloom.training.job import Outcome

@@ -1,5 +1,6 @@
 """One config from the gin file, `-gin` and the other flags. The last wins."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ from reloom import resources
 from reloom.config import statements
 from reloom.config.legacy import for_training
 from reloom.config.statements import Config
-from reloom.console import say
+
+logger = logging.getLogger(__name__)
 
 LOCAL_CONFIG = Path("config.gin")
 
@@ -18,7 +20,7 @@ def default_file(fine_tuning: bool) -> Path:
     if LOCAL_CONFIG.is_file() and LOCAL_CONFIG.read_bytes() != resources.DEFAULT_CONFIG.read_bytes():
         return LOCAL_CONFIG
     if fine_tuning:
-        say("Using the preset finetune. To use config.gin or another file, give it as -config.")
+        logger.info("Using the preset finetune. To use config.gin or another file, give it as -config.")
         return resources.PRESETS / "finetune.gin"
     return LOCAL_CONFIG if LOCAL_CONFIG.is_file() else resources.DEFAULT_CONFIG
 

@@ -1,10 +1,12 @@
 """Reads gin files from older Trax projects as they are."""
 
 import dataclasses
+import logging
 
 from reloom.config.statements import Binding, Config, Reference, bound, map_references
-from reloom.console import warn
 from reloom.data.options import FIXED_PIECES
+
+logger = logging.getLogger(__name__)
 
 _MOVED_MODULES = {
     "trax.inputs": "trax.data.inputs",
@@ -51,7 +53,7 @@ def _translate(binding: Binding, keeps_max_len: bool) -> list[Binding]:
     if name == "train" and parameter in _TRAIN:
         return [] if binding.value is None else [moved("run", new) for new in _TRAIN[parameter]]
     if parameter in _RENAMED_PARAMETERS:
-        warn(f"{binding.where}: Trax now calls {parameter} {_RENAMED_PARAMETERS[parameter]}; using that.")
+        logger.warning(f"{binding.where}: Trax now calls {parameter} {_RENAMED_PARAMETERS[parameter]}; using that.")
         return [moved(binding.selector, _RENAMED_PARAMETERS[parameter])]
     # These sizes are set once, so that flags, data and model cannot disagree.
     if name in _STOCK_MODELS and parameter == "vocab_size":
@@ -107,14 +109,16 @@ def _with_room_for_bytes(binding: Binding) -> Binding:
     is_vocab_size = _last_name(binding.selector) in _STOCK_MODELS and binding.parameter == "vocab_size"
     if not (is_vocab_size and isinstance(binding.value, int) and binding.value < FIXED_PIECES):
         return binding
-    warn(f"{binding.where}: raised {binding.key} from {binding.value} to {FIXED_PIECES}, the smallest vocabulary.")
+    logger.warning(
+        f"{binding.where}: raised {binding.key} from {binding.value} to {FIXED_PIECES}, the smallest vocabulary."
+    )
     return dataclasses.replace(binding, value=FIXED_PIECES)
 
 
 def for_training(config: Config) -> Config:
     """Also drops what Trax's own trainer read, unchecked: much of it is gone from today's Trax."""
     if _is_trainer_file(config) and (dropped := config.where(_belongs_to_trax_trainer).bindings):
-        warn(
+        logger.warning(
             f"{dropped[0].where} and on: ignored {', '.join(dict.fromkeys(b.key for b in dropped))}. "
             "Give the data with -train and the batch with -batch_size."
         )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import logging
 import tokenize
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,8 +11,9 @@ from typing import Any
 from gin import config_parser
 
 from reloom import resources
-from reloom.console import warn
 from reloom.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,5 +178,7 @@ def expand_macros(config: Config) -> Config:
 
     bindings = tuple(dataclasses.replace(b, value=expand(b.value)) for b in config.bindings if b.parameter)
     for name in sorted(macros.keys() - used):
-        warn(f"{macros[name].where}: nothing uses the macro {name}. Settings have two parts, as in run.steps.")
+        logger.warning(
+            f"{macros[name].where}: nothing uses the macro {name}. Settings have two parts, as in run.steps."
+        )
     return Config(config.imports, bindings)

@@ -1,9 +1,9 @@
 """The examples in a list of sources."""
 
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 
-from reloom.console import say, warn
 from reloom.data.entries import digest, file_digest
 from reloom.data.examples import Example
 from reloom.data.notes import Notes
@@ -14,6 +14,8 @@ from reloom.data.readers.input_file import InputFile
 from reloom.data.readers.recognise import read_file
 from reloom.data.sources import Source, find_sources
 from reloom.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 class Corpus:
@@ -85,7 +87,7 @@ def _without(sources: list[Source], validation: list[Source]) -> list[Source]:
     kept = [source for source in sources if source.named or source.path.resolve() not in held] or sources
     for source in sources if len(kept) < len(sources) else []:
         if not source.named and source.path.resolve() in held:
-            say(f"Left {source.name} out of training, since it is validation data.")
+            logger.info(f"Left {source.name} out of training, since it is validation data.")
     if both := [source.name for source in kept if source.path.resolve() in held]:
-        warn(f"{both[0]} is both training and validation data, so validation will look too good.")
+        logger.warning(f"{both[0]} is both training and validation data, so validation will look too good.")
     return kept

@@ -1,16 +1,18 @@
 """Fetches a URL into the user's cache, once."""
 
+import logging
 import urllib.parse
 from collections.abc import Callable
 from pathlib import Path
 
 import filelock
 
-from reloom.console import say
 from reloom.data.entries import digest
 from reloom.data.progress import progress
 from reloom.errors import UserError
 from reloom.resources import user_cache
+
+logger = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 30  # To connect, and between one piece of the answer and the next.
 MAX_DOWNLOAD_BYTES = 256 << 30
@@ -53,7 +55,7 @@ def _fetch(url: str, target: Path) -> None:
     import requests
 
     name = public_name(url)
-    say(f"Downloading {name} to {target.with_suffix('')}.")
+    logger.info(f"Downloading {name} to {target.with_suffix('')}.")
     try:
         with requests.get(url, stream=True, timeout=TIMEOUT_SECONDS, headers={"Accept-Encoding": "identity"}) as reply:
             if reply.status_code != 200:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable
@@ -13,8 +14,9 @@ import filelock
 import numpy as np
 import numpy.typing as npt
 
-from reloom.console import say, warn
 from reloom.resources import user_cache
+
+logger = logging.getLogger(__name__)
 
 FORMAT = 2  # Raise it whenever the same files would give other examples, tokens or rows.
 _MANIFEST = "manifest.json"
@@ -42,7 +44,7 @@ def cached(root: Path, kind: str, key: object, build: Callable[[Path], dict[str,
     try:
         lock.acquire(timeout=1)
     except filelock.Timeout:
-        say(f"Waiting for another process that is writing {folder}.")
+        logger.info(f"Waiting for another process that is writing {folder}.")
         lock.acquire()
     try:
         return _load(folder) or _build(folder, build)
@@ -83,7 +85,7 @@ def _load(folder: Path) -> Entry | None:
 
 def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
     if folder.exists():
-        warn(f"{folder} is damaged; making it again.")
+        logger.warning(f"{folder} is damaged; making it again.")
         shutil.rmtree(folder)
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)  # Left by a process that was killed.

@@ -3,14 +3,16 @@
 import functools
 import glob
 import itertools
+import logging
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from reloom.console import say
 from reloom.data.notes import counted
 from reloom.data.tokenizer import MODEL_FILE, SYMBOLS_FILE
+
+logger = logging.getLogger(__name__)
 
 _NOT_DATA = re.compile(
     r"readme([._-].*)?|(licen[cs]e|copying)(-[\w.]+)?(\.(txt|md|rst))?|desktop\.ini|thumbs\.db|~\$.*|.*(~|\.bak)",
@@ -52,7 +54,7 @@ def data_files(folder_or_pattern: str) -> list[str] | None:
             files.append(file)
     for reason, names in left_out.items():
         others = f" and {counted(len(names) - 1, 'other')}" * (len(names) > 1)
-        say(f"Left out {min(names)}{others} ({reason}).")
+        logger.info(f"Left out {min(names)}{others} ({reason}).")
     return files
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reloom import resources
-from reloom.console import say, warn
 from reloom.data.cache import CacheWriter, TokenCache
 from reloom.data.corpus import Corpus
 from reloom.data.entries import Entry, cached
@@ -18,6 +18,8 @@ from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.sources import find_tokenizer
 from reloom.data.tokenizer import MODEL_FILE, SentencePieceTokenizer, Tokenizer
 from reloom.data.vocabulary import SAMPLE_CHARACTERS, train_tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class Prepared(NamedTuple):
@@ -53,7 +55,7 @@ def prepare(
         learnt = cached(Path(cache_dir), "tokenizer", [corpus.key, share, dataclasses.asdict(options)], learn)
         tokenizer = SentencePieceTokenizer((learnt.folder / MODEL_FILE).read_bytes(), options.symbols)
         if tokenizer.vocab_size < options.vocab_size:
-            say(
+            logger.info(
                 f"Lowered the vocabulary from {options.vocab_size:,} to {tokenizer.vocab_size:,}: "
                 "the training text has no more pieces to learn."
             )
@@ -64,7 +66,9 @@ def prepare(
     if val is None:
         val = TokenCache(entry, "held") if "held" in entry.facts else train
     elif val.kind != train.kind:
-        warn(f"the training data is {train.kind} but the validation data is {val.kind}. Check both, or give -format.")
+        logger.warning(
+            f"the training data is {train.kind} but the validation data is {val.kind}. Check both, or give -format."
+        )
     _warn_of_changes(tokenizer, train)
     return Prepared(tokenizer, train, val)
 
@@ -110,12 +114,12 @@ def _encode(
 
     entry = cached(Path(cache_dir), "tokens", [corpus.key, share, tokenizer.fingerprint], build)
     for line in Notes(**entry.facts["notes"]).lines(corpus.names):
-        say(line)
+        logger.info(line)
     if entry.facts["holdout"]:
-        say(entry.facts["holdout"])
+        logger.info(entry.facts["holdout"])
     cache = TokenCache(entry, "main")
     if 0 < cache.n_pairs < len(cache):
-        say(
+        logger.info(
             f"The data mixes {counted(cache.n_pairs, 'pair')} and {counted(len(cache) - cache.n_pairs, 'document')}. "
             "Each trains in its own framing, and the model will be prompted as for pairs."
         )
@@ -125,7 +129,7 @@ def _encode(
 def _warn_of_changes(tokenizer: Tokenizer, cache: TokenCache) -> None:
     if tokenizer.changes:
         unknown = f" {cache.n_unknown:,} of {counted(cache.n_tokens, 'token')} are unknown." if cache.n_unknown else ""
-        warn(
+        logger.warning(
             f"this tokenizer changes text: it {'; it '.join(tokenizer.changes)}.{unknown} The model learns and is "
             "scored on the changed text. A new run without -tokenizer learns a lossless one."
         )

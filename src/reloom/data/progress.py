@@ -1,11 +1,13 @@
 """Progress of slow reading: a bar on a terminal, plain lines otherwise, and nothing when it is quick."""
 
 import contextlib
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
 
-from reloom.console import say
+logger = logging.getLogger(__name__)
+
 
 _QUIET_SECONDS = 2
 _LINE_SECONDS = 10
@@ -20,7 +22,7 @@ def progress(activity: str | None, total_bytes: int | None) -> Iterator[Callable
     def print_line() -> None:
         nonlocal due
         due = time.monotonic() + _LINE_SECONDS
-        say(f"{activity}: {done / 1e6:,.1f}{f' of {total_bytes / 1e6:,.1f}' if total_bytes else ''} MB")
+        logger.info(f"{activity}: {done / 1e6:,.1f}{f' of {total_bytes / 1e6:,.1f}' if total_bytes else ''} MB")
 
     def start_bar() -> Callable[[], None]:
         import rich.console

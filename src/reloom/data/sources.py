@@ -1,18 +1,20 @@
 """Turns the names that users give (files, folders, globs, URLs, data sets) into local files."""
 
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from reloom.console import say
 from reloom.data import tfds
 from reloom.data.download import download, is_url, public_name
 from reloom.data.folders import data_files
 from reloom.data.notes import counted
 from reloom.data.tokenizer import MODEL_FILE, SYMBOLS_FILE, Tokenizer, symbols_file, tokenizer_from_files
 from reloom.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 MAX_TOKENIZER_BYTES = 256 << 20
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$")
@@ -33,7 +35,7 @@ def find_sources(names: str | Sequence[str]) -> list[Source]:
         for source in _expand(os.fspath(name)):
             repeats += found.setdefault(source.path.resolve(), source) is not source
     if repeats:
-        say(f"Ignored {counted(repeats, 'repeated mention')} of a file: each is read once.")
+        logger.info(f"Ignored {counted(repeats, 'repeated mention')} of a file: each is read once.")
     return list(found.values())
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import sys
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from reloom.console import say
 from reloom.data.download import fetched_once
 from reloom.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 PREFIX = "tfds:"
 
@@ -28,7 +30,7 @@ def fetch_split(source: str) -> Path:
 def _copy(name: str, split: str, target: Path) -> None:
     import tensorflow_datasets as tfds
 
-    say(f"Copying the {split} split of {name} from TensorFlow Datasets to {target.with_suffix('')}.")
+    logger.info(f"Copying the {split} split of {name} from TensorFlow Datasets to {target.with_suffix('')}.")
     with contextlib.redirect_stdout(sys.stderr):  # Standard output is for results.
         try:
             builder = tfds.builder(name, try_gcs=False)

@@ -1,18 +1,20 @@
 """Exports a bundle, the durable form that every command reads."""
 
+import logging
 import os
 from pathlib import Path
 
 import numpy as np
 
 from reloom.config import saved
-from reloom.console import warn
 from reloom.errors import UserError
 from reloom.export import checking
 from reloom.store import files
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import LoadedModel, load_model
 from reloom.store.staging import staged
+
+logger = logging.getLogger(__name__)
 
 
 def export(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
@@ -34,7 +36,9 @@ def _write_and_check(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
     prompt = checking.framed_probe(loaded)
     difference = checking.require_same_logits(checking.full_pass(reloaded, prompt), checking.full_pass(loaded, prompt))
     if needs_trust:
-        warn("this config uses your own code, which a bundle does not hold. Loading it needs that and -trust_code.")
+        logger.warning(
+            "this config uses your own code, which a bundle does not hold. Loading it needs that and -trust_code."
+        )
     return difference
 
 

@@ -1,13 +1,15 @@
 """Checks where an export is to go, loads the checkpoint, and hands both to a format."""
 
 import importlib
+import logging
 from typing import Any
 
-from reloom.console import say
 from reloom.errors import UserError
 from reloom.export import folder
 from reloom.store import files
 from reloom.store.loading import load_model
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_PARENT = "export/out"
 
@@ -27,6 +29,6 @@ def export_model(
     elif not files.is_remote(target):
         folder.require_replaceable(target, form)
     loaded = load_model(directory, checkpoint, trust_code)
-    say(f"Exporting step {loaded.step} of {loaded.name} ({loaded.model.name}) as {form}.")
+    logger.info(f"Exporting step {loaded.step} of {loaded.name} ({loaded.model.name}) as {form}.")
     difference = exporter.export(loaded, target)
     return {"format": form, "out": str(target), "step": loaded.step, "largest_logit_difference": difference}

@@ -8,11 +8,11 @@ import numpy as np
 import safetensors.numpy
 
 from reloom.config.saved import model_bindings
+from reloom.convert.gpt2_layout import BODY_PREFIX, EMBEDDING, HEAD, HUB_HEAD, hub_names
+from reloom.convert.hub_files import WEIGHTS_FILE
 from reloom.data.tokenizer import BYTE_LEVEL_FILE
 from reloom.errors import UserError
 from reloom.export import checking, folder
-from reloom.export.gpt2_layout import BODY_PREFIX, EMBEDDING, HEAD, HUB_HEAD, hub_names
-from reloom.export.hub_files import WEIGHTS_FILE
 from reloom.export.hub_tokenizer import require_same_ids, tokenizer_files
 from reloom.layers import FeedForward, FullAttention
 from reloom.models.language_model import LanguageModel

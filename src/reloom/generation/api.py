@@ -1,6 +1,7 @@
 """The Python interface: `reloom.load(path)` gives a `Model`."""
 
 import dataclasses
+import logging
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -8,7 +9,6 @@ from typing import Any, overload
 
 import jax
 
-from reloom.console import warn
 from reloom.errors import UserError
 from reloom.generation.engine import Engine, Job
 from reloom.generation.programs import Programs
@@ -16,6 +16,8 @@ from reloom.generation.settings import Sampling
 from reloom.generation.window import Window
 from reloom.parallel.mesh import make_mesh
 from reloom.store.loading import LoadedModel, load_model
+
+logger = logging.getLogger(__name__)
 
 _SLOTS = 8
 
@@ -103,7 +105,7 @@ class Model:
         return job
 
     def _warn_of_cut(self, label: str, kept: int) -> None:
-        warn(
+        logger.warning(
             f"{label} is too long for the model's window of {self.loaded.model.max_len} tokens, "
             f"so it was cut from the left to {kept}."
         )

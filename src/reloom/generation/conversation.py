@@ -1,9 +1,12 @@
 """The turns of a chat, as one context."""
 
-from reloom.console import warn
+import logging
+
 from reloom.data.framing import join_turns
 from reloom.generation.window import Window
 from reloom.store.loading import LoadedModel
+
+logger = logging.getLogger(__name__)
 
 
 class Conversation:
@@ -29,5 +32,7 @@ class Conversation:
                 return context
             del self._turns[0]
             if not self._has_warned:
-                warn("the conversation has outgrown the model's window, so its oldest turns are left out from now on.")
+                logger.warning(
+                    "the conversation has outgrown the model's window, so its oldest turns are left out from now on."
+                )
                 self._has_warned = True

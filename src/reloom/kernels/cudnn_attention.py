@@ -1,13 +1,15 @@
 """Full attention through cuDNN's fused kernel, on GPUs where it applies."""
 
 import functools
+import logging
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from reloom.console import warn
 from reloom.kernels.full_attention import full_attention
+
+logger = logging.getLogger(__name__)
 
 # Packed examples reach cuDNN as a length-by-length mask, which longer rows cannot afford.
 _LONGEST_ROW = 2048
@@ -44,8 +46,8 @@ def _works(depth: int) -> bool:
     try:
         error = float(jax.jit(difference).lower().compile()())
     except (RuntimeError, ValueError, NotImplementedError) as refusal:
-        warn(f"cuDNN attention is unavailable ({refusal}); using the portable kernel.")
+        logger.warning(f"cuDNN attention is unavailable ({refusal}); using the portable kernel.")
         return False
     if not error < 0.05:
-        warn(f"cuDNN attention differs from the portable kernel by {error:.0%}; using the portable one.")
+        logger.warning(f"cuDNN attention differs from the portable kernel by {error:.0%}; using the portable one.")
     return error < 0.05

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import dataclasses
 import ipaddress
+import logging
 import os
 import re
 import signal
@@ -19,9 +20,10 @@ import jax
 from jax._src import xla_bridge
 from jax._src.lib import _jax
 
-from reloom.console import say
 from reloom.errors import UserError
 from reloom.parallel import hosts
+
+logger = logging.getLogger(__name__)
 
 CONNECT_SECONDS = 120
 PEER_SECONDS = 60
@@ -68,7 +70,7 @@ def join(coordinator: Address, processes: int, process_id: int, local_device: in
         "Start the command on every host, with the address of process 0 and a port that the others can reach. "
         "RELOOM_CONNECT_TIMEOUT sets the wait."
     )
-    say(f"Process {process_id} of {processes}: meeting the others at {coordinator}, for up to {patience} s.")
+    logger.info(f"Process {process_id} of {processes}: meeting the others at {coordinator}, for up to {patience} s.")
     with deadline(patience, silence):
         jax.distributed.initialize(
             str(coordinator),
@@ -164,6 +166,6 @@ def _give_up(message: str) -> NoReturn:
     """Skips Python's orderly exit, in which JAX would wait for hosts that are not coming."""
     _giving_up.acquire()  # Several threads may notice at once, and one message is enough.
     try:
-        say(f"Error: {message}")
+        logger.info(f"Error: {message}")
     finally:
         os._exit(1)

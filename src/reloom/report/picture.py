@@ -1,6 +1,7 @@
 """The report as a PNG: the table, which is also the legend, above the curves."""
 
 import io
+import logging
 import warnings
 from collections.abc import Sequence
 
@@ -9,10 +10,11 @@ import numpy as np
 from matplotlib import font_manager
 from matplotlib.figure import Figure, SubFigure
 
-from reloom.console import warn
 from reloom.report.curves import FAINT_INK, INK, RULE, SIZE_INCHES, STYLE, draw_curves, pen
 from reloom.report.runs import Run
 from reloom.report.table import BITS_COLUMN, TEXT_COLUMNS, Table, make_table
+
+logger = logging.getLogger(__name__)
 
 _ROW_INCHES = 0.3
 _CELL_INCHES = 0.087  # About one character of the table.
@@ -70,5 +72,5 @@ def _fonts_for(text: str) -> list[str]:
             fonts.append(font.name)
             missing -= found
     if missing:
-        warn(f"no installed font can draw {''.join(sorted(missing))!r}. Give -out a .html name to see it.")
+        logger.warning(f"no installed font can draw {''.join(sorted(missing))!r}. Give -out a .html name to see it.")
     return fonts or ["DejaVu Sans"]

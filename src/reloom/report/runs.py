@@ -2,15 +2,17 @@
 
 import dataclasses
 import json
+import logging
 import math
 import statistics
 from collections.abc import Sequence
 
-from reloom.console import warn
 from reloom.errors import UserError
 from reloom.store.bundle import is_bundle
 from reloom.store.files import read_if_present
 from reloom.store.run_folder import RunFolder, RunRecord
+
+logger = logging.getLogger(__name__)
 
 SAMPLES_FILE = "samples.json"
 SAMPLE_KEYS = ("context", "model", "expected")
@@ -84,7 +86,7 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
     if not usable:
         raise UserError(f"{'; '.join(problems)}. Name folders in which `reloom train` has taken a step.")
     for problem in problems:
-        warn(f"{problem}, so it is left out.")
+        logger.warning(f"{problem}, so it is left out.")
     names = short_names([str(folder.path) for folder, _, _ in usable])
     return [
         Run(name, record, lines, _read_samples(folder))
@@ -121,5 +123,5 @@ def _read_samples(folder: RunFolder) -> list[dict[str, str]]:
         samples = json.loads(read_if_present(path) or b"[]")
         return [{key: str(sample[key]) for key in SAMPLE_KEYS} for sample in samples]
     except (ValueError, KeyError, TypeError):
-        warn(f"{path} is not a list of samples, so it is left out.")
+        logger.warning(f"{path} is not a list of samples, so it is left out.")
         return []

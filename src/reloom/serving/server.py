@@ -1,6 +1,7 @@
 """The listening socket, and the server's life from warm-up to its last answer."""
 
 import ipaddress
+import logging
 import signal
 import socket
 from collections.abc import Callable
@@ -9,9 +10,10 @@ from types import FrameType
 import uvicorn
 from fastapi import FastAPI
 
-from reloom.console import say
 from reloom.errors import ReloomError, RunError, UserError
 from reloom.serving.worker import Worker
+
+logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 600  # Bounds the wait for a client that has stopped reading its answer.
 
@@ -77,7 +79,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         if self._stop_signal:
-            say("Stopping once the open requests are answered. A second signal stops at once.")
+            logger.info("Stopping once the open requests are answered. A second signal stops at once.")
         try:
             await super().shutdown(sockets)
         finally:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import threading
 from collections.abc import Iterator, Mapping
@@ -11,12 +12,13 @@ import jax
 import numpy as np
 from etils import epath
 
-from reloom.console import warn
 from reloom.errors import ReloomError, RunError, UserError
 from reloom.parallel import hosts
 from reloom.store import checksums, files, snapshot
 from reloom.store.run_folder import RunFolder
 from reloom.store.snapshot import MANIFEST_FILE, WEIGHTS_PREFIX, DamagedError, Manifest
+
+logger = logging.getLogger(__name__)
 
 _UNFINISHED = ".unfinished"
 
@@ -119,7 +121,9 @@ class Checkpoints:
             while aside.exists():
                 aside = aside.with_name(f"{aside.name}.again")
             self.path(step).rename(aside)
-            warn(f"the checkpoint of step {step} is damaged ({reason}). It is now {aside}; using step {good_step}.")
+            logger.warning(
+                f"the checkpoint of step {step} is damaged ({reason}). It is now {aside}; using step {good_step}."
+            )
 
     def _begin(self, draft: epath.Path, manifest: Manifest) -> bool:
         """Returns whether the arrays need writing: a step that is saved again may only have gained a score."""

@@ -1,6 +1,7 @@
 """One writer a run folder. Neither kind of lock needs clearing by hand after a crash."""
 
 import contextlib
+import logging
 import threading
 import time
 import uuid
@@ -8,9 +9,10 @@ import uuid
 import filelock
 from etils import epath
 
-from reloom.console import say, warn
 from reloom.errors import RunError, UserError
 from reloom.store.files import read_if_present
+
+logger = logging.getLogger(__name__)
 
 LOCK_FILE = ".run.lock"
 RENEW_SECONDS = 10.0
@@ -70,7 +72,9 @@ class Lease:
 
     def _outwait(self, seen: bytes) -> None:
         """Watches for a change instead of comparing times, since the two machines' clocks may differ."""
-        say(f"{self._path.parent} is locked. Waiting up to {EXPIRY_SECONDS:g} s to see whether that run is alive.")
+        logger.info(
+            f"{self._path.parent} is locked. Waiting up to {EXPIRY_SECONDS:g} s to see whether that run is alive."
+        )
         expiry = time.monotonic() + EXPIRY_SECONDS
         while time.monotonic() < expiry:
             time.sleep(SETTLE_SECONDS)
@@ -93,4 +97,4 @@ class Lease:
                     return
                 self._renew()
             except Exception as error:  # Storage clients raise their own kinds, and the next try may succeed.
-                warn(f"could not renew {self._path}: {error}")
+                logger.warning(f"could not renew {self._path}: {error}")

@@ -1,17 +1,19 @@
 """Finds the weights that `-dir` and `-checkpoint` name, and reads them into NumPy without building a model."""
 
+import logging
 import os
 
 import numpy as np
 from etils import epath
 
-from reloom.console import warn
 from reloom.errors import UserError
 from reloom.store import checksums, files, snapshot
 from reloom.store.bundle import StoredWeights, is_bundle, read_bundle
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
 from reloom.store.snapshot import WEIGHTS_PREFIX, DamagedError, Manifest
+
+logger = logging.getLogger(__name__)
 
 
 def read_weights(path: str | os.PathLike[str], checkpoint: str | int = "best") -> StoredWeights:
@@ -43,7 +45,7 @@ def _read_chosen(checkpoints: Checkpoints, folder: epath.Path, choice: str) -> t
                 damage[step] = str(error)
             continue
         for damaged, reason in damage.items():
-            warn(f"the checkpoint of step {damaged} is damaged ({reason}); using step {step}.")
+            logger.warning(f"the checkpoint of step {damaged} is damaged ({reason}); using step {step}.")
         return step, weights
     if damage:
         problems = snapshot.summarise([f"step {step} is damaged: {reason}" for step, reason in damage.items()])

@@ -1,17 +1,19 @@
 """Starting from the weights of another run or a bundle."""
 
 import fnmatch
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from reloom.config import saved, session
 from reloom.config.statements import Binding, Config, bound
-from reloom.console import say
 from reloom.errors import UserError
 from reloom.models.language_model import LanguageModel
 from reloom.registry import parameters
 from reloom.store import snapshot
+
+logger = logging.getLogger(__name__)
 
 
 def with_model_of(config: Config, config_text: str, trusted: bool) -> Config:
@@ -49,5 +51,5 @@ def select_weights(
             "Keep the source's model and sizes, as the preset finetune does, or allow a partial load, as in "
             "-gin \"run.init_skip = ['blocks.3.*']\"."
         )
-    say(f"Starting from {len(given)} weights of {origin}." + f" Skipped: {', '.join(skipped)}." * bool(skipped))
+    logger.info(f"Starting from {len(given)} weights of {origin}." + f" Skipped: {', '.join(skipped)}." * bool(skipped))
     return given

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,6 @@ import jax
 import numpy as np
 
 from reloom.compat import trax
-from reloom.console import say, warn
 from reloom.data.rows import Batch, Rows
 from reloom.data.stream import Prefetcher, prefetch
 from reloom.environment import release_freed_memory
@@ -24,6 +24,8 @@ from reloom.training.memory import require_room
 from reloom.training.plan import Plan
 from reloom.training.progress import Progress
 from reloom.training.signals import StopSignals
+
+logger = logging.getLogger(__name__)
 
 training = trax.supervised.training
 
@@ -187,7 +189,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         if self._skipped_in_a_row >= MOST_SKIPPED_STEPS:
             raise self._diverged(step)
         if self.is_chief:
-            warn(f"step {step} gave a loss or gradient that is not finite, and was skipped.")
+            logger.warning(f"step {step} gave a loss or gradient that is not finite, and was skipped.")
 
     def _diverged(self, step: int) -> RunError:
         return RunError(
@@ -257,7 +259,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             self._trainer.restore(restored.arrays)
             self._step, self.standing = restored.step, Standing(**restored.progress)
             if self.is_chief:
-                say(f"Resuming from step {self.step}.")
+                logger.info(f"Resuming from step {self.step}.")
         else:
             self._trainer.initialise(self._settings.seed, self._given_weights)
         self._given_weights = None

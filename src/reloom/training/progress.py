@@ -1,11 +1,12 @@
 """Shows a run's progress: a bar on a terminal, plain lines otherwise."""
 
 import datetime
+import logging
 import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
-from reloom.console import say
+logger = logging.getLogger(__name__)
 
 
 class Progress:
@@ -40,9 +41,9 @@ class Progress:
         step = report["step"]
         if self._visible and not self._bar:
             status = self._status(step, report["train_loss"], report["tokens_per_second"], step_seconds)
-            say(f"Step {step}/{self._steps}  {status}")
+            logger.info(f"Step {step}/{self._steps}  {status}")
         if self._visible and "val_loss" in report:
-            say(
+            logger.info(
                 f"Step {step}/{self._steps}  validation: loss {report['val_loss']:.4f}, "
                 f"accuracy {report['val_accuracy']:.1%}, {report['val_bits_per_byte']:.4f} bits a byte"
             )

@@ -1,10 +1,13 @@
 """What must stay the same for a run to resume, and the refusal when it has not."""
 
+import logging
+
 from reloom.config import saved, session
-from reloom.console import warn
 from reloom.errors import UserError
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.training.plan import Plan
+
+logger = logging.getLogger(__name__)
 
 _FIXED = ("run.model", "run.optimizer", "run.seed", "data.max_length")
 _TOKENIZER = ("tokenizer.vocab_size", "tokenizer.kind", "tokenizer.symbols", "tokenizer.seed")
@@ -36,7 +39,7 @@ def check_source(origin: str, folder: RunFolder) -> None:
     if first is None:
         raise UserError(f"{folder.path} already holds a run, so -init_from needs another -dir, such as -dir tuned.")
     if first != origin:
-        warn(f"{folder.path} started from {first}, and resumes. To start from {origin}, choose another -dir.")
+        logger.warning(f"{folder.path} started from {first}, and resumes. To start from {origin}, choose another -dir.")
 
 
 def require_same_data(facts: dict[str, str], record: RunRecord, folder: RunFolder) -> None:

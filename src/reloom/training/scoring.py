@@ -1,6 +1,7 @@
 """Scores a stored model on every token of some files."""
 
 import dataclasses
+import logging
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +9,6 @@ from typing import Any
 
 from reloom.checks import require_whole
 from reloom.config.saved import saved_data_options
-from reloom.console import say, warn
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources, prepare
 from reloom.errors import UserError
@@ -17,6 +17,8 @@ from reloom.store.bundle import is_bundle
 from reloom.store.loading import load_model
 from reloom.training.evaluation import Evaluator, rows_for
 from reloom.training.memory import explaining_exhaustion
+
+logger = logging.getLogger(__name__)
 
 _TOKENS_AT_ONCE = 4096
 
@@ -45,10 +47,12 @@ def score_files(
                 dataclasses.replace(saved, **given), TokenizerOptions(), Path(scratch), loaded.tokenizer
             ).val
         if cache.kind != loaded.kind:
-            warn(f"the model was trained on {loaded.kind}, but this is {cache.kind}. If that is wrong, give -format.")
+            logger.warning(
+                f"the model was trained on {loaded.kind}, but this is {cache.kind}. If that is wrong, give -format."
+            )
         rows = rows_for(loaded.model, cache, loaded.tokenizer, saved.max_length, scoring=True)
         for note in rows.notes:
-            say(note.partition("; raise")[0].removesuffix(".") + ".")
+            logger.info(note.partition("; raise")[0].removesuffix(".") + ".")
         size = batch_size or max(1, _TOKENS_AT_ONCE // saved.max_length)
         score = Evaluator(loaded.model, rows, mesh, size).score(loaded.weights)
     names = ("loss", "perplexity", "accuracy", "bits_per_byte", "tokens", "bytes")

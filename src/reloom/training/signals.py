@@ -1,11 +1,12 @@
 """Turns Ctrl-C and SIGTERM into a request to save and stop."""
 
+import logging
 import signal
 import threading
 from types import FrameType
 from typing import Any, Self
 
-from reloom.console import say
+logger = logging.getLogger(__name__)
 
 
 class StopSignals:
@@ -28,4 +29,6 @@ class StopSignals:
         self.pending = number
 
     def acknowledge(self) -> None:
-        say("Saving, and then stopping." + " Press Ctrl-C again to stop at once." * (self.pending == signal.SIGINT))
+        logger.info(
+            "Saving, and then stopping." + " Press Ctrl-C again to stop at once." * (self.pending == signal.SIGINT)
+        )

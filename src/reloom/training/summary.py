@@ -1,23 +1,26 @@
 """What a run says about itself before its first step."""
 
+import logging
+
 import jax
 import numpy as np
 
-from reloom.console import say, warn
 from reloom.data.notes import counted
 from reloom.data.prepare import Prepared
 from reloom.data.rows import Rows
 from reloom.models.stock import StockModel
 from reloom.training.plan import Plan
 
+logger = logging.getLogger(__name__)
+
 _LONGEST_EXCERPT = 160
 
 
 def warn_of_surprises(plan: Plan) -> None:
     for binding in plan.ignored:
-        warn(f"{binding.where}: {binding.key} is ignored: this run ({plan.model.name}) does not read it.")
+        logger.warning(f"{binding.where}: {binding.key} is ignored: this run ({plan.model.name}) does not read it.")
     if isinstance(plan.model, StockModel) and plan.model.has_lsh:
-        warn(
+        logger.warning(
             "Trax's own LSH attention is not causal: later tokens change earlier logits, so its scores can "
             "flatter it. @FastReformer's LSH is strictly causal."
         )
@@ -28,19 +31,19 @@ def describe_run(plan: Plan, data: Prepared, rows: Rows, val_rows: Rows) -> None
     axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
     hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
     dtype = np.dtype(plan.trainer.step.dtype).name
-    say(f"Devices: {mesh.size} x {jax.devices()[0].device_kind}{hosts}{f' ({axes})' * bool(axes)}, {dtype}")
-    say(
+    logger.info(f"Devices: {mesh.size} x {jax.devices()[0].device_kind}{hosts}{f' ({axes})' * bool(axes)}, {dtype}")
+    logger.info(
         f"Data:    {counted(len(data.train), 'example')} ({data.train.kind}), {data.train.n_tokens:,} tokens of a "
         f"vocabulary of {data.tokenizer.vocab_size:,}, in {counted(len(rows), 'row')} of {plan.max_length:,} "
         f"({rows.fill:.0%} full); {len(data.val):,} to validate"
     )
     for note in rows.notes:
-        say(f"         {note}")
+        logger.info(f"         {note}")
     if len(val_rows) > settings.eval_rows:
-        say(f"         Validation scores {settings.eval_rows:,} of its {len(val_rows):,} rows (run.eval_rows).")
-    say(f"Example: {_framed_example(data, rows)}")
+        logger.info(f"         Validation scores {settings.eval_rows:,} of its {len(val_rows):,} rows (run.eval_rows).")
+    logger.info(f"Example: {_framed_example(data, rows)}")
     steps = plan.total_steps(len(rows))
-    say(
+    logger.info(
         f"Model:   {plan.model.name}, {plan.model.n_parameters():,} parameters; {counted(steps, 'step')} of "
         f"{counted(settings.batch_size, 'row')} ({steps * settings.batch_size / len(rows):,.2f} epochs)"
     )

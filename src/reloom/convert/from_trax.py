@@ -1,6 +1,7 @@
 """Imports a stock Trax language model from its checkpoint, gin file and SentencePiece model."""
 
 import dataclasses
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,15 @@ from reloom.config import saved, session, statements
 from reloom.config.legacy import modernise
 from reloom.config.settings import tokenizer_options
 from reloom.config.statements import Binding, Config, Reference, bound
-from reloom.console import say, warn
+from reloom.convert.trax_pickle import read_checkpoint
+from reloom.convert.trax_vocabulary import adapt_tokenizer, grow
 from reloom.errors import UserError
-from reloom.export.trax_pickle import read_checkpoint
-from reloom.export.trax_vocabulary import adapt_tokenizer, grow
 from reloom.models.stock import StockModel
 from reloom.registry import parameters
 from reloom.store import snapshot
 from reloom.store.bundle import StoredWeights
+
+logger = logging.getLogger(__name__)
 
 _USUAL_MODELS = ("ReformerLM", "TransformerLM")
 _NOT_THE_MODEL = ("run", "data", "tokenizer")
@@ -64,11 +66,13 @@ def read_trax(checkpoint: Path, options: TraxOptions, trust_code: bool = False) 
         embedding[tokenizer.special.sep] = embedding[options.separator_id]
 
     if tokenizer.special.end < vocab_size:
-        say(f"Generation will end at id {tokenizer.special.end}. If training used another, give it as -end_id.")
+        logger.info(f"Generation will end at id {tokenizer.special.end}. If training used another, give it as -end_id.")
     else:
-        say("The tokenizer has no end piece, so generation will run to -max_tokens. -end_id names one.")
+        logger.info("The tokenizer has no end piece, so generation will run to -max_tokens. -end_id names one.")
     if model.has_lsh:
-        warn("Trax's LSH attention hashes at random, so this model's logits will be close to Trax's, not equal.")
+        logger.warning(
+            "Trax's LSH attention hashes at random, so this model's logits will be close to Trax's, not equal."
+        )
     return StoredWeights(weights, tokenizer, "text" if options.separator_id is None else "pairs", config_text, step)
 
 
@@ -110,9 +114,9 @@ def _model_part(config: Config, trust_code: bool) -> Config:
     with session.in_force(Config(imports)):
         config = Config(imports, config.where(is_known).bindings)
     if skipped_imports:
-        say(f"Not importing {', '.join(skipped_imports)}. If the model needs that code, add -trust_code.")
+        logger.info(f"Not importing {', '.join(skipped_imports)}. If the model needs that code, add -trust_code.")
     if unknown:
-        say(f"Ignoring the settings of {', '.join(sorted(unknown))}, which today's Trax does not have.")
+        logger.info(f"Ignoring the settings of {', '.join(sorted(unknown))}, which today's Trax does not have.")
     config = config if trust_code else saved.confined(config)
     reference = config.values_of("run")["model"]
     if not isinstance(reference, Reference):

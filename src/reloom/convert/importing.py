@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from reloom.convert.from_huggingface import read_huggingface
+from reloom.convert.from_trax import TraxOptions, read_trax
 from reloom.errors import UserError
-from reloom.export.from_huggingface import read_huggingface
-from reloom.export.from_trax import TraxOptions, read_trax
 from reloom.store import files
 from reloom.store.bundle import StoredWeights, is_bundle, write_bundle
 

@@ -12,9 +12,9 @@ import sentencepiece
 
 import reloom
 from reloom.compat import tl, trax
+from reloom.convert.trax_pickle import read_checkpoint
+from reloom.convert.trax_vocabulary import adapt_tokenizer
 from reloom.errors import UserError
-from reloom.export.trax_pickle import read_checkpoint
-from reloom.export.trax_vocabulary import adapt_tokenizer
 from reloom.store.loading import load_model
 from tests.export.samples import command, foreign_model, refusal
 

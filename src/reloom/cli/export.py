@@ -3,8 +3,7 @@
 import argparse
 
 from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
-
-FORMATS = ("bundle", "stablehlo", "savedmodel", "huggingface")
+from reloom.export import FORMATS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,1 +1,3 @@
-"""One file for each export format, and the importers."""
+"""One file for each export format."""
+
+FORMATS = ("bundle", "stablehlo", "savedmodel", "huggingface")

@@ -1,13 +1,16 @@
-"""Checks where an export is to go, loads the checkpoint, and hands both to a format."""
+"""Checks where an export is to go, and hands the model to a format."""
 
 import importlib
 import logging
+import os
+from types import ModuleType
 from typing import Any
 
+from reloom.checks import require_choice
 from reloom.errors import UserError
-from reloom.export import folder
+from reloom.export import FORMATS, folder
 from reloom.store import files
-from reloom.store.loading import load_model
+from reloom.store.loading import LoadedModel, load_model
 
 logger = logging.getLogger(__name__)
 
@@ -17,18 +20,37 @@ DEFAULT_PARENT = "export/out"
 def export_model(
     directory: str, form: str = "bundle", out: str | None = None, checkpoint: str = "best", trust_code: bool = False
 ) -> dict[str, Any]:
-    exporter = importlib.import_module(f"reloom.export.{form}")
+    """Exports a run or a bundle. A bad `out` is refused before any weight is read."""
     source = files.locate(directory)
-    target: Any = files.locate(f"{DEFAULT_PARENT}/{source.name}-{form}" if out is None else out)
-    if form != "bundle" or not files.is_remote(target):
-        target = folder.local_folder(target)
-    if str(target) == str(source if files.is_remote(source) else source.resolve()):
-        raise UserError(f"-out is {target}, the folder being exported. Give it another.")
-    if form == "savedmodel":
-        target = exporter.next_version(target)
-    elif not files.is_remote(target):
-        folder.require_replaceable(target, form)
-    loaded = load_model(directory, checkpoint, trust_code)
+    place = files.locate(f"{DEFAULT_PARENT}/{source.name}-{form}" if out is None else out)
+    if _absolute(place) == _absolute(source):
+        raise UserError(f"-out is {place}, the folder being exported. Give it another.")
+    _target(place, form)
+    return export_loaded(load_model(directory, checkpoint, trust_code), place, form)
+
+
+def export_loaded(loaded: LoadedModel, out: str | os.PathLike[str], form: str = "bundle") -> dict[str, Any]:
+    target = _target(out, form)
     logger.info(f"Exporting step {loaded.step} of {loaded.name} ({loaded.model.name}) as {form}.")
-    difference = exporter.export(loaded, target)
+    difference = _exporter(form).export(loaded, target)
     return {"format": form, "out": str(target), "step": loaded.step, "largest_logit_difference": difference}
+
+
+def _exporter(form: str) -> ModuleType:
+    """Imported on demand, since one of them needs TensorFlow."""
+    return importlib.import_module(f"reloom.export.{form}")
+
+
+def _target(out: str | os.PathLike[str], form: str) -> Any:
+    require_choice("format", form, FORMATS)
+    if form == "bundle" and files.is_remote(files.locate(out)):
+        return files.locate(out)
+    target = folder.local_folder(out)
+    if form == "savedmodel":
+        return _exporter(form).next_version(target)
+    folder.require_replaceable(target, form)
+    return target
+
+
+def _absolute(path: Any) -> str:
+    return str(path if files.is_remote(path) else path.resolve())

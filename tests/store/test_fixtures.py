@@ -1,4 +1,4 @@
-"""What format version 1 wrote must keep opening. If these fail, mend the code and leave the fixtures alone."""
+"""What released formats wrote must keep its meaning. If these fail, fix the code and leave the fixtures alone."""
 
 import json
 import shutil
@@ -7,35 +7,49 @@ from pathlib import Path
 import pytest
 
 from reloom.cli.main import main
-from reloom.store.loading import load_model
-from tests.runs import read_metrics
-from tests.store.samples import assert_identical
+from tests.fixtures import observing
 
-VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version_1"
-
-
-@pytest.fixture(autouse=True)
-def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "copy"))
-
-
-def test_the_run_and_the_bundle_open_as_the_same_model():
-    run, bundle = load_model("run"), load_model("bundle")
-    assert_identical(run.weights, bundle.weights)
-    assert run.tokenizer.fingerprint == bundle.tokenizer.fingerprint
-    assert (run.step, run.kind, run.model.name) == (bundle.step, bundle.kind, "FastReformer")
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+RECORDED = {
+    f"{file.parent.name}/{name}": values
+    for file in sorted(FIXTURES.glob("version_*/recorded.json"))
+    for name, values in json.loads(file.read_text()).items()
+}
+RUNS = [name for name, values in RECORDED.items() if "resumed" in values]
 
 
-def test_the_bundle_still_scores_what_it_scored_then(capsys):
-    assert main(["evaluate", "-dir", "bundle", "-val", "pairs.tsv", "-json"]) == 0
-    assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(read_metrics("run")[-1]["val_loss"], abs=1e-4)
+@pytest.fixture
+def recorded(folder, tmp_path, monkeypatch):
+    """Also moves into a copy of the fixtures of that version."""
+    monkeypatch.chdir(shutil.copytree((FIXTURES / folder).parent, tmp_path / "copy"))
+    return RECORDED[folder]
 
 
-def test_the_run_resumes_from_its_saved_config(capsys):
-    before = read_metrics("run")
-    assert main(["train", "-dir", "run", "-config", "run/config.gin", "-steps", "6"]) == 0
-    assert "Resuming from step 4" in capsys.readouterr().err
-    after = read_metrics("run")
-    assert after[:4] == before
-    assert after[-1]["step"] == 6
-    assert after[-1]["val_loss"] < before[-1]["val_loss"]
+@pytest.mark.parametrize("folder", RECORDED)
+def test_it_gives_the_same_greedy_tokens(recorded):
+    assert observing.generated(recorded["flags"]) == recorded["generate"]
+    assert observing.chatted(recorded["flags"]) == recorded["chat"]
+
+
+@pytest.mark.parametrize("folder", RECORDED)
+def test_it_gives_the_same_scores(recorded):
+    scores = observing.scores(recorded["flags"] + recorded["evaluate_flags"])
+    assert {name: scores[name] for name in recorded["evaluate"]} == pytest.approx(recorded["evaluate"], rel=1e-5)
+
+
+@pytest.mark.parametrize("folder", RUNS)
+def test_its_original_command_resumes_it_to_the_same_losses(folder, recorded):
+    losses = observing.resumed_losses(Path(folder).name, recorded["train_flags"])
+    assert losses == pytest.approx(recorded["resumed"], rel=1e-5)
+
+
+@pytest.mark.parametrize("folder", ["version_1/run"])
+def test_it_resumes_from_its_saved_config(recorded):
+    losses = observing.resumed_losses("run", ["-config", "run/config.gin"])
+    assert losses == pytest.approx(recorded["resumed"], rel=1e-5)
+
+
+@pytest.mark.parametrize("folder", ["version_1/own_block_bundle"])
+def test_a_bundle_with_its_own_block_still_needs_trust(recorded, capsys):
+    assert main(["generate", "-dir", "own_block_bundle", "-prompt", "Hello"]) == 2
+    assert "-trust_code" in capsys.readouterr().err

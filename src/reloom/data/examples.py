@@ -8,6 +8,12 @@ PART_CHARACTERS = 4096
 _LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
 
 
+class Message(NamedTuple):
+    role: str  # 'system', 'user', 'assistant' or 'tool'.
+    content: str
+    scored: bool = False  # Whether it is an answer to be learnt.
+
+
 class Example(NamedTuple):
     context: str | None  # None for plain text.
     text: str  # The response, or a document or part of one.

@@ -16,6 +16,7 @@ from reloom.data.holdout import Holdout, Survey, choose_holdout, placed
 from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.sources import find_tokenizer
+from reloom.data.template import Template, plain_template
 from reloom.data.tokenizer import MODEL_FILE, SentencePieceTokenizer, Tokenizer
 from reloom.data.vocabulary import SAMPLE_CHARACTERS, train_tokenizer
 
@@ -27,9 +28,17 @@ class Prepared(NamedTuple):
     train: TokenCache
     val: TokenCache
 
+    @property
+    def template(self) -> Template:
+        return plain_template(self.train.kind, self.tokenizer)
+
 
 def prepare(
-    data: DataOptions, options: TokenizerOptions, cache_dir: Path, tokenizer: Tokenizer | None = None
+    data: DataOptions,
+    options: TokenizerOptions,
+    cache_dir: Path,
+    tokenizer: Tokenizer | None = None,
+    template: Template | None = None,
 ) -> Prepared:
     """Uses `tokenizer` if given, else the one that `options` names, else one learnt from the training part alone."""
     train_sources, val_sources = data_sources(data)
@@ -74,7 +83,11 @@ def prepare(
 
 
 def encode_sources(
-    sources: str | Sequence[str], data: DataOptions, tokenizer: Tokenizer, cache_dir: Path
+    sources: str | Sequence[str],
+    data: DataOptions,
+    tokenizer: Tokenizer,
+    cache_dir: Path,
+    template: Template | None = None,
 ) -> TokenCache:
     corpus = Corpus(sources, data, turn_break(tokenizer.symbols))
     cache = TokenCache(_encode(corpus, tokenizer, cache_dir), "main")

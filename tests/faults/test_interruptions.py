@@ -6,8 +6,9 @@ import signal
 import pytest
 
 from reloom.cli.main import main
+from reloom.cli.signals import StopOnSignal
 from reloom.store.loading import load_model
-from reloom.training.signals import StopSignals
+from reloom.training.callbacks import Status
 from reloom.training.trainer import Trainer
 from tests.faults.training import RELOOM, assert_same_ending, is_saving, last_reported_step, saved_steps
 from tests.parallel.processes import launcher
@@ -77,11 +78,15 @@ def test_a_signal_saves_first(run, unbroken, fate, monkeypatch, capsys):
 
 
 def test_a_second_ctrl_c_stops_at_once():
-    with StopSignals() as signals:
+    signals, status = StopOnSignal(), Status("run", "", 0, STEPS, True)
+    signals.on_start(status)
+    try:
         signal.raise_signal(signal.SIGINT)
-        assert signals.pending == signal.SIGINT
+        assert status.stop_code == signal.SIGINT + 1
         with pytest.raises(KeyboardInterrupt):
             signal.raise_signal(signal.SIGINT)
+    finally:
+        signals.on_end(status)
 
 
 def test_a_flipped_bit_costs_only_the_steps_since_the_checkpoint_before(run, unbroken, capsys):

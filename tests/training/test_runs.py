@@ -7,7 +7,7 @@ import pytest
 from reloom.cli.main import main
 from reloom.compat import trax
 from reloom.store.weights import read_weights
-from reloom.training import loop, memory
+from reloom.training import memory
 from reloom.training.evaluation import Evaluator, Score
 from tests.runs import PAIRS, read_metrics, tiny_arguments, train_tiny
 
@@ -41,9 +41,12 @@ def run(finished, tmp_path):
     return shutil.copytree(finished, tmp_path / "run")
 
 
-def test_trax_loop_runs_the_job():
+def test_traxs_loop_takes_every_step(run, monkeypatch):
     stock = trax.supervised.training.Loop
-    assert loop.Loop.run is stock.run and loop.Loop._run_one_step is stock._run_one_step
+    run_steps = stock.run
+    monkeypatch.setattr(stock, "run", lambda loop, n_steps: run_steps(loop, n_steps - 2))
+    assert status(run, "-steps", 9) == 0
+    assert [line["step"] for line in read_metrics(run)] == [1, 2, 3, 4, 5, 6, 7]
 
 
 def test_a_run_folder_holds_what_the_manual_says(finished):

@@ -1,6 +1,7 @@
 """`reloom train`, which is also `python train.py`."""
 
 import argparse
+import sys
 from typing import TYPE_CHECKING, Any
 
 from reloom.cli.config_flags import add_data_flags, config_from
@@ -42,12 +43,16 @@ def run(args: argparse.Namespace) -> int:
         (print_json if args.json else _print_sizes)(dry_run(config, args.trust_code))
         return 0
 
+    from reloom.cli.progress import ProgressBar
+    from reloom.cli.signals import StopOnSignal
     from reloom.training.job import train
+    from reloom.training.progress import ProgressLog
 
-    outcome = train(config, args.dir, args.trust_code)
+    progress = ProgressBar() if sys.stderr.isatty() and hosts.is_chief() else ProgressLog()
+    outcome = train(config, args.dir, args.trust_code, [progress, StopOnSignal()])
     if hosts.is_chief():
         _conclude(outcome, args)
-    return 128 + outcome.stop_signal if outcome.stop_signal else 0
+    return 127 + outcome.stop_code if outcome.stop_code else 0
 
 
 def _print_sizes(sizes: dict[str, Any]) -> None:
@@ -65,7 +70,7 @@ def _conclude(outcome: "Outcome", args: argparse.Namespace) -> None:
     from reloom.training.samples import sample_responses
 
     samples = []
-    if outcome.stop_signal:
+    if outcome.stop_code:
         say(f"Saved step {outcome.step} in {args.dir}. The same command resumes it.")
     else:
         if outcome.stopped_early:
@@ -75,8 +80,8 @@ def _conclude(outcome: "Outcome", args: argparse.Namespace) -> None:
     if args.json:
         model, length = outcome.plan.model, outcome.plan.max_length
         sizes = {"parameters": model.n_parameters(), "flops_per_token": model.flops_per_token(length)}
-        ending = {"step": outcome.step, "best_val_loss": outcome.best_loss, "samples": samples}
-        print_json(outcome.last_report | sizes | ending)
+        ending = {"step": outcome.step, "best_val_loss": outcome.state.best_loss, "samples": samples}
+        print_json((outcome.reports or [{}])[-1] | sizes | ending)
         return
     for sample in samples:
         print("\n" + "\n".join(f"{label.capitalize() + ':':<10}{text}" for label, text in sample.items()))

@@ -1,6 +1,7 @@
 """A training run from its config to its last checkpoint."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from reloom.config.settings import data_options, tokenizer_options
@@ -13,10 +14,12 @@ from reloom.store.bundle import StoredWeights, is_bundle
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.store.weights import read_weights
 from reloom.training import finetuning, resuming, summary
+from reloom.training.callbacks import Callback
 from reloom.training.evaluation import rows_for
-from reloom.training.loop import Loop
+from reloom.training.loop import Loop, LoopState
 from reloom.training.memory import explaining_exhaustion
 from reloom.training.plan import Plan, make_plan
+from reloom.training.recording import MetricsFile, TensorBoard
 
 # Paths may differ from host to host; what they hold is compared instead.
 _PATHS = ("data.train", "data.val", "tokenizer.model", "run.init_from")
@@ -27,10 +30,10 @@ class Outcome:
     plan: Plan
     data: Prepared
     step: int
-    last_report: dict[str, Any]
-    best_loss: float | None
+    reports: list[dict[str, Any]]
+    state: LoopState
     stopped_early: bool
-    stop_signal: int
+    stop_code: int  # As in `Status`.
 
 
 def resolve_source(config: Config, trust_code: bool) -> tuple[Config, StoredWeights | None]:
@@ -46,7 +49,7 @@ def resolve_source(config: Config, trust_code: bool) -> tuple[Config, StoredWeig
     return finetuning.with_model_of(config, source.config_text, trust_code or not is_bundle(origin)), source
 
 
-def train(config: Config, directory: str, trust_code: bool = False) -> Outcome:
+def train(config: Config, directory: str, trust_code: bool = False, callbacks: Sequence[Callback] = ()) -> Outcome:
     """Trains into `directory`, or resumes the run that it holds."""
     folder = RunFolder(directory)
     with folder.claim(), explaining_exhaustion():
@@ -55,12 +58,7 @@ def train(config: Config, directory: str, trust_code: bool = False) -> Outcome:
             plan, source, tokenizer = _first_plan(config, folder, record, trust_code)
         hosts.require_agreement({key: value for key, value in plan.bindings.items() if key not in _PATHS})
         with hosts.chief_first():
-            shares_tokenizer = folder.is_remote and record is None  # There, each host has a cache of its own.
-            if shares_tokenizer and not hosts.is_chief():
-                tokenizer = folder.read_tokenizer()
-            data = prepare(data_options(plan.config), tokenizer_options(plan.config), folder.cache_dir, tokenizer)
-            if shares_tokenizer:
-                folder.write_tokenizer(data.tokenizer)
+            data = _prepare_data(plan, folder, tokenizer, is_new=record is None)
             if data.tokenizer.vocab_size != plan.model.vocab_size:
                 plan = make_plan(plan.config, data.tokenizer.vocab_size)
             rows = rows_for(plan.model, data.train, data.tokenizer, plan.max_length, scoring=False)
@@ -74,15 +72,30 @@ def train(config: Config, directory: str, trust_code: bool = False) -> Outcome:
         if hosts.is_chief():
             summary.warn_of_surprises(plan)
             summary.describe_run(plan, data, rows, val_rows)
-        loop = Loop(plan, folder, rows, val_rows, given)
+        loop = Loop(plan, folder, rows, val_rows, given, [MetricsFile(folder), TensorBoard(folder), *callbacks])
         del source, given
-        identity, model = resuming.identity(plan) | facts, plan.model
-        new_record = RunRecord(identity, data.train.kind, model.name, model.n_parameters(), data.tokenizer.fingerprint)
         with hosts.together():
-            folder.write_record(new_record, plan.config_text, data.tokenizer)
+            _write_record(plan, data, folder)
         loop.train()
-        last = (folder.metrics.read() or [{}])[-1]
-        return Outcome(plan, data, loop.step, last, loop.standing.best_loss, loop.is_out_of_patience, loop.stop_signal)
+        return Outcome(
+            plan, data, loop.step, folder.metrics.read(), loop.state, loop.is_out_of_patience, loop.stop_code
+        )
+
+
+def _prepare_data(plan: Plan, folder: RunFolder, tokenizer: Tokenizer | None, is_new: bool) -> Prepared:
+    shares_tokenizer = folder.is_remote and is_new  # There, each host has a cache of its own.
+    if shares_tokenizer and not hosts.is_chief():
+        tokenizer = folder.read_tokenizer()
+    data = prepare(data_options(plan.config), tokenizer_options(plan.config), folder.cache_dir, tokenizer)
+    if shares_tokenizer:
+        folder.write_tokenizer(data.tokenizer)
+    return data
+
+
+def _write_record(plan: Plan, data: Prepared, folder: RunFolder) -> None:
+    identity, model = resuming.identity(plan) | _data_facts(data), plan.model
+    record = RunRecord(identity, data.train.kind, model.name, model.n_parameters(), data.tokenizer.fingerprint)
+    folder.write_record(record, plan.config_text, data.tokenizer)
 
 
 def _first_plan(

@@ -1,53 +1,32 @@
-"""Shows a run's progress: a bar on a terminal, plain lines otherwise."""
+"""A run's progress, as log lines."""
 
 import datetime
 import logging
-import sys
-from collections.abc import Mapping
-from typing import Any, Self
+
+from reloom.training.callbacks import Callback, Metrics, Status
 
 logger = logging.getLogger(__name__)
 
 
-class Progress:
-    def __init__(self, step: int, steps: int, visible: bool = True) -> None:
-        self._steps, self._visible = steps, visible
-        self._bar: Any = None
-        if visible and sys.stderr.isatty():
-            from rich import console, progress
+class ProgressLog(Callback):
+    def __init__(self) -> None:
+        self._step_seconds = 0.0
 
-            columns = progress.MofNCompleteColumn(), progress.BarColumn(), progress.TextColumn("{task.description}")
-            self._bar = progress.Progress(
-                *columns, console=console.Console(stderr=True), refresh_per_second=2, redirect_stdout=False
-            )
-            self._task = self._bar.add_task("", total=steps, completed=step)
+    def on_step(self, status: Status, metrics: Metrics) -> None:
+        self._step_seconds = metrics["seconds_per_step"]
 
-    def __enter__(self) -> Self:
-        if self._bar:
-            self._bar.start()
-        return self
+    def on_report(self, status: Status, metrics: Metrics) -> None:
+        if status.is_chief:
+            self.log_training(status, metrics)
+            if "val_loss" in metrics:
+                logger.info(
+                    f"Step {status.step}/{status.total_steps}  validation: loss {metrics['val_loss']:.4f}, next-token "
+                    f"accuracy {metrics['val_accuracy']:.1%}, {metrics['val_bits_per_byte']:.4f} bits per byte"
+                )
 
-    def __exit__(self, *_: object) -> None:
-        if self._bar:
-            self._bar.stop()
+    def log_training(self, status: Status, metrics: Metrics) -> None:
+        logger.info(f"Step {status.step}/{status.total_steps}  {self.describe(status, metrics)}")
 
-    def advance(self, step: int, loss: float, tokens_per_second: float, step_seconds: float) -> None:
-        if self._bar:
-            self._bar.update(
-                self._task, completed=step, description=self._status(step, loss, tokens_per_second, step_seconds)
-            )
-
-    def report(self, report: Mapping[str, Any], step_seconds: float) -> None:
-        step = report["step"]
-        if self._visible and not self._bar:
-            status = self._status(step, report["train_loss"], report["tokens_per_second"], step_seconds)
-            logger.info(f"Step {step}/{self._steps}  {status}")
-        if self._visible and "val_loss" in report:
-            logger.info(
-                f"Step {step}/{self._steps}  validation: loss {report['val_loss']:.4f}, "
-                f"accuracy {report['val_accuracy']:.1%}, {report['val_bits_per_byte']:.4f} bits a byte"
-            )
-
-    def _status(self, step: int, loss: float, tokens_per_second: float, step_seconds: float) -> str:
-        left = datetime.timedelta(seconds=round((self._steps - step) * step_seconds))
-        return f"loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s  {left} left"
+    def describe(self, status: Status, metrics: Metrics) -> str:
+        left = datetime.timedelta(seconds=round((status.total_steps - status.step) * self._step_seconds))
+        return f"loss {metrics['train_loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"

@@ -49,9 +49,9 @@ def tokens_per_second(write: Callable[[], int], repeats: int) -> float:
 def random_model(model: str, size: Workload, length: int = 1024) -> Any:
     import tokenizers
 
-    from reloom.config.saved import resolve_model_config
     from reloom.data.tokenizer import ByteLevelTokenizer
     from reloom.generation.api import Model
+    from reloom.models.resolving import resolve_model_config
     from reloom.store.loading import LoadedModel
 
     pieces = [*tokenizers.pre_tokenizers.ByteLevel.alphabet(), *(f"w{n}" for n in range(size.vocabulary - 257))]

@@ -16,7 +16,7 @@ DEVICES = (1, 4, 8, 32, 256)
 def estimate(preset: str) -> list[Result]:
     from reloom.config.layering import load_config
     from reloom.config.settings import tokenizer_options
-    from reloom.parallel.sharding import weight_spec
+    from reloom.parallel.sharding import partition
     from reloom.training.dry_run import dry_run
     from reloom.training.plan import make_plan
 
@@ -28,7 +28,9 @@ def estimate(preset: str) -> list[Result]:
     for devices in DEVICES:
         state = 0.0
         for name, array in plan.trainer.named_arrays().items():
-            is_split = "fsdp" in weight_spec(name, array.shape, {"fsdp": devices, "tensor": 1})
+            spec = plan.trainer.specs.get(name.split(".", 1 if name.startswith("weights.") else 2)[-1])
+            is_alike = spec is not None and spec.shape == array.shape
+            is_split = is_alike and "fsdp" in partition(spec.shape, spec.axes, {"fsdp": devices, "tensor": 1})
             state += math.prod(array.shape) * array.dtype.itemsize / (devices if is_split else 1)
         # A step's own memory is about linear in its rows. Its constant part, whole gradients, is an upper bound.
         rows = max(1, batch // devices)

@@ -26,7 +26,7 @@ def tiny_config(name, extra=""):
 
 @functools.cache
 def tiny_model(name, vocab_size=50, extra=""):
-    from reloom.config.saved import resolve_model_config
+    from reloom.models.resolving import resolve_model_config
 
     return resolve_model_config(tiny_config(name, extra), vocab_size)[0]
 

@@ -30,3 +30,10 @@ def require_above_zero(setting: str, value: object) -> None:
 def require_share(setting: str, value: object) -> None:
     if not isinstance(value, int | float) or not 0 <= value < 1:
         raise UserError(f"{setting} = {value!r} is impossible. Set it to a number from 0 up to, but not including, 1.")
+
+
+def require_patterns(setting: str, value: object, example: str) -> tuple[str, ...]:
+    patterns = [value] if isinstance(value, str) else value
+    if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
+        raise UserError(f"{setting} = {value!r} is not a list of patterns, such as [{example!r}].")
+    return tuple(patterns)

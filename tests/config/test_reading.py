@@ -5,7 +5,7 @@ from reloom import resources
 from reloom.cli.main import main
 from reloom.config import statements
 from reloom.config.layering import load_config
-from reloom.config.saved import build_saved_model
+from reloom.models.resolving import build_saved_model
 from reloom.parallel.mesh import make_mesh
 from reloom.training.finetuning import with_model_of
 from reloom.training.plan import make_plan

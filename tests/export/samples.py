@@ -11,10 +11,10 @@ import sentencepiece
 import tokenizers
 
 from reloom.cli.main import main
-from reloom.config.saved import resolve_model_config
 from reloom.data.options import TokenizerOptions
 from reloom.data.tokenizer import ByteLevelTokenizer
 from reloom.data.vocabulary import train_tokenizer
+from reloom.models.resolving import resolve_model_config
 from reloom.store.bundle import write_bundle
 from tests.tiny import lively_weights, tiny_config
 

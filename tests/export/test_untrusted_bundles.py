@@ -6,8 +6,8 @@ import sys
 import gin
 import pytest
 
-from reloom.config.saved import build_saved_model
 from reloom.errors import UserError
+from reloom.models.resolving import build_saved_model
 from reloom.store.bundle import read_bundle, write_bundle
 from reloom.store.loading import load_model
 from tests.export.samples import export, refusal, tiny_bundle

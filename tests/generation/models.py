@@ -4,10 +4,10 @@ import functools
 
 import jax
 
-from reloom.config.saved import resolve_model_config
 from reloom.data.options import TokenizerOptions
 from reloom.data.vocabulary import train_tokenizer
 from reloom.generation.api import Model
+from reloom.models.resolving import resolve_model_config
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import LoadedModel
 from tests.tiny import lively_weights, tiny_config

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from reloom.config import session
+from reloom.config.options import Recompute
 from reloom.config.statements import parse
 from reloom.kernels import long_rows
 from reloom.layers import Context
@@ -30,7 +31,7 @@ TRAINING = Context(POSITIONS, np.uint32(3))
 
 def build(names, gin="", reversible=False):
     with session.in_force(parse("".join(BLOCKS[name][1] for name in names) + gin, "test")):
-        stack = Stack("blocks", [BLOCKS[name][0]() for name in names], reversible)
+        stack = Stack("blocks", [BLOCKS[name][0]() for name in names], reversible, Recompute())
     specs = enumerate(stack.weight_specs(8).items())
     return stack, {name: spec.mean + 0.2 * normal(*spec.shape, seed=seed) for seed, (name, spec) in specs}
 

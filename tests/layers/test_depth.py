@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from reloom.config import session
+from reloom.config.options import Recompute
 from reloom.config.statements import parse
 from reloom.layers import Context
 from reloom.layers.stack import Stack
@@ -16,7 +17,7 @@ X = jax.ShapeDtypeStruct((1, 8192, 16), jnp.float32)  # Long enough to be cut in
 def temporary_streams(layers, reversible):
     with session.in_force(parse("recompute.mixer = 'all'\nrecompute.mlp = 'all'", "test")):
         blocks = [LocalBlock(16, d_model=16, n_heads=2, d_ff=64) for _ in range(layers)]
-        stack = Stack("blocks", blocks, reversible)
+        stack = Stack("blocks", blocks, reversible, Recompute())
     weights = {name: jax.ShapeDtypeStruct(spec.shape, X.dtype) for name, spec in stack.weight_specs(16).items()}
 
     def objective(weights, x):

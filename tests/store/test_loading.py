@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from reloom.config.saved import resolve_model_config
 from reloom.errors import UserError
+from reloom.models.resolving import resolve_model_config
 from reloom.parallel.mesh import make_mesh
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import load_model

@@ -87,7 +87,7 @@ def test_clipping_and_steps_that_are_not_finite(small):
     trainer = trainer_on(small, make_mesh(), clip_norm=0.01)
     assert take_step(trainer)["is_finite"]
     before = jax.device_get(trainer.state)
-    first_moment = np.sqrt(sum(np.sum(x**2) for name, x in before.slots.items() if name.startswith("mu.")))
+    first_moment = np.sqrt(sum(np.sum(x**2) for name, x in before.optimizer.items() if name.startswith("mu.")))
     assert first_moment == pytest.approx(0.1 * 0.01, rel=1e-4)
     assert not take_step(trainer, batch=BATCH._replace(mask=MASK * np.nan))["is_finite"]
     assert_trees_close(trainer.state, before, 0)

@@ -1,50 +1,131 @@
-"""Builds the model that the config in force describes."""
+"""The value that describes a model. It is made from gin once, stored as JSON, and needs no gin to build."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import functools
+import json
+from collections.abc import Iterator
+from typing import Any, Literal
 
-import gin
+from reloom.config.options import BlockOptions, LoRAConfig, Recompute, Value
+from reloom.errors import UserError
 
-from reloom.compat import tl
-from reloom.config.settings import Sizes
-from reloom.errors import ReloomError, UserError
-from reloom.models.language_model import LanguageModel
-from reloom.models.stock import StockModel
-from reloom.registry import wanted_settings
-
-
-def build_model(factory: Callable[..., Any] | None, vocab_size: int, max_length: int) -> LanguageModel:
-    if factory is None:
-        raise UserError("the config names no model. Add a line such as: run.model = @FastReformer")
-    name = factory.__name__
-    shared = wanted_settings(factory, max_len=max_length, **dataclasses.asdict(Sizes()))
-
-    def build(mode: str) -> Any:
-        return factory(vocab_size=vocab_size, **shared, **wanted_settings(factory, mode=mode))
-
-    try:
-        model = build("eval")
-        if not isinstance(model, tl.Layer):
-            raise UserError(f"run.model = @{name} is not a model. Try @FastReformer, @ReLM or @GPT2.")
-        if not isinstance(model, LanguageModel):
-            model = StockModel(build, vocab_size, max_length, "eval", name)
-        model.check_length(max_length)
-        model.weight_shapes()
-    except ReloomError:
-        raise
-    except (TypeError, ValueError, AssertionError) as error:
-        cause = str(error).strip().partition("\n")[0] or "one of its own checks failed"
-        raise UserError(f"cannot build {name}: {cause}. Check its gin bindings and sizes.*.") from error
-    return model
+# These change how a model trains, but neither what its weights mean nor what it computes when used.
+_TRAINING_ONLY = ("dropout", "chunk_tokens", "recompute", "init_std", "zero_init", "out_scale", "embedding_std")
 
 
-def unused_sizes(factory: Callable[..., Any]) -> set[str]:
-    sizes = dataclasses.asdict(Sizes())
-    return {
-        f"sizes.{name}" for name in sizes.keys() - wanted_settings(factory, **sizes).keys() if sizes[name] is not None
-    }
+@dataclasses.dataclass(frozen=True)
+class AttentionConfig(Value):
+    type: Literal["full", "local", "lsh", "encoder", "cross"]
+    n_heads: int
+    d_head: int
+    dropout: float
+    options: BlockOptions
+    out_scale: float
+    n_kv_heads: int | None = None  # None is one for each query head.
+    scale: float | None = None  # Of the logits. None is 1 / sqrt(d_head).
+    qkv_bias: bool | None = None  # None is `options.bias`.
+    window: int | None = None
+    n_hashes: int | None = None
+    n_buckets: tuple[int, ...] | None = None
 
 
-def bound_model() -> Callable[..., Any] | None:
-    return gin.get_bindings("reloom.run").get("model")
+@dataclasses.dataclass(frozen=True)
+class FeedForwardConfig(Value):
+    type: Literal["feed_forward"]
+    d_ff: int
+    dropout: float
+    options: BlockOptions
+    out_scale: float
+
+
+@dataclasses.dataclass(frozen=True)
+class LoUConfig(Value):
+    type: Literal["lou"]
+    gate: str
+    wiring: str
+    d_hidden: int | None
+    dropout: float
+
+
+@dataclasses.dataclass(frozen=True)
+class LoConfig(Value):
+    type: Literal["lo"]
+    d_hidden: int
+    dropout: float
+
+
+BranchConfig = AttentionConfig | FeedForwardConfig | LoUConfig | LoConfig
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockConfig(Value):
+    name: str
+    # By name, in the order they run. None for a user's own block, which only their code can build.
+    branches: tuple[tuple[str, BranchConfig], ...] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig(Value):
+    name: str  # The gin name.
+    vocab_size: int
+    max_len: int
+    d_model: int = 0
+    blocks: tuple[BlockConfig, ...] = ()  # One for each layer. Empty for a model that is not a stack of Reloom's.
+    encoder: tuple[BlockConfig, ...] = ()
+    reversible: bool = False
+    positions: Literal["learned", "axial", "none"] = "none"
+    axial_shape: tuple[int, ...] | None = None
+    axial_depths: tuple[int, ...] | None = None
+    tied_head: bool = True
+    embedding_std: float = 0.02
+    embedding_scale: float = 1.0
+    norm: Literal["layer", "rms"] = "layer"
+    norm_eps: float = 1e-5
+    dropout: float = 0.0
+    separate_projections: bool = False  # Whether each part of a fused kernel has an adapter of its own.
+    recompute: Recompute | None = None
+    lora: LoRAConfig | None = None
+
+    @property
+    def needs_gin(self) -> bool:
+        """Whether building it runs code that only its gin file names: a user's block, or a model of Trax's."""
+        return not self.blocks or any(block.branches is None for block in (*self.encoder, *self.blocks))
+
+    def to_json(self) -> dict[str, Any]:
+        return json.loads(json.dumps(dataclasses.asdict(self)))
+
+    @classmethod
+    def from_json(cls, description: Any) -> "ModelConfig":
+        import pydantic
+
+        try:
+            return _reader().validate_python(description)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            raise UserError(
+                f"the model's description is damaged, or is from a newer Reloom ({'.'.join(map(str, first['loc']))}: "
+                f"{first['msg']}). Restore it, or upgrade Reloom."
+            ) from None
+
+    def differences(self, other: "ModelConfig") -> dict[str, tuple[Any, Any]]:
+        """The settings, by path, in which the two would compute different things from the same weights."""
+        ours, theirs = (dict(_settings(config.to_json(), "model")) for config in (self, other))
+        return {
+            path: (ours.get(path), theirs.get(path)) for path in ours | theirs if ours.get(path) != theirs.get(path)
+        }
+
+
+@functools.cache
+def _reader() -> Any:
+    import pydantic
+
+    return pydantic.TypeAdapter(ModelConfig)
+
+
+def _settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    if not isinstance(value, dict | list):
+        yield path, value
+        return
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if key not in _TRAINING_ONLY:
+            yield from _settings(item, f"{path}.{key}")

@@ -1,19 +1,15 @@
-"""Rebuilds a model from the config that was saved with its weights."""
+"""The gin text that was saved with some weights, and what of it may run."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from reloom.config import statements
-from reloom.config.legacy import modernise
+from reloom.config import session, statements
 from reloom.config.settings import data_options
 from reloom.config.statements import Binding, Config
 from reloom.data.options import DataOptions
 from reloom.errors import UserError
 
-if TYPE_CHECKING:
-    from reloom.models.language_model import LanguageModel
-
 _NOT_THE_MODEL = ("run", "data", "tokenizer", "mesh", "recompute")
-_MODEL_MODULES = ("reloom.layers.", "reloom.models.", "reloom.config.settings", "trax.layers.", "trax.models.")
+_MODEL_MODULES = ("reloom.layers.", "reloom.models.", "reloom.config.", "trax.layers.", "trax.models.")
 # Trax files these with its layers and models, but they read files or weights that the config names.
 _READS_FILES = ("FromFile", "BERT", "Pretrained")
 _REMEDY = "If you trust where it came from, add -trust_code."
@@ -38,10 +34,9 @@ def model_bindings(config_text: str) -> Config:
 
 def confined(config: Config) -> Config:
     """Refuses a config that would import or call anything but the model code of Reloom and Trax."""
-    from reloom.config.session import registered
 
     def is_model_code(name: str, where: str) -> bool:
-        target: Any = registered(name.rpartition("/")[2], where).wrapped
+        target: Any = session.registered(name.rpartition("/")[2], where).wrapped
         return target.__module__.startswith(_MODEL_MODULES) and not any(
             word in target.__name__ for word in _READS_FILES
         )
@@ -58,25 +53,6 @@ def confined(config: Config) -> Config:
     return Config(bindings=kept)
 
 
-def _build(config: Config, vocab_size: int) -> tuple["LanguageModel", str]:
-    from reloom.config import session
-    from reloom.config.model import bound_model, build_model
-
-    max_length = data_options(config).max_length
-    with session.in_force(config):
-        model = build_model(bound_model(), vocab_size, max_length)
-        head = {"run.model": repr(config.values_of("run")["model"]), "data.max_length": repr(max_length)}
-        return model, session.config_text(config, head | session.used_bindings())
-
-
-def build_saved_model(config_text: str, vocab_size: int, trusted: bool) -> "LanguageModel":
-    config = model_bindings(config_text)
-    return _build(config if trusted else confined(config), vocab_size)[0]
-
-
-def resolve_model_config(gin_text: str, vocab_size: int, max_length: int | None = None) -> tuple["LanguageModel", str]:
-    """The model of the user's own gin text, older Trax files included, and its config with every default spelt out."""
-    config = modernise(statements.expand_macros(statements.parse(gin_text.rstrip() + "\n", "the config")))
-    if max_length is not None:
-        config += statements.bound({"data.max_length": max_length}, "-max_length")
-    return _build(config.where(lambda binding: binding.selector != "run" or binding.parameter == "model"), vocab_size)
+def without_adapters(config_text: str) -> str:
+    """The config of the same model once its adapters are merged."""
+    return "".join(line for line in config_text.splitlines(keepends=True) if not line.startswith("lora."))

@@ -3,45 +3,45 @@
 import contextlib
 import importlib
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gin
-from gin import config as gin_state
 
-import reloom.models
-import reloom.optimizers
+from reloom import errors
+from reloom.compat import gin_state
+from reloom.config.registry import parameters
 from reloom.config.settings import suggestion
 from reloom.config.statements import Binding, Config, Import, references
 from reloom.errors import ReloomError, UserError
-from reloom.registry import parameters
 
 # With brackets, gin would call these before they have their sizes.
 _CALLED_BY_RELOOM = ("run.model", "run.optimizer", "run.schedule", "Decoder.blocks")
+_REGISTER_NAMES = ("reloom.models", "reloom.optimizers")  # Imported as if every gin file asked for them.
+_LOCK = threading.RLock()  # Gin has one set of bindings for the whole process.
 
 
 @contextlib.contextmanager
 def in_force(config: Config) -> Iterator[None]:
-    # Gin has no public way to set its state aside.
-    tables = (gin_state._CONFIG, gin_state._OPERATIVE_CONFIG, gin_state._IMPORTS)
-    saved = [table.copy() for table in tables]
-    for table in tables:
-        table.clear()
-    try:
-        with gin.unlock_config():
-            for statement in config.imports:
-                _import(statement)
-            for binding in config.bindings:
-                _bind(binding)
-        yield
-    except ReloomError as error:  # Gin appends the whole chain of calls to the message.
-        kind = next(kind for kind in type(error).__mro__ if kind is getattr(reloom.errors, kind.__name__, None))
-        raise kind(str(error).partition("\n  In call to configurable")[0]) from error
-    finally:
-        for table, content in zip(tables, saved, strict=True):
-            table.clear()
-            table.update(content)
+    _register_names()
+    with _LOCK, gin_state.set_aside():
+        try:
+            with gin.unlock_config():
+                for statement in config.imports:
+                    _import(statement)
+                for binding in config.bindings:
+                    _bind(binding)
+            yield
+        except ReloomError as error:  # Gin appends the whole chain of calls to the message.
+            kind = next(kind for kind in type(error).__mro__ if kind is getattr(errors, kind.__name__, None))
+            raise kind(str(error).partition("\n  In call to configurable")[0]) from error
+
+
+def _register_names() -> None:
+    for module in _REGISTER_NAMES:
+        importlib.import_module(module)
 
 
 def _first_line(error: Exception) -> str:
@@ -66,21 +66,22 @@ def _import(statement: Import) -> None:
     except Exception as error:  # Whatever the user's own module raises.
         raise UserError(
             f"{statement.where}: importing {statement.module} failed: {type(error).__name__}: "
-            f"{_first_line(error)}. Mend it; python -c 'import {statement.module}' shows where."
+            f"{_first_line(error)}. Fix it; python -c 'import {statement.module}' shows where."
         ) from error
 
 
 def registered(selector: str, where: str) -> Any:
     """Gin's record of the function or class that `selector` names."""
-    matches = gin_state._REGISTRY.matching_selectors(selector)
+    _register_names()
+    matches = gin_state.matching(selector)
     if len(matches) > 1:
         raise UserError(f"{where}: {selector} is ambiguous. Write one of {', '.join(sorted(matches))}.")
     if not matches:
-        known = [name.rpartition(".")[2] for name, _ in gin_state._REGISTRY.items()]
+        known = [name.rpartition(".")[2] for name in gin_state.configurables()]
         raise UserError(
             f"{where}: gin knows nothing named {selector}. {suggestion(selector.rpartition('.')[2], known)}"
         )
-    return gin_state._REGISTRY[matches[0]]
+    return matches.popitem()[1]
 
 
 def _require_kind_of_default(binding: Binding, target: Any) -> None:
@@ -104,7 +105,7 @@ def _bind(binding: Binding) -> None:
             registered(reference.name.rpartition("/")[2], binding.where)
             if reference.is_call and binding.key in _CALLED_BY_RELOOM:
                 raise UserError(f"{binding.where}: {binding.key} takes @{reference.name}, without brackets.")
-        elif not gin_state._CONSTANTS.matching_selectors(reference.name):
+        elif not gin_state.is_constant(reference.name):
             raise UserError(f"{binding.where}: the macro {reference} has no value. Add a line {reference.name} = ...")
     try:
         gin.parse_config(
@@ -117,6 +118,10 @@ def _bind(binding: Binding) -> None:
         raise UserError(
             f"{binding.where}: there is no setting {binding.key}. {suggestion(binding.key, known)}"
         ) from None
+
+
+def bound_value(selector: str, parameter: str) -> Any:
+    return gin.get_bindings(selector).get(parameter)
 
 
 def full_key(binding: Binding) -> str:
@@ -132,15 +137,14 @@ def used_bindings() -> dict[str, str]:
     """Every binding that something has read so far, defaults included, as gin text."""
     return {
         _key(scope, selector, parameter): _spelt(value)
-        for (scope, selector), values in gin_state._OPERATIVE_CONFIG.items()
-        for parameter, value in values.items()
-        if not selector.startswith("gin.") and gin_state._is_literally_representable(value)
+        for scope, selector, parameter, value in gin_state.operative_values()
+        if not selector.startswith("gin.")
     }
 
 
 def _spelt(value: Any) -> str:
     """Spells references in full, so that `@Adam` and `@trax.optimizers.Adam` compare equal."""
-    if isinstance(value, gin_state.ConfigurableReference) and not value.configurable.selector.startswith("gin."):
+    if isinstance(value, gin.config.ConfigurableReference) and not value.configurable.selector.startswith("gin."):
         name = "/".join([*value.scopes, value.configurable.selector.removeprefix("reloom.")])
         return f"@{name}{'()' * value.evaluate}"
     if isinstance(value, list) and value:

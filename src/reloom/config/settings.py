@@ -7,17 +7,24 @@ from typing import Any, TypeVar
 
 import gin
 
-from reloom.checks import require_above_zero, require_choice, require_positive, require_share, require_whole
+from reloom.checks import (
+    require_above_zero,
+    require_choice,
+    require_patterns,
+    require_positive,
+    require_share,
+    require_whole,
+)
+from reloom.config.registry import configurable
 from reloom.config.statements import Config
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.errors import UserError
-from reloom.registry import configurable
 
 T = TypeVar("T", DataOptions, TokenizerOptions)
 
 
 @dataclasses.dataclass(frozen=True)
-class RunSettings:
+class RunConfig:
     model: Callable[..., Any] | None = None
     steps: int = 1000
     epochs: float | None = None
@@ -40,6 +47,9 @@ class RunSettings:
     samples: int = 4
     init_from: str | None = None
     init_skip: Sequence[str] = ()
+    freeze: Sequence[str] = ()
+    frozen_dtype: str = "auto"
+    minutes: float | None = None
 
     def __post_init__(self) -> None:
         for name in (
@@ -55,15 +65,15 @@ class RunSettings:
             require_whole(f"run.{name}", getattr(self, name), least=1)
         for name in ("seed", "warmup_steps", "samples"):
             require_whole(f"run.{name}", getattr(self, name))
-        for name in ("epochs", "learning_rate", "clip_norm"):
+        for name in ("epochs", "minutes", "learning_rate", "clip_norm"):
             require_above_zero(f"run.{name}", getattr(self, name))
         for name, example in (("model", "GPT2"), ("optimizer", "AdamW"), ("schedule", "warmup_cosine")):
             value = getattr(self, name)
             if value is not None and not hasattr(value, "__name__"):
                 raise UserError(f"run.{name} takes a reference such as @{example}, without quotes or brackets.")
-        patterns = [self.init_skip] if isinstance(self.init_skip, str) else self.init_skip
-        if not isinstance(patterns, list | tuple) or not all(isinstance(pattern, str) for pattern in patterns):
-            raise UserError(f"run.init_skip = {self.init_skip!r} is not a list of patterns, such as ['blocks.3.*'].")
+        for name in ("init_skip", "freeze"):
+            object.__setattr__(self, name, require_patterns(f"run.{name}", getattr(self, name), "blocks.3.*"))
+        require_choice("run.frozen_dtype", self.frozen_dtype, ("auto", "float32", "bfloat16"))
         require_positive("run", patience=self.patience)
         require_share("run.label_smoothing", self.label_smoothing)
         require_choice("run.precision", self.precision, ("auto", "float32", "bfloat16"))
@@ -87,7 +97,7 @@ class Sizes:
 
 
 @dataclasses.dataclass(frozen=True)
-class MeshSettings:
+class MeshConfig:
     fsdp: int = 1
     tensor: int = 1
 
@@ -96,9 +106,9 @@ class MeshSettings:
         require_whole("mesh.tensor", self.tensor, least=1)
 
 
-configurable(RunSettings, "run")
+configurable(RunConfig, "run")
 configurable(Sizes, "sizes")
-configurable(MeshSettings, "mesh")
+configurable(MeshConfig, "mesh")
 configured_data = gin.external_configurable(DataOptions, "data", module="reloom")
 configured_tokenizer = gin.external_configurable(TokenizerOptions, "tokenizer", module="reloom")
 

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from reloom.config.saved import resolve_model_config
 from reloom.convert.gpt2_layout import BODY_PREFIX, EMBEDDING, HEAD, HUB_HEAD, hub_names
 from reloom.convert.hub_files import HubFiles
 from reloom.data.tokenizer import BYTE_LEVEL_FILE, TOKENIZER_FILES, Tokenizer, tokenizer_from_files
 from reloom.errors import UserError
 from reloom.export import folder
+from reloom.models.resolving import resolve_model_config
 from reloom.store import snapshot
 from reloom.store.bundle import StoredWeights
 

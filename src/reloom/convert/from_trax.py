@@ -13,13 +13,14 @@ import numpy as np
 from reloom.compat import trax
 from reloom.config import saved, session, statements
 from reloom.config.legacy import modernise
+from reloom.config.registry import parameters
 from reloom.config.settings import tokenizer_options
 from reloom.config.statements import Binding, Config, Reference, bound
 from reloom.convert.trax_pickle import read_checkpoint
 from reloom.convert.trax_vocabulary import adapt_tokenizer, grow
 from reloom.errors import UserError
+from reloom.models.resolving import resolve_model_config
 from reloom.models.stock import StockModel
-from reloom.registry import parameters
 from reloom.store import snapshot
 from reloom.store.bundle import StoredWeights
 
@@ -131,7 +132,7 @@ def _model_part(config: Config, trust_code: bool) -> Config:
 
 def _build(config: Config, vocab_size: int) -> tuple[StockModel, str]:
     lines = [*(f"import {statement.module}" for statement in config.imports), *map(str, config.bindings)]
-    model, config_text = saved.resolve_model_config("\n".join(lines), vocab_size)
+    model, config_text = resolve_model_config("\n".join(lines), vocab_size)
     if not isinstance(model, StockModel):
         raise UserError(f"{model.name} is Reloom's own model, not Trax's. Give -config the checkpoint's gin file.")
     return model, config_text

@@ -1,9 +1,15 @@
 """Attention branches with separate queries and keys: full, local, bidirectional and cross."""
 
+import dataclasses
+import itertools
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
 from reloom.checks import require_positive
+from reloom.config.model import AttentionConfig
+from reloom.config.options import BlockOptions
 from reloom.errors import UserError
 from reloom.kernels import cached_attention as cached
 from reloom.kernels import cudnn_attention
@@ -12,14 +18,15 @@ from reloom.kernels.full_attention import full_attention
 from reloom.kernels.long_rows import map_if_long
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
 from reloom.layers.block import Branch, Cache
-from reloom.layers.options import BlockOptions
 from reloom.layers.positions import rotate
+from reloom.layers.specs import INTO_STREAM
 
 
 class HeadedBranch(Branch):
     """The norm, the heads and the output projection that all attention shares. Heads are [batch, heads, time, d]."""
 
     has_cache = True
+    _type: Any
 
     def __init__(
         self,
@@ -29,9 +36,19 @@ class HeadedBranch(Branch):
         options: BlockOptions | None = None,
         out_scale: float = 1.0,
         mode: str = "train",
+        *,
+        n_kv_heads: int | None = None,
+        scale: float | None = None,
+        qkv_bias: bool | None = None,
     ) -> None:
         super().__init__(mode)
         require_positive("sizes", n_heads=n_heads, d_head=d_head)
+        if n_kv_heads is not None and (n_kv_heads < 1 or n_heads % n_kv_heads):
+            fitting = [count for count in range(1, n_heads + 1) if n_heads % count == 0]
+            raise UserError(
+                f"n_kv_heads = {n_kv_heads} does not divide the {n_heads} query heads. Use one of {fitting}."
+            )
+        self._n_kv_heads, self._scale, self._qkv_bias = n_kv_heads, scale, qkv_bias
         self._n_heads, self._d_head = n_heads, d_head
         self._dropout = dropout
         self._options = options or BlockOptions()
@@ -47,35 +64,53 @@ class HeadedBranch(Branch):
     def options(self) -> BlockOptions:
         return self._options
 
-    def _specs(self, width: int, **projections: int) -> Specs:
-        """`projections` gives how many sets of heads each input projection makes."""
+    def config(self) -> AttentionConfig:
+        shared = self._n_heads, self._d_head, self._dropout, self._options, self._out_scale
+        return AttentionConfig(self._type, *shared, self._n_kv_heads, self._scale, self._qkv_bias)
+
+    def _widths(self, projection: str) -> dict[str, int]:
+        """An input projection's name spells its parts, such as 'qkv'."""
+        shared = self._n_kv_heads or self._n_heads
+        return {part: (self._n_heads if part == "q" else shared) * self._d_head for part in projection}
+
+    def _specs(self, width: int, *projections: str) -> Specs:
         options, inner = self._options, self._n_heads * self._d_head
         specs = norm_specs("norm", width, options.norm)
-        for name, count in projections.items():
-            specs |= dense_specs(name, width, count * inner, options.init_std, options.bias)
+        for name in projections:
+            bias = options.bias if self._qkv_bias is None else self._qkv_bias
+            specs |= dense_specs(name, width, self._widths(name), options.init_std, bias)
         if options.qk_norm:
             specs |= norm_specs("q_norm", self._d_head, "rms")
-            if "qkv" in projections or "kv" in projections:
+            if "k" in "".join(projections):
                 specs |= norm_specs("k_norm", self._d_head, "rms")
-        return specs | dense_specs("out", inner, width, options.out_std(inner, self._out_scale), options.bias)
+        if options.post_norm:
+            specs |= norm_specs("post_norm", width, options.norm)
+        out_std = options.out_std(inner, self._out_scale)
+        return specs | dense_specs("out", inner, width, out_std, options.bias, INTO_STREAM)
 
     def _project(self, weights: Weights, name: str, x: Array, context: Context) -> list[Array]:
         """Normalises `x` and projects it into sets of heads."""
-        y = map_if_long(lambda w, part: dense(w, name, norm(w, "norm", part), context), weights, x)
-        return self._heads(y)
+        eps = self._options.norm_eps
+        y = map_if_long(lambda w, part: dense(w, name, norm(w, "norm", part, eps), context), weights, x)
+        return self._heads(name, y)
 
-    def _heads(self, y: Array) -> list[Array]:
-        sets = jnp.split(y, y.shape[-1] // (self._n_heads * self._d_head), axis=-1)
-        return [part.reshape(*y.shape[:2], self._n_heads, self._d_head).swapaxes(1, 2) for part in sets]
+    def _heads(self, projection: str, y: Array) -> list[Array]:
+        sets = jnp.split(y, list(itertools.accumulate(self._widths(projection).values()))[:-1], axis=-1)
+        return [part.reshape(*y.shape[:2], -1, self._d_head).swapaxes(1, 2) for part in sets]
 
     def _prepare(self, weights: Weights, norm_name: str, heads: Array, positions: Array | None) -> Array:
-        if self._options.qk_norm:
-            heads = norm(weights, norm_name, heads)
-        return rotate(heads, positions) if self._options.rotary and positions is not None else heads
+        options = self._options
+        if options.qk_norm:
+            heads = norm(weights, norm_name, heads, options.norm_eps)
+        if options.rotary and positions is not None:
+            return rotate(heads, positions, options.rope_base, options.rope_scaling)
+        return heads
 
     def _finish(self, weights: Weights, heads: Array, context: Context) -> Array:
         merged = heads.swapaxes(1, 2).reshape(heads.shape[0], heads.shape[2], -1)
         y = map_if_long(lambda w, part: dense(w, "out", part, context), weights, merged)
+        if self._options.post_norm:
+            y = norm(weights, "post_norm", y, self._options.norm_eps)
         return context.dropout(y, self._dropout)
 
     def _in_range(
@@ -93,48 +128,61 @@ class HeadedBranch(Branch):
 
 
 class FullAttention(HeadedBranch):
-    """Causal attention to every earlier token of the example."""
+    """Causal attention to every earlier token of the example. Query head h reads key head h // group."""
+
+    _type = "full"
 
     def weight_specs(self, width: int) -> Specs:
-        return self._specs(width, qkv=3)
+        return self._specs(width, "qkv")
 
     def _qkv(self, weights: Weights, x: Array, context: Context) -> list[Array]:
         q, k, v = self._project(weights, "qkv", x, context)
-        q = self._prepare(weights, "q_norm", q, context.positions) * self._d_head**-0.5
+        q = self._prepare(weights, "q_norm", q, context.positions) * (self._scale or self._d_head**-0.5)
         k = self._prepare(weights, "k_norm", k, context.positions)
         return [heads.astype(context.dtype) for heads in (q, k, v)]
 
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
         return self._in_range(q, k, v, context.starts, context.starts + context.positions, context, causal=True)
 
+    def _for_each_query_head(self, *shared: Array) -> list[Array]:
+        group = self._n_heads // shared[0].shape[1]
+        return [jnp.repeat(heads, group, axis=1) if group > 1 else heads for heads in shared]
+
     def _slots(self, capacity: int) -> int:
         return capacity
 
     def update(self, weights: Weights, x: Array, context: Context) -> Array:
         q, k, v = self._qkv(weights, x, context)
-        return self._finish(weights, self._attend(q, k, v, context), context)
+        return self._finish(weights, self._attend(q, *self._for_each_query_head(k, v), context), context)
 
     def prefill(
         self, weights: Weights, x: Array, context: Context, lengths: Array, capacity: int
     ) -> tuple[Array, Cache]:
         q, k, v = self._qkv(weights, x, context)
         cache = tuple(cached.fill_ring(heads, lengths, self._slots(capacity)) for heads in (k, v))
-        return self._finish(weights, self._attend(q, k, v, context), context), cache
+        return self._finish(weights, self._attend(q, *self._for_each_query_head(k, v), context), context), cache
 
     def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Array, Cache]:
         q, *new = self._qkv(weights, x, context)
         now = context.positions[:, 0]
         keys, values = (cached.write(old, heads, now) for old, heads in zip(cache, new, strict=True))
-        heads = cached.attend_to_cache(q, keys, values, cached.up_to(now, keys.shape[2]))
+        groups = q.reshape(*keys.shape[:2], -1, self._d_head)  # The queries that share a key head read it together.
+        heads = cached.attend_to_cache(groups, keys, values, cached.up_to(now, keys.shape[2])).reshape(q.shape)
         return self._finish(weights, heads, context), (keys, values)
 
 
 class LocalAttention(FullAttention):
     """Causal attention to the latest `window` tokens, the query's own included."""
 
-    def __init__(self, window: int, *args: object, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)  # type: ignore[arg-type]
+    _type = "local"
+
+    def __init__(self, window: int, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        require_positive("LocalBlock", window=window)
         self._window = window
+
+    def config(self) -> AttentionConfig:
+        return dataclasses.replace(super().config(), window=self._window)
 
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
         places = jnp.arange(q.shape[2])
@@ -153,6 +201,7 @@ class EncoderAttention(FullAttention):
     """Attention in both directions, within the range that `context.memory` gives each token."""
 
     has_cache = False
+    _type = "encoder"
 
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
         assert context.memory is not None
@@ -162,15 +211,17 @@ class EncoderAttention(FullAttention):
 class CrossAttention(HeadedBranch):
     """Attention from the decoder to the encoder's output."""
 
+    _type = "cross"
+
     def weight_specs(self, width: int) -> Specs:
-        return self._specs(width, q=1, kv=2)
+        return self._specs(width, "q", "kv")
 
     def _queries(self, weights: Weights, x: Array, context: Context) -> Array:
         (q,) = self._project(weights, "q", x, context)
         return (self._prepare(weights, "q_norm", q, None) * self._d_head**-0.5).astype(context.dtype)
 
     def _keys_and_values(self, weights: Weights, encoded: Array, context: Context) -> tuple[Array, Array]:
-        k, v = self._heads(dense(weights, "kv", encoded, context))
+        k, v = self._heads("kv", dense(weights, "kv", encoded, context))
         return self._prepare(weights, "k_norm", k, None).astype(context.dtype), v.astype(context.dtype)
 
     def update(self, weights: Weights, x: Array, context: Context) -> Array:

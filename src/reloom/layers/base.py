@@ -1,7 +1,6 @@
 """Trax layers whose weights have names."""
 
 import dataclasses
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,30 +13,10 @@ from jax.typing import DTypeLike
 from reloom.compat import tl
 from reloom.kernels.dense import matmul
 from reloom.kernels.dropout import dropout, mix
+from reloom.layers.specs import FROM_STREAM, Axes, Spec, Specs, name_hash
 
 Weights = Mapping[str, Array]
-PRODUCT = "product"  # The name under which recomputation policies find the outputs of dense layers.
-
-
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """A weight's shape, and the normal distribution it starts from."""
-
-    shape: tuple[int, ...]
-    std: float = 0.0
-    mean: float = 0.0
-
-    def sample(self, key: Array) -> Array:
-        if self.std == 0:
-            return jnp.full(self.shape, self.mean, jnp.float32)
-        return self.mean + self.std * jax.random.normal(key, self.shape, jnp.float32)
-
-
-Specs = dict[str, Spec]
-
-
-def name_hash(name: str) -> int:
-    return zlib.crc32(name.encode())
+MATMUL = "matmul"  # The name under which recomputation policies find the outputs of dense layers.
 
 
 def scope(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:
@@ -62,10 +41,12 @@ class Context:
     micro_batch: Array | int = 0
     # For cross-attention: the encoder's output, and the first and last place in it that each token may read.
     memory: tuple[Array, Array, Array] | None = None
-    # The type of matrix products' operands.
+    # The type of matmuls' operands.
     dtype: DTypeLike = dataclasses.field(default=jnp.float32, metadata={"static": True})
     # Into how many parts the batch is cut across devices, so that chunk sizes hold for each device.
     shards: int = dataclasses.field(default=1, metadata={"static": True})
+    # Whether the head skips tokens that are not scored. The sums are the same, but for their order.
+    scored_only: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def whole_rows(cls, x: Array, seed: Array | None = None) -> "Context":
@@ -73,7 +54,7 @@ class Context:
 
     @property
     def starts(self) -> Array:
-        """The place in its row where each token's example starts."""
+        """The place in its sequence where each token's example starts."""
         return jnp.arange(self.positions.shape[1]) - self.positions
 
     @property
@@ -93,7 +74,7 @@ class Context:
 class NamedLayer(tl.Layer):
     """A Trax layer made of two pure functions, `weight_specs` and `apply`. Its weights are one flat dict.
 
-    In a plain `tl.Serial` each row is one example, and `mode` says whether dropout is on.
+    In a plain `tl.Serial` each sequence is one example, and `mode` says whether dropout is on.
     """
 
     def __init__(self, mode: str = "train", parts: tuple["NamedLayer", ...] = (), name: str | None = None) -> None:
@@ -116,29 +97,41 @@ class NamedLayer(tl.Layer):
         return self.apply(self.weights or {}, jnp.asarray(x), Context.whole_rows(x, seed))
 
 
-def dense_specs(name: str, inputs: int, outputs: int, std: float | None = None, bias: bool = True) -> Specs:
-    """By default the kernel keeps its input's scale."""
-    specs = {f"{name}.kernel": Spec((inputs, outputs), inputs**-0.5 if std is None else std)}
-    return {**specs, f"{name}.bias": Spec((outputs,))} if bias else specs
+def dense_specs(
+    name: str,
+    inputs: int,
+    outputs: int | Mapping[str, int],
+    std: float | None = None,
+    bias: bool = True,
+    axes: Axes = FROM_STREAM,
+) -> Specs:
+    """By default the kernel keeps its input's scale. `outputs` may name several projections, to fuse them."""
+    parts = tuple(outputs.items()) if isinstance(outputs, Mapping) else (("", outputs),)
+    shape = inputs, sum(width for _, width in parts)
+    std = inputs**-0.5 if std is None else std
+    specs = {f"{name}.kernel": Spec(shape, std, role="matrix" if min(shape) > 1 else "other", axes=axes, parts=parts)}
+    return {**specs, f"{name}.bias": Spec(shape[1:], role="vector")} if bias else specs
 
 
 def dense(weights: Weights, name: str, x: Array, context: Context) -> Array:
     y = matmul(x, weights[f"{name}.kernel"], context.dtype)
     if f"{name}.bias" in weights:
         y += weights[f"{name}.bias"]
-    return checkpoint_name(y, PRODUCT)
+    if (adapter := weights.get(f"{name}.adapter")) is not None:  # models/lora.py puts it there.
+        y += adapter.update(x, context.dtype)  # type: ignore[attr-defined]
+    return checkpoint_name(y, MATMUL)
 
 
 def norm_specs(name: str, width: int, kind: str = "layer") -> Specs:
-    specs = {f"{name}.scale": Spec((width,), mean=1.0)}
-    return {**specs, f"{name}.bias": Spec((width,))} if kind == "layer" else specs
+    specs = {f"{name}.scale": Spec((width,), mean=1.0, role="vector")}
+    return {**specs, f"{name}.bias": Spec((width,), role="vector")} if kind == "layer" else specs
 
 
-def norm(weights: Weights, name: str, x: Array) -> Array:
+def norm(weights: Weights, name: str, x: Array, eps: float = 1e-5) -> Array:
     """LayerNorm where the weights have a bias, RMSNorm where they do not. Always in float32."""
     x = x.astype(jnp.float32)
     bias = weights.get(f"{name}.bias")
     if bias is not None:
         x -= x.mean(-1, keepdims=True)
-    x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * weights[f"{name}.scale"]
+    x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * weights[f"{name}.scale"]
     return x if bias is None else x + bias

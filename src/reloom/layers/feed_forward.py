@@ -5,9 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.checks import require_positive
+from reloom.config.model import FeedForwardConfig
+from reloom.config.options import BlockOptions
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
 from reloom.layers.block import TokenwiseBranch
-from reloom.layers.options import BlockOptions
+from reloom.layers.specs import INTO_STREAM
 
 
 def swiglu(x: Array) -> Array:
@@ -15,11 +17,17 @@ def swiglu(x: Array) -> Array:
     return value * jax.nn.silu(gate)
 
 
+def geglu(x: Array) -> Array:
+    value, gate = jnp.split(x, 2, axis=-1)
+    return value * jax.nn.gelu(gate, approximate=True)
+
+
 _ACTIVATIONS = {
     "relu": jax.nn.relu,
     "gelu": lambda x: jax.nn.gelu(x, approximate=True),
     "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
     "swiglu": swiglu,
+    "geglu": geglu,
 }
 
 
@@ -43,18 +51,22 @@ class FeedForward(TokenwiseBranch):
     def activation(self) -> str:
         return self._activation
 
+    def config(self) -> FeedForwardConfig:
+        return FeedForwardConfig("feed_forward", self._d_ff, self._dropout, self._options, self._out_scale)
+
     def weight_specs(self, width: int) -> Specs:
-        options = self._options
-        hidden = self._d_ff * (2 if self._activation == "swiglu" else 1)
+        options, d_ff = self._options, self._d_ff
+        hidden: int | dict[str, int] = {"up": d_ff, "gate": d_ff} if self._activation.endswith("glu") else d_ff
         return {
             **norm_specs("norm", width, options.norm),
             **dense_specs("up", width, hidden, options.init_std, options.bias),
-            **dense_specs("down", self._d_ff, width, options.out_std(self._d_ff, self._out_scale), options.bias),
+            **dense_specs("down", d_ff, width, options.out_std(d_ff, self._out_scale), options.bias, INTO_STREAM),
+            **(norm_specs("post_norm", width, options.norm) if options.post_norm else {}),
         }
 
     def transform(self, weights: Weights, x: Array, context: Context) -> Array:
-        hidden = dense(weights, "up", norm(weights, "norm", x), context).astype(context.dtype)
+        eps = self._options.norm_eps
+        hidden = dense(weights, "up", norm(weights, "norm", x, eps), context).astype(context.dtype)
         # Keeping only the activation's input halves what the backward pass holds and reads.
-        return dense(
-            weights, "down", jax.checkpoint(_ACTIVATIONS[self._activation], prevent_cse=False)(hidden), context
-        )
+        y = dense(weights, "down", jax.checkpoint(_ACTIVATIONS[self._activation], prevent_cse=False)(hidden), context)
+        return norm(weights, "post_norm", y, eps) if self._options.post_norm else y

@@ -1,13 +1,17 @@
 """The LSH attention branch."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from reloom.checks import require_positive
+from reloom.config.model import AttentionConfig
 from reloom.errors import UserError
 from reloom.kernels import cached_attention as cached
 from reloom.kernels import chunks, lsh
@@ -31,15 +35,21 @@ def bucket_factors(n_buckets: int | Sequence[int]) -> tuple[int, ...]:
 
 
 class LSHAttention(HeadedBranch):
-    def __init__(
-        self, window: int, n_hashes: int, n_buckets: int | Sequence[int], *args: object, **kwargs: object
-    ) -> None:
-        super().__init__(*args, **kwargs)  # type: ignore[arg-type]
+    _type = "lsh"
+
+    def __init__(self, window: int, n_hashes: int, n_buckets: int | Sequence[int], *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        require_positive("LSHBlock", window=window, n_hashes=n_hashes)
         self._window, self._n_hashes = window, n_hashes
         self._factors = bucket_factors(n_buckets)
 
+    def config(self) -> AttentionConfig:
+        return dataclasses.replace(
+            super().config(), window=self._window, n_hashes=self._n_hashes, n_buckets=self._factors
+        )
+
     def weight_specs(self, width: int) -> Specs:
-        return self._specs(width, qv=2)
+        return self._specs(width, "qv")
 
     def rotations(self, seed: Array | None) -> list[Array]:
         """Fresh each training step, and fixed otherwise: NumPy guarantees `RandomState`'s stream for good."""

@@ -6,14 +6,31 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
+from reloom.config.options import RopeScaling
 from reloom.errors import UserError
-from reloom.layers.base import Context, NamedLayer, Spec, Specs, Weights
+from reloom.layers.base import Context, NamedLayer, Weights
+from reloom.layers.specs import Spec, Specs
 
 
-def rotate(heads: Array, positions: Array) -> Array:
+def _frequencies(half: int, base: float, scaling: RopeScaling | None) -> Array:
+    frequencies = float(base) ** (-jnp.arange(half) / half)
+    if scaling is None:
+        return frequencies
+    if scaling.kind == "linear":
+        return frequencies / scaling.factor
+    turns = scaling.original_max_len * frequencies / (2 * math.pi)
+    kept = jnp.clip((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0, 1)
+    return frequencies * (kept + (1 - kept) / scaling.factor)
+
+
+def _table(shape: tuple[int, int], std: float) -> Spec:
+    return Spec(shape, std, role="embedding", axes=("position", "embed"))
+
+
+def rotate(heads: Array, positions: Array, base: float = 10_000.0, scaling: RopeScaling | None = None) -> Array:
     """Rotary positions (Su et al., 2021) on [batch, heads, time, d], pairing the two halves of d."""
     half = heads.shape[-1] // 2
-    angles = positions[:, None, :, None] * 10_000.0 ** (-jnp.arange(half) / half)
+    angles = positions[:, None, :, None] * _frequencies(half, base, scaling)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     left, right = heads[..., :half], heads[..., half:]
     return jnp.concatenate([left * cos - right * sin, left * sin + right * cos], axis=-1)
@@ -25,7 +42,7 @@ class LearnedPositions(NamedLayer):
         self._max_len, self._std = max_len, std
 
     def weight_specs(self, width: int) -> Specs:
-        return {"embedding": Spec((self._max_len, width), self._std)}
+        return {"embedding": _table((self._max_len, width), self._std)}
 
     def apply(self, weights: Weights, x: Array, context: Context) -> Array:
         return x + jnp.asarray(weights["embedding"])[context.positions]
@@ -41,7 +58,7 @@ class AxialPositions(NamedLayer):
         self._depths, self._std = depths, std
         if min(self._shape) < 1 or math.prod(self._shape) < max_len:
             raise UserError(
-                f"axial_shape = {self._shape} holds {math.prod(self._shape)} positions, but rows have {max_len}. "
+                f"axial_shape = {self._shape} holds {math.prod(self._shape)} positions, but sequences have {max_len}. "
                 "Enlarge it, set it to None to have it chosen, or lower -max_length."
             )
 
@@ -54,7 +71,7 @@ class AxialPositions(NamedLayer):
                 "and add up to it. Change it, or set it to None to have it chosen."
             )
         sizes = enumerate(zip(self._shape, depths, strict=True))
-        return {f"{axis}.embedding": Spec(size, self._std) for axis, size in sizes}
+        return {f"{axis}.embedding": _table(size, self._std) for axis, size in sizes}
 
     def apply(self, weights: Weights, x: Array, context: Context) -> Array:
         places = enumerate(jnp.unravel_index(context.positions, self._shape))

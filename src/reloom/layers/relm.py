@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.checks import require_choice, require_positive
+from reloom.config.model import LoConfig, LoUConfig
+from reloom.config.registry import configurable
 from reloom.kernels.long_rows import map_if_long
 from reloom.kernels.recurrence import gated_average
 from reloom.layers.base import (
@@ -21,7 +23,7 @@ from reloom.layers.base import (
 )
 from reloom.layers.block import Branch, Cache, TokenwiseBranch
 from reloom.layers.feed_forward import swiglu
-from reloom.registry import configurable
+from reloom.layers.specs import INTO_STREAM
 
 
 @configurable
@@ -31,9 +33,13 @@ class SwiGLU(NamedLayer):
         require_positive("SwiGLU", d_hidden=d_hidden)
         self._d_hidden = d_hidden
 
+    @property
+    def d_hidden(self) -> int | None:
+        return self._d_hidden
+
     def weight_specs(self, width: int) -> Specs:
         hidden = self._d_hidden or width
-        return dense_specs("up", width, 2 * hidden) | dense_specs("down", hidden, width)
+        return dense_specs("up", width, 2 * hidden) | dense_specs("down", hidden, width, axes=INTO_STREAM)
 
     def apply(self, weights: Weights, x: Array, context: Context) -> Array:
         return dense(weights, "down", swiglu(dense(weights, "up", x, context)), context)
@@ -46,13 +52,21 @@ class LoU(Branch):
     has_cache = True
 
     def __init__(
-        self, gate: str = "sigmoid", wiring: str = "residual", dropout: float = 0.0, mode: str = "train"
+        self,
+        gate: str = "sigmoid",
+        wiring: str = "residual",
+        dropout: float = 0.0,
+        mode: str = "train",
+        swiglu: SwiGLU | None = None,
     ) -> None:
         super().__init__(mode)
         require_choice("LoU.gate", gate, ("sigmoid", "raw"))
         require_choice("LoU.wiring", wiring, ("residual", "published"))
         self._gate, self._wiring, self._dropout = gate, wiring, dropout
-        self._swiglu = SwiGLU()
+        self._swiglu = swiglu or SwiGLU()
+
+    def config(self) -> LoUConfig:
+        return LoUConfig("lou", self._gate, self._wiring, self._swiglu.d_hidden, self._dropout)
 
     @property
     def residual(self) -> bool:  # type: ignore[override]
@@ -68,7 +82,7 @@ class LoU(Branch):
         }
 
     def _run(self, weights: Weights, x: Array, context: Context, previous: Array | None = None) -> tuple[Array, Array]:
-        """The update and the states: of whole rows, or of one token that follows the state `previous`."""
+        """The update and the states: of whole sequences, or of one token that follows the state `previous`."""
         normed = norm(weights, "norm", x)
         q, k, v = jnp.split(dense(weights, "qkv", normed, context), 3, axis=-1)
         signal = (jnp.tanh(q) + 1) * (jnp.tanh(k) + 1) / 4
@@ -108,10 +122,13 @@ class Lo(TokenwiseBranch):
         require_positive("Lo", d_hidden=d_hidden)
         self._d_hidden = d_hidden
 
+    def config(self) -> LoConfig:
+        return LoConfig("lo", self._d_hidden, self._dropout)
+
     def weight_specs(self, width: int) -> Specs:
         return {
             **dense_specs("up", width, self._d_hidden),
-            **dense_specs("down", self._d_hidden, width),
+            **dense_specs("down", self._d_hidden, width, axes=INTO_STREAM),
             **norm_specs("norm", width),
         }
 

@@ -1,52 +1,36 @@
 """A stack of blocks: ordinary, with optional recomputation, or reversible."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import Array
 
-from reloom.checks import require_choice
+from reloom.config.options import Recompute
 from reloom.errors import UserError
 from reloom.kernels.ordering import as_one_unit
-from reloom.layers.base import PRODUCT, Context, Specs, Weights, prefixed, scope
+from reloom.layers.base import MATMUL, Context, Specs, Weights, prefixed, scope
 from reloom.layers.block import Block, Branch, Cache, branch_specs
 from reloom.layers.reversible import run_reversibly
-from reloom.registry import configurable
 
 _POLICIES = {
     "all": jax.checkpoint_policies.nothing_saveable,
-    "keep_products": jax.checkpoint_policies.save_only_these_names(PRODUCT),
+    "keep_products": jax.checkpoint_policies.save_only_these_names(MATMUL),
     "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[],
-        names_which_can_be_offloaded=[PRODUCT],
+        names_which_can_be_offloaded=[MATMUL],
         offload_src="device",
         offload_dst="pinned_host",
     ),
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Recompute:
-    """What the backward pass of an ordinary stack works out again instead of keeping: `recompute.*` in gin."""
+def _recomputed(policy: str, function: Callable[..., Array]) -> Callable[..., Array]:
+    if policy == "none":
+        return function
+    recomputed = jax.checkpoint(function, policy=_POLICIES[policy])
+    return lambda *arguments: as_one_unit(lambda: recomputed(*arguments))
 
-    mixer: str = "none"
-    mlp: str = "none"
-
-    def __post_init__(self) -> None:
-        require_choice("recompute.mixer", self.mixer, ("none", *_POLICIES))
-        require_choice("recompute.mlp", self.mlp, ("none", *_POLICIES))
-
-    def wrap(self, branch_name: str, function: Callable[..., Array]) -> Callable[..., Array]:
-        policy = self.mlp if branch_name.endswith(".mlp") else self.mixer
-        if policy == "none":
-            return function
-        recomputed = jax.checkpoint(function, policy=_POLICIES[policy])
-        return lambda *arguments: as_one_unit(lambda: recomputed(*arguments))
-
-
-configurable(Recompute, "recompute")
 
 Streams = tuple[Array, ...]
 
@@ -54,7 +38,9 @@ Streams = tuple[Array, ...]
 class Stack:
     """Runs blocks over one residual stream, or over two if it is reversible."""
 
-    def __init__(self, name: str, blocks: Sequence[Block], reversible: bool = False) -> None:
+    def __init__(
+        self, name: str, blocks: Sequence[Block], reversible: bool = False, recompute: Recompute | None = None
+    ) -> None:
         self.blocks = tuple(blocks)
         self.reversible = reversible
         self.branches: dict[str, Branch] = {}
@@ -65,7 +51,7 @@ class Stack:
                 "LoU.wiring = 'published' has no identity path, so it cannot be reversed. "
                 "Use LoU.wiring = 'residual', or set reversible = False."
             )
-        self._recompute = None if reversible else Recompute()
+        self._recompute = recompute
 
     @property
     def n_streams(self) -> int:
@@ -87,7 +73,9 @@ class Stack:
             return run_reversibly(self.branches, weights, x, context)
 
         def update_of(name: str, branch: Branch, x: Array) -> Array:
-            update = self._recompute.wrap(name, branch.update) if self._recompute else branch.update
+            update: Callable[..., Array] = branch.update
+            if self._recompute:
+                update = _recomputed(self._recompute.mlp if name.endswith(".mlp") else self._recompute.mixer, update)
             return update(scope(weights, name), x, context.within(name))
 
         return self.walk(x, update_of)

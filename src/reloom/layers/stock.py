@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from reloom.compat import trax
+from reloom.compat import tl, trax
 from reloom.errors import UserError
-from reloom.layers.base import Context, Spec, Specs, Weights
+from reloom.layers.base import Context, Weights
 from reloom.layers.block import Branch
+from reloom.layers.specs import Spec, Specs
 
 
 class StockLayer:
@@ -27,6 +28,14 @@ class StockLayer:
     @property
     def layer(self) -> Any:
         return self._layers["eval"]
+
+    def owner(self, name: str) -> Any:
+        """The innermost layer that holds a weight."""
+        layer = self.layer
+        for step in name.split("."):
+            if step.isdecimal() and int(step) < len(layer.sublayers):
+                layer = layer.sublayers[int(step)]
+        return layer
 
     def _init(self, mode: str, x: Any, key: Array) -> tuple[Any, Any]:
         try:
@@ -72,7 +81,10 @@ class _StockSpec(Spec):
 
 def stock_specs(stock: StockLayer, x: jax.ShapeDtypeStruct) -> Specs:
     def spec(name: str, shape: tuple[int, ...]) -> Spec:
-        return _StockSpec(shape, draw=lambda key: stock.initial_weights(x, key)[name])
+        is_kernel = len(shape) == 2 and isinstance(stock.owner(name), tl.Dense)
+        return _StockSpec(
+            shape, draw=lambda key: stock.initial_weights(x, key)[name], role="trax_matrix" if is_kernel else None
+        )
 
     return {name: spec(name, weight.shape) for name, weight in stock.weight_shapes(x).items()}
 

@@ -1,9 +1,10 @@
 """Blocks and models. Importing this package registers them with gin."""
 
 from reloom.models.blocks import FullBlock, GPT2Block, LocalBlock, LSHBlock, ReLMBlock
-from reloom.models.decoder import GPT2, Decoder, FastReformer, ReLM
-from reloom.models.encoder_decoder import EncoderDecoder
+from reloom.models.building import build_model
+from reloom.models.families import Gemma3, Llama, Qwen2, Qwen3
 from reloom.models.language_model import LanguageModel
+from reloom.models.named import GPT2, Decoder, EncoderDecoder, FastReformer, ReLM
 
 __all__ = [
     "GPT2",
@@ -12,9 +13,14 @@ __all__ = [
     "FastReformer",
     "FullBlock",
     "GPT2Block",
+    "Gemma3",
     "LSHBlock",
     "LanguageModel",
+    "Llama",
     "LocalBlock",
+    "Qwen2",
+    "Qwen3",
     "ReLM",
     "ReLMBlock",
+    "build_model",
 ]

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from reloom.checks import require_positive
+from reloom.config.registry import call_with_shared, configurable
 from reloom.errors import UserError
 from reloom.layers import Block, BlockOptions, FeedForward, FullAttention, Lo, LocalAttention, LoU, LSHAttention
-from reloom.registry import call_with_shared, configurable
 
 
 def head_size(d_model: int, n_heads: int, d_head: int | None) -> int:
@@ -66,7 +66,6 @@ def LocalBlock(
     mode: str = "train",
 ) -> Block:
     """Reformer's block with attention to the latest `window` tokens."""
-    require_positive("LocalBlock", window=window)
     mixer = LocalAttention(window, n_heads, head_size(d_model, n_heads, d_head), dropout, mode=mode)
     return Block("LocalBlock", mode, mixer=mixer, mlp=FeedForward(d_ff or 4 * d_model, dropout, mode=mode))
 
@@ -85,7 +84,7 @@ def LSHBlock(
     mode: str = "train",
 ) -> Block:
     """Reformer's block with LSH attention. By default there is a bucket for each `window` tokens of `max_len`."""
-    require_positive("LSHBlock", window=window, n_hashes=n_hashes)
+    require_positive("LSHBlock", window=window)
     buckets = 2 * -(-max_len // (2 * window)) if n_buckets is None else n_buckets
     mixer = LSHAttention(window, n_hashes, buckets, n_heads, head_size(d_model, n_heads, d_head), dropout, mode=mode)
     return Block("LSHBlock", mode, mixer=mixer, mlp=FeedForward(d_ff or 4 * d_model, dropout, mode=mode))

@@ -1,26 +1,20 @@
 """A bidirectional encoder for the context, and a causal decoder that cross-attends to it.
 
-Both run over the same packed row as any other model: the unscored tokens of an example are its context.
+Both run over the same packed sequence as any other model: the unscored tokens of an example are its context.
 """
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from reloom.checks import require_positive, require_share
-from reloom.layers import Block, FeedForward, FullAttention
-from reloom.layers.attention import CrossAttention, EncoderAttention
+from reloom.config.model import ModelConfig
 from reloom.layers.base import Context, Specs, Weights, norm, norm_specs
 from reloom.layers.block import Cache
 from reloom.layers.stack import Stack, Streams
-from reloom.models.blocks import gpt2_options, head_size
-from reloom.models.decoder import learned_unless_rotary
 from reloom.models.stacked import StackedModel
-from reloom.registry import configurable
 
 
 def _context_ends(is_context: Array, context: Context) -> Array:
@@ -37,22 +31,22 @@ def _context_ends(is_context: Array, context: Context) -> Array:
 class EncoderDecoderModel(StackedModel):
     has_encoder = True
 
-    def __init__(self, encoder: Stack, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, config: ModelConfig, encoder: Stack, decoder: Stack, mode: str) -> None:
+        super().__init__(config, decoder, mode)
         self._encoder = encoder
 
     def _stacks(self) -> Sequence[Stack]:
         return self._encoder, self._stack
 
     def weight_specs(self, width: int) -> Specs:
-        return super().weight_specs(width) | norm_specs("encoder_norm", self._d_model, self._norm_kind)
+        return super().weight_specs(width) | norm_specs("encoder_norm", self.config.d_model, self.config.norm)
 
     def _encode(self, weights: Weights, tokens: Array, ends: Array, context: Context) -> tuple[Array, Array, Array]:
         context = context.within("encoder")
         x = self._embed(weights, tokens, context)
         first, last = context.starts, jnp.maximum(ends, context.starts)  # With no context, the first token serves.
         (encoded,) = self._encoder.apply(weights, x, dataclasses.replace(context, memory=(x, first, last)))
-        return norm(weights, "encoder_norm", encoded), first, last
+        return norm(weights, "encoder_norm", encoded, self.config.norm_eps), first, last
 
     def _streams(self, weights: Weights, tokens: Array, scored: Array, context: Context) -> Streams:
         self.check_length(tokens.shape[1])
@@ -82,45 +76,3 @@ class EncoderDecoderModel(StackedModel):
         decoder_cache, separators = cache
         logits, decoder_cache = super().decode(weights, decoder_cache, tokens, positions - separators)
         return logits, (decoder_cache, separators)
-
-
-@configurable
-def EncoderDecoder(
-    vocab_size: int,
-    n_encoder_layers: int | None = None,
-    max_len: int = 1024,
-    d_model: int = 256,
-    n_layers: int = 4,
-    n_heads: int = 4,
-    d_head: int | None = None,
-    d_ff: int | None = None,
-    dropout: float = 0.0,
-    mode: str = "train",
-) -> EncoderDecoderModel:
-    """`n_layers` is the decoder's depth, and by default the encoder's too."""
-    require_positive("EncoderDecoder", n_encoder_layers=n_encoder_layers, n_layers=n_layers)
-    require_share("sizes.dropout", dropout)
-    options = gpt2_options()
-    shared = (dropout, options, (2 * n_layers) ** -0.5, mode)
-    heads = (n_heads, head_size(d_model, n_heads, d_head))
-
-    def block(name: str, **attention: Any) -> Block:
-        branches = {key: kind(*heads, *shared) for key, kind in attention.items()}
-        return Block(name, mode, **branches, mlp=FeedForward(d_ff or 4 * d_model, *shared))
-
-    encoder = [block("EncoderBlock", mixer=EncoderAttention) for _ in range(n_encoder_layers or n_layers)]
-    decoder = [block("DecoderBlock", mixer=FullAttention, cross=CrossAttention) for _ in range(n_layers)]
-    return EncoderDecoderModel(
-        Stack("encoder", encoder),
-        Stack("blocks", decoder),
-        learned_unless_rotary(max_len),
-        vocab_size=vocab_size,
-        max_len=max_len,
-        d_model=d_model,
-        dropout=dropout,
-        tied_head=True,
-        embedding_std=0.02,
-        norm_kind=options.norm,
-        mode=mode,
-        name="EncoderDecoder",
-    )

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from reloom.config.model import ModelConfig
 from reloom.errors import UserError
-from reloom.layers.base import Context, NamedLayer, Spec, Weights, name_hash
+from reloom.layers.base import Context, NamedLayer, Weights
 from reloom.layers.block import Cache
+from reloom.layers.specs import Spec, Specs, name_hash, shapes_of
 
 Sums = dict[str, Array]
 
@@ -21,7 +23,7 @@ class LanguageModel(NamedLayer):
 
     has_cache = False
     has_encoder = False
-    packs = False  # Whether it keeps the examples of a packed row apart.
+    packs = False  # Whether it keeps the examples of a packed sequence apart.
 
     def __init__(self, vocab_size: int, max_len: int, mode: str, parts: tuple[Any, ...], name: str) -> None:
         super().__init__(mode, parts, name)
@@ -35,9 +37,16 @@ class LanguageModel(NamedLayer):
     def max_len(self) -> int:
         return self._max_len
 
+    @property
+    def config(self) -> ModelConfig:
+        return ModelConfig(self.name, self._vocab_size, self._max_len)
+
+    def specs(self) -> Specs:
+        """Every weight, in the order of the names."""
+        return {name: spec.completed(name) for name, spec in sorted(self.weight_specs(self.max_len).items())}
+
     def weight_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        specs = sorted(self.weight_specs(self.max_len).items())
-        return {name: jax.ShapeDtypeStruct(spec.shape, jnp.float32) for name, spec in specs}
+        return shapes_of(self.specs())
 
     def n_parameters(self) -> int:
         return sum(math.prod(weight.shape) for weight in self.weight_shapes().values())
@@ -47,14 +56,18 @@ class LanguageModel(NamedLayer):
         return 6 * self.n_parameters()
 
     def initial_weights(self, seed: int, shardings: Mapping[str, Any] | None = None) -> dict[str, Array]:
-        """Each weight is created where it will live, and depends on its name and the seed alone."""
+        """Each weight is created where it will live, and depends on its name and the seed alone.
+
+        With `shardings`, only the weights that it names are created.
+        """
         return {
             name: _sampler(spec, shardings and shardings[name])(seed, jnp.uint32(name_hash(name)))
-            for name, spec in sorted(self.weight_specs(self.max_len).items())
+            for name, spec in self.specs().items()
+            if shardings is None or name in shardings
         }
 
     def logits(self, weights: Weights, tokens: Array, prompt_lengths: Array | None = None) -> Array:
-        """[batch, time, vocab_size], for one right-padded example a row. An encoder reads a prompt but for its end."""
+        """[batch, time, vocab_size], for right-padded examples. An encoder reads a prompt but for its last token."""
         return self.apply(weights, tokens, Context.whole_rows(tokens))
 
     def loss(
@@ -64,17 +77,17 @@ class LanguageModel(NamedLayer):
         raise NotImplementedError
 
     def prefill(self, weights: Weights, tokens: Array, lengths: Array, capacity: int) -> tuple[Array, Cache]:
-        """The logits after each right-padded prompt, and a cache with room for `capacity` tokens a row."""
+        """The logits after each right-padded prompt, and a cache with room for `capacity` tokens per sequence."""
         raise NotImplementedError
 
     def decode(self, weights: Weights, cache: Cache, tokens: Array, positions: Array) -> tuple[Array, Cache]:
-        """The logits after one more token a row; `positions` is where those tokens stand."""
+        """The logits after one more token per sequence; `positions` is where those tokens stand."""
         raise NotImplementedError
 
     def check_length(self, length: int) -> None:
         if length > self.max_len:
             raise UserError(
-                f"{self.name} has positions for {self.max_len} tokens, but rows have {length}. "
+                f"{self.name} has positions for {self.max_len} tokens, but sequences have {length}. "
                 f"Lower -max_length, or raise {self.name}.max_len."
             )
 
@@ -82,6 +95,6 @@ class LanguageModel(NamedLayer):
 @functools.lru_cache(maxsize=256)
 def _sampler(spec: Spec, sharding: Any) -> Any:
     def sample(seed: Array, name: Array) -> Array:
-        return spec.sample(jax.random.fold_in(jax.random.PRNGKey(seed), name))
+        return spec.sample(jax.random.fold_in(jax.random.PRNGKey(seed), name)).astype(spec.dtype)
 
     return jax.jit(sample, out_shardings=sharding)

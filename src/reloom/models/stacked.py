@@ -6,11 +6,14 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
+from reloom.config.model import ModelConfig
 from reloom.kernels import chunks
 from reloom.kernels.cross_entropy import cross_entropy
 from reloom.kernels.dense import few_rows_by_table, matmul
-from reloom.layers.base import Context, NamedLayer, Spec, Specs, Weights, norm, norm_specs, prefixed, scope
+from reloom.layers.base import Context, NamedLayer, Weights, norm, norm_specs, prefixed, scope
 from reloom.layers.block import Cache
+from reloom.layers.positions import AxialPositions, LearnedPositions
+from reloom.layers.specs import Spec, Specs
 from reloom.layers.stack import Stack, Streams
 from reloom.models.language_model import LanguageModel, Sums
 
@@ -18,26 +21,22 @@ _VOCAB_MULTIPLE = 128
 _LOSS_CHUNK_TOKENS = 1024
 
 
+def _position_tables(config: ModelConfig) -> NamedLayer | None:
+    if config.positions == "axial":
+        return AxialPositions(config.max_len, config.embedding_std, config.axial_shape, config.axial_depths)
+    return LearnedPositions(config.max_len, config.embedding_std) if config.positions == "learned" else None
+
+
 class StackedModel(LanguageModel):
-    def __init__(
-        self,
-        stack: Stack,
-        positions: NamedLayer | None,
-        *,
-        vocab_size: int,
-        max_len: int,
-        d_model: int,
-        dropout: float,
-        tied_head: bool,
-        embedding_std: float,
-        norm_kind: str,
-        mode: str,
-        name: str,
-    ) -> None:
-        super().__init__(vocab_size, max_len, mode, (*filter(None, [positions]), *stack.blocks), name)
-        self._stack, self._positions = stack, positions
-        self._d_model, self._dropout = d_model, dropout
-        self._tied_head, self._embedding_std, self._norm_kind = tied_head, embedding_std, norm_kind
+    def __init__(self, config: ModelConfig, stack: Stack, mode: str) -> None:
+        positions = _position_tables(config)
+        parts = (*filter(None, [positions]), *stack.blocks)
+        super().__init__(config.vocab_size, config.max_len, mode, parts, config.name)
+        self._config, self._stack, self._positions = config, stack, positions
+
+    @property
+    def config(self) -> ModelConfig:
+        return self._config
 
     @property
     def stack(self) -> Stack:
@@ -56,42 +55,48 @@ class StackedModel(LanguageModel):
 
     def weight_specs(self, width: int) -> Specs:
         padded = -(-self.vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
-        features = self._d_model * self._stack.n_streams
-        specs = {"tokens.embedding": Spec((padded, self._d_model), self._embedding_std)}
+        features = self._config.d_model * self._stack.n_streams
+        specs = {
+            "tokens.embedding": Spec(
+                (padded, self._config.d_model), self._config.embedding_std, role="embedding", axes=("vocab", "embed")
+            )
+        }
         if self._positions:
-            specs |= prefixed("positions", self._positions.weight_specs(self._d_model))
+            specs |= prefixed("positions", self._positions.weight_specs(self._config.d_model))
         for stack in self._stacks():
-            specs |= stack.weight_specs(self._d_model)
-        if not self._tied_head:
-            specs["head.kernel"] = Spec((features, padded), 0.02)
-        return specs | norm_specs("final_norm", features, self._norm_kind)
+            specs |= stack.weight_specs(self._config.d_model)
+        if not self._config.tied_head:
+            specs["head.kernel"] = Spec((features, padded), 0.02, role="head", axes=("embed", "vocab"))
+        return specs | norm_specs("final_norm", features, self._config.norm)
 
     def flops_per_token(self, length: int) -> int:
         shapes = self.weight_shapes()
         used = [name for name in shapes if len(shapes[name].shape) > 1 and not name.endswith("embedding")]
-        products = sum(math.prod(shapes[name].shape) for name in used + ["tokens.embedding"] * self._tied_head)
+        in_matmuls = sum(math.prod(shapes[name].shape) for name in used + ["tokens.embedding"] * self._config.tied_head)
         mixing = sum(branch.mixing_flops(length) for stack in self._stacks() for branch in stack.branches.values())
-        return 6 * products + 3 * mixing
+        return 6 * in_matmuls + 3 * mixing
 
     def _embed(self, weights: Weights, tokens: Array, context: Context) -> Array:
-        x = jnp.asarray(weights["tokens.embedding"])[tokens]
+        x = jnp.asarray(weights["tokens.embedding"])[tokens].astype(jnp.float32)
+        if self._config.embedding_scale != 1:
+            x *= self._config.embedding_scale
         if self._positions:
             x = self._positions.apply(scope(weights, "positions"), x, context)
-        return context.dropout(x, self._dropout)
+        return context.dropout(x, self._config.dropout)
 
     def _streams(self, weights: Weights, tokens: Array, scored: Array, context: Context) -> Streams:
         self.check_length(tokens.shape[1])
         return self._stack.apply(weights, self._embed(weights, tokens, context), context)
 
     def _head_weights(self, weights: Weights) -> Weights:
-        kernel = weights["tokens.embedding"].T if self._tied_head else weights["head.kernel"]
+        kernel = weights["tokens.embedding"].T if self._config.tied_head else weights["head.kernel"]
         return {"kernel": kernel, **prefixed("norm", scope(weights, "final_norm"))}
 
     def _padded_logits(self, head: Weights, streams: Streams, dtype: object) -> Array:
-        features = norm(head, "norm", jnp.concatenate(streams, axis=-1))
-        if self._tied_head and len(streams) > 1:  # The embedding is one stream wide, so it reads their mean.
+        features = norm(head, "norm", jnp.concatenate(streams, axis=-1), self._config.norm_eps)
+        if self._config.tied_head and len(streams) > 1:  # The embedding is one stream wide, so it reads their mean.
             features = features.reshape(*features.shape[:-1], len(streams), -1).mean(-2)
-        if self._tied_head and features.shape[1] == 1:
+        if self._config.tied_head and features.shape[1] == 1:
             return few_rows_by_table(features, head["kernel"].T, dtype)  # type: ignore[arg-type]
         return matmul(features, head["kernel"], dtype)  # type: ignore[arg-type]
 

@@ -25,8 +25,8 @@ class StockModel(LanguageModel):
     def __init__(self, build: Callable[[str], Any], vocab_size: int, max_len: int, mode: str, name: str) -> None:
         self._stock = StockLayer(build)
         super().__init__(vocab_size, max_len, mode, (self._stock.layer,), name)
-        self._row = jax.ShapeDtypeStruct((1, max_len), jnp.int32)
-        self._specs = stock_specs(self._stock, self._row)
+        self._sequence = jax.ShapeDtypeStruct((1, max_len), jnp.int32)
+        self._specs = stock_specs(self._stock, self._sequence)
 
     @property
     def stock(self) -> StockLayer:
@@ -44,11 +44,14 @@ class StockModel(LanguageModel):
         return 6 * sum(math.prod(shape) for shape in matrices[1:])  # The first is the embedding, a look-up.
 
     def initial_weights(self, seed: int, shardings: Mapping[str, Any] | None = None) -> dict[str, Array]:
-        create = jax.jit(lambda key: self._stock.initial_weights(self._row, key), out_shardings=shardings)
-        return create(jax.random.PRNGKey(seed))
+        def create(key: Array) -> dict[str, Array]:
+            weights = self._stock.initial_weights(self._sequence, key)
+            return weights if shardings is None else {name: weights[name] for name in shardings}
+
+        return jax.jit(create, out_shardings=shardings)(jax.random.PRNGKey(seed))
 
     def apply(self, weights: Weights, x: Array, context: Context) -> Array:
-        # Trax shifts its input right itself, with 0 for our first token. Its chunks need rows of the full length.
+        # Trax shifts its input right itself, with 0 for our first token. Its chunks need sequences of the full length.
         self.check_length(x.shape[1])
         return self._stock.apply(weights, pad_axis(x[:, 1:], 1, self.max_len), context)[:, : x.shape[1]]
 

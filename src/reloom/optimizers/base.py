@@ -1,24 +1,40 @@
 """The one interface that the training step knows."""
 
 import abc
+import copy
+from collections.abc import Mapping
+from typing import Self
 
 from jax import Array
+
+from reloom.layers.specs import Specs, role_by_name
 
 Named = dict[str, Array]
 
 
 class Optimizer(abc.ABC):
-    """Slots are named `SLOT.WEIGHT`. Checkpoints and sharding rules read those names, so they never change."""
+    """Its state is named `SLOT.WEIGHT`, as in `mu.head.kernel`. Checkpoints hold those names, so they never change."""
+
+    _roles: Mapping[str, str | None] = {}
 
     @abc.abstractmethod
     def init(self, weight: Array, name: str) -> Named:
-        """The slots of one weight."""
+        """The state for one weight."""
 
     @abc.abstractmethod
     def update(
         self, weight: Array, grad: Array, slots: Named, name: str, count: Array, rate: Array
     ) -> tuple[Array, Named]:
-        """One weight and its slots after an update. `count` is the number of updates before it."""
+        """One weight and its state after an update. `count` is the number of updates before it."""
+
+    def for_weights(self, specs: Specs) -> Self:
+        """A copy that knows each weight's role."""
+        informed = copy.copy(self)
+        informed._roles = {name: spec.role for name, spec in specs.items()}
+        return informed
+
+    def role(self, weight: Array, name: str) -> str:
+        return self._roles.get(name) or role_by_name(name, weight.shape)
 
     def init_all(self, weights: Named) -> Named:
         return {f"{slot}.{name}": x for name, weight in weights.items() for slot, x in self.init(weight, name).items()}

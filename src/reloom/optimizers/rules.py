@@ -5,12 +5,12 @@ import optax
 from jax import Array
 
 from reloom.checks import require_above_zero, require_share
+from reloom.config.registry import configurable
 from reloom.optimizers.base import Named, Optimizer
-from reloom.registry import configurable
 
 
 class _Decoupled(Optimizer):
-    """Adam, with decoupled weight decay on matrices alone: norms and biases are vectors."""
+    """Adam, with decoupled weight decay on all but norms and biases."""
 
     def __init__(self, b1: float, b2: float, eps: float, weight_decay: float) -> None:
         for name, beta in (("b1", b1), ("b2", b2)):
@@ -27,10 +27,11 @@ class _Decoupled(Optimizer):
         self, weight: Array, grad: Array, slots: Named, name: str, count: Array, rate: Array
     ) -> tuple[Array, Named]:
         direction, state = self._adam.update(grad, optax.ScaleByAdamState(count, slots["mu"], slots["nu"]))
-        return self._descend(weight, direction, rate), {"mu": state.mu, "nu": state.nu}
+        return self._descend(weight, name, direction, rate), {"mu": state.mu, "nu": state.nu}
 
-    def _descend(self, weight: Array, direction: Array, rate: Array) -> Array:
-        return weight - rate * (direction + self._weight_decay * weight if weight.ndim > 1 else direction)
+    def _descend(self, weight: Array, name: str, direction: Array, rate: Array) -> Array:
+        decays = self.role(weight, name) != "vector"
+        return weight - rate * (direction + self._weight_decay * weight if decays else direction)
 
 
 @configurable
@@ -62,7 +63,7 @@ class Muon(_Decoupled):
         self._matrix_rate = matrix_rate
 
     def init(self, weight: Array, name: str) -> Named:
-        is_hidden = name.endswith(".kernel") and name != "head.kernel" and weight.ndim == 2 and min(weight.shape) > 1
+        is_hidden = self.role(weight, name) == "matrix"
         return {"momentum": jnp.zeros_like(weight)} if is_hidden else super().init(weight, name)
 
     def update(
@@ -73,4 +74,4 @@ class Muon(_Decoupled):
         direction, state = self._muon.update(grad, self._muon.init(weight)._replace(count=count, mu=slots["momentum"]))
         inputs, outputs = weight.shape
         direction *= max(1, outputs / inputs) ** 0.5
-        return self._descend(weight, direction, rate * self._matrix_rate), {"momentum": state.mu}
+        return self._descend(weight, name, direction, rate * self._matrix_rate), {"momentum": state.mu}

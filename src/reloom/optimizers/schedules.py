@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable
 
+from reloom.config.registry import configurable
 from reloom.errors import UserError
-from reloom.registry import configurable
 
 Schedule = Callable[[int], float]
 

@@ -1,7 +1,6 @@
-"""Where each weight and each row of a batch lives on the mesh. Model code knows nothing of this."""
+"""Where each weight and each sequence of a batch lives on the mesh. Model code knows nothing of this."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,25 +9,24 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reloom.parallel.mesh import BATCH_AXES
 
-# Projections back into the residual stream split their input, so a branch needs one all-reduce.
-_SPLITS_INPUT = re.compile(r"\.(out|down)\.kernel$|embedding$")
+# A branch's first kernel splits its outputs over `tensor` and its last its inputs, so it needs one all-reduce.
+_MESH_AXES = {"embed": "fsdp", "hidden": "tensor", "vocab": "tensor", "position": "tensor"}
 
 
-def weight_spec(name: str, shape: tuple[int, ...], axis_sizes: Mapping[str, int]) -> PartitionSpec:
-    """Splits a matrix over `tensor` one way and `fsdp` the other, where its sizes divide. Vectors are copied."""
+def partition(shape: Sequence[int], axes: Sequence[str | None], axis_sizes: Mapping[str, int]) -> PartitionSpec:
+    """Splits each logical axis over its axis of the mesh, where the size divides. Vectors are copied."""
     if len(shape) < 2:
         return PartitionSpec()
-    wanted = ("tensor", "fsdp") if _SPLITS_INPUT.search(name) else ("fsdp", "tensor")
-    fitting = [
-        axis if axis_sizes[axis] > 1 and size % axis_sizes[axis] == 0 else None
-        for axis, size in zip(wanted, shape[-2:], strict=True)
-    ]
-    return PartitionSpec(*[None] * (len(shape) - 2), *fitting)
+    chosen: list[str | None] = []
+    for size, logical in zip(shape, axes, strict=True):
+        axis = _MESH_AXES.get(logical or "")
+        fits = axis and axis not in chosen and axis_sizes[axis] > 1 and size % axis_sizes[axis] == 0
+        chosen.append(axis if fits else None)
+    return PartitionSpec(*chosen)
 
 
-def weight_shardings(shapes: Mapping[str, Any], mesh: Mesh) -> dict[str, NamedSharding]:
-    """Also serves optimizer slots, whose names end in their weight's name."""
-    return {name: NamedSharding(mesh, weight_spec(name, x.shape, mesh.shape)) for name, x in shapes.items()}
+def weight_shardings(specs: Mapping[str, Any], mesh: Mesh) -> dict[str, NamedSharding]:
+    return {name: NamedSharding(mesh, partition(spec.shape, spec.axes, mesh.shape)) for name, spec in specs.items()}
 
 
 def replicated(mesh: Mesh) -> NamedSharding:

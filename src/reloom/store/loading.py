@@ -6,10 +6,10 @@ import os
 import jax
 import numpy as np
 
-from reloom.config.saved import build_saved_model
 from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
 from reloom.models.language_model import LanguageModel
+from reloom.models.resolving import build_saved_model
 from reloom.parallel.sharding import weight_shardings
 from reloom.store import files, snapshot
 from reloom.store.bundle import is_bundle
@@ -44,5 +44,5 @@ def load_model(
             "Restore the config that they were saved with."
         )
     ordered: dict[str, np.ndarray] = {name: stored.weights[name] for name in shapes}
-    weights = jax.device_put(ordered, weight_shardings(shapes, mesh) if mesh is not None else None)
+    weights = jax.device_put(ordered, weight_shardings(model.specs(), mesh) if mesh is not None else None)
     return LoadedModel(model, weights, stored.tokenizer, stored.kind, stored.config_text, stored.step, folder.name)

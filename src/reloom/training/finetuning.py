@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from reloom.config import saved, session
+from reloom.config.registry import parameters
 from reloom.config.statements import Binding, Config, bound
 from reloom.errors import UserError
 from reloom.models.language_model import LanguageModel
-from reloom.registry import parameters
 from reloom.store import snapshot
 
 logger = logging.getLogger(__name__)

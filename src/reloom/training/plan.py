@@ -12,14 +12,15 @@ from jax.typing import DTypeLike
 
 from reloom.compat import trax
 from reloom.config import session
-from reloom.config.model import build_model, unused_sizes
-from reloom.config.settings import MeshSettings, RunSettings, configured_data, configured_tokenizer
+from reloom.config.registry import call_with_shared, wanted_settings
+from reloom.config.settings import MeshConfig, RunConfig, configured_data, configured_tokenizer
 from reloom.config.statements import Binding, Config, Reference, bound
 from reloom.errors import UserError
+from reloom.layers.specs import frozen
 from reloom.models.language_model import LanguageModel
+from reloom.models.resolving import model_in_force, unused_sizes
 from reloom.optimizers import Optimizer, StockOptimizer
 from reloom.parallel.mesh import batch_shards, make_mesh
-from reloom.registry import call_with_shared, wanted_settings
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 
@@ -29,7 +30,7 @@ _DEFAULTS = bound({"run.optimizer": Reference("AdamW"), "run.schedule": Referenc
 @dataclasses.dataclass(frozen=True)
 class Plan:
     config: Config
-    settings: RunSettings
+    settings: RunConfig
     max_length: int
     trainer: Trainer
     bindings: dict[str, str]  # Every binding in force, defaults included.
@@ -56,22 +57,23 @@ class Plan:
 def make_plan(config: Config, vocab_size: int, mesh: Mesh | None = None) -> Plan:
     config = _DEFAULTS + config
     with session.in_force(config):
-        settings, length = RunSettings(), configured_data().max_length
+        settings, length = RunConfig(), configured_data().max_length
         configured_tokenizer()
-        layout = MeshSettings()
+        layout = MeshConfig()
         mesh = mesh or make_mesh(layout.fsdp, layout.tensor)
         _require_even_split(settings, batch_shards(mesh))
         optimizer = _optimizer(settings)
         _schedule(settings, settings.steps)
         before = session.used_bindings()
-        model = build_model(settings.model, vocab_size, length)
+        model = model_in_force(settings.model, vocab_size, length)
         bindings = session.used_bindings()
         ignored = _ignored(config, settings, bindings)
     dtype = compute_dtype(settings.precision)
     step = Step(
         model, optimizer, dtype, batch_shards(mesh), settings.accumulate, settings.clip_norm, settings.label_smoothing
     )
-    trainer = Trainer(step, mesh, settings.batch_size, length)
+    specs = frozen(model.specs(), settings.freeze, settings.frozen_dtype.replace("auto", "float32"))
+    trainer = Trainer(step, mesh, settings.batch_size, length, specs)
     return Plan(config, settings, length, trainer, bindings, frozenset(bindings.keys() - before.keys()), ignored)
 
 
@@ -84,18 +86,18 @@ def compute_dtype(precision: str) -> DTypeLike:
     return jnp.dtype("bfloat16" if device.platform == "tpu" or is_ampere_or_later else "float32")
 
 
-def _require_even_split(settings: RunSettings, shards: int) -> None:
+def _require_even_split(settings: RunConfig, shards: int) -> None:
     unit = shards * settings.accumulate
     if settings.batch_size % unit:
         below = settings.batch_size // unit * unit
         sizes = " or ".join(str(size) for size in (below, below + unit) if size)
         raise UserError(
-            f"a batch of {settings.batch_size} rows does not divide among {shards} device(s) "
+            f"a batch of {settings.batch_size} sequences does not divide among {shards} device(s) "
             f"and {settings.accumulate} micro-batch(es). Use -batch_size {sizes}, or any multiple of {unit}."
         )
 
 
-def _optimizer(settings: RunSettings) -> Optimizer:
+def _optimizer(settings: RunConfig) -> Optimizer:
     is_class = isinstance(settings.optimizer, type)
     if not is_class or not issubclass(settings.optimizer, Optimizer | trax.optimizers.base.Optimizer):  # type: ignore[arg-type]
         raise UserError("run.optimizer is not an optimizer. Try @AdamW, @Muon, @Adam or @Adafactor.")
@@ -104,11 +106,11 @@ def _optimizer(settings: RunSettings) -> Optimizer:
     return optimizer if isinstance(optimizer, Optimizer) else StockOptimizer(optimizer)
 
 
-def _schedule_settings(settings: RunSettings, steps: int) -> dict[str, Any]:
+def _schedule_settings(settings: RunConfig, steps: int) -> dict[str, Any]:
     return {"learning_rate": settings.learning_rate, "warmup_steps": settings.warmup_steps, "steps": steps}
 
 
-def _schedule(settings: RunSettings, steps: int) -> Callable[[int], float]:
+def _schedule(settings: RunConfig, steps: int) -> Callable[[int], float]:
     try:
         schedule = call_with_shared(settings.schedule, **_schedule_settings(settings, steps))  # type: ignore[arg-type]
         with trax.fastmath.use_backend(trax.fastmath.Backend.NUMPY):
@@ -121,7 +123,7 @@ def _schedule(settings: RunSettings, steps: int) -> Callable[[int], float]:
     return schedule
 
 
-def _ignored(config: Config, settings: RunSettings, used: dict[str, str]) -> tuple[Binding, ...]:
+def _ignored(config: Config, settings: RunConfig, used: dict[str, str]) -> tuple[Binding, ...]:
     assert settings.model and settings.schedule
     offered = _schedule_settings(settings, 1)
     unused = {

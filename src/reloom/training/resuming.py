@@ -9,7 +9,7 @@ from reloom.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
-_FIXED = ("run.model", "run.optimizer", "run.seed", "data.max_length")
+_FIXED = ("run.model", "run.optimizer", "run.seed", "data.max_length", "run.freeze", "run.frozen_dtype")
 _TOKENIZER = ("tokenizer.vocab_size", "tokenizer.kind", "tokenizer.symbols", "tokenizer.seed")
 
 

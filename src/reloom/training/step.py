@@ -18,8 +18,8 @@ from reloom.optimizers.base import Named, Optimizer
 class State(NamedTuple):
     """Its leaves are arrays, or their shapes or shardings."""
 
-    weights: dict[str, Any]
-    slots: dict[str, Any]
+    weights: dict[str, Any]  # Those that train.
+    optimizer: dict[str, Any]
     updates: Any  # It falls behind the step where one was skipped.
 
 
@@ -32,31 +32,36 @@ class Step:
     accumulate: int = 1
     clip_norm: float | None = None
     label_smoothing: float = 0.0
+    scored_only: bool = False
 
-    def __call__(self, state: State, batch: Batch, key: Array, rate: Array, signals: Array) -> tuple[State, Named]:
+    def __call__(
+        self, state: State, frozen: Named, batch: Batch, key: Array, rate: Array, signals: Array
+    ) -> tuple[State, Named]:
         """`key` is (seed, step). `signals` holds each device's pending stop signal, so that all hosts learn of one."""
-        loss, grads = self.gradients(state.weights, batch, mix(mix(key[0], 0), key[1]))
+        loss, grads = self.gradients(state.weights, batch, mix(mix(key[0], 0), key[1]), frozen)
         norm = jnp.sqrt(sum(jnp.sum(jnp.square(grad)) for grad in grads.values()))
         if self.clip_norm is not None:
             shrink = self.clip_norm / jnp.maximum(norm, self.clip_norm)
             grads = {name: grad * shrink for name, grad in grads.items()}
         updated = State(
-            *self.optimizer.update_all(state.weights, grads, state.slots, state.updates, rate), state.updates + 1
+            *self.optimizer.update_all(state.weights, grads, state.optimizer, state.updates, rate), state.updates + 1
         )
-        is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        is_finite = jnp.isfinite(loss) & jnp.isfinite(norm) & jnp.isfinite(rate)
         state = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
         tokens = {"scored": jnp.sum(batch.mask), "tokens": jnp.sum(batch.lengths)}
         return state, {"loss": loss, "is_finite": is_finite, "signal": signals.max(), **tokens}
 
-    def gradients(self, weights: Named, batch: Batch, seed: Array) -> tuple[Array, Named]:
+    def gradients(self, weights: Named, batch: Batch, seed: Array, frozen: Named | None = None) -> tuple[Array, Named]:
         """The summed loss, and the gradient of the objective's mean over all scored tokens of the global batch."""
         scored = jnp.maximum(jnp.sum(batch.mask), 1)
 
         def objective(weights: Named, part: Batch, index: Array | int) -> tuple[Array, Array]:
-            context = Context(part.positions, seed, index, dtype=self.dtype, shards=self.shards)
+            context = Context(
+                part.positions, seed, index, dtype=self.dtype, shards=self.shards, scored_only=self.scored_only
+            )
             # Weighting the tokens, not the result, spares a pass over every gradient.
             total, sums = self.model.loss(
-                weights, part.inputs, part.targets, part.mask / scored, context, self.label_smoothing
+                weights | (frozen or {}), part.inputs, part.targets, part.mask / scored, context, self.label_smoothing
             )
             return total, sums["loss"] * scored
 
@@ -66,7 +71,7 @@ class Step:
 
         if self.accumulate == 1:
             return micro_step(batch, 0)
-        # Micro-batches take every n-th row, so that each stays spread over all devices.
+        # Micro-batches take every n-th sequence, so that each stays spread over all devices.
         parts = jax.tree.map(lambda x: x.reshape(-1, self.accumulate, *x.shape[1:]).swapaxes(0, 1), batch)
         zeros = jnp.float32(0), jax.tree.map(jnp.zeros_like, weights)
         return jax.lax.scan(

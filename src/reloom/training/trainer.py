@@ -1,5 +1,6 @@
-"""Holds the weights and the optimizer's slots on the mesh, and runs the compiled step on them."""
+"""Holds the weights and the optimizer's state on the mesh, and runs the compiled step on them."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Mapping
@@ -13,46 +14,70 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from reloom.data.rows import Batch
 from reloom.kernels.long_rows import compiler_options
 from reloom.layers.base import prefixed, scope
+from reloom.layers.specs import Specs, shapes_of
 from reloom.parallel import sharding
 from reloom.training.step import State, Step
 
 
 class Trainer:
-    def __init__(self, step: Step, mesh: Mesh, batch_size: int, length: int) -> None:
-        self.step, self.mesh = step, mesh
+    """`specs` says which weights train, if not the model's own."""
+
+    def __init__(self, step: Step, mesh: Mesh, batch_size: int, length: int, specs: Specs | None = None) -> None:
+        self.specs = specs = specs or step.model.specs()
+        self.step, self.mesh = dataclasses.replace(step, optimizer=step.optimizer.for_weights(specs)), mesh
         self._batch_shape = (batch_size, length)
         self._per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-        weights = step.model.weight_shapes()
-        slots = jax.eval_shape(step.optimizer.init_all, weights)
-        self._shardings = State(
-            sharding.weight_shardings(weights, mesh), sharding.weight_shardings(slots, mesh), sharding.replicated(mesh)
-        )
-        self.shapes = jax.tree.map(
-            lambda x, placed: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed),
-            State(weights, slots, jax.ShapeDtypeStruct((), jnp.int32)),
-            self._shardings,
-        )
-        self.state = self.shapes
+        self._placed = sharding.weight_shardings(specs, mesh)
+        weights = {name: _on(self._placed[name], x) for name, x in shapes_of(specs).items()}
+        trained = {name: x for name, x in weights.items() if specs[name].trainable}
+        self._frozen_shapes = {name: x for name, x in weights.items() if name not in trained}
+        everywhere, optimizer = sharding.replicated(mesh), {}
+        for name, x in jax.eval_shape(self.step.optimizer.init_all, trained).items():
+            weight = trained[name.partition(".")[2]]
+            optimizer[name] = _on(weight.sharding if x.shape == weight.shape else everywhere, x)
+        self.shapes = State(trained, optimizer, jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere))
+        self._shardings = jax.tree.map(lambda x: x.sharding, self.shapes)
+        self.release()
         self._signals = functools.cache(self._spread_signal)
 
-    def initialise(self, seed: int, given: Mapping[str, np.ndarray] | None = None) -> None:
-        """Starts from `given` weights, and from random ones for any that it lacks."""
-        given, placed = given or {}, self._shardings.weights
-        weights = self.step.model.initial_weights(seed, placed) if given.keys() != placed.keys() else {}
+    def release(self) -> None:
+        """Lets go of every array."""
+        self.state, self._frozen = self.shapes, self._frozen_shapes
+
+    def initialise(self, seed: int, given: Mapping[str, Any] | None = None) -> None:
+        """Starts from `given` weights, and from random ones for any that it lacks. A host reads its own shards only."""
+        given = given or {}
+        lacking = {name: placed for name, placed in self._placed.items() if name not in given}
+        drawn = self.step.model.initial_weights(seed, lacking) if lacking else {}
+        weights = {name: drawn.pop(name).astype(self.specs[name].dtype) for name in lacking}
         for name, values in given.items():
-            weights[name] = jax.make_array_from_callback(values.shape, placed[name], values.__getitem__)
+
+            def read(index: Any, values: Any = values, dtype: str = self.specs[name].dtype) -> np.ndarray:
+                return np.asarray(values[index], jnp.dtype(dtype))
+
+            weights[name] = jax.make_array_from_callback(values.shape, self._placed[name], read)
+        self._frozen = {name: weights.pop(name) for name in self._frozen_shapes}
         rest = jax.jit(lambda w: (self.step.optimizer.init_all(w), jnp.int32(0)), out_shardings=self._shardings[1:])
         self.state = State(weights, *rest(weights))
 
+    @property
+    def weights(self) -> dict[str, Any]:
+        return self.state.weights | self._frozen
+
     def named_arrays(self) -> dict[str, Any]:
         """The state as a checkpoint holds it."""
-        weights, slots, count = self.state
-        return prefixed("weights", weights) | prefixed("optimizer", {**slots, "count": count})
+        weights, optimizer, count = self.state
+        return prefixed("weights", weights) | prefixed("optimizer", {**optimizer, "count": count})
 
-    def restore(self, arrays: Mapping[str, jax.Array]) -> None:
-        slots = scope(arrays, "optimizer")
-        count = slots.pop("count")
-        self.state = State(scope(arrays, "weights"), slots, count)
+    def frozen_arrays(self) -> dict[str, Any]:
+        """The weights that never change, which a run stores once."""
+        return self._frozen
+
+    def restore(self, arrays: Mapping[str, jax.Array], frozen: Mapping[str, jax.Array] | None = None) -> None:
+        optimizer = scope(arrays, "optimizer")
+        count = optimizer.pop("count")
+        self.state = State(scope(arrays, "weights"), optimizer, count)
+        self._frozen = dict(frozen or self._frozen)
 
     def jitted(self) -> Any:
         return jax.jit(self.step, out_shardings=(self._shardings, sharding.replicated(self.mesh)), donate_argnums=0)
@@ -65,15 +90,15 @@ class Trainer:
         ids, mask = (array(self._batch_shape, dtype, rows) for dtype in (jnp.int32, jnp.float32))
         batch = Batch(ids, ids, ids, mask, array(self._batch_shape[:1], jnp.int32, rows))
         scalars = array((2,), jnp.uint32, everywhere), array((), jnp.float32, everywhere)
-        return self.shapes, batch, *scalars, array((self.mesh.size,), jnp.int32, self._per_device)
+        return self.shapes, self._frozen_shapes, batch, *scalars, array((self.mesh.size,), jnp.int32, self._per_device)
 
     @functools.cached_property
     def compiled(self) -> Any:
         return self.jitted().lower(*self.abstract_arguments()).compile(compiler_options(self._batch_shape[1]))
 
     def state_bytes(self) -> int:
-        """What one device holds of the weights and the slots."""
-        leaves = jax.tree.leaves(self.shapes)
+        """What one device holds of the weights and the optimizer's state."""
+        leaves = jax.tree.leaves((self.shapes, self._frozen_shapes))
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
     def temporary_bytes(self) -> int:
@@ -83,8 +108,13 @@ class Trainer:
 
     def one_step(self, batch: Batch, key: np.ndarray, learning_rate: float, signal: int = 0) -> dict[str, jax.Array]:
         """Starts a step and returns at once. Reading its statistics waits for it."""
-        self.state, statistics = self.compiled(self.state, batch, key, np.float32(learning_rate), self._signals(signal))
+        inputs = batch, key, np.float32(learning_rate), self._signals(signal)
+        self.state, statistics = self.compiled(self.state, self._frozen, *inputs)
         return statistics
 
     def _spread_signal(self, signal: int) -> jax.Array:
         return jax.make_array_from_callback((self.mesh.size,), self._per_device, lambda _: np.full(1, signal, np.int32))
+
+
+def _on(placed: NamedSharding, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed)

@@ -1,0 +1,153 @@
+"""LoRA for any model: it is frozen, and chosen dense layers gain `lora_a` [in, rank] and `lora_b` [rank, out]."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+
+from reloom.config.model import ModelConfig
+from reloom.config.options import LoRAConfig
+from reloom.errors import UserError
+from reloom.kernels.dense import matmul
+from reloom.kernels.dropout import dropout
+from reloom.layers.base import Context, Weights
+from reloom.layers.specs import Spec, Specs, matching
+from reloom.models.language_model import LanguageModel, Sums
+
+
+class Target(NamedTuple):
+    """The columns of a kernel that one adapter changes."""
+
+    kernel: str
+    start: int
+    stop: int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """All the adapters of one kernel, as `dense` applies them. It travels with the weights."""
+
+    a: Array
+    b: Array
+    seed: Array | None  # A float, since everything among the weights must be able to have a gradient.
+    rate: float = dataclasses.field(metadata={"static": True})
+
+    def update(self, x: Array, dtype: DTypeLike) -> Array:
+        if self.seed is not None:
+            x = dropout(x, self.rate, self.seed.astype(jnp.uint32))
+        return matmul(matmul(x, self.a, dtype), self.b, dtype)
+
+
+class AdaptedModel(LanguageModel):
+    """It trains and evaluates. To generate, `merged` gives the weights for `base`."""
+
+    def __init__(self, base: LanguageModel, lora: LoRAConfig) -> None:
+        super().__init__(base.vocab_size, base.max_len, "eval", (base,), base.name)
+        self._base, self._lora, self._base_specs = base, lora, base.specs()
+        layers = _dense_layers(self._base_specs, base.config.separate_projections)
+        if not layers:
+            raise UserError(f"{base.name} has no dense layer for an adapter. Set lora.rank = None.")
+        chosen = matching(layers, lora.layers, "lora.layers")
+        self._targets = {name: target for name, target in layers.items() if name in chosen}
+
+    @property
+    def base(self) -> LanguageModel:
+        return self._base
+
+    @property
+    def config(self) -> ModelConfig:
+        return dataclasses.replace(self._base.config, lora=self._lora)
+
+    @property
+    def packs(self) -> bool:  # type: ignore[override]
+        return self._base.packs
+
+    @property
+    def has_encoder(self) -> bool:  # type: ignore[override]
+        return self._base.has_encoder
+
+    def adapter_specs(self) -> Specs:
+        specs, rank = {}, self._lora.rank or 0
+        for name, (kernel, start, stop) in self._targets.items():
+            spec = self._base_specs[kernel]
+            inputs, axes = spec.shape[0], spec.axes or (None, None)
+            specs[f"{name}.lora_a"] = Spec((inputs, rank), (3 * inputs) ** -0.5, role="adapter", axes=(axes[0], None))
+            specs[f"{name}.lora_b"] = Spec((rank, stop - start), role="adapter", axes=(None, axes[1]))
+        return specs
+
+    def weight_specs(self, width: int) -> Specs:
+        frozen = {name: dataclasses.replace(spec, trainable=False) for name, spec in self._base_specs.items()}
+        return frozen | self.adapter_specs()
+
+    def flops_per_token(self, length: int) -> int:
+        """A frozen kernel's gradient, a third of its cost, is never taken."""
+        kernels = [spec for spec in self._base_specs.values() if spec.role in ("matrix", "trax_matrix", "head")]
+        kernels += [self._base_specs["tokens.embedding"]] if self.config.blocks and self.config.tied_head else []
+        frozen, added = (
+            sum(int(np.prod(s.shape)) for s in specs) for specs in (kernels, self.adapter_specs().values())
+        )
+        return self._base.flops_per_token(length) - 2 * frozen + 6 * added
+
+    def initial_weights(self, seed: int, shardings: Mapping[str, Any] | None = None) -> dict[str, Array]:
+        wanted = dict.fromkeys(self.specs()) if shardings is None else shardings
+        of_base = {name: placed for name, placed in wanted.items() if name in self._base_specs}
+        adapters = super().initial_weights(
+            seed, {name: placed for name, placed in wanted.items() if name not in of_base}
+        )
+        return (self._base.initial_weights(seed, of_base) if of_base else {}) | adapters
+
+    def merged(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """The base's weights with the adapters added in, in NumPy."""
+        result = {name: weights[name] for name in self._base_specs}
+        for kernel in {target.kernel for target in self._targets.values()}:
+            result[kernel] = np.array(weights[kernel], np.float32)
+        for name, (kernel, start, stop) in self._targets.items():
+            a, b = (np.asarray(weights[f"{name}.lora_{factor}"]) for factor in "ab")
+            result[kernel][:, start:stop] += a @ (b * np.float32(self._lora.scale))
+        return result
+
+    def _attached(self, weights: Weights, context: Context | None = None) -> Weights:
+        """The base's weights, with one `Adapter` for each kernel, whose `b` is block diagonal if it has several."""
+        factors: dict[str, list[tuple[Array, Array]]] = {}
+        for name, (kernel, start, stop) in self._targets.items():
+            margins = (start, self._base_specs[kernel].shape[1] - stop)
+            b = jnp.pad(weights[f"{name}.lora_b"] * self._lora.scale, ((0, 0), margins))
+            factors.setdefault(kernel, []).append((weights[f"{name}.lora_a"], b))
+        result: dict[str, Any] = {name: weights[name] for name in self._base_specs}
+        for kernel, pairs in factors.items():
+            a, b = jnp.concatenate([a for a, _ in pairs], axis=1), jnp.concatenate([b for _, b in pairs])
+            if not self._base_specs[kernel].parts:  # Its layer does not call `dense`, so it needs the sum.
+                result[kernel] = weights[kernel] + a @ b
+                continue
+            seed = context.within(kernel).dropout_seed if context and self._lora.dropout else None
+            exact = None if seed is None else (seed >> 8).astype(jnp.float32)
+            result[kernel.removesuffix("kernel") + "adapter"] = Adapter(a, b, exact, self._lora.dropout)
+        return result
+
+    def apply(self, weights: Weights, x: Array, context: Context) -> Array:
+        return self._base.apply(self._attached(weights, context), x, context)
+
+    def logits(self, weights: Weights, tokens: Array, prompt_lengths: Array | None = None) -> Array:
+        return self._base.logits(self._attached(weights), tokens, prompt_lengths)
+
+    def loss(
+        self, weights: Weights, tokens: Array, targets: Array, mask: Array, context: Context, smoothing: float = 0.0
+    ) -> tuple[Array, Sums]:
+        return self._base.loss(self._attached(weights, context), tokens, targets, mask, context, smoothing)
+
+
+def _dense_layers(specs: Specs, separate_projections: bool) -> dict[str, Target]:
+    layers = {}
+    for kernel, spec in specs.items():
+        if spec.role in ("matrix", "trax_matrix"):
+            name, start = kernel.removesuffix(".kernel"), 0
+            for part, width in spec.parts if separate_projections and len(spec.parts) > 1 else [("", spec.shape[1])]:
+                layers[f"{name}.{part}" if part else name] = Target(kernel, start, start + width)
+                start += width
+    return layers

@@ -1,0 +1,72 @@
+"""Runs a gin config once, for the model that it names."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from reloom.compat import tl
+from reloom.config import saved, session, statements
+from reloom.config.legacy import modernise
+from reloom.config.options import LoRAConfig
+from reloom.config.registry import wanted_settings
+from reloom.config.settings import Sizes, data_options
+from reloom.config.statements import Config
+from reloom.errors import ReloomError, UserError
+from reloom.models.language_model import LanguageModel
+from reloom.models.lora import AdaptedModel
+from reloom.models.stock import StockModel
+
+
+def model_in_force(factory: Callable[..., Any] | None, vocab_size: int, max_length: int) -> LanguageModel:
+    """Call it within `session.in_force`."""
+    if factory is None:
+        raise UserError("the config names no model. Add a line such as: run.model = @FastReformer")
+    name = factory.__name__
+    shared = wanted_settings(factory, max_len=max_length, **dataclasses.asdict(Sizes()))
+
+    def build(mode: str) -> Any:
+        return factory(vocab_size=vocab_size, **shared, **wanted_settings(factory, mode=mode))
+
+    try:
+        model = build("eval")
+        if not isinstance(model, tl.Layer):
+            raise UserError(f"run.model = @{name} is not a model. Try @FastReformer, @ReLM or @GPT2.")
+        if not isinstance(model, LanguageModel):
+            model = StockModel(build, vocab_size, max_length, "eval", name)
+        model.check_length(max_length)
+        model.specs()
+    except ReloomError:
+        raise
+    except (TypeError, ValueError, AssertionError) as error:
+        cause = str(error).strip().partition("\n")[0] or "one of its own checks failed"
+        raise UserError(f"cannot build {name}: {cause}. Check its gin bindings and sizes.*.") from error
+    lora = LoRAConfig()
+    return AdaptedModel(model, lora) if lora.rank else model
+
+
+def unused_sizes(factory: Callable[..., Any]) -> set[str]:
+    sizes = dataclasses.asdict(Sizes())
+    return {
+        f"sizes.{name}" for name in sizes.keys() - wanted_settings(factory, **sizes).keys() if sizes[name] is not None
+    }
+
+
+def _build(config: Config, vocab_size: int) -> tuple[LanguageModel, str]:
+    max_length = data_options(config).max_length
+    with session.in_force(config):
+        model = model_in_force(session.bound_value("reloom.run", "model"), vocab_size, max_length)
+        head = {"run.model": repr(config.values_of("run")["model"]), "data.max_length": repr(max_length)}
+        return model, session.config_text(config, head | session.used_bindings())
+
+
+def build_saved_model(config_text: str, vocab_size: int, trusted: bool) -> LanguageModel:
+    config = saved.model_bindings(config_text)
+    return _build(config if trusted else saved.confined(config), vocab_size)[0]
+
+
+def resolve_model_config(gin_text: str, vocab_size: int, max_length: int | None = None) -> tuple[LanguageModel, str]:
+    """The model of the user's own gin text, older Trax files included, and its config with every default spelt out."""
+    config = modernise(statements.expand_macros(statements.parse(gin_text.rstrip() + "\n", "the config")))
+    if max_length is not None:
+        config += statements.bound({"data.max_length": max_length}, "-max_length")
+    return _build(config.where(lambda binding: binding.selector != "run" or binding.parameter == "model"), vocab_size)

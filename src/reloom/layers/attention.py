@@ -144,23 +144,24 @@ class FullAttention(HeadedBranch):
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
         return self._in_range(q, k, v, context.starts, context.starts + context.positions, context, causal=True)
 
-    def _for_each_query_head(self, *shared: Array) -> list[Array]:
-        group = self._n_heads // shared[0].shape[1]
-        return [jnp.repeat(heads, group, axis=1) if group > 1 else heads for heads in shared]
+    def _repeated(self, heads: Array) -> Array:
+        """Keys or values, once for each query head."""
+        group = self._n_heads // heads.shape[1]
+        return jnp.repeat(heads, group, axis=1) if group > 1 else heads
 
     def _slots(self, capacity: int) -> int:
         return capacity
 
     def update(self, weights: Weights, x: Array, context: Context) -> Array:
         q, k, v = self._qkv(weights, x, context)
-        return self._finish(weights, self._attend(q, *self._for_each_query_head(k, v), context), context)
+        return self._finish(weights, self._attend(q, self._repeated(k), self._repeated(v), context), context)
 
     def prefill(
         self, weights: Weights, x: Array, context: Context, lengths: Array, capacity: int
     ) -> tuple[Array, Cache]:
         q, k, v = self._qkv(weights, x, context)
         cache = tuple(cached.fill_ring(heads, lengths, self._slots(capacity)) for heads in (k, v))
-        return self._finish(weights, self._attend(q, *self._for_each_query_head(k, v), context), context), cache
+        return self._finish(weights, self._attend(q, self._repeated(k), self._repeated(v), context), context), cache
 
     def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Array, Cache]:
         q, *new = self._qkv(weights, x, context)

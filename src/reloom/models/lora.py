@@ -61,6 +61,10 @@ class AdaptedModel(LanguageModel):
         return self._base
 
     @property
+    def lora(self) -> LoRAConfig:
+        return self._lora
+
+    @property
     def config(self) -> ModelConfig:
         return dataclasses.replace(self._base.config, lora=self._lora)
 

@@ -2,13 +2,19 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from reloom.config.options import LoRAConfig
+from reloom.config.saved import without_adapters
 from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
 from reloom.models.language_model import LanguageModel
+from reloom.models.lora import AdaptedModel
 from reloom.models.resolving import build_saved_model
 from reloom.parallel.sharding import weight_shardings
 from reloom.store import files, snapshot
@@ -17,7 +23,15 @@ from reloom.store.weights import read_weights
 
 
 @dataclasses.dataclass(frozen=True)
+class LoadedAdapter:
+    config: LoRAConfig
+    weights: dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(frozen=True)
 class LoadedModel:
+    """If it was trained with adapters, they are merged into `weights`, and kept in `adapter` too."""
+
     model: LanguageModel
     weights: dict[str, jax.Array]
     tokenizer: Tokenizer
@@ -25,6 +39,7 @@ class LoadedModel:
     config_text: str
     step: int
     name: str
+    adapter: LoadedAdapter | None = None
 
 
 def load_model(
@@ -38,11 +53,27 @@ def load_model(
     stored = read_weights(folder, checkpoint)
     model = build_saved_model(stored.config_text, stored.tokenizer.vocab_size, trust_code or not is_bundle(folder))
     shapes = model.weight_shapes()
-    if problems := snapshot.differences(stored.weights, shapes):
+    if problems := snapshot.differences(widened(stored.weights), widened(shapes)):
         raise UserError(
             f"the weights in {folder} do not fit the model of its config:{snapshot.summarise(problems)}\n"
             "Restore the config that they were saved with."
         )
-    ordered: dict[str, np.ndarray] = {name: stored.weights[name] for name in shapes}
-    weights = jax.device_put(ordered, weight_shardings(model.specs(), mesh) if mesh is not None else None)
-    return LoadedModel(model, weights, stored.tokenizer, stored.kind, stored.config_text, stored.step, folder.name)
+    values, config_text, adapter = stored.weights, stored.config_text, None
+    if isinstance(model, AdaptedModel):
+        adapter = LoadedAdapter(model.lora, {name: np.asarray(values[name]) for name in model.adapter_specs()})
+        model, values, config_text = model.base, model.merged(values), without_adapters(config_text)
+    specs = model.specs()
+    placed = weight_shardings(specs, mesh) if mesh is not None else {}
+    weights = {
+        name: jax.device_put(np.asarray(values[name], jnp.dtype(spec.dtype)), placed.get(name))
+        for name, spec in specs.items()
+    }
+    return LoadedModel(model, weights, stored.tokenizer, stored.kind, config_text, stored.step, folder.name, adapter)
+
+
+def widened(weights: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+    """Their shapes and types, for comparing. A weight may be stored in bfloat16, which float32 holds exactly."""
+    return {
+        name: jax.ShapeDtypeStruct(x.shape, jnp.float32 if x.dtype == jnp.bfloat16 else x.dtype)
+        for name, x in weights.items()
+    }

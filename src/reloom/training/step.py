@@ -35,7 +35,7 @@ class Step:
     scored_only: bool = False
 
     def __call__(
-        self, state: State, frozen: Named, batch: Batch, key: Array, rate: Array, signals: Array
+        self, state: State, batch: Batch, key: Array, rate: Array, signals: Array, frozen: Named
     ) -> tuple[State, Named]:
         """`key` is (seed, step). `signals` holds each device's pending stop signal, so that all hosts learn of one."""
         loss, grads = self.gradients(state.weights, batch, mix(mix(key[0], 0), key[1]), frozen)

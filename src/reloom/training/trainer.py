@@ -30,7 +30,7 @@ class Trainer:
         self._placed = sharding.weight_shardings(specs, mesh)
         weights = {name: _on(self._placed[name], x) for name, x in shapes_of(specs).items()}
         trained = {name: x for name, x in weights.items() if specs[name].trainable}
-        self._frozen_shapes = {name: x for name, x in weights.items() if name not in trained}
+        self._frozen_shapes: dict[str, Any] = {name: x for name, x in weights.items() if name not in trained}
         everywhere, optimizer = sharding.replicated(mesh), {}
         for name, x in jax.eval_shape(self.step.optimizer.init_all, trained).items():
             weight = trained[name.partition(".")[2]]
@@ -90,7 +90,7 @@ class Trainer:
         ids, mask = (array(self._batch_shape, dtype, rows) for dtype in (jnp.int32, jnp.float32))
         batch = Batch(ids, ids, ids, mask, array(self._batch_shape[:1], jnp.int32, rows))
         scalars = array((2,), jnp.uint32, everywhere), array((), jnp.float32, everywhere)
-        return self.shapes, self._frozen_shapes, batch, *scalars, array((self.mesh.size,), jnp.int32, self._per_device)
+        return self.shapes, batch, *scalars, array((self.mesh.size,), jnp.int32, self._per_device), self._frozen_shapes
 
     @functools.cached_property
     def compiled(self) -> Any:
@@ -109,7 +109,7 @@ class Trainer:
     def one_step(self, batch: Batch, key: np.ndarray, learning_rate: float, signal: int = 0) -> dict[str, jax.Array]:
         """Starts a step and returns at once. Reading its statistics waits for it."""
         inputs = batch, key, np.float32(learning_rate), self._signals(signal)
-        self.state, statistics = self.compiled(self.state, self._frozen, *inputs)
+        self.state, statistics = self.compiled(self.state, *inputs, self._frozen)
         return statistics
 
     def _spread_signal(self, signal: int) -> jax.Array:

@@ -1,28 +1,84 @@
 import inspect
+import itertools
+import json
 import os
 import subprocess
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
+import pytest
 
 from reloom import resources
 from reloom.compat import tl, trax
+from tests.store.test_fixtures import RECORDED
+
+IN_TWO_STAGES = """
+import concurrent.futures, importlib, sys
+import gin, jax, numpy, reloom
+from reloom.cli.main import main
+from reloom.parallel import startup
+
+startup.start(None, None, None, None)
+for folder in ("bundle", "chat_run"):
+    reloom.load(f"tests/fixtures/version_1/{folder}")
+flags = ["-prompt", "What follows 7?", "-temperature", "0", "-json"]
+assert main(["chat", "-dir", "tests/fixtures/version_1/chat_run", *flags]) == 0
+import reloom.serving.server
+from reloom.compat import tl, trax as core
+
+assert tl.Dense(3).init(core.shapes.signature(numpy.ones(2)))[0][0].shape == (2, 3)
+gin.parse_config("Adam.b1 = 0.5\\nmultifactor.constant = 2\\nLayerNorm.epsilon = 0.1")
+assert not {"tensorflow", "reloom.compat.jax_clusters"} & set(sys.modules)
+
+gin.clear_config()
+gin.finalize()
+needs = [
+    lambda: core.models.ReformerLM,
+    lambda: importlib.import_module("trax").supervised.training.Loop,
+    lambda: core.data.inputs.Inputs,
+]
+with concurrent.futures.ThreadPoolExecutor() as pool:
+    assert [found.__name__ for found in pool.map(lambda need: need(), needs)] == ["ReformerLM", "Loop", "Inputs"]
+import trax
+
+assert trax is core and trax.supervised.lr_schedules is trax.lr
+assert not gin.operative_config_str().strip()
+gin.clear_config()
+gin.parse_config("train.model = @trax.models.ReformerLM")
+assert not {"keras", "matplotlib", "tensorflow_text", "tensorflow_datasets"} & set(sys.modules)
+assert trax.data.tokenizer.encode("Hi, you") == ["Hi", ", ", "you"]
+import keras, tensorflow
+
+assert issubclass(trax.AsKeras, keras.layers.Layer)
+assert trax.jaxboard.plt.figure.__module__ == "matplotlib.pyplot"
+assert trax.shapes.signature(tensorflow.ones(3)).as_tuple() == ((3,), numpy.float32)
+assert tensorflow.config.get_visible_devices("GPU") == []
+"""
 
 
-def test_importing_trax_is_silent_and_leaves_deferred_libraries_usable():
-    script = (
-        "import sys, jax; from reloom.compat import trax\n"
-        "assert not {'keras', 'matplotlib', 'tensorflow_text', 'tensorflow_datasets'} & set(sys.modules)\n"
-        "assert trax.data.tokenizer.encode('Hi, you') == ['Hi', ', ', 'you']\n"
-        "import keras; assert issubclass(trax.AsKeras, keras.layers.Layer)\n"
-        "assert trax.jaxboard.plt.figure.__module__ == 'matplotlib.pyplot'\n"
-        "import tensorflow; assert tensorflow.config.get_visible_devices('GPU') == []"
-    )
-    environment = {**os.environ, "PYTHONPATH": str(resources.ROOT / "src")}
-    del environment["TF_CPP_MIN_LOG_LEVEL"]
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+def test_inference_needs_no_tensorflow_and_the_rest_of_trax_loads_silently_from_any_thread():
+    environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
+    command = [sys.executable, "-c", IN_TWO_STAGES]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=resources.ROOT)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert json.loads(done.stdout)["completions"][0]["tokens"] == RECORDED["version_1/chat_run"]["generate"][0]
+
+
+@pytest.mark.parametrize("backend", ["jax", "numpy", "tensorflow-numpy"])
+def test_every_backend_still_computes(backend):
+    with trax.fastmath.use_backend(backend):
+        assert trax.fastmath.backend_name() == backend
+        assert float(trax.fastmath.logsumexp(np.zeros(4, np.float32))) == pytest.approx(np.log(4))
+
+
+def test_a_backend_is_chosen_for_one_thread_only():
+    with trax.fastmath.use_backend(trax.fastmath.Backend.NUMPY), ThreadPoolExecutor() as pool:
+        assert type(trax.fastmath.numpy.ones(2)) is np.ndarray
+        assert pool.submit(trax.fastmath.backend_name).result() == "jax"
+    assert trax.fastmath.backend_name() == "jax"
 
 
 def test_shape_checks_still_name_their_caller():
@@ -45,5 +101,9 @@ def test_trees_with_arrays_unflatten_around_placeholders():
     assert (tree, rest) == ((1, (), None), [2])
 
 
-def test_host_count():
-    assert jax.host_count() == 1
+def test_a_stock_loop_starts_without_a_warning_about_hosts():
+    batch = np.ones((4, 2), np.float32)
+    task = trax.supervised.training.TrainTask(itertools.repeat((batch,) * 3), tl.L2Loss(), trax.optimizers.SGD(0.1))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*has been renamed")
+        assert trax.supervised.training.Loop(tl.Serial(tl.Dense(2)), task).is_chief

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from reloom.compat import load_tensorflow
 from reloom.errors import UserError
 from reloom.export import checking, folder
 from reloom.export.prompting import prompting_record, standalone_tokenizer
@@ -29,6 +30,7 @@ def next_version(out: Path) -> Path:
 
 
 def export(loaded: LoadedModel, version: Path) -> float:
+    load_tensorflow()  # Keeps it off the GPUs.
     graph, module = ServingGraph(loaded), tf.Module()
     module.weights = list(graph.weights.values())
     signatures = graph.signatures()

@@ -17,8 +17,6 @@ from types import TracebackType
 from typing import NoReturn
 
 import jax
-from jax._src import xla_bridge
-from jax._src.lib import _jax
 
 from reloom.errors import UserError
 from reloom.parallel import hosts
@@ -129,13 +127,9 @@ def _require_free_port(coordinator: Address) -> None:
 
 def _keep_collectives_on_loopback(coordinator: Address) -> None:
     """Left alone, CPU collectives listen on the machine's public name, which a laptop may not even resolve."""
+    from reloom.compat import jax_clusters
 
-    def make_backend() -> object:
-        client = jax._src.distributed.global_state.client
-        collectives = _jax.make_gloo_tcp_collectives(client, hostname=coordinator.host.strip("[]"))
-        return xla_bridge.make_cpu_client(collectives)
-
-    xla_bridge.register_backend_factory("cpu", make_backend, priority=0, fail_quietly=False)
+    jax_clusters.bind_cpu_collectives(coordinator.host.strip("[]"))
 
 
 def _reserve_standard_output() -> None:

@@ -5,6 +5,7 @@ Every host must make the same calls in the same order.
 """
 
 import contextlib
+import importlib
 import itertools
 import json
 import sys
@@ -51,11 +52,11 @@ def together() -> Iterator[None]:
         yield
     except Exception as error:
         message = str(error) if isinstance(error, ReloomError) else f"{type(error).__name__}: {error}"
-        exchange({"message": message, "mendable": isinstance(error, UserError)})
+        exchange({"message": message, "fixable": isinstance(error, UserError)})
         raise
     for host, failure in enumerate(exchange(None)):
         if failure:
-            raise (UserError if failure["mendable"] else RunError)(f"on host {host}: {failure['message']}")
+            raise (UserError if failure["fixable"] else RunError)(f"on host {host}: {failure['message']}")
 
 
 @contextlib.contextmanager
@@ -118,5 +119,8 @@ def _wait_for(key: str) -> str:
 
 def _client() -> Any:
     """The connection to the coordinator, if any. Commands that need no JAX must not load it to find out."""
-    distributed = sys.modules.get("jax._src.distributed")
-    return distributed.global_state.client if distributed else None
+    if "jax" not in sys.modules or not importlib.import_module("jax").distributed.is_initialized():
+        return None
+    from reloom.compat import jax_clusters
+
+    return jax_clusters.coordinator_client()

@@ -1,8 +1,7 @@
 """Decides, from the flags and the environment, which devices and which other hosts this run has."""
 
 import os
-
-from jax._src.clusters import SlurmCluster
+from typing import Any
 
 from reloom.errors import UserError
 from reloom.parallel import cluster
@@ -25,13 +24,20 @@ def start(tpu: str | None, coordinator: str | None, processes: int | None, proce
             cluster.join(address, processes, process_id)
     elif tpus.is_default_backend():  # The workers of a slice share their chips whether asked to or not.
         tpus.start_on_chips(address, None, None)
-    elif SlurmCluster.is_env_present() and SlurmCluster.get_process_count() > 1:
-        first_node = SlurmCluster.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT"))
+    elif slurm := _slurm_of_several_tasks():
+        first_node = slurm.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT"))
         address = address or Address.parse(first_node, "-coordinator")
-        place = SlurmCluster.get_process_count(), SlurmCluster.get_process_id(), SlurmCluster.get_local_process_id()
-        cluster.join(address, *place)
+        cluster.join(address, slurm.get_process_count(), slurm.get_process_id(), slurm.get_local_process_id())
     elif address:
         raise UserError("-coordinator needs -processes and -process_id too, unless Slurm starts several tasks.")
+
+
+def _slurm_of_several_tasks() -> Any:
+    if "SLURM_JOB_ID" not in os.environ:
+        return None
+    from reloom.compat.jax_clusters import SLURM
+
+    return SLURM if SLURM.is_env_present() and SLURM.get_process_count() > 1 else None
 
 
 def _check_flags(tpu: str | None, coordinator: str | None, processes: int | None, process_id: int | None) -> None:

@@ -3,9 +3,9 @@
 import importlib
 import shlex
 import sys
+from typing import Any
 
 import jax
-from jax._src import cloud_tpu_init, clusters, hardware_utils
 
 from reloom.errors import RunError, UserError
 from reloom.parallel import cluster
@@ -16,7 +16,7 @@ COORDINATOR_PORT = 8482  # JAX's own choice on TPUs.
 
 def require_chips() -> None:
     """Looks only at this machine's PCI devices and installed packages, so that it connects to nothing."""
-    chips, _ = hardware_utils.num_available_tpu_chips_and_device_id()
+    chips = _jax_clusters().count_tpu_chips()
     if not chips:
         command = shlex.quote(shlex.join(["reloom", "train", *_train_arguments()]))
         raise UserError(
@@ -25,7 +25,7 @@ def require_chips() -> None:
             f"  gcloud compute tpus tpu-vm ssh TPU_NAME --zone=ZONE --worker=all --command={command}\n"
             "To drive remote TPUs through Pathways, use -tpu grpc://HOST:PORT. To train here, leave out -tpu."
         )
-    if cloud_tpu_init.get_tpu_library_path() is None:
+    if not _jax_clusters().has_tpu_runtime():
         raise UserError(
             f"this machine has {chips} TPU chips, but not their runtime, libtpu. "
             f"Install it with: pip install 'jax[tpu]=={jax.__version__}'"
@@ -33,7 +33,7 @@ def require_chips() -> None:
 
 
 def is_default_backend() -> bool:
-    return cloud_tpu_init.running_in_cloud_tpu_vm and (jax.config.values["jax_platforms"] or "").startswith("tpu")
+    return (jax.config.values["jax_platforms"] or "").startswith("tpu") and _jax_clusters().is_tpu_vm()
 
 
 def start_on_chips(coordinator: Address | None, processes: int | None, process_id: int | None) -> None:
@@ -71,7 +71,7 @@ def start_on_pathways(proxy: Address) -> None:
 def _find_place_in_slice(coordinator: Address | None) -> tuple[Address | None, int, int]:
     """Asks what `jax.distributed.initialize` asks, beforehand, so that a lone VM needs no coordinator."""
     try:
-        for platform in (clusters.GkeTpuCluster, clusters.GceTpuCluster):
+        for platform in _jax_clusters().TPU_PLATFORMS:
             if platform.is_env_present() and (processes := platform.get_process_count()) > 1:
                 if coordinator is None:
                     found = platform.get_coordinator_address(cluster.connect_seconds(), None)
@@ -82,6 +82,11 @@ def _find_place_in_slice(coordinator: Address | None) -> tuple[Address | None, i
             f"cannot find this worker's place in the TPU slice ({error}). Give -tpu with -processes and -process_id."
         ) from None
     return None, 1, 0
+
+
+def _jax_clusters() -> Any:
+    """Imported late, so that a change in JAX's internals cannot break a run that has no TPU."""
+    return importlib.import_module("reloom.compat.jax_clusters")
 
 
 def _train_arguments() -> list[str]:

@@ -1,21 +1,35 @@
 """Train a language model on your own text."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from reloom.generation.api import load
+from reloom import errors
 
-__all__ = ["__version__", "load"]
+if TYPE_CHECKING:
+    from reloom.api.model import Model, load
+    from reloom.api.training import Run, train
+    from reloom.training.callbacks import Callback, Status
+
+__all__ = ["Callback", "Model", "Run", "Status", "__version__", "errors", "load", "train"]
 __version__ = "0.1.0"
+
+_HOMES = {
+    "Callback": "training.callbacks",
+    "Status": "training.callbacks",
+    "Model": "api.model",
+    "load": "api.model",
+    "Run": "api.training",
+    "train": "api.training",
+}
 
 
 def __getattr__(name: str) -> Any:
-    """`load` brings in JAX and Trax, which `--help` and the data commands must not wait for."""
-    if name != "load":
+    """These bring in JAX and Trax, which `--help` and the data commands must not wait for."""
+    if name not in _HOMES:
         raise AttributeError(f"module 'reloom' has no attribute {name!r}")
-    import importlib
+    importlib.import_module("reloom.environment").quieten_libraries()
+    return getattr(importlib.import_module(f"reloom.{_HOMES[name]}"), name)
 
-    from reloom.environment import quieten_libraries
 
-    quieten_libraries()
-    return importlib.import_module("reloom.generation.api").load
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

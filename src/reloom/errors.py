@@ -1,15 +1,26 @@
 """The failures that a command reports as one message, without a traceback."""
 
+import errno
+
 
 class ReloomError(Exception):
     exit_status = 1
 
 
 class UserError(ReloomError):
-    """Something the user can mend. The message names the cause and the remedy."""
+    """Something the user can fix. The message names the cause and the remedy."""
 
     exit_status = 2
 
 
 class RunError(ReloomError):
     """The run itself failed. Its last good checkpoint is intact."""
+
+
+def from_os_error(error: OSError) -> ReloomError | None:
+    """A full disk or an unusable path, with its remedy."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return RunError(f"the disk is full ({error}). Free some space and run the same command again.")
+    if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR):
+        return UserError(f"cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
+    return None

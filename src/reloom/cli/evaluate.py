@@ -21,10 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from reloom.training.scoring import score_files
+    from reloom.parallel.mesh import make_mesh
+    from reloom.store.loading import load_model
+    from reloom.training.scoring import score_model
 
     reading = {name: getattr(args, name) for name in ("format", "columns", "encoding", "skip_bad_lines")}
-    figures = score_files(args.dir, args.val, reading, args.batch_size, args.checkpoint, args.trust_code)
+    loaded = load_model(args.dir, args.checkpoint, args.trust_code, make_mesh())
+    figures = score_model(loaded, args.dir, args.val, reading, args.batch_size)
     if args.json:
         print_json(figures)
         return

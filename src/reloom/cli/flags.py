@@ -2,14 +2,29 @@
 
 import argparse
 import json
+from collections.abc import Iterable
 from typing import Any
 
-from reloom.data.options import FORMATS
+from reloom.api.flags import READING, TRUST, Flag
 
 
 def flag(parser: argparse.ArgumentParser, name: str, description: str, **options: Any) -> None:
     """Adds a flag that takes one dash or two."""
     parser.add_argument(f"-{name}", f"--{name}", help=description, **options)
+
+
+def add_flags(parser: argparse.ArgumentParser, table: Iterable[Flag]) -> None:
+    """A flag that is not given has the value None."""
+    for entry in table:
+        if entry.kind is bool:
+            options: dict[str, Any] = {"action": "store_true", "default": None}
+        elif entry.name == "gin":
+            options = {"action": "append", "metavar": entry.metavar}
+        elif entry.kind is list:
+            options = {"action": "extend", "nargs": "+", "metavar": entry.metavar}
+        else:
+            options = {"type": entry.kind, "choices": entry.choices, "metavar": entry.metavar}
+        flag(parser, entry.name, entry.help, **options)
 
 
 def add_dir_flag(parser: argparse.ArgumentParser, description: str = "the run folder") -> None:
@@ -21,7 +36,7 @@ def add_json_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_trust_flag(parser: argparse.ArgumentParser) -> None:
-    flag(parser, "trust_code", "let a bundle's config import and call your own code", action="store_true")
+    flag(parser, TRUST.name, TRUST.help, action="store_true")
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +46,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
-    flag(parser, "format", "how to read the files (default: recognise it)", choices=FORMATS)
-    flag(parser, "columns", "the columns or keys to use, by name or number", metavar="CONTEXT,RESPONSE")
-    flag(parser, "encoding", "the files' encoding, where it is neither UTF-8 nor UTF-16")
-    flag(parser, "skip_bad_lines", "skip and count unreadable lines", action="store_true", default=None)
+    add_flags(parser, READING)
 
 
 def print_json(result: dict[str, Any]) -> None:

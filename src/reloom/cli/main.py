@@ -2,7 +2,6 @@
 
 import argparse
 import difflib
-import errno
 import importlib
 import io
 import os
@@ -12,7 +11,7 @@ from collections.abc import Sequence
 from reloom import __version__
 from reloom.cli.console import say, show_log
 from reloom.environment import prepare_process, restart_with_huge_pages
-from reloom.errors import ReloomError
+from reloom.errors import ReloomError, from_os_error
 
 COMMANDS = {
     "train": "Train a model, or resume its run.",
@@ -57,12 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            say(f"Error: the disk is full ({error}). Free some space and run the same command again.")
-            return 1
-        if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR):
-            say(f"Error: cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
-            return 2
+        if explained := from_os_error(error):
+            say(f"Error: {explained}")
+            return explained.exit_status
         raise
 
 

@@ -2,14 +2,14 @@
 
 import argparse
 
-from reloom.cli.config_flags import add_data_flags, config_from
+from reloom.api.flags import DATA, config_from
 from reloom.cli.console import say
-from reloom.cli.flags import add_dir_flag, add_json_flag, print_json
+from reloom.cli.flags import add_dir_flag, add_flags, add_json_flag, print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dir_flag(parser)
-    add_data_flags(parser)
+    add_flags(parser, DATA)
     add_json_flag(parser)
 
 
@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
     from reloom.data.prepare import prepare
     from reloom.store.run_folder import RunFolder
 
-    config = config_from(args)
+    config = config_from(vars(args))
     data, options, folder = data_options(config), tokenizer_options(config), RunFolder(args.dir)
     with folder.claim():
         trained_with = folder.read_tokenizer() if folder.has_checkpoints() else None

@@ -17,7 +17,8 @@ class ProgressBar(ProgressLog):
 
     def on_start(self, status: Status) -> None:
         self._bar.update(self._task, total=status.total_steps, completed=status.step)
-        self._bar.start()
+        if status.is_chief:
+            self._bar.start()
 
     def on_step(self, status: Status, metrics: Metrics) -> None:
         super().on_step(status, metrics)
@@ -28,4 +29,5 @@ class ProgressBar(ProgressLog):
         """The bar shows it."""
 
     def on_end(self, status: Status) -> None:
-        self._bar.stop()
+        if status.is_chief:
+            self._bar.stop()

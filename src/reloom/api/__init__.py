@@ -1,0 +1,1 @@
+"""What `import reloom` offers. The commands take the same settings, from the same table."""

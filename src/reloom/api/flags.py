@@ -1,0 +1,72 @@
+"""The settings of training. Each is a flag of `reloom train`, a keyword of `reloom.train`, and mostly a binding."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from reloom.data.options import FORMATS
+
+if TYPE_CHECKING:
+    from reloom.config.statements import Config
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Flag:
+    name: str
+    binding: str | None
+    kind: type  # A list takes several values, and a bool none.
+    metavar: str | None
+    help: str
+    choices: tuple[str, ...] | None = None
+
+
+# fmt: off
+READING = (
+    Flag("format", "data.format", str, None, "how to read the files (default: recognise it)", FORMATS),
+    Flag("columns", "data.columns", str, "CONTEXT,RESPONSE", "the columns or keys to use, by name or number"),
+    Flag("encoding", "data.encoding", str, None, "the files' encoding, where it is neither UTF-8 nor UTF-16"),
+    Flag("skip_bad_lines", "data.skip_bad_lines", bool, None, "skip and count unreadable lines"),
+)
+DATA = (
+    Flag("train", "data.train", list, "SOURCE", "files, folders, globs, URLs or tfds:NAME (default: the sample)"),
+    Flag("val", "data.val", list, "SOURCE", "validation data (default: a share of -train is held out)"),
+    Flag("max_length", "data.max_length", int, "N", "tokens in a sequence"),
+    Flag("vocab_size", "tokenizer.vocab_size", int, "N", "pieces that the tokenizer learns"),
+    Flag("tokenizer", "tokenizer.model", str, "MODEL", "an existing SentencePiece model, as a path or URL"),
+    Flag("config", None, str, "FILE_OR_PRESET", "a gin file or a preset (default: ./config.gin)"),
+    Flag("gin", None, list, "BINDING", "a binding such as 'run.model = @GPT2'; repeatable"),
+    *READING,
+)
+TRUST = Flag("trust_code", None, bool, None, "let a bundle's config import and call your own code")
+TRAINING = (
+    *DATA,
+    Flag("steps", "run.steps", int, "N", "the total number of steps"),
+    Flag("batch_size", "run.batch_size", int, "N", "sequences per step, over all devices"),
+    Flag("seed", "run.seed", int, "N", "decides the first weights, the data's order and dropout"),
+    Flag("checkpoint_every", "run.checkpoint_every", int, "N", "steps between checkpoints"),
+    Flag("eval_every", "run.eval_every", int, "N", "steps between evaluations"),
+    Flag("init_from", "run.init_from", str, "DIR", "fine-tune this run folder or bundle"),
+    Flag("dry_run", None, bool, None, "print the config, sizes and memory estimate, and stop"),
+    Flag("tpu", None, str, "ADDRESS[:PORT]", "train on TPUs: worker 0's address, or grpc://HOST:PORT"),
+    Flag("coordinator", None, str, "HOST:PORT", "where the processes of a cluster meet"),
+    Flag("processes", None, int, "N", "how many processes the cluster has"),
+    Flag("process_id", None, int, "I", "which of them this is, from 0"),
+    TRUST,
+)
+# fmt: on
+
+
+def config_from(values: Mapping[str, Any]) -> "Config":
+    """The gin file, under `gin`, under the other flags. A value of None is a flag that was not given."""
+    from reloom.config.layering import load_config
+
+    given = {name: value for name, value in values.items() if value is not None}
+    bindings = {flag.binding: given[flag.name] for flag in TRAINING if flag.binding and flag.name in given}
+    if "vocab_size" in given and ("tokenizer" in given or "init_from" in given):
+        logger.warning("-vocab_size is ignored: the tokenizer of -tokenizer or -init_from keeps its own size.")
+    if "steps" in given:
+        bindings["run.epochs"] = None
+    return load_config(given.get("config"), given.get("gin", ()), bindings)

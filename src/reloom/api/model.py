@@ -1,0 +1,45 @@
+"""`reloom.load`, and the model that it gives. Training and export code is imported only when it is called."""
+
+import os
+from typing import Any
+
+from reloom.api.flags import READING
+from reloom.api.keywords import checked, plain, python_errors
+from reloom.api.records import as_sources
+from reloom.generation import api
+from reloom.store import files
+from reloom.store.loading import LoadedModel
+
+
+class Model(api.Model):
+    """A trained model. Calls share nothing but weights and compiled code, so they may run on several threads."""
+
+    def __init__(self, loaded: LoadedModel, path: str | os.PathLike[str]) -> None:
+        super().__init__(loaded)
+        self.path = str(files.locate(path))
+
+    def __repr__(self) -> str:
+        return f"<reloom.Model {self.loaded.model.name}, step {self.loaded.step} of {self.path}>"
+
+    def evaluate(self, val: Any = None, *, batch_size: int | None = None, **reading: Any) -> dict[str, Any]:
+        """What `reloom evaluate -json` prints. `val` is paths or records; without it, the run's validation data."""
+        from reloom.training.scoring import score_model
+
+        with python_errors(), as_sources("val", val) as (sources, _):
+            sources = None if sources is None else plain("val", sources, list)
+            return score_model(self.loaded, self.path, sources, checked(reading, READING, "evaluate"), batch_size)
+
+    def export(self, out: str | os.PathLike[str], format: str = "bundle") -> dict[str, Any]:
+        """What `reloom export -json` prints."""
+        from reloom.export.exporting import export_loaded
+
+        with python_errors():
+            return export_loaded(self.loaded, plain("out", out, str), format)
+
+
+def load(
+    path: str | os.PathLike[str], checkpoint: str | int = "best", trust_code: bool = False, devices: int = 1
+) -> Model:
+    """Reads a run folder or a bundle. `checkpoint` is 'best', 'latest' or a step."""
+    with python_errors():
+        return Model(api.load_for_generation(plain("path", path, str), checkpoint, trust_code, devices), path)

@@ -1,0 +1,124 @@
+"""`reloom.train`, and the run that it gives."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from reloom.api.flags import TRAINING, config_from
+from reloom.api.keywords import checked, plain, python_errors
+from reloom.api.records import as_sources
+from reloom.errors import UserError
+from reloom.parallel import hosts
+from reloom.store.run_folder import RunFolder
+from reloom.training.callbacks import Callback
+from reloom.training.progress import ProgressLog
+
+if TYPE_CHECKING:
+    from reloom.api.model import Model
+
+logger = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    dir: str
+    step: int
+    metrics: dict[str, Any]  # What `reloom train -json` prints.
+    history: list[dict[str, Any]] = dataclasses.field(repr=False)  # The lines of metrics.jsonl.
+    finished: bool  # False if it was asked to stop, or was a dry run.
+    stop_signal: int = dataclasses.field(default=0, repr=False)
+
+    @functools.cached_property
+    def model(self) -> "Model":
+        """The folder's best checkpoint, read on first use."""
+        from reloom.api.model import load
+
+        return load(self.dir)
+
+
+def train(dir: str | os.PathLike[str] = "train", *, callbacks: Iterable[Callback] = (), **flags: Any) -> Run:
+    """Trains into `dir`, or resumes the run there. The keywords are the flags of `reloom train`."""
+    with python_errors(), contextlib.ExitStack() as stack:
+        folder, listeners = RunFolder(plain("dir", dir, str)), _checked_callbacks(callbacks)
+        drafts = []
+        for name in ("train", "val"):
+            flags[name], draft = stack.enter_context(as_sources(name, flags.get(name)))
+            if draft:
+                drafts.append(draft)
+                flags[name] = _records_dir(folder) / draft.name
+        values = checked(flags, TRAINING, "train")
+        return run_flags(str(folder.path), values, [ProgressLog(), *listeners], _keeping_records(folder, drafts))
+
+
+def run_flags(
+    directory: str,
+    flags: Mapping[str, Any],
+    callbacks: Sequence[Callback],
+    inputs: contextlib.AbstractContextManager[None] | None = None,
+) -> Run:
+    """What the command and the function share. `inputs` is entered once the hosts have met."""
+    config, trust_code = config_from(flags), bool(flags.get("trust_code"))
+
+    from reloom.parallel import startup  # A faulty config should not wait for JAX to load.
+
+    if hosts.host_count() == 1:  # A process joins its cluster once.
+        startup.start(*map(flags.get, ("tpu", "coordinator", "processes", "process_id")))
+
+    from reloom.training import job
+    from reloom.training.dry_run import dry_run
+    from reloom.training.samples import sample_responses
+
+    if flags.get("dry_run"):
+        return Run(directory, 0, dry_run(config, trust_code), [], finished=False)
+    with inputs or contextlib.nullcontext():
+        outcome = job.train(config, directory, trust_code, callbacks)
+    model, length = outcome.plan.model, outcome.plan.max_length
+    if outcome.stopped_early and hosts.is_chief():
+        logger.info(f"Stopped early: {outcome.plan.settings.patience} evaluations in a row brought no better loss.")
+    metrics = (outcome.reports or [{}])[-1] | {
+        "parameters": model.n_parameters(),
+        "flops_per_token": model.flops_per_token(length),
+        "step": outcome.step,
+        "best_val_loss": outcome.state.best_loss,
+        "samples": [] if outcome.stop_code else sample_responses(outcome, directory),
+    }
+    return Run(directory, outcome.step, metrics, outcome.reports, not outcome.stop_code, max(0, outcome.stop_code - 1))
+
+
+def _checked_callbacks(callbacks: Any) -> list[Callback]:
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
+    for callback in listed:
+        if not isinstance(callback, Callback):
+            raise UserError(f"callbacks takes instances of subclasses of reloom.Callback, not {callback!r}.")
+    return listed
+
+
+def _records_dir(folder: RunFolder) -> Path:
+    return folder.cache_dir.with_name("records")
+
+
+@contextlib.contextmanager
+def _keeping_records(folder: RunFolder, drafts: Sequence[Path]) -> Iterator[None]:
+    """Puts records in the run folder, where `evaluate` and the saved config find them. Refused ones do not stay."""
+    added = []
+    if drafts:
+        with folder.claim(), hosts.chief_first():
+            for draft in drafts:
+                if not (kept := _records_dir(folder) / draft.name).exists():
+                    kept.parent.mkdir(exist_ok=True)
+                    Path(shutil.move(draft, kept.with_suffix(".unfinished"))).rename(kept)
+                    added.append(kept)
+    try:
+        yield
+    except UserError:
+        saved = folder.read_config() if added and folder.has_checkpoints() else ""
+        for path in added:
+            if path.name not in saved:
+                path.unlink()
+        raise

@@ -80,7 +80,6 @@ def test_records_train_as_the_command_does_on_a_file(unbroken, tmp_path, capsys)
 
 def test_a_callback_hears_each_event_and_stops_a_run_that_resumes_exactly(train, unbroken, tmp_path, capfd):
     listener = Listener(lambda event, status: event == "report 4" and status.stop())
-    generators = random.getstate(), np.random.get_state()[1].tolist()
     run = train(tmp_path / "run", train=iter(RECORDS), callbacks=[listener], gin="run.report_every = 2")
     assert ", ".join(listener.events) == (
         "start 0, step 1, report 1, step 2, report 2, step 3, evaluation 3, report 3, save 3, "
@@ -89,8 +88,15 @@ def test_a_callback_hears_each_event_and_stops_a_run_that_resumes_exactly(train,
     assert listener.threads == {threading.current_thread()}
     assert (run.step, run.finished, read_weights(run.dir, "latest").step) == (4, False, 4)
     assert_same_weights(train(tmp_path / "run"), unbroken)
-    assert generators == (random.getstate(), np.random.get_state()[1].tolist())
     assert capfd.readouterr().out == ""
+
+
+def test_training_does_not_seed_the_callers_generators(train, unbroken):
+    draws = []
+    for _ in range(2):
+        train(unbroken.dir)
+        draws += [random.random(), np.random.random()]
+    assert len(set(draws)) == 4
 
 
 @pytest.mark.parametrize("failure", [ZeroDivisionError, KeyboardInterrupt])

@@ -128,7 +128,7 @@ def change_config(hub, **changes):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "llama"}, "'llama'"),
+        ({"model_type": "mamba"}, "'mamba'"),
         ({"activation_function": "relu"}, "activation_function"),
         ({"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"n_layer": 1}, "h.1.attn.c_attn.bias: stored float32[48], expected absent"),

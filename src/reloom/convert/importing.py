@@ -1,7 +1,8 @@
-"""Recognises what `reloom import` was given, and makes a bundle of it."""
+"""Recognises what `import -from` or `train -init_from` was given, and reads it."""
 
 import dataclasses
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,27 @@ import numpy as np
 
 from reloom.convert.from_huggingface import read_huggingface
 from reloom.convert.from_trax import TraxOptions, read_trax
+from reloom.convert.hub_files import HubFiles
 from reloom.errors import UserError
 from reloom.store import files
 from reloom.store.bundle import StoredWeights, is_bundle, write_bundle
+from reloom.store.weights import read_weights
 
 _TRAX_FILE = "model.pkl.gz"
 
 
+def read_source(name: str) -> StoredWeights:
+    """A run, a bundle, or a Hugging Face model by its folder or Hub id. A local path wins over a Hub id."""
+    path = Path(name).expanduser()
+    is_foreign = (path / "config.json").is_file() and not _is_ours(path)
+    if is_foreign or (_may_be_hub_id(name) and not path.exists()):
+        return _read_hub(name)
+    return read_weights(name)
+
+
 def import_model(source: str, out: str, options: TraxOptions, trust_code: bool = False) -> dict[str, Any]:
     stored = _read(source, options, trust_code)
-    if broken := [name for name, weight in stored.weights.items() if not np.isfinite(weight).all()]:
+    if broken := [name for name, weight in stored.weights.items() if not np.isfinite(np.asarray(weight)).all()]:
         raise UserError(f"the weight {broken[0]} of {source} holds NaN or infinity. Import an earlier checkpoint.")
     write_bundle(out, stored.weights, stored.config_text, stored.tokenizer, stored.kind, stored.step)
     return {
@@ -34,7 +46,7 @@ def _read(source: str, options: TraxOptions, trust_code: bool) -> StoredWeights:
     path = Path(source).expanduser()
     if not source or "://" in source:
         raise UserError(f"-from takes a local path or a Hub id such as distilbert/distilgpt2, not {source!r}.")
-    if path.is_dir() and (is_bundle(path) or (path / "run.json").is_file()):
+    if _is_ours(path):
         raise UserError(f"{source} is Reloom's own already. Give it to any command as -dir.")
     if (path / _TRAX_FILE).is_file():
         path /= _TRAX_FILE
@@ -42,8 +54,20 @@ def _read(source: str, options: TraxOptions, trust_code: bool) -> StoredWeights:
         if path.suffix in (".json", ".safetensors", ".bin"):
             raise UserError(f"-from takes a Hugging Face model's whole folder. Try -from {path.parent}")
         return read_trax(path, options, trust_code)
-    if not path.exists() and (source.startswith(("/", ".", "~")) or source.endswith(".gz") or source.count("/") > 1):
+    if not path.exists() and not _may_be_hub_id(source):
         raise UserError(f"{source} does not exist. Give -from a Trax {_TRAX_FILE}, a folder or a Hub id.")
     if given := [name for name, value in dataclasses.asdict(options).items() if value or value == 0]:
         raise UserError(f"-{given[0]} describes a Trax checkpoint, and {source} holds no {_TRAX_FILE}. Leave it out.")
-    return read_huggingface(str(path) if path.is_dir() else source)
+    return _read_hub(source)
+
+
+def _read_hub(source: str) -> StoredWeights:
+    return read_huggingface(HubFiles(source))
+
+
+def _is_ours(path: Path) -> bool:
+    return path.is_dir() and (is_bundle(path) or (path / "run.json").is_file())
+
+
+def _may_be_hub_id(name: str) -> bool:
+    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII) is not None and not name.endswith(".gz")

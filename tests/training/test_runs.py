@@ -222,3 +222,16 @@ def test_the_encoder_decoder_trains_and_resumes_on_plain_text(tmp_path, capsys):
     assert "<sep>[" in capsys.readouterr().err
     metrics = read_metrics(tmp_path / "run")
     assert metrics[5]["val_loss"] < metrics[2]["val_loss"]
+
+
+@pytest.mark.parametrize(
+    ("losses", "warnings"),
+    [([3, 2, 2.02, 1.9], 0), ([3, 2, 2.06, 2.07], 1), ([3, 2, 2.5, 2.6], 2), ([0.1, 0.001, 0.002, 0.003], 0)],
+)
+def test_a_clear_upturn_of_the_validation_loss_names_the_best_step(tmp_path, monkeypatch, capsys, losses, warnings):
+    scores = iter(losses)
+    monkeypatch.setattr(Evaluator, "score", lambda self, weights: Score(next(scores), 0, 1, 1))
+    for steps in (2, 4):
+        train(tmp_path / "run", "-steps", steps, "-eval_every", 1)
+    printed = capsys.readouterr().err
+    assert printed.count("turned upward") == printed.count("The best step is 2,") == warnings

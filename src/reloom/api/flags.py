@@ -2,10 +2,12 @@
 
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from reloom.data.options import FORMATS
+from reloom.errors import UserError
 
 if TYPE_CHECKING:
     from reloom.config.statements import Config
@@ -44,6 +46,7 @@ TRUST = Flag("trust_code", None, bool, None, "let a bundle's config import and c
 TRAINING = (
     *DATA,
     Flag("steps", "run.steps", int, "N", "the total number of steps"),
+    Flag("minutes", "run.minutes", float, "M", "in place of -steps: fit the whole schedule into M minutes of steps"),
     Flag("batch_size", "run.batch_size", int, "N", "sequences per step, over all devices"),
     Flag("seed", "run.seed", int, "N", "decides the first weights, the data's order and dropout"),
     Flag("checkpoint_every", "run.checkpoint_every", int, "N", "steps between checkpoints"),
@@ -67,6 +70,10 @@ def config_from(values: Mapping[str, Any]) -> "Config":
     bindings = {flag.binding: given[flag.name] for flag in TRAINING if flag.binding and flag.name in given}
     if "vocab_size" in given and ("tokenizer" in given or "init_from" in given):
         logger.warning("-vocab_size is ignored: the tokenizer of -tokenizer or -init_from keeps its own size.")
+    if "steps" in given and "minutes" in given:
+        raise UserError("-steps and -minutes both set the length of the run. Leave out one of them.")
     if "steps" in given:
-        bindings["run.epochs"] = None
+        bindings |= {"run.epochs": None, "run.minutes": None}
+    if not 0 < given.get("minutes", 1) < math.inf:  # Gin cannot write the others.
+        raise UserError(f"-minutes {given['minutes']:g} is impossible. Give a number above 0.")
     return load_config(given.get("config"), given.get("gin", ()), bindings)

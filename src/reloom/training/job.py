@@ -18,6 +18,7 @@ from reloom.training.callbacks import Callback
 from reloom.training.evaluation import rows_for
 from reloom.training.loop import Loop, LoopState
 from reloom.training.memory import explaining_exhaustion
+from reloom.training.overfitting import OverfittingWarning
 from reloom.training.plan import Plan, make_plan
 from reloom.training.recording import MetricsFile, TensorBoard
 
@@ -72,7 +73,8 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
         if hosts.is_chief():
             summary.warn_of_surprises(plan)
             summary.describe_run(plan, data, rows, val_rows)
-        loop = Loop(plan, folder, rows, val_rows, given, [MetricsFile(folder), TensorBoard(folder), *callbacks])
+        callbacks = [MetricsFile(folder), TensorBoard(folder), *callbacks, OverfittingWarning(folder)]
+        loop = Loop(plan, folder, rows, val_rows, given, callbacks)
         del source, given
         with hosts.together():
             _write_record(plan, data, folder)

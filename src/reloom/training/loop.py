@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import math
 import random
@@ -11,15 +12,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 
 from reloom.compat import trax
+from reloom.data.notes import counted
 from reloom.data.rows import Batch, Rows
 from reloom.data.stream import prefetch
 from reloom.environment import release_freed_memory
 from reloom.parallel import hosts, sharding
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
+from reloom.training import summary, timing
 from reloom.training.callbacks import Callback, Callbacks, Status
 from reloom.training.evaluation import Evaluator
 from reloom.training.memory import require_room
@@ -41,6 +45,9 @@ class LoopState:
     best_loss: float | None = None
     stale_evaluations: int = 0
     elapsed_seconds: float = 0.0
+    minutes: float | None = None  # The `run.minutes` that `total_steps` was fitted to.
+    total_steps: int = 0
+    base: dict[str, Any] | None = None  # A fine-tune's scores and answers at step 0.
 
 
 class _StopError(Exception):
@@ -72,14 +79,14 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         # Steps and saves start on this thread, which no KeyboardInterrupt reaches: half a step would lose the weights.
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="reloom-step")
         self.state = LoopState()
-        self.status = Status(str(folder.path), plan.config_text, 0, plan.total_steps(len(rows)), hosts.is_chief())
+        self.status = Status(str(folder.path), plan.config_text, 0, 0, hosts.is_chief())
         self._listeners = Callbacks(callbacks, self.status)
 
         sample = self._trainer.abstract_arguments()[1]
         plan.model.weights = self._trainer.shapes.weights  # Trax would create them whole, on one device.
         # Every argument is given, so that no gin binding for Trax's own trainer reaches these tasks.
         task = training.TrainTask(
-            self._batches(), None, self._trainer.step.optimizer, plan.schedule(self.status.total_steps),
+            self._batches(), None, self._trainer.step.optimizer, lambda step: self._schedule(step),
             self._settings.checkpoint_every, None, "loss", sample,
         )  # fmt: skip
         with _keeping_random_state():
@@ -94,10 +101,21 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             )
         self.status.step = self._steps_taken = self._saved_step = self.step
         self._report: dict[str, Any] = {"step": self.step}
+        self._first_row = self.state.rows
+        if not plan.settings.minutes:
+            self._set_total(plan.total_steps(len(rows)))
+        elif self.state.minutes:
+            self._set_total(timing.steps_in(plan.settings.minutes, 60 * self.state.minutes / self.state.total_steps))
+        else:
+            self.status.total_steps = timing.MOST_STEPS  # Until the step is timed.
 
     @property
     def is_out_of_patience(self) -> bool:
         return self._settings.patience is not None and self.state.stale_evaluations >= self._settings.patience
+
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self.status.total_steps or self.is_out_of_patience
 
     @property
     def stop_code(self) -> int:
@@ -106,27 +124,70 @@ class Loop(training.Loop):  # type: ignore[name-defined]
 
     def train(self) -> None:
         """Runs to the last step, an early stop or a request to stop. It ends with the step it reached saved."""
-        if self.step >= self.status.total_steps or self.is_out_of_patience:
+        if self.is_finished:
             return
-        with hosts.together():  # This compiles the step, whose collectives would not wait long for a slower host.
-            require_room(self._trainer)
-        release_freed_memory()
+        self.compile()
         with self._cleanup as cleanup:
-            cleanup.callback(self._listeners.call, "on_end")
-            cleanup.callback(self._checkpoints.wait)
             cleanup.enter_context(self._worker)
+            trial = self._time_steps()
+            cleanup.callback(self._listeners.call, "on_end")
+            cleanup.callback(lambda: self._worker.submit(self._checkpoints.wait).result())
             self._listeners.call("on_start")
             self._started = time.perf_counter() - self.state.elapsed_seconds
             self._meter.restart()
             try:
                 with contextlib.suppress(_StopError):
-                    self.run(self.status.total_steps - self.step)
+                    self._run_all(trial)
             except KeyboardInterrupt:
                 if not self.status.stop_code and hosts.host_count() == 1:  # One host of several cannot save alone.
                     self._save_after_interrupt()
                 raise
         if self._listeners.failure:
             raise self._listeners.failure
+
+    def compile(self) -> None:
+        with hosts.together():  # The step's collectives would not wait long for a host that is still compiling.
+            require_room(self._trainer)
+        release_freed_memory()
+
+    def score(self) -> dict[str, float]:
+        score = self._evaluator_per_task[0].score(self._trainer.weights)
+        return {f"val_{name}": getattr(score, name) for name in _SCORES}
+
+    def _set_total(self, steps: int) -> None:
+        self.status.total_steps, self._schedule = steps, self._plan.schedule(steps)
+        if self._settings.minutes:
+            self.state.minutes, self.state.total_steps = self._settings.minutes, steps
+
+    def _time_steps(self) -> int:
+        """Says how long the run will take. Returns how many real steps may still correct a total for `run.minutes`."""
+        minutes, status, trial = self._settings.minutes, self.status, 0
+        seconds = timing.measure_step(self._rehearse, status.total_steps - self.step, minutes)
+        if minutes and not self.state.minutes:
+            self._set_total(max(self.step, timing.steps_in(minutes, seconds)))
+            trial = 0 if self.step else timing.trial_steps(self._plan, status.total_steps)
+        if self.is_chief:
+            summary.describe_time(status.total_steps - self.step, seconds)
+        return trial
+
+    def _rehearse(self, count: int) -> float:
+        began, unread = time.perf_counter(), []
+        with prefetch(self._batch, 0) as batches:
+            for batch in itertools.islice(batches, count):  # A step whose rate is not finite changes nothing.
+                unread.append(self._worker.submit(self._trainer.one_step, batch, self.new_rng(), math.nan).result())
+                jax.device_get(unread.pop(0) if len(unread) > 1 else None)
+            jax.device_get(unread)
+            return time.perf_counter() - began
+
+    def _run_all(self, trial: int) -> None:
+        if trial:
+            self.run(trial)
+            self._read_statistics(leave=0)
+            total = timing.corrected_total(self._plan, self.status.total_steps, trial, self._meter.total_seconds())
+            self._set_total(total)
+            if self.is_chief:
+                logger.info(f"At the pace of the first {counted(trial, 'step')}, the run will have {total:,}.")
+        self.run(self.status.total_steps - self.step)
 
     def _save_after_interrupt(self) -> None:
         self.status.stop()
@@ -137,17 +198,16 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         elif self._saved_step < self.step:
             self.save_checkpoint()
 
+    def _batch(self, index: int) -> Batch:
+        size, seed = self._settings.batch_size, self._settings.seed
+        start = self._first_row + index * size
+        return sharding.shard_rows(
+            lambda first, count: self._rows.shuffled(seed, start + first, count), size, self._trainer.mesh
+        )
+
     def _batches(self) -> Iterator[Batch]:
-        """A generator, so that it starts from the position that `load_checkpoint` found."""
-        size, seed, origin = self._settings.batch_size, self._settings.seed, self.state.rows
-
-        def make(index: int) -> Batch:
-            start = origin + index * size
-            return sharding.shard_rows(
-                lambda first, count: self._rows.shuffled(seed, start + first, count), size, self._trainer.mesh
-            )
-
-        yield from self._cleanup.enter_context(prefetch(make, 0))
+        """A generator, so that it starts only once `load_checkpoint` has found the position."""
+        yield from self._cleanup.enter_context(prefetch(self._batch, 0))
 
     def _init_trainer(self, task: Any) -> Any:
         return types.SimpleNamespace(one_step=self._take_step)
@@ -184,6 +244,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
 
     def run_evals(self, summary_writers: Any = None) -> None:
         self._read_statistics(leave=0)
+        self._meter.pause()
         is_last, averages = self.step == self.status.total_steps, self._meter.averages()
         report = {
             "step": self.step,
@@ -218,12 +279,12 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         self._meter.restart()
 
     def _evaluate(self) -> dict[str, float]:
-        score, state = self._evaluator_per_task[0].score(self._trainer.state.weights), self.state
-        if score.loss < (math.inf if state.best_loss is None else state.best_loss):
-            state.best_loss, state.stale_evaluations = score.loss, 0
+        scores, state = self.score(), self.state
+        if scores["val_loss"] < (math.inf if state.best_loss is None else state.best_loss):
+            state.best_loss, state.stale_evaluations = scores["val_loss"], 0
         else:
             state.stale_evaluations += 1
-        return {f"val_{name}": getattr(score, name) for name in _SCORES}
+        return scores
 
     def save_checkpoint(self, basename: str = "model") -> None:
         def save() -> None:

@@ -20,12 +20,16 @@ class Meter:
         self.stop_code = 0  # The largest that any host has sent through a step.
         self.skipped_in_a_row = 0
         self._unread: list[tuple[int, dict[str, jax.Array]]] = []
+        self._seconds = 0.0  # Spent on steps, without what lies between `pause` and `restart`.
         self.restart()
 
     def restart(self) -> None:
         self._loss = self._scored = 0.0
         self._tokens = self._steps = 0
         self._opened = time.perf_counter()
+
+    def pause(self) -> None:
+        self._seconds += time.perf_counter() - self._opened
 
     def add(self, step: int, statistics: dict[str, jax.Array]) -> None:
         self._unread.append((step, statistics))
@@ -53,6 +57,9 @@ class Meter:
             "tokens_per_second": self._tokens / seconds,
             "seconds_per_step": seconds / max(1, self._steps),
         }
+
+    def total_seconds(self) -> float:
+        return self._seconds + time.perf_counter() - self._opened
 
     def require_a_finite_step(self, step: int) -> None:
         if self.skipped_in_a_row and not self._scored:

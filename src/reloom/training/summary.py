@@ -1,6 +1,7 @@
 """What a run says about itself before its first step."""
 
 import logging
+import math
 
 import jax
 import numpy as np
@@ -10,6 +11,7 @@ from reloom.data.prepare import Prepared
 from reloom.data.rows import Rows
 from reloom.models.stock import StockModel
 from reloom.training.plan import Plan
+from reloom.training.timing import in_words
 
 logger = logging.getLogger(__name__)
 
@@ -34,18 +36,30 @@ def describe_run(plan: Plan, data: Prepared, rows: Rows, val_rows: Rows) -> None
     logger.info(f"Devices: {mesh.size} x {jax.devices()[0].device_kind}{hosts}{f' ({axes})' * bool(axes)}, {dtype}")
     logger.info(
         f"Data:    {counted(len(data.train), 'example')} ({data.train.kind}), {data.train.n_tokens:,} tokens of a "
-        f"vocabulary of {data.tokenizer.vocab_size:,}, in {counted(len(rows), 'row')} of {plan.max_length:,} "
+        f"vocabulary of {data.tokenizer.vocab_size:,}, in {counted(len(rows), 'sequence')} of {plan.max_length:,} "
         f"({rows.fill:.0%} full); {len(data.val):,} to validate"
     )
     for note in rows.notes:
         logger.info(f"         {note}")
     if len(val_rows) > settings.eval_rows:
-        logger.info(f"         Validation scores {settings.eval_rows:,} of its {len(val_rows):,} rows (run.eval_rows).")
+        share = f"{settings.eval_rows:,} of its {len(val_rows):,} sequences"
+        logger.info(f"         Validation scores {share} (run.eval_rows).")
     logger.info(f"Example: {_framed_example(data, rows)}")
     steps = plan.total_steps(len(rows))
+    batch = counted(settings.batch_size, "sequence")
+    if settings.minutes:
+        length = f"{settings.minutes:g} min of steps of {batch} ({len(rows) / settings.batch_size:,.1f} per epoch)"
+    else:
+        length = f"{counted(steps, 'step')} of {batch} ({steps * settings.batch_size / len(rows):,.2f} epochs)"
+    trained = sum(math.prod(x.shape) for x in plan.trainer.shapes.weights.values())
+    share = f", of which {trained:,} train" * (trained != plan.model.n_parameters())
+    logger.info(f"Model:   {plan.model.name}, {plan.model.n_parameters():,} parameters{share}; {length}")
+
+
+def describe_time(steps: int, step_seconds: float) -> None:
     logger.info(
-        f"Model:   {plan.model.name}, {plan.model.n_parameters():,} parameters; {counted(steps, 'step')} of "
-        f"{counted(settings.batch_size, 'row')} ({steps * settings.batch_size / len(rows):,.2f} epochs)"
+        f"Time:    about {in_words(steps * step_seconds)} for {counted(steps, 'step')} of {in_words(step_seconds)}, "
+        "plus evaluations and saves"
     )
 
 

@@ -44,7 +44,7 @@ def write_model(workload: str, folder: str) -> None:
     from reloom.store.bundle import write_bundle
 
     loaded = random_model("GPT2", WORKLOADS[workload], 64 if workload == "quick" else 1024).loaded
-    write_bundle(folder, loaded.weights, loaded.config_text, loaded.tokenizer, loaded.kind, 0)
+    write_bundle(folder, loaded.stored())
 
 
 @contextlib.contextmanager

@@ -101,7 +101,8 @@ def test_trees_with_arrays_unflatten_around_placeholders():
     assert (tree, rest) == ((1, (), None), [2])
 
 
-def test_a_stock_loop_starts_without_a_warning_about_hosts():
+def test_a_stock_loop_starts_without_a_warning_about_hosts(monkeypatch):
+    monkeypatch.setattr(trax.fastmath, "local_device_count", lambda: 1)
     batch = np.ones((4, 2), np.float32)
     task = trax.supervised.training.TrainTask(itertools.repeat((batch,) * 3), tl.L2Loss(), trax.optimizers.SGD(0.1))
     with warnings.catch_warnings():

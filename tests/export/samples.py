@@ -12,10 +12,12 @@ import tokenizers
 
 from reloom.cli.main import main
 from reloom.data.options import TokenizerOptions
+from reloom.data.template import plain_template
 from reloom.data.tokenizer import ByteLevelTokenizer
 from reloom.data.vocabulary import train_tokenizer
 from reloom.models.resolving import resolve_model_config
 from reloom.store.bundle import write_bundle
+from reloom.store.stored import StoredWeights
 from tests.tiny import lively_weights, tiny_config
 
 TEXTS = [f"the weaver number {n} wove {n * 7} quick <brown> threads...  Hello, world!" for n in range(60)]
@@ -44,7 +46,8 @@ def foreign_model(**options):
 def tiny_bundle(folder, name="gpt2", kind="pairs", extra="", vocabulary=None, seed=0):
     vocabulary = vocabulary or tokenizer()
     model, config_text = resolve_model_config(tiny_config(name, extra), vocabulary.vocab_size)
-    write_bundle(folder, lively_weights(model, seed), config_text, vocabulary, kind, step=7)
+    template = plain_template(kind, vocabulary)
+    write_bundle(folder, StoredWeights(lively_weights(model, seed), template, config_text, 7, model.config))
     return folder
 
 

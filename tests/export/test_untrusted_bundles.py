@@ -10,6 +10,7 @@ from reloom.errors import UserError
 from reloom.models.resolving import build_saved_model
 from reloom.store.bundle import read_bundle, write_bundle
 from reloom.store.loading import load_model
+from reloom.store.stored import StoredWeights
 from tests.export.samples import export, refusal, tiny_bundle
 
 BLOCK_MODULE = """
@@ -49,7 +50,7 @@ def marker(tmp_path, monkeypatch):
 
 
 def bundle_with(stored, lines):
-    write_bundle("bundle", stored.weights, f"{stored.config_text}\n{lines}\n", stored.tokenizer, stored.kind, 0)
+    write_bundle("bundle", StoredWeights(stored.weights, stored.template, f"{stored.config_text}\n{lines}\n"))
     return "bundle"
 
 

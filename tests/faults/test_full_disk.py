@@ -7,7 +7,8 @@ from reloom.errors import RunError
 from reloom.store.bundle import read_bundle, write_bundle
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
-from tests.store.samples import CONFIG, assert_identical, files_limited_to, state, targets, tokenizer
+from tests.store import samples
+from tests.store.samples import assert_identical, files_limited_to, state, targets
 
 
 @pytest.fixture
@@ -38,8 +39,8 @@ def test_a_disk_that_fills_at_the_last_moment(checkpoints, tmp_path, monkeypatch
 
 
 def test_a_failed_export_leaves_the_earlier_bundle(tmp_path):
-    write_bundle(tmp_path / "out", state(1), CONFIG, tokenizer(), "text", 1)
+    write_bundle(tmp_path / "out", samples.stored(state(1), 1, "text"))
     with pytest.raises(OSError, match="too large"), files_limited_to(10_000):
-        write_bundle(tmp_path / "out", state(2), CONFIG, tokenizer(), "text", 2)
+        write_bundle(tmp_path / "out", samples.stored(state(2), 2, "text"))
     assert os.listdir(tmp_path) == ["out"]
     assert_identical(read_bundle(tmp_path / "out").weights, state(1))

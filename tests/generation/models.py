@@ -5,6 +5,7 @@ import functools
 import jax
 
 from reloom.data.options import TokenizerOptions
+from reloom.data.template import plain_template
 from reloom.data.vocabulary import train_tokenizer
 from reloom.generation.api import Model
 from reloom.models.resolving import resolve_model_config
@@ -27,12 +28,12 @@ def _built(name, extra):
 
 def lively_model(name="gpt2", kind="pairs", extra=""):
     model, config, weights = _built(name, extra)
-    return Model(LoadedModel(model, weights, tokenizer(), kind, config, 0, name))
+    return Model(LoadedModel(model, weights, plain_template(kind, tokenizer()), config, 0, name))
 
 
 def save(model, folder):
     loaded = model.loaded
-    write_bundle(folder, loaded.weights, loaded.config_text, loaded.tokenizer, loaded.kind, loaded.step)
+    write_bundle(folder, loaded.stored())
     return str(folder)
 
 

@@ -10,6 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from reloom.cli.main import main
+from reloom.data.template import plain_template
 from reloom.report.curves import draw_curves, pen
 from reloom.report.runs import read_runs, short_names
 from reloom.report.table import duration, make_table
@@ -26,7 +27,7 @@ class FileTokenizer:
 def write_run(path, losses=(4.0, 2.0, 3.0), tokenizer="one", bits_per_nat=0.5, kind="pairs", lines=None):
     """A run that reports at step 1, then evaluates every 100 steps."""
     folder = RunFolder(path)
-    folder.write_record(RunRecord({}, kind, "GPT2", 12345, tokenizer), "", FileTokenizer())
+    folder.write_record(RunRecord({}, kind, "GPT2", 12345, tokenizer), "", plain_template(kind, FileTokenizer()), None)
     if lines is None:
         lines = [{"step": 1, "train_loss": 9.0, "tokens_per_second": 1.0, "elapsed_seconds": 5.0}]
         for count, loss in enumerate(losses, 1):

@@ -1,8 +1,10 @@
 import pytest
 
 from reloom.data.options import TokenizerOptions
+from reloom.data.template import plain_template
 from reloom.data.vocabulary import train_tokenizer
 from reloom.store.bundle import write_bundle
+from reloom.store.stored import StoredWeights
 from tests.tiny import lively_weights, tiny_config
 
 
@@ -15,5 +17,7 @@ def random_bundle(tmp_path_factory):
     tokenizer = train_tokenizer(texts, TokenizerOptions(vocab_size=320))
     model, config = resolve_model_config(tiny_config("gpt2", "sizes.n_layers = 1\n"), tokenizer.vocab_size)
     folder = tmp_path_factory.mktemp("serving") / "tiny"
-    write_bundle(folder, lively_weights(model), config, tokenizer, "pairs", 7)
+    write_bundle(
+        folder, StoredWeights(lively_weights(model), plain_template("pairs", tokenizer), config, 7, model.config)
+    )
     return str(folder)

@@ -9,8 +9,10 @@ import jax
 import numpy as np
 
 from reloom.data.options import TokenizerOptions
+from reloom.data.template import plain_template
 from reloom.data.vocabulary import train_tokenizer
 from reloom.store.run_folder import RunFolder, RunRecord
+from reloom.store.stored import StoredWeights
 
 CONFIG = "run.model = @GPT2\n"
 
@@ -21,13 +23,21 @@ def tokenizer(vocab_size=290):
     return train_tokenizer(texts, TokenizerOptions(vocab_size=vocab_size))
 
 
+def template(kind="pairs", vocab_size=290):
+    return plain_template(kind, tokenizer(vocab_size))
+
+
+def stored(weights, step=0, kind="pairs", config_text=CONFIG, **rest):
+    return StoredWeights(weights, template(kind), config_text, step, **rest)
+
+
 def record():
     return RunRecord({"data": "abc"}, "pairs", "GPT2", 123, tokenizer().fingerprint)
 
 
 def recorded_folder(path):
     folder = RunFolder(str(path))
-    folder.write_record(record(), CONFIG, tokenizer())
+    folder.write_record(record(), CONFIG, template(), None)
     return folder
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -7,14 +8,20 @@ import safetensors.numpy
 
 from reloom.errors import UserError
 from reloom.store.bundle import is_bundle, read_bundle, write_bundle
+from reloom.store.stored import Origin
+from tests.store import samples
 from tests.store.samples import CONFIG, assert_identical, contents, flip_bit, state, tokenizer, truncate
+from tests.tiny import tiny_model
 
-FILES = ["bpe.model", "config.gin", "manifest.json", "model.safetensors"]
+FILES = ["bpe.model", "config.gin", "manifest.json", "model.json", "model.safetensors", "template.json"]
+ORIGIN = Origin("someone/model", "abc123")
 
 
 @pytest.fixture
 def bundle(tmp_path):
-    write_bundle(tmp_path / "bundle", state(1), CONFIG, tokenizer(), "pairs", 7)
+    write_bundle(
+        tmp_path / "bundle", samples.stored(state(1), 7, model_config=tiny_model("gpt2").config, origin=ORIGIN)
+    )
     return tmp_path / "bundle"
 
 
@@ -28,13 +35,15 @@ def test_it_comes_back_whole(bundle):
     stored = read_bundle(bundle)
     assert sorted(os.listdir(bundle)) == FILES
     assert (stored.kind, stored.step, stored.config_text) == ("pairs", 7, CONFIG)
+    assert (stored.model_config, stored.origin) == (tiny_model("gpt2").config, ORIGIN)
+    assert stored.template.to_json() == samples.template().to_json()
     assert stored.tokenizer.fingerprint == tokenizer().fingerprint
     assert_identical(stored.weights, state(1))
 
 
 def test_safetensors_alone_reads_a_transposed_weight(tmp_path):
     weights = {"kernel": np.arange(6, dtype=np.float32).reshape(2, 3).T}
-    write_bundle(tmp_path, weights, CONFIG, tokenizer(), "text", 0)
+    write_bundle(tmp_path, samples.stored(weights, 0, "text"))
     assert_identical(safetensors.numpy.load_file(tmp_path / "model.safetensors"), weights)
 
 
@@ -55,6 +64,8 @@ def test_damage_is_refused_by_name(bundle, name, damage):
         lambda manifest: manifest.update(kind="poems"),
         lambda manifest: manifest.update(files=[]),
         lambda manifest: manifest.pop("step"),
+        lambda manifest: manifest["files"].pop("template.json"),
+        lambda manifest: manifest.update(origin={"name": 3}),
     ],
 )
 def test_a_senseless_manifest_is_refused(bundle, change):
@@ -63,14 +74,51 @@ def test_a_senseless_manifest_is_refused(bundle, change):
         read_bundle(bundle)
 
 
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]},
+        {"dtype": "F32", "shape": [-1, -1], "data_offsets": [0, 4]},
+        {"dtype": "F32", "shape": [1], "data_offsets": [4, 8]},
+        {"dtype": "F7", "shape": [1], "data_offsets": [0, 4]},
+        "text",
+    ],
+)
+def test_a_senseless_header_is_refused_before_any_memory_is_taken(bundle, entry):
+    header = json.dumps({"w": entry}).encode()
+    (bundle / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with pytest.raises(UserError, match=r"model\.safetensors cannot be read"):
+        read_bundle(bundle)
+
+
+def test_weights_are_written_one_at_a_time_and_read_without_a_second_copy(tmp_path):
+    class Lazy:
+        shape, dtype = (256, 1024), np.dtype(np.float32)
+
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(self.shape, self.dtype)
+
+    stored = samples.stored({f"w{i}": Lazy() for i in range(16)})
+    tracemalloc.start()
+    try:
+        write_bundle(tmp_path, stored)
+        written = tracemalloc.get_traced_memory()[1]
+        weights = read_bundle(tmp_path).weights
+        read = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert written < 4 * 2**20 and read < 20 * 2**20
+    assert sum(weight.sum() for weight in weights.values()) == 2**22
+
+
 def test_a_newer_format_is_refused(bundle):
-    edit_manifest(bundle, lambda manifest: manifest.update(format_version=2))
+    edit_manifest(bundle, lambda manifest: manifest.update(format_version=3))
     with pytest.raises(UserError, match="Upgrade Reloom"):
         read_bundle(bundle)
 
 
 def test_it_replaces_an_earlier_bundle(bundle):
-    write_bundle(bundle, state(2), CONFIG, tokenizer(), "pairs", 8)
+    write_bundle(bundle, samples.stored(state(2), 8, "pairs"))
     assert_identical(read_bundle(bundle).weights, state(2))
     assert os.listdir(bundle.parent) == ["bundle"]
 
@@ -80,7 +128,7 @@ def test_it_never_replaces_other_files(bundle):
     before = contents(bundle)
     for out in (bundle, bundle.parent, bundle / "notes.txt"):
         with pytest.raises(UserError, match="Name a new"):
-            write_bundle(out, state(2), CONFIG, tokenizer(), "pairs", 8)
+            write_bundle(out, samples.stored(state(2), 8, "pairs"))
     assert contents(bundle) == before
 
 

@@ -9,6 +9,7 @@ from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
 from reloom.store.weights import read_weights
 from tests.store import bucket as fake
+from tests.store import samples
 from tests.store.samples import (
     CONFIG,
     assert_identical,
@@ -18,7 +19,6 @@ from tests.store.samples import (
     recorded_folder,
     state,
     targets,
-    tokenizer,
 )
 
 RUN = "gs://mocked/runs/first"
@@ -32,7 +32,7 @@ def bucket(tmp_path, monkeypatch):
 
 def test_a_run_is_saved_pruned_resumed_and_read(bucket):
     with RunFolder(RUN).claim() as folder:
-        folder.write_record(record(), CONFIG, tokenizer())
+        folder.write_record(record(), CONFIG, samples.template(), None)
         checkpoints = Checkpoints(folder, keep=1)
         for step, score in [(1, 1.0), (2, 2.0), (3, 3.0)]:
             folder.metrics.append({"step": step})
@@ -79,7 +79,7 @@ def test_the_cache_stays_local_and_events_are_uploaded(bucket, tmp_path):
 
 
 def test_a_bundle_is_written_and_read():
-    write_bundle("gs://mocked/bundle", state(1), CONFIG, tokenizer(), "text", 1)
+    write_bundle("gs://mocked/bundle", samples.stored(state(1), 1, "text"))
     assert_identical(read_weights("gs://mocked/bundle").weights, state(1))
 
 

@@ -7,6 +7,7 @@ import pytest
 from reloom.errors import UserError
 from reloom.store.bundle import write_bundle
 from reloom.store.run_folder import RunFolder
+from tests.store import samples
 from tests.store.samples import CONFIG, contents, flip_bit, record, recorded_folder, state, tokenizer, truncate
 
 HOLD_FOLDER = """
@@ -36,7 +37,7 @@ def test_the_record_config_and_tokenizer_come_back(tmp_path):
     assert folder.read_record() == record()
     assert folder.read_config() == (tmp_path / "config.gin").read_text() == CONFIG
     assert folder.read_tokenizer().fingerprint == tokenizer().fingerprint
-    assert {path.name for path in tmp_path.iterdir()} == {"bpe.model", "config.gin", "run.json"}
+    assert {path.name for path in tmp_path.iterdir()} == {"bpe.model", "config.gin", "run.json", "template.json"}
 
 
 def test_the_users_own_files_are_never_overwritten(tmp_path):
@@ -44,7 +45,7 @@ def test_the_users_own_files_are_never_overwritten(tmp_path):
     for name, text in own.items():
         (tmp_path / name).write_text(text)
     folder = recorded_folder(tmp_path)
-    folder.write_record(record(), "run.steps = 9\n", tokenizer())
+    folder.write_record(record(), "run.steps = 9\n", samples.template(), None)
     assert {name: (tmp_path / name).read_text() for name in own} == own
     assert folder.read_config() == "run.steps = 9\n"
     assert folder.read_tokenizer().fingerprint == tokenizer().fingerprint
@@ -61,7 +62,7 @@ def test_a_prepared_tokenizer_can_be_replaced_until_there_is_a_checkpoint(tmp_pa
     folder.write_tokenizer(tokenizer(280))
     assert folder.read_record() is None
     folder.write_tokenizer(tokenizer())
-    folder.write_record(record(), CONFIG, tokenizer())
+    folder.write_record(record(), CONFIG, samples.template(), None)
     (tmp_path / "checkpoints" / "5").mkdir(parents=True)
     with pytest.raises(UserError, match="another tokenizer"):
         folder.write_tokenizer(tokenizer(280))
@@ -97,14 +98,14 @@ def test_a_killed_run_leaves_no_lock_and_holding_one_needs_no_jax(tmp_path):
 
 
 def test_a_bundle_is_refused_untouched(tmp_path):
-    write_bundle(tmp_path, state(0), CONFIG, tokenizer(), "text", 0)
+    write_bundle(tmp_path, samples.stored(state(0), 0, "text"))
     before = contents(tmp_path)
     assert "-init_from" in refusal_of(tmp_path)
     assert contents(tmp_path) == before
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text(json.dumps({"format": "reloom-run", "format_version": 2}))
+    (tmp_path / "run.json").write_text(json.dumps({"format": "reloom-run", "format_version": 3}))
     assert "Upgrade Reloom" in refusal_of(tmp_path)
 
 

@@ -4,7 +4,8 @@ from reloom.errors import UserError
 from reloom.store.bundle import write_bundle
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.weights import read_weights
-from tests.store.samples import CONFIG, assert_identical, contents, recorded_folder, state, tokenizer
+from tests.store import samples
+from tests.store.samples import CONFIG, assert_identical, contents, recorded_folder, state
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def test_a_wrong_choice_lists_the_right_ones(run, choice, message):
 
 
 def test_a_bundle_has_one_step(tmp_path):
-    write_bundle(tmp_path, state(0), CONFIG, tokenizer(), "text", 5)
+    write_bundle(tmp_path, samples.stored(state(0), 5, "text"))
     assert read_weights(tmp_path, "latest").step == read_weights(tmp_path, "5").step == 5
     with pytest.raises(UserError, match="step 5 only"):
         read_weights(tmp_path, "4")

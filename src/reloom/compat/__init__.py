@@ -13,4 +13,3 @@ __all__ = ["load_rest_of_trax", "load_tensorflow", "tl", "trax"]
 trax = load_core_of_trax()
 tl = trax.layers
 fix_trax(trax)
-load_rest_of_trax()

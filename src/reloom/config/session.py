@@ -11,7 +11,7 @@ from typing import Any
 import gin
 
 from reloom import errors
-from reloom.compat import gin_state
+from reloom.compat import gin_state, load_rest_of_trax
 from reloom.config.registry import parameters
 from reloom.config.settings import suggestion
 from reloom.config.statements import Binding, Config, Import, references
@@ -73,6 +73,8 @@ def _import(statement: Import) -> None:
 def registered(selector: str, where: str) -> Any:
     """Gin's record of the function or class that `selector` names."""
     _register_names()
+    if not gin_state.matching(selector):
+        load_rest_of_trax()
     matches = gin_state.matching(selector)
     if len(matches) > 1:
         raise UserError(f"{where}: {selector} is ambiguous. Write one of {', '.join(sorted(matches))}.")

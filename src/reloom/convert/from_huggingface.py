@@ -5,7 +5,7 @@ from reloom.convert.hub_files import HubFiles
 from reloom.convert.hub_template import read_template
 from reloom.errors import UserError
 from reloom.models.resolving import resolve_model_config
-from reloom.store.bundle import StoredWeights
+from reloom.store.stored import StoredWeights
 
 
 def read_huggingface(hub: HubFiles) -> StoredWeights:
@@ -27,4 +27,4 @@ def read_huggingface(hub: HubFiles) -> StoredWeights:
     except UserError as error:
         raise UserError(f"the config.json of {hub.source} describes no model that can be built: {error}") from None
     weights = tensors.our_weights(family, model.specs(), stored, vocab_size, hub.source)
-    return StoredWeights(weights, tokenizer, template.kind, config_text, 0)
+    return StoredWeights(weights, template, config_text, 0, model.config)

@@ -18,11 +18,12 @@ from reloom.config.settings import tokenizer_options
 from reloom.config.statements import Binding, Config, Reference, bound
 from reloom.convert.trax_pickle import read_checkpoint
 from reloom.convert.trax_vocabulary import adapt_tokenizer, grow
+from reloom.data.template import plain_template
 from reloom.errors import UserError
 from reloom.models.resolving import resolve_model_config
 from reloom.models.stock import StockModel
-from reloom.store import snapshot
-from reloom.store.bundle import StoredWeights
+from reloom.store.differences import differences, summarise
+from reloom.store.stored import StoredWeights
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +75,8 @@ def read_trax(checkpoint: Path, options: TraxOptions, trust_code: bool = False) 
         logger.warning(
             "Trax's LSH attention hashes at random, so this model's logits will be close to Trax's, not equal."
         )
-    return StoredWeights(weights, tokenizer, "text" if options.separator_id is None else "pairs", config_text, step)
+    template = plain_template("text" if options.separator_id is None else "pairs", tokenizer)
+    return StoredWeights(weights, template, config_text, step, model.config)
 
 
 def _companion(checkpoint: Path, given: str | None, usual_name: str, flag: str) -> Path:
@@ -154,10 +156,10 @@ def _match(
         for name, weight in wanted.items():
             if name in weights and weights[name].shape == (1, *weight.shape):  # As older position tables are.
                 weights[name] = weights[name][0]
-        reports.append(snapshot.differences(weights, wanted))
+        reports.append(differences(weights, wanted))
         if not reports[-1]:
             return reading, weights
-    problems = snapshot.summarise(min(reports, key=len))
+    problems = summarise(min(reports, key=len))
     raise UserError(
         f"the weights in {checkpoint} do not fit the model of its gin file:{problems}\n"
         "Give -config the file that it was trained with, and -gin any size that was set in code."

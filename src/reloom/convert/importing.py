@@ -13,7 +13,8 @@ from reloom.convert.from_trax import TraxOptions, read_trax
 from reloom.convert.hub_files import HubFiles
 from reloom.errors import UserError
 from reloom.store import files
-from reloom.store.bundle import StoredWeights, is_bundle, write_bundle
+from reloom.store.bundle import is_bundle, write_bundle
+from reloom.store.stored import StoredWeights
 from reloom.store.weights import read_weights
 
 _TRAX_FILE = "model.pkl.gz"
@@ -32,7 +33,7 @@ def import_model(source: str, out: str, options: TraxOptions, trust_code: bool =
     stored = _read(source, options, trust_code)
     if broken := [name for name, weight in stored.weights.items() if not np.isfinite(np.asarray(weight)).all()]:
         raise UserError(f"the weight {broken[0]} of {source} holds NaN or infinity. Import an earlier checkpoint.")
-    write_bundle(out, stored.weights, stored.config_text, stored.tokenizer, stored.kind, stored.step)
+    write_bundle(out, stored)
     return {
         "dir": str(files.locate(out)),
         "parameters": sum(math.prod(weight.shape) for weight in stored.weights.values()),

@@ -9,7 +9,7 @@ from reloom.convert.families import Family
 from reloom.convert.lazy import FileTensor, LazyWeight
 from reloom.errors import UserError
 from reloom.layers.specs import Specs
-from reloom.store.snapshot import summarise
+from reloom.store.differences import summarise
 
 EMBEDDING, HEAD, HUB_HEAD = "tokens.embedding", "head.kernel", "lm_head.weight"
 _ROWS_AT_ONCE = 8192

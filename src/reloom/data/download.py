@@ -7,6 +7,7 @@ from pathlib import Path
 
 import filelock
 
+from reloom.atomic import staged_file
 from reloom.data.entries import digest
 from reloom.data.progress import progress
 from reloom.errors import UserError
@@ -40,14 +41,10 @@ def fetched_once(key: str, fetch: Callable[[Path], None]) -> Path:
     path = user_cache() / "downloads" / digest(key)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
         with filelock.FileLock(path.with_suffix(".lock")):
-            try:
-                if not path.exists():
-                    fetch(partial)
-                    partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            if not path.exists():
+                with staged_file(path, sole_writer=True) as draft:
+                    fetch(draft)
     return path
 
 
@@ -55,7 +52,7 @@ def _fetch(url: str, target: Path) -> None:
     import requests
 
     name = public_name(url)
-    logger.info(f"Downloading {name} to {target.with_suffix('')}.")
+    logger.info(f"Downloading {name} to {target.parent}.")
     try:
         with requests.get(url, stream=True, timeout=TIMEOUT_SECONDS, headers={"Accept-Encoding": "identity"}) as reply:
             if reply.status_code != 200:

@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ import filelock
 import numpy as np
 import numpy.typing as npt
 
+from reloom.atomic import staged
 from reloom.resources import user_cache
 
 logger = logging.getLogger(__name__)
@@ -87,17 +87,8 @@ def _build(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
     if folder.exists():
         logger.warning(f"{folder} is damaged; making it again.")
         shutil.rmtree(folder)
-    partial = folder.with_suffix(".partial")
-    shutil.rmtree(partial, ignore_errors=True)  # Left by a process that was killed.
-    partial.mkdir()
-    try:
-        facts = json.loads(json.dumps(build(partial)))
-        digests = {path.name: file_digest(path) for path in sorted(partial.iterdir())}
-        (partial / _MANIFEST).write_text(json.dumps([facts, digests, digest([facts, digests])]))
-        for path in partial.iterdir():
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+    with staged(folder, sole_writer=True) as draft:
+        facts = json.loads(json.dumps(build(draft)))
+        digests = {path.name: file_digest(path) for path in sorted(draft.iterdir())}
+        (draft / _MANIFEST).write_text(json.dumps([facts, digests, digest([facts, digests])]))
     return Entry(folder, facts, digests)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from reloom.atomic import staged
 from reloom.config import saved
 from reloom.errors import UserError
 from reloom.export import checking
 from reloom.store import files
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import LoadedModel, load_model
-from reloom.store.staging import staged
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def export(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
 
 
 def _write_and_check(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
-    write_bundle(out, loaded.weights, loaded.config_text, loaded.tokenizer, loaded.kind, loaded.step)
+    write_bundle(out, loaded.stored())
     needs_trust = _needs_trust(loaded.config_text)
     reloaded = load_model(out, trust_code=needs_trust)
     if reloaded.tokenizer.fingerprint != loaded.tokenizer.fingerprint:

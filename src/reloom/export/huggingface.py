@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
+from reloom.atomic import staged
 from reloom.convert import families, hub_config, tensors
 from reloom.convert.families import Family
 from reloom.convert.from_huggingface import read_huggingface
@@ -23,7 +24,6 @@ from reloom.layers.specs import Spec
 from reloom.models.resolving import build_saved_model
 from reloom.store.files import to_json
 from reloom.store.loading import LoadedModel
-from reloom.store.staging import staged
 
 logger = logging.getLogger(__name__)
 

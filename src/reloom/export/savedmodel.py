@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from reloom.atomic import staged
 from reloom.compat import load_tensorflow
 from reloom.errors import UserError
 from reloom.export import checking, folder
 from reloom.export.prompting import prompting_record, standalone_tokenizer
 from reloom.export.serving_graph import ServingGraph
 from reloom.store.loading import LoadedModel
-from reloom.store.staging import staged
 
 _EXTRAS = "assets.extra"  # Where a SavedModel keeps files that its graph does not read.
 

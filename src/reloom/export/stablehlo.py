@@ -13,12 +13,12 @@ import safetensors.numpy
 from jax import Array
 
 from reloom import resources
+from reloom.atomic import staged
 from reloom.export import checking, folder, steps
 from reloom.export.prompting import prompting_record, standalone_tokenizer
 from reloom.models.language_model import LanguageModel
 from reloom.store.bundle import WEIGHTS_FILE
 from reloom.store.loading import LoadedModel
-from reloom.store.staging import staged
 
 RUNNER = resources.ROOT / "export" / "generate.py"
 

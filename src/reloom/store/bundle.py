@@ -1,44 +1,27 @@
 """The bundle: one trained model in durable, pickle-free files, each with a checksum."""
 
 import dataclasses
+import json
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
-import safetensors
-import safetensors.numpy
 from etils import epath
 
 from reloom import __version__
-from reloom.data.tokenizer import TOKENIZER_FILES, Tokenizer, tokenizer_from_files
+from reloom.atomic import staged
+from reloom.data.template import plain_template, template_from_json
+from reloom.data.tokenizer import TOKENIZER_FILES, tokenizer_from_files
 from reloom.errors import UserError
 from reloom.store import files
-from reloom.store.staging import staged
+from reloom.store.stored import CONFIG_FILE, MODEL_FILE, TEMPLATE_FILE, Origin, StoredWeights, model_config_from
+from reloom.store.tensor_file import read_tensors, write_tensors
 
 FORMAT = "reloom-bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "model.safetensors"
-CONFIG_FILE = "config.gin"
-_CONTENT_FILES = {WEIGHTS_FILE, CONFIG_FILE, *TOKENIZER_FILES}
-_DTYPES: dict[str, Any] = {
-    "BF16": ml_dtypes.bfloat16,
-    "BOOL": np.bool_,
-    **{f"F{bits}": f"<f{bits // 8}" for bits in (16, 32, 64)},
-    **{f"{sign}{bits}": f"<{sign.lower()}{bits // 8}" for sign in "IU" for bits in (8, 16, 32, 64)},
-}
-
-
-@dataclasses.dataclass(frozen=True)
-class StoredWeights:
-    weights: dict[str, np.ndarray]
-    tokenizer: Tokenizer
-    kind: str
-    config_text: str
-    step: int
+_CONTENT_FILES = {WEIGHTS_FILE, CONFIG_FILE, MODEL_FILE, TEMPLATE_FILE, *TOKENIZER_FILES}
 
 
 def is_bundle(path: str | os.PathLike[str]) -> bool:
@@ -50,70 +33,90 @@ def is_bundle(path: str | os.PathLike[str]) -> bool:
     return WEIGHTS_FILE in names and CONFIG_FILE in names and "run.json" not in names
 
 
-def write_bundle(
-    out: str | os.PathLike[str],
-    weights: Mapping[str, Any],
-    config_text: str,
-    tokenizer: Tokenizer,
-    kind: str,
-    step: int,
-) -> None:
+def write_bundle(out: str | os.PathLike[str], stored: StoredWeights) -> None:
     """`out` must be new, empty or an earlier bundle. On a disk it changes only once the new bundle is whole."""
     folder = files.locate(out)
     _require_replaceable(folder)
-    arrays = {name: np.asarray(array, order="C") for name, array in weights.items()}
-    contents = {WEIGHTS_FILE: safetensors.numpy.save(arrays), CONFIG_FILE: config_text.encode(), **tokenizer.files()}
-    manifest = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
-        "reloom_version": __version__,
-        "kind": kind,
-        "step": int(step),
-        "files": {name: {"bytes": len(content), "sha256": files.sha256(content)} for name, content in contents.items()},
-    }
-    contents[MANIFEST_FILE] = files.to_json(manifest)
     if files.is_remote(folder):  # No rename there: the manifest goes last, and a mixture fails its checksums.
-        _write_files(folder, contents)
+        _write_files(folder, stored)
         return
     with staged(Path(folder).resolve()) as draft:
-        _write_files(files.locate(draft), contents)
+        _write_files(files.locate(draft), stored)
 
 
 def read_bundle(path: str | os.PathLike[str]) -> StoredWeights:
     folder = files.locate(path)
     manifest = files.read_versioned(folder / MANIFEST_FILE, FORMAT, FORMAT_VERSION)
-    contents = {}
-    for name, checksum in _listed_checksums(folder, manifest).items():
-        content = files.read_if_present(folder / name)
-        if content is None:
-            raise _damaged(folder, name, "is missing")
-        if files.sha256(content) != checksum:
-            raise _damaged(folder, name, f"does not match its checksum in {MANIFEST_FILE}")
-        contents[name] = content
-    try:
-        weights = {
-            name: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
-            for name, tensor in safetensors.deserialize(contents.pop(WEIGHTS_FILE))
-        }
-    except (safetensors.SafetensorError, KeyError) as error:
-        raise _damaged(folder, WEIGHTS_FILE, f"cannot be read ({error})") from None
-    try:
-        config_text = contents.pop(CONFIG_FILE).decode()
-    except UnicodeDecodeError:
-        raise _damaged(folder, CONFIG_FILE, "is not UTF-8 text") from None
-    return StoredWeights(weights, tokenizer_from_files(contents), manifest["kind"], config_text, manifest["step"])
+    checksums, origin = _read_manifest(folder, manifest)
+    contents = {name: _read_file(folder, name, checksum) for name, checksum in checksums.items()}
+    tokenizer = tokenizer_from_files({name: contents[name] for name in TOKENIZER_FILES if name in contents})
+    template = plain_template(manifest["kind"], tokenizer)
+    if TEMPLATE_FILE in contents:
+        template = template_from_json(contents[TEMPLATE_FILE], tokenizer)
+    model_config = model_config_from(contents.get(MODEL_FILE))
+    return StoredWeights(
+        contents[WEIGHTS_FILE], template, contents[CONFIG_FILE], manifest["step"], model_config, origin
+    )
 
 
-def _listed_checksums(folder: epath.Path, manifest: dict[str, Any]) -> dict[str, str]:
+def _write_files(folder: epath.Path, stored: StoredWeights) -> None:
+    with files.writing(folder / WEIGHTS_FILE) as file:
+        listed = {WEIGHTS_FILE: write_tensors(file, stored.weights)}
+    contents = {CONFIG_FILE: stored.config_text.encode(), TEMPLATE_FILE: files.to_json(stored.template.to_json())}
+    if stored.model_config:
+        contents[MODEL_FILE] = files.to_json(stored.model_config.to_json())
+    for name, content in (contents | stored.tokenizer.files()).items():
+        files.write_atomically(folder / name, content)
+        listed[name] = len(content), files.sha256(content)
+    manifest = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "reloom_version": __version__,
+        "kind": stored.kind,
+        "step": int(stored.step),
+        "origin": stored.origin and dataclasses.asdict(stored.origin),
+        "files": {name: {"bytes": size, "sha256": checksum} for name, (size, checksum) in listed.items()},
+    }
+    files.write_atomically(folder / MANIFEST_FILE, files.to_json(manifest))
+
+
+def _read_manifest(folder: epath.Path, manifest: dict[str, Any]) -> tuple[dict[str, str], Origin | None]:
+    required = {WEIGHTS_FILE, CONFIG_FILE} | ({TEMPLATE_FILE} if manifest["format_version"] > 1 else set())
     try:
         checksums = {name: entry["sha256"] for name, entry in manifest["files"].items()}
-        # Only known names, so that a manifest cannot point outside its folder.
-        is_sound = {WEIGHTS_FILE, CONFIG_FILE} < checksums.keys() <= _CONTENT_FILES
-        if is_sound and manifest["kind"] in ("pairs", "text") and isinstance(manifest["step"], int):
-            return checksums
+        origin = None if manifest.get("origin") is None else Origin(**manifest["origin"])
+        if (
+            required < checksums.keys() <= _CONTENT_FILES  # Only known names, so that none points outside the folder.
+            and manifest["kind"] in ("pairs", "text")
+            and isinstance(manifest["step"], int)
+            and (origin is None or (isinstance(origin.name, str) and isinstance(origin.revision, str | None)))
+        ):
+            return checksums, origin
     except (KeyError, TypeError, AttributeError):
         pass
     raise _damaged(folder, MANIFEST_FILE, "does not describe a bundle's files, kind and step")
+
+
+def _read_file(folder: epath.Path, name: str, checksum: str) -> Any:
+    """The weights, the config's text, a description's JSON, or a tokenizer's bytes."""
+    content: Any
+    try:
+        with (folder / name).open("rb") as file:
+            if name == WEIGHTS_FILE:
+                content, actual = read_tensors(file, (folder / name).stat().length)
+            else:
+                actual = files.sha256(content := file.read())
+        if actual != checksum:
+            raise _damaged(folder, name, f"does not match its checksum in {MANIFEST_FILE}")
+        if name in (MODEL_FILE, TEMPLATE_FILE):
+            return json.loads(content)
+        return content.decode() if name == CONFIG_FILE else content
+    except (FileNotFoundError, NotADirectoryError):
+        raise _damaged(folder, name, "is missing") from None
+    except UnicodeDecodeError:
+        raise _damaged(folder, name, "is not UTF-8 text") from None
+    except (ValueError, RecursionError) as error:
+        raise _damaged(folder, name, f"cannot be read ({error})") from None
 
 
 def _require_replaceable(folder: epath.Path) -> None:
@@ -122,11 +125,6 @@ def _require_replaceable(folder: epath.Path) -> None:
     names = set(files.names_in(folder))
     if names and not (is_bundle(folder) and names <= {MANIFEST_FILE, *_CONTENT_FILES}):
         raise UserError(f"{folder} holds files that are not a bundle's. Name a new or empty folder.")
-
-
-def _write_files(folder: epath.Path, contents: Mapping[str, bytes]) -> None:
-    for name, content in contents.items():
-        files.write_atomically(folder / name, content)
 
 
 def _damaged(folder: epath.Path, name: str, problem: str) -> UserError:

@@ -12,9 +12,11 @@ import jax
 import numpy as np
 from etils import epath
 
+from reloom.atomic import flush
 from reloom.errors import ReloomError, RunError, UserError
 from reloom.parallel import hosts
 from reloom.store import checksums, files, snapshot
+from reloom.store.differences import differences, summarise
 from reloom.store.run_folder import RunFolder
 from reloom.store.snapshot import MANIFEST_FILE, WEIGHTS_PREFIX, DamagedError, Manifest
 
@@ -90,7 +92,7 @@ class Checkpoints:
             hosts.from_chief(lambda: self._set_aside(damage, restored.step))  # noqa: B023
             return restored
         if damage:  # They stay in place: set aside, they would let the same command start afresh unnoticed.
-            problems = snapshot.summarise([f"step {step}: {reason}" for step, reason in damage.items()])
+            problems = summarise([f"step {step}: {reason}" for step, reason in damage.items()])
             raise UserError(
                 f"every checkpoint in {self._root} is damaged:{problems}\n"
                 "Restore one from a copy, or start afresh with another -dir."
@@ -102,10 +104,10 @@ class Checkpoints:
         with hosts.together():
             try:
                 manifest = Manifest.read(self.path(step))
-                if problems := snapshot.differences(manifest.shapes(), targets):
+                if problems := differences(manifest.shapes(), targets):
                     raise UserError(
                         f"the checkpoint {self.path(step)} is of another model or optimizer:"
-                        f"{snapshot.summarise(problems)}\nUse the run's own settings, or another -dir."
+                        f"{summarise(problems)}\nUse the run's own settings, or another -dir."
                     )
                 arrays = snapshot.read_arrays(self.path(step), targets)
             except DamagedError as error:
@@ -142,9 +144,9 @@ class Checkpoints:
         snapshot.merge_shards(draft)
         manifest.write(draft)
         if not self._folder.is_remote:
-            files.flush_to_disk(draft)
+            flush(draft)
             draft.rename(self.path(manifest.step))
-            files.flush_to_disk(self._root)
+            flush(self._root)
         for step in set(self.steps()[: -self._keep]) - {self.ranked()[0], manifest.step}:
             self._retire(step)
 

@@ -1,12 +1,16 @@
 """Paths and whole-file writes that behave alike on a disk and on object storage."""
 
+import contextlib
 import hashlib
 import json
 import os
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
 
 from etils import epath
 
+from reloom.atomic import staged_file
 from reloom.errors import UserError
 
 # Reach buckets through gcsfs instead of TensorFlow. epath reads this once, when it first touches any file.
@@ -45,29 +49,20 @@ def read_if_present(path: epath.Path) -> bytes | None:
         return None
 
 
-def write_atomically(path: epath.Path, content: bytes) -> None:
+@contextlib.contextmanager
+def writing(path: epath.Path) -> Iterator[IO[bytes]]:
     """A reader, or a run that resumes after a crash, finds the old content or the new."""
-    if is_remote(path):  # An object appears whole or not at all.
-        path.write_bytes(content)
-        return
-    draft = path.with_name(f".{path.name}.unfinished")
-    try:
-        with open(draft, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    if is_remote(path):  # An object appears only when it is closed.
+        with path.open("wb") as file:
+            yield file
+    else:
+        with staged_file(Path(path), sole_writer=True) as draft, draft.open("wb") as file:
+            yield file
 
 
-def flush_to_disk(path: epath.Path) -> None:
-    """Makes a local file's content, or a folder's entries, outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def write_atomically(path: epath.Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
 
 
 def to_json(value: Any) -> bytes:

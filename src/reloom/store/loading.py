@@ -11,14 +11,18 @@ import numpy as np
 
 from reloom.config.options import LoRAConfig
 from reloom.config.saved import without_adapters
+from reloom.data.template import Template
 from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
+from reloom.models.building import build_model
 from reloom.models.language_model import LanguageModel
 from reloom.models.lora import AdaptedModel
 from reloom.models.resolving import build_saved_model
 from reloom.parallel.sharding import weight_shardings
-from reloom.store import files, snapshot
+from reloom.store import files
 from reloom.store.bundle import is_bundle
+from reloom.store.differences import differences, summarise
+from reloom.store.stored import Origin, StoredWeights
 from reloom.store.weights import read_weights
 
 
@@ -34,12 +38,25 @@ class LoadedModel:
 
     model: LanguageModel
     weights: dict[str, jax.Array]
-    tokenizer: Tokenizer
-    kind: str
+    template: Template
     config_text: str
     step: int
     name: str
     adapter: LoadedAdapter | None = None
+    origin: Origin | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.template.tokenizer
+
+    @property
+    def kind(self) -> str:
+        return self.template.kind
+
+    def stored(self) -> StoredWeights:
+        """What a bundle of it holds. Merged adapters make it another model than its origin."""
+        origin = None if self.adapter else self.origin
+        return StoredWeights(self.weights, self.template, self.config_text, self.step, self.model.config, origin)
 
 
 def load_model(
@@ -51,11 +68,11 @@ def load_model(
     """A run folder's config is the user's own and may run their code. A bundle's may only with `trust_code`."""
     folder = files.locate(path)
     stored = read_weights(folder, checkpoint)
-    model = build_saved_model(stored.config_text, stored.tokenizer.vocab_size, trust_code or not is_bundle(folder))
+    model = build_stored_model(stored, trust_code or not is_bundle(folder))
     shapes = model.weight_shapes()
-    if problems := snapshot.differences(widened(stored.weights), widened(shapes)):
+    if problems := differences(widened(stored.weights), widened(shapes)):
         raise UserError(
-            f"the weights in {folder} do not fit the model of its config:{snapshot.summarise(problems)}\n"
+            f"the weights in {folder} do not fit the model of its config:{summarise(problems)}\n"
             "Restore the config that they were saved with."
         )
     values, config_text, adapter = stored.weights, stored.config_text, None
@@ -68,7 +85,19 @@ def load_model(
         name: jax.device_put(np.asarray(values[name], jnp.dtype(spec.dtype)), placed.get(name))
         for name, spec in specs.items()
     }
-    return LoadedModel(model, weights, stored.tokenizer, stored.kind, config_text, stored.step, folder.name, adapter)
+    return LoadedModel(model, weights, stored.template, config_text, stored.step, folder.name, adapter, stored.origin)
+
+
+def build_stored_model(stored: StoredWeights, trusted: bool) -> LanguageModel:
+    """From its JSON where that is enough, which runs no gin."""
+    config, vocab_size = stored.model_config, stored.tokenizer.vocab_size
+    if config is None or config.needs_gin:
+        return build_saved_model(stored.config_text, vocab_size, trusted)
+    if config.vocab_size != vocab_size:
+        raise UserError(
+            f"the stored model has {config.vocab_size:,} ids, and its tokenizer {vocab_size:,}. Export it again."
+        )
+    return build_model(config)
 
 
 def widened(weights: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:

@@ -2,13 +2,15 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from reloom.data.template import Template, plain_template, template_from_json
 from reloom.data.tokenizer import Tokenizer, tokenizer_from_files
 from reloom.errors import ReloomError, UserError
 from reloom.parallel import hosts
@@ -17,11 +19,14 @@ from reloom.store import files
 from reloom.store.bundle import is_bundle
 from reloom.store.locks import DiskLock, Lease
 from reloom.store.metrics import MetricsLog
+from reloom.store.stored import CONFIG_FILE, MODEL_FILE, TEMPLATE_FILE, Origin, model_config_from
+
+if TYPE_CHECKING:
+    from reloom.config.model import ModelConfig
 
 FORMAT = "reloom-run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 INDEX_FILE = "run.json"
-CONFIG_FILE = "config.gin"
 SHARING_SECONDS = 10.0  # A network file system may take a moment to show a new file to another host.
 
 
@@ -32,6 +37,9 @@ class RunRecord:
     model: str
     parameters: int
     tokenizer_fingerprint: str
+    origin: Origin | None = None
+    timed_steps: int | None = None  # The step total that `run.minutes` was measured to allow,
+    minutes: float | None = None  # and the minutes that it was measured for.
 
 
 class RunFolder:
@@ -63,16 +71,44 @@ class RunFolder:
             self._lease.require_held()
 
     def read_record(self) -> RunRecord | None:
-        record = self._read_index()["record"]
-        return record and RunRecord(**{field.name: record[field.name] for field in dataclasses.fields(RunRecord)})
+        if not (record := self._read_index()["record"]):
+            return None
+        known = {field.name: record.get(field.name) for field in dataclasses.fields(RunRecord)}
+        return RunRecord(**known | {"origin": known["origin"] and Origin(**known["origin"])})
 
-    def write_record(self, record: RunRecord, config_text: str, tokenizer: Tokenizer) -> None:
+    def write_record(
+        self, record: RunRecord, config_text: str, template: Template, model_config: "ModelConfig | None"
+    ) -> None:
+        """Once there are checkpoints, the template and the model that they were trained with stay."""
         if not hosts.is_chief():
             return
         index = self._read_index()
-        self._store_tokenizer(index, tokenizer)
+        self._store_tokenizer(index, template.tokenizer)
         self._store(index, CONFIG_FILE, config_text.encode())
+        if index["descriptions"] and not self.has_checkpoints():
+            index.update(descriptions={}, record=None)  # A kill from here on leaves no record, never a mixture.
+            self._write_index(index)
+        for name, description in {TEMPLATE_FILE: template, MODEL_FILE: model_config}.items():
+            if description and name not in index["descriptions"]:
+                self._store(index, name, content := files.to_json(description.to_json()))
+                index["descriptions"][name] = files.sha256(content)
         self._write_index({**index, "record": dataclasses.asdict(record)})
+
+    def update_record(self, **changes: Any) -> None:
+        if hosts.is_chief():
+            index = self._read_index()
+            self._write_index({**index, "record": index["record"] | changes})
+
+    def read_template(self) -> Template | None:
+        """With its tokenizer. None until the run has a record."""
+        record, tokenizer = self.read_record(), self.read_tokenizer()
+        if record is None or tokenizer is None:
+            return None
+        stored = self._read_description(TEMPLATE_FILE)
+        return template_from_json(stored, tokenizer) if stored else plain_template(record.kind, tokenizer)
+
+    def read_model_config(self) -> "ModelConfig | None":
+        return model_config_from(self._read_description(MODEL_FILE))
 
     def read_config(self) -> str:
         content = self._read_stored(self._read_index(), CONFIG_FILE)
@@ -85,15 +121,8 @@ class RunFolder:
         index = self._read_index()
         if index["tokenizer"] is None:
             return None
-        contents = {}
-        for name, checksum in index["tokenizer"]["sha256"].items():
-            contents[name] = self._read_stored(index, name)
-            if files.sha256(contents[name]) != checksum:
-                raise UserError(
-                    f"{self.path / index['files'][name]} is not the file that this run saved. "
-                    "Restore it from a copy, or start afresh with another -dir."
-                )
-        return tokenizer_from_files(contents)
+        checksums = index["tokenizer"]["sha256"]
+        return tokenizer_from_files({name: self._read_checked(index, name, checksums[name]) for name in checksums})
 
     def write_tokenizer(self, tokenizer: Tokenizer) -> None:
         if hosts.is_chief():
@@ -165,18 +194,20 @@ class RunFolder:
         return name
 
     def _read_index(self) -> dict[str, Any]:
-        index = {"format": FORMAT, "format_version": FORMAT_VERSION, "files": {}, "tokenizer": None, "record": None}
+        index: dict[str, Any] = {"format": FORMAT, "files": {}, "tokenizer": None, "record": None}
+        index["descriptions"] = {}  # The SHA-256 of model.json and of template.json, which version 1 lacks.
         path = self.path / INDEX_FILE
         if not path.exists():
             return index
         stored = files.read_versioned(path, FORMAT, FORMAT_VERSION)
         if stored.pop("sha256", None) != files.sha256(files.to_json(stored)):
             raise UserError(f"{path} is damaged or was edited. Restore it from a copy, or use another folder.")
-        return stored
+        return index | stored
 
     def _write_index(self, index: dict[str, Any]) -> None:
         if not self.is_remote:
             self.path.mkdir(parents=True, exist_ok=True)
+        index = index | {"format_version": FORMAT_VERSION}
         self._write_if_changed(INDEX_FILE, files.to_json({**index, "sha256": files.sha256(files.to_json(index))}))
 
     def _store_tokenizer(self, index: dict[str, Any], tokenizer: Tokenizer) -> None:
@@ -208,6 +239,20 @@ class RunFolder:
     def _write_if_changed(self, name: str, content: bytes) -> None:
         if files.read_if_present(self.path / name) != content:
             files.write_atomically(self.path / name, content)
+
+    def _read_description(self, name: str) -> Any:
+        index = self._read_index()
+        checksum = index["descriptions"].get(name)
+        return checksum and json.loads(self._read_checked(index, name, checksum))
+
+    def _read_checked(self, index: dict[str, Any], name: str, checksum: str) -> bytes:
+        content = self._read_stored(index, name)
+        if files.sha256(content) != checksum:
+            raise UserError(
+                f"{self.path / index['files'][name]} is not the file that this run saved. "
+                "Restore it from a copy, or start afresh with another -dir."
+            )
+        return content
 
     def _read_stored(self, index: dict[str, Any], name: str) -> bytes:
         path = self.path / index["files"].get(name, name)

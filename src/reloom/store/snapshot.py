@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from etils import epath
 
+from reloom.atomic import flush
 from reloom.errors import RunError
 from reloom.store import files, stored_arrays
 from reloom.store.orbax_noise import silence_abandoned_tasks
@@ -87,7 +88,7 @@ def merge_shards(folder: epath.Path) -> None:
     """The chief calls this once all hosts have written."""
     _handler().finalize(folder / _ARRAYS)
     if not files.is_remote(folder):  # TensorStore flushes the arrays, but nothing flushes Orbax's list of them.
-        files.flush_to_disk(folder / _ARRAYS / _ORBAX_INDEX)
+        flush(folder / _ARRAYS / _ORBAX_INDEX)
 
 
 def read_arrays(folder: epath.Path, targets: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
@@ -99,21 +100,6 @@ def read_arrays(folder: epath.Path, targets: Mapping[str, jax.ShapeDtypeStruct])
         if (cause := first_cause(error)).startswith(_NOT_DAMAGE):
             raise RunError(f"could not read {folder}: {cause}. Mend that and run the same command again.") from None
         raise DamagedError(f"its arrays cannot be read: {cause}") from error
-
-
-def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    """How two sets of named arrays differ in names, shapes and types."""
-
-    def describe(array: Any) -> str:
-        return f"{np.dtype(array.dtype).name}{list(array.shape)}" if array is not None else "absent"
-
-    pairs = {name: (describe(stored.get(name)), describe(wanted.get(name))) for name in sorted({*stored, *wanted})}
-    return [f"{name}: stored {have}, expected {want}" for name, (have, want) in pairs.items() if have != want]
-
-
-def summarise(problems: list[str], limit: int = 8) -> str:
-    rest = [f"and {len(problems) - limit} more"] if len(problems) > limit else []
-    return "".join(f"\n  {line}" for line in [*problems[:limit], *rest])
 
 
 def first_cause(error: BaseException) -> str:

@@ -8,10 +8,12 @@ from etils import epath
 
 from reloom.errors import UserError
 from reloom.store import checksums, files, snapshot
-from reloom.store.bundle import StoredWeights, is_bundle, read_bundle
+from reloom.store.bundle import is_bundle, read_bundle
 from reloom.store.checkpoints import Checkpoints
+from reloom.store.differences import summarise
 from reloom.store.run_folder import RunFolder
 from reloom.store.snapshot import WEIGHTS_PREFIX, DamagedError, Manifest
+from reloom.store.stored import StoredWeights
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +28,11 @@ def read_weights(path: str | os.PathLike[str], checkpoint: str | int = "best") -
             raise UserError(f"the bundle {path} holds step {stored.step} only. Leave out -checkpoint.")
         return stored
     folder = RunFolder(path)
-    record, tokenizer = folder.read_record(), folder.read_tokenizer()
-    if record is None or tokenizer is None:
+    record, template = folder.read_record(), folder.read_template()
+    if record is None or template is None:
         raise _no_model(folder.path)
     step, weights = _read_chosen(Checkpoints(folder), folder.path, choice)
-    return StoredWeights(weights, tokenizer, record.kind, folder.read_config(), step)
+    return StoredWeights(weights, template, folder.read_config(), step, folder.read_model_config(), record.origin)
 
 
 def _read_chosen(checkpoints: Checkpoints, folder: epath.Path, choice: str) -> tuple[int, dict[str, np.ndarray]]:
@@ -48,7 +50,7 @@ def _read_chosen(checkpoints: Checkpoints, folder: epath.Path, choice: str) -> t
             logger.warning(f"the checkpoint of step {damaged} is damaged ({reason}); using step {step}.")
         return step, weights
     if damage:
-        problems = snapshot.summarise([f"step {step} is damaged: {reason}" for step, reason in damage.items()])
+        problems = summarise([f"step {step} is damaged: {reason}" for step, reason in damage.items()])
         raise UserError(f"cannot read {folder}:{problems}\nRestore it from a copy, or choose another -checkpoint.")
     if steps := checkpoints.steps():
         raise UserError(f"{folder} has no checkpoint of step {choice}. It has steps {', '.join(map(str, steps))}.")

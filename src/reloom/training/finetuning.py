@@ -11,7 +11,7 @@ from reloom.config.registry import parameters
 from reloom.config.statements import Binding, Config, bound
 from reloom.errors import UserError
 from reloom.models.language_model import LanguageModel
-from reloom.store import snapshot
+from reloom.store.differences import differences, summarise
 
 logger = logging.getLogger(__name__)
 
@@ -45,9 +45,9 @@ def select_weights(
     shapes = model.weight_shapes()
     skipped = sorted(name for name in {*source, *shapes} if any(fnmatch.fnmatchcase(name, p) for p in patterns))
     given = {name: weight for name, weight in source.items() if name not in skipped}
-    if problems := snapshot.differences(given, {name: x for name, x in shapes.items() if name not in skipped}):
+    if problems := differences(given, {name: x for name, x in shapes.items() if name not in skipped}):
         raise UserError(
-            f"the weights of {origin} do not fit this model:{snapshot.summarise(problems)}\n"
+            f"the weights of {origin} do not fit this model:{summarise(problems)}\n"
             "Keep the source's model and sizes, as the preset finetune does, or allow a partial load, as in "
             "-gin \"run.init_skip = ['blocks.3.*']\"."
         )

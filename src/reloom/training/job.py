@@ -10,8 +10,9 @@ from reloom.data.prepare import Prepared, prepare
 from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
 from reloom.parallel import hosts
-from reloom.store.bundle import StoredWeights, is_bundle
+from reloom.store.bundle import is_bundle
 from reloom.store.run_folder import RunFolder, RunRecord
+from reloom.store.stored import Origin, StoredWeights
 from reloom.store.weights import read_weights
 from reloom.training import finetuning, resuming, summary
 from reloom.training.callbacks import Callback
@@ -75,9 +76,10 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
             summary.describe_run(plan, data, rows, val_rows)
         callbacks = [MetricsFile(folder), TensorBoard(folder), *callbacks, OverfittingWarning(folder)]
         loop = Loop(plan, folder, rows, val_rows, given, callbacks)
+        base = record.origin if record else _unchanged_origin(plan, source)
         del source, given
         with hosts.together():
-            _write_record(plan, data, folder)
+            _write_record(plan, data, folder, base)
         loop.train()
         return Outcome(
             plan, data, loop.step, folder.metrics.read(), loop.state, loop.is_out_of_patience, loop.stop_code
@@ -94,10 +96,18 @@ def _prepare_data(plan: Plan, folder: RunFolder, tokenizer: Tokenizer | None, is
     return data
 
 
-def _write_record(plan: Plan, data: Prepared, folder: RunFolder) -> None:
+def _unchanged_origin(plan: Plan, source: StoredWeights | None) -> Origin | None:
+    """The source's origin, if nothing but adapters will differ from it."""
+    trained = (name for name, spec in plan.trainer.specs.items() if spec.trainable)
+    if source is None or plan.settings.init_skip or not all(name.endswith((".lora_a", ".lora_b")) for name in trained):
+        return None
+    return source.origin
+
+
+def _write_record(plan: Plan, data: Prepared, folder: RunFolder, origin: Origin | None) -> None:
     identity, model = resuming.identity(plan) | _data_facts(data), plan.model
     record = RunRecord(identity, data.train.kind, model.name, model.n_parameters(), data.tokenizer.fingerprint)
-    folder.write_record(record, plan.config_text, data.tokenizer)
+    folder.write_record(dataclasses.replace(record, origin=origin), plan.config_text, data.template, model.config)
 
 
 def _first_plan(

@@ -1,0 +1,46 @@
+"""A model as values: what a bundle holds, and what a run folder or an importer gives."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+from reloom.data.template import Template
+from reloom.data.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from reloom.config.model import ModelConfig
+
+CONFIG_FILE = "config.gin"
+MODEL_FILE = "model.json"
+TEMPLATE_FILE = "template.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The Hugging Face model whose weights these are, adapters aside."""
+
+    name: str  # A Hub id, or a folder.
+    revision: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredWeights:
+    weights: dict[str, Any]  # Each has `shape` and `dtype`, and can be sliced or given to `np.asarray`.
+    template: Template
+    config_text: str
+    step: int = 0
+    model_config: "ModelConfig | None" = None  # Format version 1 has only `config_text`.
+    origin: Origin | None = None
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.template.tokenizer
+
+    @property
+    def kind(self) -> str:
+        return self.template.kind
+
+
+def model_config_from(description: Any) -> "ModelConfig | None":
+    from reloom.config.model import ModelConfig  # It imports gin, which the data commands do without.
+
+    return None if description is None else ModelConfig.from_json(description)

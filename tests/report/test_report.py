@@ -98,7 +98,7 @@ def test_picture_shows_every_run_and_loads_no_jax(tmp_path):
 
 def test_curves_are_against_steps_and_time(tmp_path):
     val_steps, val_time, train_steps, train_time = panels(write_run(tmp_path / "a"))
-    assert val_steps.get_ylabel() == "loss, nats a token"
+    assert val_steps.get_ylabel() == "loss, nats per token"
     assert val_steps.lines[0].get_xydata().tolist() == [[100, 4], [200, 2], [300, 3]]
     assert val_steps.lines[1].get_xydata().tolist() == [[200, 2]]
     assert val_time.lines[0].get_xdata().tolist() == [15, 25, 35]
@@ -112,7 +112,7 @@ def test_runs_with_different_tokenizers_compare_by_bits_a_byte(tmp_path):
     lower_loss = write_run(tmp_path / "a", (2.0,), "small", bits_per_nat=1.0)
     fewer_bits = write_run(tmp_path / "b", (4.0,), "large", bits_per_nat=0.25)
     validation, _, training, _ = panels(lower_loss, fewer_bits)
-    assert validation.get_ylabel() == "bits a byte"
+    assert validation.get_ylabel() == "bits per byte"
     assert [line.get_ydata().tolist() for line in validation.lines[::2]] == [[2.0], [1.0]]
     assert [line.get_ydata().tolist() for line in training.lines] == [[9, 4], [2.25, 1]]
     table = make_table(read_runs([lower_loss, fewer_bits]))

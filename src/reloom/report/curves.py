@@ -70,7 +70,7 @@ def draw_curves(figure: Figure | SubFigure, runs: Sequence[Run]) -> None:
             axes.tick_params(labelbottom=True, labelleft=True)
             if not any(len(curve.values) for curve in curves):
                 axes.text(0.5, 0.5, "Nothing to draw yet", ha="center", color=FAINT_INK, transform=axes.transAxes)
-        row[0].set_ylabel("bits a byte" if in_bits else "loss, nats a token")
+        row[0].set_ylabel("bits per byte" if in_bits else "loss, nats per token")
         _zoom_past_the_opening(row[0], curves)
     grid[1, 0].set_xlabel("steps")
     grid[1, 0].xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
@@ -81,7 +81,7 @@ def draw_curves(figure: Figure | SubFigure, runs: Sequence[Run]) -> None:
 
 
 def _bits_per_nat(run: Run) -> float | None:
-    """Turns nats a token into bits a byte. Training counts no bytes, so this is the validation data's rate."""
+    """Turns nats per token into bits per byte. Training counts no bytes, so this is the validation data's rate."""
     return run.best["val_bits_per_byte"] / run.best["val_loss"] if run.best.get("val_loss") else None
 
 

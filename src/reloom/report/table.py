@@ -15,7 +15,7 @@ BITS_COLUMN = 7
 class Table:
     header: list[str]
     rows: list[list[str]]
-    winner: int | None  # The row with the fewest bits a byte, where there are several to compare.
+    winner: int | None  # The row with the fewest bits per byte, where there are several to compare.
     notes: list[str]
 
     def widths(self) -> list[int]:
@@ -37,7 +37,7 @@ class Table:
 
 def make_table(runs: Sequence[Run]) -> Table:
     summaries = [run.summary() for run in runs]
-    header = ["Run", "Model", "Parameters", "Steps", "Time", "Tokens/s", "Best step", "Bits a byte", "Loss", "Accuracy"]
+    header = ["Run", "Model", "Parameters", "Steps", "Time", "Tokens/s", "Best step", "Bits per byte", "Loss", "Next-token accuracy"]
     rows = [
         [
             summary.name,
@@ -75,7 +75,7 @@ def _cell(value: float | None, form: str) -> str:
 def _notes(runs: Sequence[Run]) -> list[str]:
     notes = []
     if not share_a_tokenizer(runs):
-        notes.append("The tokenizers differ: compare bits a byte. Loss, accuracy and tokens/s count unlike tokens.")
+        notes.append("The tokenizers differ: compare bits per byte. Other figures count unlike tokens.")
     if len({run.record.kind for run in runs}) > 1:
         notes.append(
             "Runs on pairs are scored on responses alone and runs on text on every token: they do not compare."

@@ -51,7 +51,7 @@ TRAINING = (
     Flag("seed", "run.seed", int, "N", "decides the first weights, the data's order and dropout"),
     Flag("checkpoint_every", "run.checkpoint_every", int, "N", "steps between checkpoints"),
     Flag("eval_every", "run.eval_every", int, "N", "steps between evaluations"),
-    Flag("init_from", "run.init_from", str, "DIR", "fine-tune this run folder or bundle"),
+    Flag("init_from", "run.init_from", str, "MODEL", "fine-tune a run, a bundle, or a Hugging Face folder or Hub id"),
     Flag("dry_run", None, bool, None, "print the config, sizes and memory estimate, and stop"),
     Flag("tpu", None, str, "ADDRESS[:PORT]", "train on TPUs: worker 0's address, or grpc://HOST:PORT"),
     Flag("coordinator", None, str, "HOST:PORT", "where the processes of a cluster meet"),

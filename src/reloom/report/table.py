@@ -37,7 +37,18 @@ class Table:
 
 def make_table(runs: Sequence[Run]) -> Table:
     summaries = [run.summary() for run in runs]
-    header = ["Run", "Model", "Parameters", "Steps", "Time", "Tokens/s", "Best step", "Bits per byte", "Loss", "Next-token accuracy"]
+    header = [
+        "Run",
+        "Model",
+        "Parameters",
+        "Steps",
+        "Time",
+        "Tokens/s",
+        "Best step",
+        "Bits per byte",
+        "Loss",
+        "Next-token accuracy",
+    ]
     rows = [
         [
             summary.name,

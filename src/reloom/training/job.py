@@ -6,14 +6,14 @@ from typing import Any
 
 from reloom.config.settings import data_options, tokenizer_options
 from reloom.config.statements import Config
+from reloom.convert.importing import read_source
 from reloom.data.prepare import Prepared, prepare
-from reloom.data.tokenizer import Tokenizer
+from reloom.data.template import Template
 from reloom.errors import UserError
 from reloom.parallel import hosts
-from reloom.store.bundle import is_bundle
-from reloom.store.run_folder import RunFolder, RunRecord
+from reloom.store import files
+from reloom.store.run_folder import INDEX_FILE, RunFolder, RunRecord
 from reloom.store.stored import Origin, StoredWeights
-from reloom.store.weights import read_weights
 from reloom.training import finetuning, resuming, summary
 from reloom.training.callbacks import Callback
 from reloom.training.evaluation import rows_for
@@ -44,11 +44,12 @@ def resolve_source(config: Config, trust_code: bool) -> tuple[Config, StoredWeig
     if origin is None:
         return config, None
     if not isinstance(origin, str):
-        raise UserError(f"run.init_from = {origin!r} is not a path. Put the folder's name in quotes.")
+        raise UserError(f"run.init_from = {origin!r} is not a path or a Hub id. Put the name in quotes.")
     if tokenizer_options(config).model:
         raise UserError("-init_from brings its own tokenizer, which its weights need. Leave out -tokenizer.")
-    source = read_weights(origin)
-    return finetuning.with_model_of(config, source.config_text, trust_code or not is_bundle(origin)), source
+    source = read_source(origin)
+    is_own_run = (files.locate(origin) / INDEX_FILE).exists()
+    return finetuning.with_model_of(config, source.config_text, trust_code or is_own_run), source
 
 
 def train(config: Config, directory: str, trust_code: bool = False, callbacks: Sequence[Callback] = ()) -> Outcome:
@@ -57,10 +58,10 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
     with folder.claim(), explaining_exhaustion():
         record = folder.read_record() if folder.has_checkpoints() else None
         with hosts.together():
-            plan, source, tokenizer = _first_plan(config, folder, record, trust_code)
+            plan, source, template = _first_plan(config, folder, record, trust_code)
         hosts.require_agreement({key: value for key, value in plan.bindings.items() if key not in _PATHS})
         with hosts.chief_first():
-            data = _prepare_data(plan, folder, tokenizer, is_new=record is None)
+            data = _prepare_data(plan, folder, template, is_new=record is None)
             if data.tokenizer.vocab_size != plan.model.vocab_size:
                 plan = make_plan(plan.config, data.tokenizer.vocab_size)
             rows = rows_for(plan.model, data.train, data.tokenizer, plan.max_length, scoring=False)
@@ -86,11 +87,13 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
         )
 
 
-def _prepare_data(plan: Plan, folder: RunFolder, tokenizer: Tokenizer | None, is_new: bool) -> Prepared:
+def _prepare_data(plan: Plan, folder: RunFolder, template: Template | None, is_new: bool) -> Prepared:
+    options = tokenizer_options(plan.config)
+    tokenizer = template.tokenizer if template and not options.model else None  # A named one is read again, to compare.
     shares_tokenizer = folder.is_remote and is_new  # There, each host has a cache of its own.
     if shares_tokenizer and not hosts.is_chief():
         tokenizer = folder.read_tokenizer()
-    data = prepare(data_options(plan.config), tokenizer_options(plan.config), folder.cache_dir, tokenizer)
+    data = prepare(data_options(plan.config), options, folder.cache_dir, tokenizer, template)
     if shares_tokenizer:
         folder.write_tokenizer(data.tokenizer)
     return data
@@ -112,21 +115,20 @@ def _write_record(plan: Plan, data: Prepared, folder: RunFolder, origin: Origin 
 
 def _first_plan(
     config: Config, folder: RunFolder, record: RunRecord | None, trust_code: bool
-) -> tuple[Plan, StoredWeights | None, Tokenizer | None]:
+) -> tuple[Plan, StoredWeights | None, Template | None]:
     """Finds every fault of the config before any data is read. The vocabulary's size may still change."""
-    options = tokenizer_options(config)
     if record is None:
         config, source = resolve_source(config, trust_code)
-        tokenizer = source.tokenizer if source else None
-        return make_plan(config, tokenizer.vocab_size if tokenizer else options.vocab_size), source, tokenizer
+        vocab_size = source.tokenizer.vocab_size if source else tokenizer_options(config).vocab_size
+        return make_plan(config, vocab_size), source, source.template if source else None
     if origin := config.values_of("run").get("init_from"):  # The source has served its purpose, and may be gone.
         resuming.check_source(origin, folder)
         config = finetuning.with_model_of(config, folder.read_config(), trusted=True)
-    tokenizer = folder.read_tokenizer()
-    assert tokenizer is not None
-    plan = make_plan(config, tokenizer.vocab_size)
+    template = folder.read_template()
+    assert template is not None
+    plan = make_plan(config, template.tokenizer.vocab_size)
     resuming.require_same_settings(plan, record, folder)
-    return plan, None, None if options.model else tokenizer  # A named tokenizer is read again, to compare it.
+    return plan, None, template
 
 
 def _data_facts(data: Prepared) -> dict[str, str]:

@@ -2,12 +2,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+import tensorstore
 
 from reloom.errors import RunError, UserError
-from reloom.store import snapshot, stored_arrays
+from reloom.store import items
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
 from reloom.store.weights import read_weights
+from tests.store import samples
 from tests.store.samples import (
     assert_identical,
     contents,
@@ -24,9 +26,9 @@ DAMAGE = {
     "truncated array": lambda step: truncate(largest_file(step)),
     "missing array": lambda step: largest_file(step).unlink(),
     "no arrays": lambda step: shutil.rmtree(step / "arrays"),
-    "flipped manifest": lambda step: flip_bit(step / "checkpoint.json"),
-    "truncated manifest": lambda step: truncate(step / "checkpoint.json"),
-    "missing manifest": lambda step: (step / "checkpoint.json").unlink(),
+    "flipped manifest": lambda step: flip_bit(step / "manifest" / "checkpoint.json"),
+    "truncated manifest": lambda step: truncate(step / "manifest" / "checkpoint.json"),
+    "missing manifest": lambda step: (step / "manifest" / "checkpoint.json").unlink(),
     "truncated index": lambda step: truncate(step / "arrays" / "manifest.ocdbt"),
     "truncated metadata": lambda step: truncate(step / "arrays" / "_METADATA"),
 }
@@ -37,8 +39,7 @@ def original(tmp_path_factory):
     folder = recorded_folder(tmp_path_factory.mktemp("original"))
     checkpoints = Checkpoints(folder)
     for step in (1, 2):
-        checkpoints.save(step, state(step), {"step": step}, 1 / step)
-    checkpoints.wait()
+        samples.save(checkpoints, step, state(step), {"step": step}, 1 / step)
     return folder.path
 
 
@@ -64,7 +65,7 @@ def test_the_step_can_be_saved_and_set_aside_again(run):
     for _ in range(2):
         flip_bit(largest_file(run / "checkpoints" / "2"))
         assert checkpoints.restore_latest(targets(state(0))).step == 1
-        checkpoints.save(2, state(2), {}, None)
+        samples.save(checkpoints, 2, state(2))
     assert_identical(checkpoints.restore_latest(targets(state(0))).arrays, state(2))
     assert len(list((run / "checkpoints").glob("2.damaged*"))) == 2
 
@@ -79,11 +80,11 @@ def test_with_all_damaged_the_run_never_starts_afresh(run):
 
 
 def test_storage_that_fails_for_a_moment_is_not_taken_for_damage(run, monkeypatch):
-    def unavailable(*_):
+    def unavailable(*_, **__):
         monkeypatch.undo()
         raise ValueError("UNAVAILABLE: Error reading the object: 503")
 
-    monkeypatch.setattr(stored_arrays, "read", unavailable)
+    monkeypatch.setattr(tensorstore, "open", unavailable)
     checkpoints = Checkpoints(RunFolder(run))
     with pytest.raises(RunError, match=r"could not read .* UNAVAILABLE"):
         checkpoints.restore_latest(targets(state(0)))
@@ -101,22 +102,22 @@ def test_a_reader_falls_back_without_touching_the_folder(run, capsys):
 
 
 def test_a_reader_follows_a_run_that_deletes_what_it_was_reading(run, monkeypatch, capsys):
-    read_arrays, trainer = snapshot.read_arrays, Checkpoints(RunFolder(run), keep=1)
+    read_arrays, trainer = items.read_arrays, Checkpoints(RunFolder(run), keep=1)
 
     def overtaken(*arguments):
         monkeypatch.undo()
-        trainer.save(3, state(3), {}, 0.1)
+        samples.save(trainer, 3, state(3), {}, 0.1)
         return read_arrays(*arguments)
 
-    monkeypatch.setattr(snapshot, "read_arrays", overtaken)
+    monkeypatch.setattr(items, "read_arrays", overtaken)
     assert read_weights(run).step == 3
     assert capsys.readouterr().err == ""
 
 
 def test_a_save_that_was_cut_short_is_ignored_and_then_cleared(run):
-    (run / "checkpoints" / "2").rename(run / "checkpoints" / "2.unfinished")
+    (run / "checkpoints" / "2").rename(run / "checkpoints" / "2.orbax-checkpoint-tmp")
     checkpoints = Checkpoints(RunFolder(run))
     assert checkpoints.restore_latest(targets(state(0))).step == 1
-    checkpoints.save(2, state(5), {}, None)
+    samples.save(checkpoints, 2, state(5))
     assert_identical(checkpoints.restore_latest(targets(state(0))).arrays, state(5))
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["1", "2"]

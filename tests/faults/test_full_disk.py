@@ -14,17 +14,17 @@ from tests.store.samples import assert_identical, files_limited_to, state, targe
 @pytest.fixture
 def checkpoints(tmp_path):
     checkpoints = Checkpoints(RunFolder(tmp_path), keep=1)
-    checkpoints.save(1, state(1), {}, None)
+    samples.save(checkpoints, 1, state(1))
     return checkpoints
 
 
 @pytest.mark.parametrize("room", [0, 10_000])
 def test_a_failed_save_leaves_the_last_checkpoint_whole(checkpoints, room):
     with pytest.raises(RunError, match=r"could not save step 2 .* the disk is full"), files_limited_to(room):
-        checkpoints.save(2, state(2), {}, None)
+        samples.save(checkpoints, 2, state(2))
     assert checkpoints.steps() == [1]
     assert_identical(checkpoints.restore_latest(targets(state(1))).arrays, state(1))
-    checkpoints.save(3, state(3), {}, None)
+    samples.save(checkpoints, 3, state(3))
     assert checkpoints.steps() == [3]
 
 
@@ -34,8 +34,16 @@ def test_a_disk_that_fills_at_the_last_moment(checkpoints, tmp_path, monkeypatch
 
     monkeypatch.setattr(os, "fsync", no_space)
     with pytest.raises(RunError, match="the disk is full"):
-        checkpoints.save(2, state(2), {}, None)
+        samples.save(checkpoints, 2, state(2))
     assert os.listdir(tmp_path / "checkpoints") == ["1"]
+
+
+def test_a_save_that_fails_in_the_background_stops_the_next_one(checkpoints):
+    with files_limited_to(10_000):
+        checkpoints.save(2, state(2), {}, None)
+        with pytest.raises(RunError, match="could not save step 2"):
+            checkpoints.save(3, state(3), {}, None)
+    assert checkpoints.steps() == [1]
 
 
 def test_a_failed_export_leaves_the_earlier_bundle(tmp_path):

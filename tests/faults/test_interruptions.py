@@ -112,7 +112,7 @@ def test_a_run_on_object_storage_resumes(run, unbroken, tmp_path, monkeypatch):
     objects, remote = bucket.install(tmp_path, monkeypatch.setattr), "gs://mocked/run"
     command = arguments(run, "-dir", remote)
     assert main(command) == 0
-    objects.rm(f"{remote}/checkpoints/{STEPS}/checkpoint.json")
+    objects.rm(f"{remote}/checkpoints/{STEPS}/commit_success.txt")
     assert main(command) == 0
     assert_same_ending(objects.local(remote), unbroken)
     assert objects.glob(f"{remote}/**/events.out.tfevents.*")

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from reloom.store.checkpoints import Checkpoints
+from reloom.store.manifest import Manifest
 from reloom.store.run_folder import RunFolder
-from reloom.store.snapshot import Manifest
 from tests.parallel.processes import free_address
 from tests.runs import read_metrics
 
@@ -25,7 +25,7 @@ def last_reported_step(folder):
 
 
 def is_saving(folder):
-    return any(path.stem.isdecimal() for path in Path(folder).glob("checkpoints/*.unfinished"))
+    return any(Path(folder).glob("checkpoints/*.orbax-checkpoint-tmp*"))
 
 
 def assert_same_ending(folder, unbroken):

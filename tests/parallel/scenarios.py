@@ -1,5 +1,6 @@
 """What each of two hosts does in test_hosts.py. They import JAX but not Trax, to start quickly."""
 
+import contextlib
 import json
 import sys
 import time
@@ -8,8 +9,8 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from reloom.console import say
 
+from reloom.cli.console import say
 from reloom.errors import ReloomError, UserError
 from reloom.parallel import hosts
 from reloom.parallel.mesh import make_mesh
@@ -73,17 +74,34 @@ def unshared_folder(folder):
 def sharded_checkpoints(folder):
     with RunFolder(folder / "run").claim() as run:
         checkpoints = Checkpoints(run)
+        frozen = {"base": sharded(-VALUES, "x")}
+        checkpoints.save_frozen(frozen)
         for step in (1, 2):
             arrays = {"weights.w": sharded(VALUES * step, "x"), "optimizer.count": sharded(np.int32(step))}
-            checkpoints.save(step, arrays, {}, None)
+            samples.save(checkpoints, step, arrays)
             run.metrics.append({"step": step, "host": hosts.host_index()})
         second_hosts_part = folder / "run" / "checkpoints" / "2" / "arrays" / "ocdbt.process_1"
         hosts.from_chief(lambda: samples.truncate(samples.largest_file(second_hosts_part)))
-        return checkpoints.restore_latest(samples.targets(arrays)).step
+        return checkpoints.restore_latest(samples.targets(arrays), samples.targets(frozen)).step
+
+
+def full_disk_on(host):
+    def scenario(folder):
+        with RunFolder(folder / f"full-{host}").claim() as run:
+            checkpoints, arrays = Checkpoints(run), {"weights.w": sharded(VALUES, "x")}
+            samples.save(checkpoints, 1, arrays)
+            try:
+                with samples.files_limited_to(4000) if hosts.host_index() == host else contextlib.nullcontext():
+                    samples.save(checkpoints, 2, arrays)
+            except ReloomError as error:
+                return str(error), checkpoints.restore_latest(samples.targets(arrays)).step
+
+    return scenario
 
 
 def cooperate(folder):
     scenarios = {"chief_fails": failure_of(0), "other_fails": failure_of(1)}
+    scenarios |= {f"full_disk_{host}": full_disk_on(host) for host in (0, 1)}
     others = order_of_work, rows_read, agreement, disagreement, unshared_folder, sharded_checkpoints
     scenarios |= {scenario.__name__: scenario for scenario in others}
     results = {"place": [hosts.host_index(), hosts.host_count(), jax.device_count()]}

@@ -80,10 +80,20 @@ def test_damage_to_one_hosts_shards_sends_all_back_a_step(results):
     assert [host["sharded_checkpoints"] for host in results] == [1, 1]
 
 
+@pytest.mark.parametrize("full", [0, 1])
+def test_a_background_save_that_fails_on_one_host_fails_on_all(results, full):
+    for host in results:
+        message, resumed_step = host[f"full_disk_{full}"]
+        assert "could not save step 2" in message and "the disk is full" in message
+        assert resumed_step == 1
+
+
 def test_one_process_resumes_what_two_saved(results, folder):
     run = RunFolder(folder / "run")
     expected = {"weights.w": sharded(VALUES, None, "x"), "optimizer.count": jax.numpy.int32(1)}
-    assert_identical(Checkpoints(run).restore_latest(targets(expected)).arrays, expected)
+    frozen = {"base": sharded(-VALUES)}
+    restored = Checkpoints(run).restore_latest(targets(expected), targets(frozen))
+    assert_identical(restored.arrays | restored.frozen, expected | frozen)
     assert run.metrics.read() == [{"step": 1, "host": 0}, {"step": 2, "host": 0}]
 
 

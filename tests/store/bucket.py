@@ -77,5 +77,7 @@ def install(root, patch):
     patch(backend._FileSystemSpecBackend, "_get_filesystem", lambda _self, _name: bucket)
     patch(gcs_utils, "get_kvstore_for_gcs", lambda path: {"driver": "file", "path": str(bucket.local(path))})
     patch(gcs_utils, "_get_bucket_info", lambda _name: gcs_utils._BucketInfo())
+    patch(gcs_utils, "_get_storage_client", None)  # Any other way to a real bucket fails.
+    patch(gcs_utils, "_get_storage_control_client", None)
     patch(locks, "SETTLE_SECONDS", 0.01)
     return bucket

@@ -3,7 +3,9 @@
 import contextlib
 import functools
 import resource
+import threading
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from reloom.data.options import TokenizerOptions
 from reloom.data.template import plain_template
 from reloom.data.vocabulary import train_tokenizer
+from reloom.store import checksums
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.store.stored import StoredWeights
 
@@ -51,6 +54,22 @@ def state(seed):
             "optimizer.count": np.int32(seed),
         }
     )
+
+
+def save(checkpoints, step, arrays, progress=None, score=None):
+    checkpoints.save(step, arrays, progress or {}, score)
+    checkpoints.wait()
+
+
+@contextlib.contextmanager
+def holding_saves():
+    """A save that starts in this block cannot end before the block does."""
+    released, sum_of = threading.Event(), checksums.sum_of
+    with mock.patch.object(checksums, "sum_of", lambda shards: released.wait(600) and sum_of(shards)):
+        try:
+            yield
+        finally:
+            released.set()
 
 
 def targets(arrays):

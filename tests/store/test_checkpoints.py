@@ -1,4 +1,4 @@
-import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -6,8 +6,10 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reloom.errors import RunError, UserError
+from reloom.store import items
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
+from tests.store import samples
 from tests.store.samples import assert_identical, state, targets
 
 
@@ -23,8 +25,8 @@ def test_a_new_run_has_nothing_to_restore(checkpoints):
 
 def test_the_latest_comes_back_bit_for_bit(checkpoints):
     arrays = {**state(10), "optimizer.empty": jax.device_put(np.zeros((0, 3), np.float32))}
-    checkpoints.save(9, state(9), {"row": 90}, None)
-    checkpoints.save(10, arrays, {"row": 100, "elapsed": 1.5}, 2.0)
+    samples.save(checkpoints, 9, state(9), {"row": 90}, None)
+    samples.save(checkpoints, 10, arrays, {"row": 100, "elapsed": 1.5}, 2.0)
     restored = checkpoints.restore_latest(targets(arrays))
     assert (restored.step, restored.progress) == (10, {"row": 100, "elapsed": 1.5})
     assert_identical(restored.arrays, arrays)
@@ -33,7 +35,7 @@ def test_the_latest_comes_back_bit_for_bit(checkpoints):
 def test_it_restores_onto_another_sharding(checkpoints):
     mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("x", "y"))
     values = np.asarray(state(0)["weights.embedding"])
-    checkpoints.save(1, {"weights.w": jax.device_put(values, NamedSharding(mesh, PartitionSpec("x")))}, {}, None)
+    samples.save(checkpoints, 1, {"weights.w": jax.device_put(values, NamedSharding(mesh, PartitionSpec("x")))})
     wanted = NamedSharding(mesh, PartitionSpec("y", "x"))
     restored = checkpoints.restore_latest({"weights.w": jax.ShapeDtypeStruct(values.shape, "f4", sharding=wanted)})
     assert restored.arrays["weights.w"].sharding == wanted
@@ -44,7 +46,7 @@ def test_a_step_reuses_the_memory_of_arrays_that_were_saved_or_restored(checkpoi
     step = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
     # Many, since a CPU device borrows only those of NumPy's buffers that happen to be aligned.
     saved = step({f"weights.{i}": np.full((64, 64), i, np.float32) for i in range(24)})
-    checkpoints.save(1, saved, {}, None)
+    samples.save(checkpoints, 1, saved)
     for arrays in (saved, checkpoints.restore_latest(targets(saved)).arrays):
         addresses = [x.unsafe_buffer_pointer() for x in jax.tree.leaves(arrays)]
         stepped = step(arrays)
@@ -52,29 +54,48 @@ def test_a_step_reuses_the_memory_of_arrays_that_were_saved_or_restored(checkpoi
         assert stepped["weights.5"][0, 0] == 7
 
 
-def test_restoring_from_a_disk_does_not_import_orbax(checkpoints, monkeypatch):
-    checkpoints.save(1, state(1), {}, None)
-    for module in [name for name in sys.modules if name.startswith("orbax")]:
-        monkeypatch.setitem(sys.modules, module, None)
+def test_training_goes_on_while_a_save_keeps_the_values_that_it_was_given(checkpoints):
+    step = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
+    arrays = step(state(1))
+    expected, wanted = jax.tree.map(np.array, arrays), targets(arrays)
+    with samples.holding_saves():
+        checkpoints.save(1, arrays, {}, None)
+        assert step(step(arrays))["optimizer.count"] == 4
+        assert checkpoints.steps() == []
+    assert_identical(checkpoints.restore_latest(wanted).arrays, expected)
+
+
+def test_two_runs_save_at_once(tmp_path):
+    def run(seed):
+        checkpoints = Checkpoints(RunFolder(tmp_path / str(seed)), keep=1)
+        for step in (1, 2, 3):
+            checkpoints.save(step, state(seed + step), {}, None)
+        return checkpoints.restore_latest(targets(state(0))).arrays
+
+    with ThreadPoolExecutor() as pool:
+        for seed, arrays in zip((10, 20), pool.map(run, (10, 20)), strict=True):
+            assert_identical(arrays, state(seed + 3))
+
+
+def test_large_checkpoints_are_read_in_parts(checkpoints, monkeypatch):
+    samples.save(checkpoints, 1, state(1))
+    monkeypatch.setattr(items, "_READ_BYTES", 16)
     assert_identical(checkpoints.restore_latest(targets(state(1))).arrays, state(1))
 
 
 def test_it_keeps_the_newest_and_the_best_across_restarts(tmp_path):
     for step, score in enumerate([3.0, 1.0, float("nan"), 2.0, None], start=1):
         checkpoints = Checkpoints(RunFolder(str(tmp_path)), keep=2)
-        checkpoints.save(step, state(step), {}, score)
-        checkpoints.wait()
+        samples.save(checkpoints, step, state(step), {}, score)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["2", "4", "5"]
     assert checkpoints.ranked() == [2, 4, 5]
 
 
-def test_saving_a_step_again_updates_it(checkpoints):
-    checkpoints.save(1, state(1), {}, 2.0)
-    checkpoints.save(2, state(2), {}, None)
-    checkpoints.save(2, state(2), {}, 1.0)
-    assert checkpoints.ranked() == [2, 1]
-    checkpoints.save(2, state(3), {}, 1.0)
-    assert_identical(checkpoints.restore_latest(targets(state(3))).arrays, state(3))
+def test_a_saved_step_is_never_overwritten(checkpoints):
+    samples.save(checkpoints, 1, state(1))
+    with pytest.raises(RunError, match="step 1 already exists"):
+        samples.save(checkpoints, 1, state(2))
+    assert_identical(checkpoints.restore_latest(targets(state(1))).arrays, state(1))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +108,7 @@ def test_saving_a_step_again_updates_it(checkpoints):
     ],
 )
 def test_another_model_is_refused_and_nothing_is_set_aside(checkpoints, name, array, difference):
-    checkpoints.save(1, state(1), {}, None)
+    samples.save(checkpoints, 1, state(1))
     other = {key: jax.device_put(value) for key, value in {**state(1), name: array}.items() if value is not None}
     with pytest.raises(UserError) as refusal:
         checkpoints.restore_latest(targets(other))
@@ -96,9 +117,9 @@ def test_another_model_is_refused_and_nothing_is_set_aside(checkpoints, name, ar
 
 
 def test_weights_that_are_not_finite_are_never_saved(checkpoints):
-    checkpoints.save(1, state(1), {}, None)
+    samples.save(checkpoints, 1, state(1))
     with pytest.raises(RunError, match=r"weights\.embedding is not finite at step 2"):
-        checkpoints.save(2, {**state(2), "weights.embedding": jax.device_put(np.float32([1, np.inf]))}, {}, None)
+        samples.save(checkpoints, 2, {**state(2), "weights.embedding": jax.device_put(np.float32([1, np.inf]))})
     assert checkpoints.steps() == [1]
 
 

@@ -1,9 +1,11 @@
+import contextlib
+import shutil
 from pathlib import Path
 
 import pytest
 
 from reloom.errors import RunError, UserError
-from reloom.store import locks, snapshot
+from reloom.store import locks
 from reloom.store.bundle import write_bundle
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
@@ -20,6 +22,7 @@ from tests.store.samples import (
     state,
     targets,
 )
+from tests.store.test_fixtures import FIXTURES
 
 RUN = "gs://mocked/runs/first"
 
@@ -36,8 +39,7 @@ def test_a_run_is_saved_pruned_resumed_and_read(bucket):
         checkpoints = Checkpoints(folder, keep=1)
         for step, score in [(1, 1.0), (2, 2.0), (3, 3.0)]:
             folder.metrics.append({"step": step})
-            checkpoints.save(step, state(step), {"row": step}, score)
-        checkpoints.wait()
+            samples.save(checkpoints, step, state(step), {"row": step}, score)
     assert sorted(path.name for path in bucket.local(f"{RUN}/checkpoints").iterdir()) == ["1", "3"]
     with RunFolder(RUN).claim() as folder:
         assert folder.read_record() == record()
@@ -46,25 +48,57 @@ def test_a_run_is_saved_pruned_resumed_and_read(bucket):
     assert read_weights(RUN).step == 1
 
 
-def test_a_checkpoint_without_its_manifest_does_not_count(bucket):
+def test_a_checkpoint_that_was_never_committed_does_not_count(bucket):
     checkpoints = Checkpoints(recorded_folder(RUN))
-    checkpoints.save(1, state(1), {}, None)
-    checkpoints.wait()
-    snapshot.make_folder(checkpoints.path(2))
-    snapshot.write_shards(checkpoints.path(2), state(9))
+    samples.save(checkpoints, 1, state(1))
+    samples.save(checkpoints, 2, state(9))
+    bucket.rm(f"{RUN}/checkpoints/2/commit_success.txt")
     assert checkpoints.restore_latest(targets(state(0))).step == 1
-    checkpoints.save(2, state(2), {}, None)
+    samples.save(checkpoints, 2, state(2))
     assert_identical(checkpoints.restore_latest(targets(state(0))).arrays, state(2))
 
 
 def test_a_damaged_checkpoint_is_set_aside(bucket):
     checkpoints = Checkpoints(recorded_folder(RUN))
     for step in (1, 2):
-        checkpoints.save(step, state(step), {}, None)
+        samples.save(checkpoints, step, state(step))
     flip_bit(largest_file(bucket.local(f"{RUN}/checkpoints/2")))
     assert checkpoints.restore_latest(targets(state(0))).step == 1
     assert checkpoints.steps() == [1]
-    assert bucket.isfile(f"{RUN}/checkpoints/2.damaged/checkpoint.json")
+    assert bucket.isfile(f"{RUN}/checkpoints/2.damaged/manifest/checkpoint.json")
+
+
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_checkpoints_of_version_1_are_ranked_and_pruned_beside_new_ones(bucket, tmp_path, is_remote):
+    local = shutil.copytree(FIXTURES / "version_1" / "run", bucket.local(RUN) if is_remote else tmp_path / "run")
+    run = RUN if is_remote else local
+    checkpoints, weights = Checkpoints(RunFolder(run), keep=1), read_weights(run).weights
+    for step in (5, 6):
+        samples.save(checkpoints, step, state(step), score=9.0)
+    assert checkpoints.ranked() == [4, 6]
+    assert_identical(read_weights(run).weights, weights)
+    samples.save(checkpoints, 7, state(7), score=1.0)
+    assert [path.name for path in (local / "checkpoints").iterdir()] == ["7"]
+
+
+def test_frozen_weights_are_stored_and_read():
+    checkpoints, frozen = Checkpoints(recorded_folder(RUN)), {"head": state(5)["weights.embedding"]}
+    checkpoints.save_frozen(frozen)
+    samples.save(checkpoints, 1, state(1))
+    assert_identical(checkpoints.restore_latest(targets(state(0)), targets(frozen)).frozen, frozen)
+
+
+def test_a_run_that_is_taken_over_during_a_save_does_not_commit_it(monkeypatch):
+    monkeypatch.setattr(locks, "RENEW_SECONDS", 3600)
+    monkeypatch.setattr(locks, "EXPIRY_SECONDS", 0.03)
+    with recorded_folder(RUN).claim() as silent, contextlib.ExitStack() as successor:
+        checkpoints = Checkpoints(silent)
+        with samples.holding_saves():
+            checkpoints.save(1, state(1), {}, None)
+            successor.enter_context(RunFolder(RUN).claim())
+        with pytest.raises(RunError, match="taken over"):
+            checkpoints.wait()
+        assert checkpoints.steps() == []
 
 
 def test_the_cache_stays_local_and_events_are_uploaded(bucket, tmp_path):
@@ -94,7 +128,7 @@ def test_a_silent_runs_lease_expires_and_that_run_can_no_longer_save(monkeypatch
     monkeypatch.setattr(locks, "EXPIRY_SECONDS", 0.03)
     with RunFolder(RUN).claim() as silent, RunFolder(RUN).claim() as successor:
         with pytest.raises(RunError, match="taken over"):
-            Checkpoints(silent).save(1, state(1), {}, None)
+            samples.save(Checkpoints(silent), 1, state(1))
         successor.require_still_claimed()
 
 

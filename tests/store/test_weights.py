@@ -14,7 +14,7 @@ def run(tmp_path_factory):
     folder = recorded_folder(tmp_path_factory.mktemp("run"))
     with folder.claim():
         for step, score in [(9, 2.0), (10, 1.0), (11, None)]:
-            Checkpoints(folder).save(step, state(step), {}, score)
+            samples.save(Checkpoints(folder), step, state(step), {}, score)
         yield folder.path
 
 

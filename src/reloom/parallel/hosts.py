@@ -9,6 +9,7 @@ import importlib
 import itertools
 import json
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -90,6 +91,27 @@ def require_agreement(facts: Mapping[str, str]) -> None:
         if differences:
             remedy = "Run the same command, with the same config and data files, on every host."
             raise UserError("\n".join(["the hosts disagree:", *differences, remedy]))
+
+
+class Meeting:
+    """A series of barriers of its own, so that a background thread can use it. All hosts give it the same new name."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._rounds, self._turn = name, itertools.count(), threading.Lock()
+        self._failure: str | None = None
+
+    def attend(self, failure: str | None = None) -> None:
+        """One host's `failure` ends the series, and is raised for all who attend without one."""
+        with self._turn:
+            if host_count() > 1 and not self._failure:
+                prefix = f"reloom/{self._name}/{next(self._rounds)}/"
+                _client().key_value_set(f"{prefix}{host_index()}", json.dumps(failure))
+                for host in range(host_count()):
+                    if text := json.loads(_wait_for(f"{prefix}{host}")):
+                        self._failure = f"on host {host}: {text}"
+            self._failure = self._failure or failure
+        if self._failure and not failure:
+            raise RunError(self._failure)
 
 
 def announce_departure() -> None:

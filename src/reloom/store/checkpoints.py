@@ -1,10 +1,9 @@
-"""A run's checkpoints: saving so that a kill loses none, keeping the newest and the best, and resuming."""
+"""A run's checkpoints and frozen weights: saving so that a kill loses none, and resuming past damage."""
 
 import contextlib
 import dataclasses
 import logging
 import math
-import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,17 +11,17 @@ import jax
 import numpy as np
 from etils import epath
 
-from reloom.atomic import flush
-from reloom.errors import ReloomError, RunError, UserError
+from reloom.errors import RunError, UserError
 from reloom.parallel import hosts
-from reloom.store import checksums, files, snapshot
+from reloom.store import checksums, items, steps
 from reloom.store.differences import differences, summarise
+from reloom.store.manifest import WEIGHTS_PREFIX, DamagedError, Manifest
 from reloom.store.run_folder import RunFolder
-from reloom.store.snapshot import MANIFEST_FILE, WEIGHTS_PREFIX, DamagedError, Manifest
+from reloom.store.saving import Save
 
 logger = logging.getLogger(__name__)
 
-_UNFINISHED = ".unfinished"
+Targets = Mapping[str, jax.ShapeDtypeStruct]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,67 +29,63 @@ class Restored:
     step: int
     arrays: dict[str, jax.Array]
     progress: dict[str, Any]
+    frozen: dict[str, jax.Array]
 
 
 class Checkpoints:
-    """On a disk, a checkpoint counts once its folder is renamed; on object storage, once its manifest exists."""
-
     def __init__(self, folder: RunFolder, keep: int = 3) -> None:
         if keep < 1:
             raise UserError(f"a run must keep at least 1 checkpoint, not {keep}.")
         self._folder, self._root, self._keep = folder, folder.checkpoints_dir, keep
-        self._sweeper: threading.Thread | None = None
+        self.frozen_path = self._root / "frozen" / "0"
+        self._saving: Save | None = None
+        self._frozen_digest: str | None = None
 
     def path(self, step: int) -> epath.Path:
         return self._root / str(step)
 
     def steps(self) -> list[int]:
-        return sorted(int(name) for name in files.names_in(self._root) if name.isdecimal() and self._is_finished(name))
+        return steps.finished(self._root)
 
     def ranked(self) -> list[int]:
-        """The steps from the lowest score to the highest, and then those without one, newest first."""
-        scores = self._scores()
-        return sorted(scores, key=lambda step: (scores[step], -step))
+        return steps.ranked(steps.scores(self._root))
+
+    def save_frozen(self, weights: Mapping[str, jax.Array]) -> None:
+        """Stores the weights that never train, if any. All hosts call it, before a run's first `save`."""
+        self.wait()
+        hosts.from_chief(lambda: self.frozen_path.rmtree(missing_ok=True))  # Of a start that never saved.
+        if weights:
+            self._start(self.frozen_path.parent, Manifest(0, None, {}), weights)
+            self.wait()
+            self._frozen_digest = hosts.from_chief(lambda: Manifest.read(self.frozen_path).digest)
 
     def save(self, step: int, arrays: Mapping[str, jax.Array], progress: dict[str, Any], score: float | None) -> None:
-        """All hosts call it. When it returns, the checkpoint is whole."""
+        """Waits for the save before, and starts this one. All hosts call it, and may then donate the arrays."""
         self.wait()
         with hosts.together():
             _require_finite_weights(step, arrays)
-        entries = {
-            name: {"shape": list(arrays[name].shape), "dtype": arrays[name].dtype.name, "checksum": checksum}
-            for name, checksum in _checksums(arrays).items()
-        }
-        manifest = Manifest(
-            step, float(score) if score is not None and math.isfinite(score) else None, progress, entries
-        )
-        draft = self.path(step) if self._folder.is_remote else self._root / f"{step}{_UNFINISHED}"
-        with self._cleaning_up_failure(step):
-            if hosts.from_chief(lambda: self._begin(draft, manifest)):
-                with hosts.together():
-                    snapshot.write_shards(draft, arrays)
-                hosts.from_chief(lambda: self._commit(draft, manifest))
-        if hosts.is_chief():
-            self._sweeper = threading.Thread(target=self._sweep)  # Deleting is slow on object storage.
-            self._sweeper.start()
+        score = float(score) if score is not None and math.isfinite(score) else None
+        self._start(self._root, Manifest(step, score, progress, frozen=self._frozen_digest), arrays)
 
     def wait(self) -> None:
-        """Returns when the files of the checkpoints that the last save displaced are gone."""
-        if self._sweeper:
-            self._sweeper.join()
+        """Returns when the last save is whole, or raises its failure."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.wait()
 
-    def restore_latest(self, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Restored | None:
+    def restore_latest(self, targets: Targets, frozen_targets: Targets | None = None) -> Restored | None:
         """All hosts call it. None means that the run has never saved."""
         self.wait()
         damage: dict[int, str] = {}
         for step in reversed(hosts.from_chief(self.steps)):
             try:
-                restored = self._restore(step, targets)
+                manifest, arrays = _restore(self.path(step), targets)
             except DamagedError as error:
                 damage[step] = str(error)
                 continue
-            hosts.from_chief(lambda: self._set_aside(damage, restored.step))  # noqa: B023
-            return restored
+            frozen = self._restore_frozen(manifest, frozen_targets or {})
+            hosts.from_chief(lambda: self._set_aside(damage, step))  # noqa: B023
+            return Restored(step, arrays, manifest.progress, frozen)
         if damage:  # They stay in place: set aside, they would let the same command start afresh unnoticed.
             problems = summarise([f"step {step}: {reason}" for step, reason in damage.items()])
             raise UserError(
@@ -99,23 +94,30 @@ class Checkpoints:
             )
         return None
 
-    def _restore(self, step: int, targets: Mapping[str, jax.ShapeDtypeStruct]) -> Restored:
-        problem = None
-        with hosts.together():
-            try:
-                manifest = Manifest.read(self.path(step))
-                if problems := differences(manifest.shapes(), targets):
-                    raise UserError(
-                        f"the checkpoint {self.path(step)} is of another model or optimizer:"
-                        f"{summarise(problems)}\nUse the run's own settings, or another -dir."
-                    )
-                arrays = snapshot.read_arrays(self.path(step), targets)
-            except DamagedError as error:
-                problem = str(error)
-        if problem := next(filter(None, hosts.exchange(problem)), None):  # Damage may lie in one host's shards alone.
-            raise DamagedError(problem)
-        manifest.require_checksums(_checksums(arrays))
-        return Restored(step, arrays, manifest.progress)
+    @contextlib.contextmanager
+    def reading_frozen(self, owner: Manifest) -> Iterator[Manifest]:
+        """Damage here is no reason to fall back, since every checkpoint shares these weights."""
+        try:
+            manifest = Manifest.read(self.frozen_path)
+            if manifest.digest != owner.frozen:
+                raise DamagedError(f"step {owner.step} was trained with others")
+            yield manifest
+        except DamagedError as error:
+            raise UserError(
+                f"the frozen weights in {self.frozen_path} are damaged ({error}). "
+                "Restore them from a copy, or start afresh with another -dir."
+            ) from None
+
+    def _start(self, root: epath.Path, manifest: Manifest, arrays: Mapping[str, jax.Array]) -> None:
+        self._saving = Save(root, manifest, arrays, self._keep, self._folder.require_still_claimed)
+
+    def _restore_frozen(self, owner: Manifest, targets: Targets) -> dict[str, jax.Array]:
+        self._frozen_digest = owner.frozen
+        if owner.frozen is None:
+            _require_same_arrays(self.path(owner.step), {}, targets)
+            return {}
+        with self.reading_frozen(owner):
+            return _restore(self.frozen_path, targets)[1]
 
     def _set_aside(self, damage: Mapping[int, str], good_step: int) -> None:
         for step, reason in damage.items():
@@ -127,78 +129,29 @@ class Checkpoints:
                 f"the checkpoint of step {step} is damaged ({reason}). It is now {aside}; using step {good_step}."
             )
 
-    def _begin(self, draft: epath.Path, manifest: Manifest) -> bool:
-        """Returns whether the arrays need writing: a step that is saved again may only have gained a score."""
-        self._folder.require_still_claimed()
-        if manifest.step in self.steps():
-            with contextlib.suppress(DamagedError):
-                if Manifest.read(self.path(manifest.step)).arrays == manifest.arrays:
-                    manifest.write(self.path(manifest.step))
-                    return False
-            self._retire(manifest.step)
-        self._sweep()
-        snapshot.make_folder(draft)
-        return True
 
-    def _commit(self, draft: epath.Path, manifest: Manifest) -> None:
-        snapshot.merge_shards(draft)
-        manifest.write(draft)
-        if not self._folder.is_remote:
-            flush(draft)
-            draft.rename(self.path(manifest.step))
-            flush(self._root)
-        for step in set(self.steps()[: -self._keep]) - {self.ranked()[0], manifest.step}:
-            self._retire(step)
-
-    def _retire(self, step: int) -> None:
-        """Hides a checkpoint in one move, so that no one ever finds half of it."""
-        if self._folder.is_remote:
-            (self.path(step) / MANIFEST_FILE).unlink()
-        else:
-            hidden = self._root / f"{step}.old{_UNFINISHED}"
-            hidden.rmtree(missing_ok=True)
-            self.path(step).rename(hidden)
-
-    def _sweep(self) -> None:
-        for name in files.names_in(self._root):
-            if name.endswith(_UNFINISHED) or (name.isdecimal() and not self._is_finished(name)):
-                with contextlib.suppress(OSError):  # The next save tries again.
-                    (self._root / name).rmtree()
-
-    @contextlib.contextmanager
-    def _cleaning_up_failure(self, step: int) -> Iterator[None]:
+def _restore(checkpoint: epath.Path, targets: Targets) -> tuple[Manifest, dict[str, jax.Array]]:
+    problem = None
+    with hosts.together():
         try:
-            yield
-        except ReloomError:
-            raise
-        except jax.errors.JaxRuntimeError:  # A lost host or a device's trouble, which others explain better.
-            raise
-        except Exception as error:  # TensorStore reports a full disk as a ValueError.
-            if hosts.is_chief():
-                self._sweep()
-            cause = snapshot.first_cause(error)
-            is_full = any(words in cause for words in ("No space left", "quota exceeded", "File too large"))
-            raise RunError(
-                f"could not save step {step} in {self._root}: {'the disk is full' if is_full else cause}. "
-                f"Earlier checkpoints are intact. {'Free some space' if is_full else 'Mend that'} "
-                "and run the same command again."
-            ) from error
-
-    def _is_finished(self, name: str) -> bool:
-        return not self._folder.is_remote or (self._root / name / MANIFEST_FILE).exists()
-
-    def _scores(self) -> dict[int, float]:
-        scores = dict.fromkeys(self.steps(), math.inf)
-        for step in scores:
-            with contextlib.suppress(DamagedError):
-                if (score := Manifest.read(self.path(step)).score) is not None:
-                    scores[step] = score
-        return scores
-
-
-def _checksums(arrays: Mapping[str, Any]) -> dict[str, str]:
+            manifest = Manifest.read(checkpoint)
+            _require_same_arrays(checkpoint, manifest.shapes(), targets)
+            arrays = items.read_arrays(checkpoint, targets)
+        except DamagedError as error:
+            problem = str(error)
+    if problem := next(filter(None, hosts.exchange(problem)), None):  # Damage may lie in one host's shards alone.
+        raise DamagedError(problem)
     sums = hosts.exchange({name: checksums.local_sum(array) for name, array in arrays.items()})
-    return {name: checksums.combine(host[name] for host in sums) for name in arrays}
+    manifest.require_checksums({name: checksums.combine(host[name] for host in sums) for name in arrays})
+    return manifest, arrays
+
+
+def _require_same_arrays(checkpoint: epath.Path, stored: Targets, targets: Targets) -> None:
+    if problems := differences(stored, targets):
+        raise UserError(
+            f"the checkpoint {checkpoint} is of another model or optimizer:{summarise(problems)}\n"
+            "Use the run's own settings, or another -dir."
+        )
 
 
 def _require_finite_weights(step: int, arrays: Mapping[str, Any]) -> None:

@@ -23,7 +23,11 @@ def local_shards(array: Any) -> Iterator[tuple[np.ndarray, list[int]]]:
 
 
 def local_sum(array: Any) -> int:
-    return sum(_shard_sum(values, starts) for values, starts in local_shards(array)) % _MODULUS
+    return sum_of(local_shards(array))
+
+
+def sum_of(shards: Iterable[tuple[np.ndarray, list[int]]]) -> int:
+    return sum(_shard_sum(values, starts) for values, starts in shards) % _MODULUS
 
 
 def combine(sums: Iterable[int]) -> str:

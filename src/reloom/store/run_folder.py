@@ -38,8 +38,6 @@ class RunRecord:
     parameters: int
     tokenizer_fingerprint: str
     origin: Origin | None = None
-    timed_steps: int | None = None  # The step total that `run.minutes` was measured to allow,
-    minutes: float | None = None  # and the minutes that it was measured for.
 
 
 class RunFolder:
@@ -93,11 +91,6 @@ class RunFolder:
                 self._store(index, name, content := files.to_json(description.to_json()))
                 index["descriptions"][name] = files.sha256(content)
         self._write_index({**index, "record": dataclasses.asdict(record)})
-
-    def update_record(self, **changes: Any) -> None:
-        if hosts.is_chief():
-            index = self._read_index()
-            self._write_index({**index, "record": index["record"] | changes})
 
     def read_template(self) -> Template | None:
         """With its tokenizer. None until the run has a record."""

@@ -296,13 +296,14 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         self._listeners.call("on_save")
 
     def load_checkpoint(self, directory: str | None = None, filename: str | None = None) -> None:
-        if restored := self._checkpoints.restore_latest(self._trainer.named_arrays()):
-            self._trainer.restore(restored.arrays)
+        if restored := self._checkpoints.restore_latest(self._trainer.named_arrays(), self._trainer.frozen_arrays()):
+            self._trainer.restore(restored.arrays, restored.frozen)
             self._step, self.state = restored.step, LoopState(**restored.progress)
             if self.is_chief:
                 logger.info(f"Resuming from step {self.step}.")
         else:
             self._trainer.initialise(self._settings.seed, self._given_weights)
+            self._checkpoints.save_frozen(self._trainer.frozen_arrays())
         self._given_weights = None
         self._folder.metrics.truncate_after(self.step)
 

@@ -1,6 +1,7 @@
-"""When one array fails, Orbax abandons its tasks for the others, and each prints a traceback as it is collected.
+"""Keeps a full disk or a damaged file to one message. Orbax has no setting for this.
 
-The failure itself still reaches the caller, who reports it in one message.
+When one array fails, each of Orbax's threads and abandoned tasks prints a traceback: hundreds of lines in all. The
+failure itself still reaches the caller. tests/parallel/test_hosts.py sees any that gets through.
 """
 
 import functools

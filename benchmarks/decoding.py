@@ -50,7 +50,7 @@ def random_model(model: str, size: Workload, length: int = 1024) -> Any:
     import tokenizers
 
     from reloom.data.template import plain_template
-    from reloom.data.tokenizer import ByteLevelTokenizer
+    from reloom.data.tokenizer_json import JsonTokenizer
     from reloom.generation.api import Model
     from reloom.models.resolving import resolve_model_config
     from reloom.store.loading import LoadedModel
@@ -60,7 +60,7 @@ def random_model(model: str, size: Workload, length: int = 1024) -> Any:
     bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     bytewise.decoder = tokenizers.decoders.ByteLevel()
     bytewise.add_special_tokens(["<|endoftext|>"])
-    tokenizer = ByteLevelTokenizer(bytewise.to_str().encode())
+    tokenizer = JsonTokenizer(bytewise.to_str().encode())
     gin = f"run.model = @{model}\nsizes.d_model = {size.width}\nsizes.n_layers = {size.layers}\n"
     heads = f"sizes.n_heads = {size.heads}\n" if model == "GPT2" else ""
     built, config = resolve_model_config(gin + heads, tokenizer.vocab_size, length)

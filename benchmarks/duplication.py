@@ -5,7 +5,7 @@ import numpy as np
 
 from benchmarks import harness
 from benchmarks.harness import Result
-from reloom.data.rows import Batch
+from reloom.data.sequences import Batch
 from reloom.models.resolving import resolve_model_config
 from reloom.optimizers import AdamW, warmup_linear
 from reloom.parallel.mesh import make_mesh

@@ -17,7 +17,7 @@ from benchmarks import harness
 from benchmarks.harness import Result
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources, prepare
-from reloom.data.rows import Rows
+from reloom.data.sequences import Sequences
 from reloom.data.sources import find_tokenizer
 from reloom.data.tokenizer import usable_cores
 
@@ -70,10 +70,10 @@ def measure_rows(dialogue: Path, model: Path) -> list[Result]:
 
     def first_batch_seconds(step: int) -> float:
         start = time.perf_counter()
-        Rows(train, tokenizer, LENGTH).shuffled(0, step * BATCH, BATCH)
+        Sequences(train, tokenizer, LENGTH).shuffled(0, step * BATCH, BATCH)
         return time.perf_counter() - start
 
-    rows = Rows(train, tokenizer, LENGTH)
+    rows = Sequences(train, tokenizer, LENGTH)
     timings = [(first_batch_seconds(1), first_batch_seconds(1_000_000)) for _ in range(50)]
     early, late = map(statistics.median, zip(*timings, strict=True))
     return [
@@ -107,7 +107,7 @@ def work(task: str, corpus: Path, model: str, cache_dir: Path) -> dict[str, floa
             for _ in ("cold", "warm"):
                 tokenizer, train, _ = prepare(DataOptions(train=str(corpus)), TokenizerOptions(), cache_dir)
                 marks.append(time.perf_counter())
-                Rows(train, tokenizer, LENGTH).shuffled(0, 0, BATCH)
+                Sequences(train, tokenizer, LENGTH).shuffled(0, 0, BATCH)
                 marks.append(time.perf_counter())
         times = {"seconds": marks[1] - marks[0], "plan_seconds": marks[2] - marks[1]}
         return {**times, "warm_seconds": marks[4] - marks[2], "memory": max(memory)}

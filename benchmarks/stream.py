@@ -8,7 +8,7 @@ from benchmarks import harness
 from benchmarks.harness import Result
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
-from reloom.data.rows import Rows
+from reloom.data.sequences import Sequences
 
 ROWS, LENGTH = 8, 512
 
@@ -16,7 +16,7 @@ ROWS, LENGTH = 8, 512
 def measure(quick: bool) -> list[Result]:
     with tempfile.TemporaryDirectory() as cache:
         data = prepare(DataOptions(str(harness.corpora() / "dialogue" / "train.tsv")), TokenizerOptions(), Path(cache))
-        rows, firsts = Rows(data.train, data.tokenizer, LENGTH), iter(range(0, 10**6, ROWS))
+        rows, firsts = Sequences(data.train, data.tokenizer, LENGTH), iter(range(0, 10**6, ROWS))
         batch_seconds = timeit.timeit(lambda: rows.shuffled(0, next(firsts), ROWS), number=100) / 100
     sizes = f"data.max_length = {LENGTH}", f"run.batch_size = {ROWS}"
     step = harness.run_worker("benchmarks.workers.bare_step", 1 if quick else 10, "reformer", *sizes)

@@ -17,7 +17,7 @@ if __name__ == "__main__":
 
     from reloom.config.layering import load_config
     from reloom.config.settings import tokenizer_options
-    from reloom.data.rows import Batch
+    from reloom.data.sequences import Batch
     from reloom.parallel.sharding import shard_rows
     from reloom.training.plan import make_plan
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from reloom.cli.main import main
+from tests.runs import train_tiny
 
 INPUTS = Path(__file__).parents[1] / "data" / "inputs"
 EXPECTED = json.loads((INPUTS / "expected.json").read_bytes())
@@ -69,3 +70,35 @@ def test_it_works_in_an_ascii_locale_and_imports_no_jax(tmp_path):
     done = subprocess.run([sys.executable, "-c", program, "inspect", path], env=environment, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert [json.loads(line) for line in done.stdout.splitlines()] == CLEAN
+
+
+def test_messages_shows_roles_and_what_is_scored(tmp_path, capsys):
+    turns = [
+        ("system", "Be brief.", 1),
+        ("human", "Hi", 1),
+        ("gpt", "Yo", 0),
+        ("observation", "3", 1),
+        ("gpt", "3.", 1),
+    ]
+    talk = {"conversations": [{"from": role, "value": text, "weight": weight} for role, text, weight in turns]}
+    records = [talk, {"prompt": "Why?", "completion": "So."}, {"text": "A book."}]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    _, (first, second, third), err = inspect(capsys, "-messages", tmp_path / "a.jsonl")
+    assert [message["role"] for message in first["messages"]] == ["system", "user", "assistant", "tool", "assistant"]
+    assert [message["content"] for message in first["messages"] if message["scored"]] == ["3."]
+    assert second["messages"][1] == {"role": "assistant", "content": "So.", "scored": True}
+    assert third == {"text": "A book."} and "1 conversation and 1 pair and 1 document" in err
+
+
+def test_a_run_on_conversations_is_shown_and_prompted_with_its_roles_and_system_turn(tmp_path, capsys):
+    talk = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(["a", "b", "c", "d"])]
+    data, run = tmp_path / "a.jsonl", tmp_path / "run"
+    data.write_text(json.dumps(talk) + '\n{"text": "A book."}')
+    train_tiny(run, "gpt2", "-train", data, "-val", data, "-steps", 1, gin="data.system = 'S'")
+    assert [example["text"] for example in inspect(capsys, "-dir", run, data)[1]] == [
+        "<start><start>S<start>a<sep>⟦b<end>⟧<start>c<sep>⟦d<end>⟧",
+        "<start>⟦A book.<end>⟧",
+    ]
+    for flags, opening in (([], "<start><start>S"), (["-system", "T"], "<start><start>T"), (["-system", ""], "")):
+        assert main(["chat", "-dir", str(run), "-prompt", "a", "-max_tokens", "1", "-json", *flags]) == 0
+        assert json.loads(capsys.readouterr().out)["completions"][0]["prompt"] == f"{opening}<start>a<sep>"

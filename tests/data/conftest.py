@@ -3,9 +3,11 @@ import json
 import pytest
 
 from reloom.data.corpus import Corpus
+from reloom.data.examples import Conversation, Document, continues
 from reloom.data.notes import Notes
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources
+from reloom.data.templates.plain import joined_pairs
 from reloom.data.vocabulary import train_tokenizer
 
 
@@ -27,15 +29,20 @@ def write(tmp_path):
 
 @pytest.fixture
 def read():
-    """Gives pairs as tuples and documents as strings. `read.notes` holds what the last call reported."""
+    """Gives pairs, and the answers of conversations, as tuples, and documents as strings.
+
+    `read.notes` holds what the last call reported.
+    """
 
     def read(names, **options):
-        corpus, notes, found = Corpus(names, DataOptions(**options), " | "), Notes(), []
-        for context, text, continued in corpus.read(notes):
-            if continued:
-                found[-1] += text
+        corpus, notes, found = Corpus(names, DataOptions(**options)), Notes(), []
+        for example in corpus.read(notes):
+            if isinstance(example, Conversation):
+                found += [pair.texts for pair in joined_pairs(example, " | ", notes)]
+            elif continues(example):
+                found[-1] += example.text
             else:
-                found.append(text if context is None else (context, text))
+                found.append(example.text if isinstance(example, Document) else example.texts)
         read.notes = "\n".join(notes.lines(corpus.names))
         return found
 

@@ -8,11 +8,11 @@ from reloom import resources
 from reloom.data import cache, vocabulary
 from reloom.data.corpus import Corpus
 from reloom.data.entries import cached, file_digest
-from reloom.data.examples import Example
+from reloom.data.examples import Pair
 from reloom.data.holdout import Survey
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources, prepare
-from reloom.data.rows import Rows
+from reloom.data.sequences import Sequences
 from reloom.errors import UserError
 
 PAIRS = [(f"What follows {i}?", f"It is {i + 1}.") for i in range(200)]
@@ -114,7 +114,7 @@ def test_a_book_among_short_examples_is_never_held_out(write, run):
 def test_a_damaged_cache_is_rebuilt(damage, write, run, tmp_path, capsys):
     def batch():
         tokenizer, train, _ = run("a.txt")
-        return Rows(train, tokenizer, 32).shuffled(0, 0, 99).inputs.tolist()
+        return Sequences(train, tokenizer, 32).shuffled(0, 0, 99).inputs.tolist()
 
     write("a.txt", TABS)
     expected = batch()
@@ -155,7 +155,7 @@ def test_a_remembered_digest_does_not_outlive_a_change(tmp_path, monkeypatch):
 
 
 def test_a_large_corpus_is_sampled_evenly_and_by_seed(write, run, monkeypatch):
-    survey = Survey((Example("question", "answer") for _ in range(50_000)), 30_000, seed=0)
+    survey = Survey((Pair("question", "answer") for _ in range(50_000)), 30_000, seed=0)
     assert 600 < len(survey.sample) <= 1000
     assert {index // 5000 for index, _, _ in survey.sample} == set(range(10))
     monkeypatch.setitem(vocabulary.SAMPLE_CHARACTERS, "bpe", 2000)

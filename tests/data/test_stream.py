@@ -3,6 +3,7 @@ import threading
 
 import pytest
 
+from reloom.cli.progress_bar import show_progress
 from reloom.data import progress
 from reloom.data.stream import prefetch
 
@@ -37,6 +38,7 @@ def test_slow_work_shows_progress(terminal, shown, monkeypatch, capsys):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     monkeypatch.setenv("TERM", "xterm")
+    show_progress()
     with progress.progress("Reading", 4_000_000) as advance:
         advance(1_000_000)
     assert shown in capsys.readouterr().err

@@ -7,10 +7,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from reloom.data.examples import split_text
-from reloom.data.framing import frame_prompt, join_turns
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
 from reloom.data.sources import find_tokenizer
+from reloom.data.template import plain_template
 from reloom.data.tokenizer import TOKENIZER_FILES, tokenizer_from_files
 from reloom.data.vocabulary import train_tokenizer
 from reloom.errors import UserError
@@ -128,8 +128,8 @@ def test_symbols_are_opt_in(own, write, byte_tokenizer):
     assert len(tokenizer.encode("a/nb/bc")) == 5
     assert tokenizer.encode("a\nb") == tokenizer.encode("a/nb")
     assert tokenizer.decode(tokenizer.encode("a/nb/bc")) == "a\nb/bc"
-    assert join_turns(tokenizer, ["a", "b"]) == "a/bb"
-    assert join_turns(byte_tokenizer, ["a", "b"]) == "a | b"
+    assert plain_template("pairs", tokenizer).turn_break == "/b"
+    assert plain_template("pairs", byte_tokenizer).turn_break == " | "
 
 
 def test_a_foreign_model_lends_its_own_special_pieces(write):
@@ -166,8 +166,8 @@ def test_other_files_are_no_tokenizer(content, write):
 
 def test_framing(byte_tokenizer):
     _, start, sep, _ = byte_tokenizer.special
-    assert frame_prompt(byte_tokenizer, [9], "pairs") == [start, 9, sep]
-    assert frame_prompt(byte_tokenizer, [9], "text") == [start, 9]
-    gpt2 = byte_level()
-    assert frame_prompt(gpt2, [9], "text") == [9]
-    assert frame_prompt(gpt2, [], "text") == [gpt2.special.end]
+    assert plain_template("pairs", byte_tokenizer).frame(" ").ids == [start, *byte_tokenizer.encode(" "), sep]
+    assert plain_template("text", byte_tokenizer).frame("a").ids == [start, *byte_tokenizer.encode("a")]
+    gpt2 = plain_template("text", byte_level())
+    assert gpt2.frame("a").ids == gpt2.tokenizer.encode("a")
+    assert gpt2.frame("").ids == [gpt2.tokenizer.special.end]

@@ -13,7 +13,7 @@ import tokenizers
 from reloom.cli.main import main
 from reloom.data.options import TokenizerOptions
 from reloom.data.template import plain_template
-from reloom.data.tokenizer import ByteLevelTokenizer
+from reloom.data.tokenizer_json import JsonTokenizer
 from reloom.data.vocabulary import train_tokenizer
 from reloom.models.resolving import resolve_model_config
 from reloom.store.bundle import write_bundle
@@ -32,7 +32,7 @@ def tokenizer(kind="bpe", symbols=()):
 def byte_level_tokenizer():
     trained = tokenizers.ByteLevelBPETokenizer()
     trained.train_from_iterator(TEXTS, vocab_size=300, special_tokens=["<|endoftext|>"], show_progress=False)
-    return ByteLevelTokenizer(trained.to_str().encode())
+    return JsonTokenizer(trained.to_str().encode())
 
 
 def foreign_model(**options):

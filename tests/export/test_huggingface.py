@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 import tokenizers
 
-from reloom.data.framing import frame_prompt
+from reloom.data.template import plain_template
 from reloom.data.tokenizer import SentencePieceTokenizer
 from reloom.export.hub_tokenizer import require_same_ids, tokenizer_files
 from reloom.store.bundle import read_bundle
@@ -42,7 +42,7 @@ def translation(name):
 def test_the_translated_tokenizer_gives_the_same_ids_and_text(name, parts):
     (ours, theirs), text = translation(name), "".join(parts)
     ids = theirs.encode(text).ids
-    assert ids == frame_prompt(ours, ours.encode(text), "pairs")
+    assert ids == plain_template("pairs", ours).frame(text).ids
     assert theirs.decode(ids) == ours.decode(ids)
 
 

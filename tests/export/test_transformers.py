@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import reloom
-from reloom.data.framing import frame_prompt, join_turns
 from tests.export.samples import byte_level_tokenizer, command, export, run_without, tiny_bundle, tokenizer
 
 pytestmark = pytest.mark.integration
@@ -43,7 +42,7 @@ def compare(pairs, prompt, folder):
         model = reloom.load(ours)
         loaded, vocabulary = model.loaded, model.loaded.tokenizer
         assert not answer["missing"]
-        assert answer["ids"] == frame_prompt(vocabulary, vocabulary.encode(prompt), loaded.kind)
+        assert answer["ids"] == loaded.template.frame(prompt).ids
         logits = jax.jit(loaded.model.logits)(loaded.weights, np.int32([answer["ids"]]))[0]
         difference = np.abs(logits - np.load(case["logits"])).max()
         print(f"{theirs}: the logits differ by at most {difference:.1e}")
@@ -53,8 +52,8 @@ def compare(pairs, prompt, folder):
         if "�" not in answer["text"]:
             assert answer["text"] == completion.text
         if theirs != DISTILGPT2:
-            context = vocabulary.encode(join_turns(vocabulary, ["the weaver", "wove <sep>"]))
-            assert answer["chat"] == frame_prompt(vocabulary, context, loaded.kind)
+            context = loaded.template.turn_break.join(["the weaver", "wove <sep>"])
+            assert answer["chat"] == loaded.template.frame(context).ids
 
 
 def test_tiny_exports_give_the_checkpoints_logits_and_greedy_tokens(tmp_path):

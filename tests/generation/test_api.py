@@ -8,7 +8,6 @@ import pytest
 import sentencepiece
 
 import reloom
-from reloom.data.framing import frame_prompt
 from reloom.data.tokenizer import SentencePieceTokenizer
 from reloom.errors import UserError
 from reloom.generation.api import Model
@@ -89,7 +88,11 @@ def test_the_space_that_a_foreign_tokenizer_adds_does_not_start_a_response(tmp_p
 @pytest.mark.parametrize(("name", "kind"), [("gpt2", "pairs"), ("gpt2", "text"), ("encoder_decoder", "pairs")])
 def test_score_is_the_loss_of_the_response_alone(name, kind):
     model = lively_model(name, kind)
-    prompt = frame_prompt(tokenizer(), tokenizer().encode("the weaver"), kind)
+    prompt = [
+        tokenizer().special.start,
+        *tokenizer().encode("the weaver"),
+        *[tokenizer().special.sep] * (kind == "pairs"),
+    ]
     targets = tokenizer().encode(" wove 한") + [tokenizer().special.end] * (kind == "pairs")
     row = np.array([prompt + targets])
     logits = jax.jit(model.loaded.model.logits)(model.loaded.weights, row, np.array([len(prompt)]))

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from reloom.generation.engine import Engine
+from reloom.generation.history import open_window
 from reloom.generation.settings import Sampling
-from reloom.generation.window import Window
 from tests.generation.models import exactly, lively_model
 
 PROMPTS = ["the weaver", "", "wove 21 quick brown threads, 한국어 😀"]
@@ -17,7 +17,7 @@ def assert_greedy(model, prompt, tokens):
     """Each token is the likeliest under a full pass over the window as it then stood."""
     loaded, special = model.loaded, model.loaded.tokenizer.special
     full_pass = jax.jit(loaded.model.logits)
-    window = Window(loaded, loaded.tokenizer.encode(prompt))
+    window = open_window(loaded, prompt)
     while part := tokens[: window.room]:
         first, tokens = len(window) - 1, tokens[window.room :]
         for token in part:

@@ -3,20 +3,20 @@ import numpy as np
 import pytest
 
 from reloom.errors import UserError
-from reloom.generation.sampling import Rules, choose, truncate
+from reloom.generation.sampling import SamplingParams, choose, truncate
 from reloom.generation.settings import Sampling
 from tests.reference.sampling import kept_ids
 
 END, BANNED = 1, np.array([True, False, False, False, False, False])
 ROWS = 2000
-_choose = jax.jit(choose, static_argnames="end")
+_choose = jax.jit(choose, static_argnames="ends")
 
 
 def draws(logits, written=0, seen=(), **settings):
     """What `ROWS` seeds choose."""
     sampling, mask = Sampling(**settings), np.isin(np.arange(len(logits)), seen)
-    rules = Rules.stack([Rules.of(sampling, seed, written, mask) for seed in range(ROWS)])
-    return np.asarray(_choose(np.tile(np.float32(logits), (ROWS, 1)), rules, BANNED, END))
+    rules = SamplingParams.stack([SamplingParams.of(sampling, seed, written, mask) for seed in range(ROWS)])
+    return np.asarray(_choose(np.tile(np.float32(logits), (ROWS, 1)), rules, BANNED, (END,)))
 
 
 @pytest.mark.parametrize("shape", ["random", "ties", "all equal", "one dominant", "mostly banned"])

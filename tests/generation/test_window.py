@@ -1,5 +1,6 @@
 import pytest
 
+from reloom.data.templates.base import Frame
 from reloom.generation.window import Window
 from tests.generation.models import lively_model, tokenizer
 
@@ -8,7 +9,8 @@ _, START, SEP, _ = tokenizer().special
 
 
 def window(name, kind, prompt):
-    return Window(lively_model(name, kind).loaded, prompt)
+    loaded = lively_model(name, kind).loaded
+    return Window(loaded, Frame([START], list(prompt), [SEP] * (kind == "pairs" or loaded.model.has_encoder)))
 
 
 def fill(window, first=1000):

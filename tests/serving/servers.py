@@ -5,7 +5,6 @@ import dataclasses
 import json
 import threading
 import time
-import types
 
 import httpx
 
@@ -54,6 +53,7 @@ class EchoEngine:
 
     def submit(self, prompt, sampling):
         assert self.free_slots
+        prompt = prompt if isinstance(prompt, str) else " | ".join(turn.content for turn in prompt if turn.content)
         if prompt == "refuse":
             raise UserError("the engine refuses this prompt.")
         self.jobs.append(EchoJob(prompt, sampling))
@@ -79,11 +79,11 @@ class EchoEngine:
 
 
 @contextlib.contextmanager
-def serving(engine, tokenizer=None, key=None, **limits):
+def serving(engine, key=None, **limits):
     """Runs the real server on a thread, and gives a client for it."""
     limits = Limits(**limits)
     worker = Worker(engine, limits)
-    app = make_app(worker, "tiny", "pairs", tokenizer or types.SimpleNamespace(symbols={}), limits, key)
+    app = make_app(worker, "tiny", "pairs", limits, key)
     server = Server(app, worker, lambda: None)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

@@ -23,7 +23,7 @@ def loaded(random_bundle):
 
 @pytest.fixture(scope="module")
 def http(loaded):
-    with serving(Engine(loaded, slots=4), loaded.tokenizer, key="secret", slots=4) as client:
+    with serving(Engine(loaded, slots=4), key="secret", slots=4) as client:
         client.headers["Authorization"] = "Bearer secret"
         yield client
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from reloom.data.rows import Batch
+from reloom.data.sequences import Batch
 from reloom.optimizers import AdamW
 from reloom.parallel.mesh import batch_shards, make_mesh
 from reloom.parallel.sharding import shard_rows

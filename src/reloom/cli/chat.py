@@ -26,27 +26,28 @@ def run(args: argparse.Namespace) -> None:
     require_whole("-history", args.history or 0)
     model = shared.load_flagged_model(args)
 
-    from reloom.generation.conversation import Conversation
+    from reloom.generation.history import History
 
     is_live = not script and sys.stdin.isatty()
     if is_live:
         say(f"Talking to {model.loaded.name}, step {model.loaded.step}. {_RESET} forgets; {_QUIT} or Ctrl-D leaves.")
     messages = itertools.takewhile(lambda message: message.strip() != _QUIT, script or _typed_lines(is_live))
-    conversation, completions = Conversation(model.loaded, args.history), []
+    history, completions = History(model.loaded, args.history), []
     for message in filter(str.strip, messages):
         if message.strip() == _RESET:
-            conversation = Conversation(model.loaded, args.history)
+            history = History(model.loaded, args.history)
             continue
-        conversation.add(message)
+        answer = ""
         try:
             if args.json:
-                completions.append(model.generate(conversation.context(), **sampling))
-                conversation.add(completions[-1].text)
+                completions.append(model.chat(history.prompt(message), **sampling))
+                answer = completions[-1].text
             else:
-                conversation.add(shared.print_stream(model, conversation.context(), sampling))
+                answer = shared.print_stream(model, history.prompt(message), sampling)
         except KeyboardInterrupt:  # At a terminal it ends the reply alone.
             if not is_live:
                 raise
+        history.add(message, answer)
     if args.json:
         shared.print_completions(completions)
 

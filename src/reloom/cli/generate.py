@@ -15,6 +15,8 @@ def run(args: argparse.Namespace) -> None:
     model = shared.load_flagged_model(args)
     if not prompts and model.loaded.kind == "pairs":
         raise UserError("this model was trained on pairs, so it needs a context to answer. Give -prompt or -prompts.")
+    if args.system and model.loaded.kind == "text":
+        raise UserError("this model continues text, which has no system turn. Leave out -system, or use reloom chat.")
     prompts = prompts or [""]
     if args.json:
         shared.print_completions(model.generate(prompts, **sampling))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from reloom import __version__
 from reloom.cli.console import say, show_log
+from reloom.cli.progress_bar import show_progress
 from reloom.environment import prepare_process, restart_with_huge_pages
 from reloom.errors import ReloomError, from_os_error
 
@@ -45,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(parser, arguments[1:])
     prepare_process()
     show_log()
+    show_progress()
     try:
         return command.run(args) or 0
     except ReloomError as error:

@@ -21,8 +21,10 @@ def run(args: argparse.Namespace) -> None:
     config = config_from(vars(args))
     data, options, folder = data_options(config), tokenizer_options(config), RunFolder(args.dir)
     with folder.claim():
-        trained_with = folder.read_tokenizer() if folder.has_checkpoints() else None
-        tokenizer, train, val = prepare(data, options, folder.cache_dir, trained_with)
+        template = folder.read_template() if folder.has_checkpoints() else None
+        tokenizer, train, val = prepare(
+            data, options, folder.cache_dir, template.tokenizer if template else None, template
+        )
         folder.write_tokenizer(tokenizer)
     say(
         f"Prepared {len(train):,} examples ({train.n_tokens:,} tokens) to train and {len(val):,} ({val.n_tokens:,}) "

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
+from reloom.data.examples import Prompt
 from reloom.errors import UserError
 from reloom.generation.settings import Sampling
 
@@ -34,7 +35,12 @@ def add_generation_flags(parser: argparse.ArgumentParser, what: str) -> None:
     flag(parser, "stop", "end before this text; repeat the flag for more", action="append", metavar="TEXT")
     flag(parser, "seed", "makes sampling repeatable (default: a new one each time)", type=int, metavar="N")
     flag(parser, "devices", "split the model over this many devices (default: 1)", type=int, default=1, metavar="N")
+    add_system_flag(parser)
     add_json_flag(parser)
+
+
+def add_system_flag(parser: argparse.ArgumentParser) -> None:
+    flag(parser, "system", "the system turn, or '' for none (default: the one it was trained with)", metavar="TEXT")
 
 
 def read_sampling(args: argparse.Namespace) -> dict[str, Any]:
@@ -73,12 +79,14 @@ def read_prompts(args: argparse.Namespace) -> list[str]:
 
 
 def load_flagged_model(args: argparse.Namespace) -> "Model":
-    from reloom.generation.api import load
+    from reloom.generation.api import Model, load_for_generation, with_system
 
-    return load(args.dir, args.checkpoint, args.trust_code, args.devices)
+    return Model(
+        with_system(load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices), args.system)
+    )
 
 
-def print_stream(model: "Model", prompt: str, sampling: dict[str, Any]) -> str:
+def print_stream(model: "Model", prompt: Prompt, sampling: dict[str, Any]) -> str:
     """Prints a completion as it is written, and returns it."""
     pieces, text = model.stream(prompt, **sampling), ""
     try:

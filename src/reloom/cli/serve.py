@@ -6,6 +6,7 @@ import sys
 
 from reloom.cli.console import say, warn
 from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
+from reloom.cli.sampling_flags import add_system_flag
 from reloom.environment import return_large_blocks
 from reloom.errors import UserError
 from reloom.serving.limits import Limits
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flag(
             parser, name, f"{description} (default: %(default)s)", type=int, default=getattr(Limits, name), metavar="N"
         )
+    add_system_flag(parser)
     add_json_flag(parser)
 
 
@@ -47,12 +49,12 @@ def run(args: argparse.Namespace) -> int:
             warn(f"anyone who can reach {url} can use the model. Give -api_key to require a key.")
 
         return_large_blocks()
-        from reloom.generation.api import load_for_generation
+        from reloom.generation.api import load_for_generation, with_system
         from reloom.generation.engine import Engine
         from reloom.serving.app import make_app
         from reloom.serving.worker import Worker
 
-        loaded = load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices)
+        loaded = with_system(load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices), args.system)
         name = loaded.name.encode(errors="replace").decode()  # A folder's name need not be UTF-8, and JSON must.
         worker = Worker(Engine(loaded, limits.slots), limits)
         say(f"Warming up {name} ({loaded.model.name}, step {loaded.step}) on {url}")
@@ -63,5 +65,5 @@ def run(args: argparse.Namespace) -> int:
                 print_json({"url": url, "model": name, "step": loaded.step})
                 sys.stdout.flush()
 
-        app = make_app(worker, name, loaded.kind, loaded.tokenizer, limits, key)
+        app = make_app(worker, name, loaded.kind, limits, key)
         return Server(app, worker, announce).serve_until_stopped(listener)

@@ -4,7 +4,7 @@ import tokenizers
 
 from reloom.convert.hub_files import HubFiles
 from reloom.data.template import Template, plain_template
-from reloom.data.tokenizer import BYTE_LEVEL_FILE, TOKENIZER_FILES, tokenizer_from_files
+from reloom.data.tokenizer import JSON_FILE, TOKENIZER_FILES, tokenizer_from_files
 from reloom.errors import UserError
 
 RECORD_FILE = "export.json"
@@ -14,9 +14,9 @@ def read_template(hub: HubFiles) -> Template:
     """Reloom's own export keeps the run's tokenizer beside its translation, and its template in its record."""
     record = hub.read_json(RECORD_FILE) or {}
     is_ours = record.get("format") in ("reloom-huggingface", "reloom-peft")
-    paths = {name: hub.find(name) for name in (TOKENIZER_FILES if is_ours else [BYTE_LEVEL_FILE])}
+    paths = {name: hub.find(name) for name in (TOKENIZER_FILES if is_ours else [JSON_FILE])}
     files = {name: path.read_bytes() for name, path in paths.items() if path}
-    tokenizer = tokenizer_from_files(files or {BYTE_LEVEL_FILE: _from_vocabulary(hub)})
+    tokenizer = tokenizer_from_files(files or {JSON_FILE: _from_vocabulary(hub)})
     return plain_template("pairs" if is_ours and record.get("kind") == "pairs" else "text", tokenizer)
 
 

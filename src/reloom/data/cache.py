@@ -1,7 +1,12 @@
-"""Encoded examples on disk: one file of ids, and an index of where each example lies in it."""
+"""Encoded examples on disk.
+
+Pairs and documents share one file of ids, with an index of where each lies. Conversations are kept apart, with a
+mask, and with their messages, from which one that is too long for a sequence is framed again in pieces.
+"""
 
 import collections
 import contextlib
+import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -9,8 +14,9 @@ from typing import Any, Self
 import numpy as np
 
 from reloom.data.entries import Entry, digest
-from reloom.data.examples import Example
-from reloom.data.tokenizer import Tokenizer
+from reloom.data.examples import Conversation, Document, Example, Message, Pair, characters
+from reloom.data.ragged import ENCODED, Ragged, RaggedWriter, pack, unpack
+from reloom.data.templates.base import Encoded, Template
 
 _BATCH_CHARACTERS = 1 << 20
 _EXAMPLE_COST = 16  # In characters, so that a batch of very short examples stays small too.
@@ -19,25 +25,35 @@ _START, _RESPONSE, _IS_PAIR = range(3)  # The index's columns. A last row marks 
 
 
 class TokenCache:
-    """`kind` is 'pairs' if any example is a pair, else 'text'."""
+    """`kind` is 'pairs' if any example has an answer, else 'text'."""
 
-    def __init__(self, entry: Entry, name: str) -> None:
+    def __init__(self, entry: Entry, name: str, template: Template) -> None:
         facts = entry.facts[name]
-        self.root = entry.folder.parent
-        self.kind: str = "pairs" if facts["pairs"] else "text"
+        self.root, self.key = entry.folder.parent, f"{entry.folder.name}/{name}"
         self.n_pairs: int = facts["pairs"]
+        self.n_answers: int = facts["answers"]
         self.n_unknown: int = facts["unknown"]
-        self.fingerprint = digest([facts["dtype"], entry.digests[f"{name}.tokens"], entry.digests[f"{name}.index"]])
+        self.kind = "pairs" if self.n_answers else "text"
+        self.template = template.with_kind(self.kind)
         self._tokens = entry.array(f"{name}.tokens", facts["dtype"])
         self._index = entry.array(f"{name}.index", "<i8").reshape(-1, 3)
-        self.n_tokens = len(self._tokens)
+        self._conversations = Ragged(entry, f"{name}.conversations", ENCODED)
+        self._messages = Ragged(entry, f"{name}.messages", "u1")
+        self.n_plain, self.n_conversations = len(self._index) - 1, len(self._conversations)
+        self.n_tokens = len(self._tokens) + len(self._conversations.values)
+        files = ["tokens", "index", *(["conversations", "conversations.ends"] if self.n_conversations else [])]
+        self.fingerprint = digest([facts["dtype"], *(entry.digests[f"{name}.{file}"] for file in files)])
 
     def __len__(self) -> int:
-        return len(self._index) - 1
+        return self.n_plain + self.n_conversations
+
+    def conversation(self, index: int) -> tuple[tuple[Message, ...], Encoded]:
+        messages = tuple(Message(*fields) for fields in json.loads(self._messages[index].tobytes()))
+        return messages, unpack(self._conversations[index])
 
     def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Views of the context's and the response's ids. Plain text has an empty context."""
-        index = range(len(self))[index]
+        """Views of a pair's ids: the context's and the response's. A document has an empty context."""
+        index = range(self.n_plain)[index]
         (start, response, _), (end, _, _) = self._index[index : index + 2].tolist()
         return self._tokens[start:response], self._tokens[response:end]
 
@@ -53,16 +69,18 @@ class TokenCache:
 class CacheWriter:
     """Encodes batches on all cores while its caller reads on, and writes them in order."""
 
-    def __init__(self, folder: Path, name: str, tokenizer: Tokenizer) -> None:
-        self.facts: dict[str, Any] = {"dtype": "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"}
-        self.facts.update(pairs=0, unknown=0)
-        self._tokenizer = tokenizer
-        self._batch: list[Example] = []
-        self._characters = self._written = 0
+    def __init__(self, folder: Path, name: str, template: Template) -> None:
+        self._template, self._tokenizer = template, template.tokenizer
+        self.facts: dict[str, Any] = {"dtype": "<u2" if self._tokenizer.vocab_size <= 1 << 16 else "<u4"}
+        self.facts.update(pairs=0, answers=0, unknown=0)
+        self._batch: list[Pair | Document] = []
+        self.n_examples = self._characters = self._written = 0
         self._pending: collections.deque[Future[tuple[np.ndarray, np.ndarray]]] = collections.deque()
         with contextlib.ExitStack() as stack:
             self._tokens = stack.enter_context((folder / f"{name}.tokens").open("wb"))
             self._index = stack.enter_context((folder / f"{name}.index").open("wb"))
+            self._conversations = RaggedWriter(stack, folder / f"{name}.conversations", ENCODED)
+            self._messages = RaggedWriter(stack, folder / f"{name}.messages", "u1")
             self._workers = stack.enter_context(ThreadPoolExecutor(_IN_FLIGHT))
             self._resources = stack.pop_all()
 
@@ -78,10 +96,21 @@ class CacheWriter:
                 self._index.write(np.array([self._written, self._written, 0], "<i8").data)
 
     def add(self, example: Example) -> None:
-        self._batch.append(example)
-        self._characters += len(example.text) + len(example.context or "") + _EXAMPLE_COST
+        if isinstance(example, Conversation):
+            self._add_conversation(example.messages)
+        else:
+            self._batch.append(example)
+            self._characters += characters(example) + _EXAMPLE_COST
+        self.n_examples += 1
         if self._characters >= _BATCH_CHARACTERS:
             self._submit()
+
+    def _add_conversation(self, messages: tuple[Message, ...]) -> None:
+        encoded = self._template.encode(messages)
+        self._conversations.add(pack(encoded))
+        self._messages.add(np.frombuffer(json.dumps(messages, ensure_ascii=False).encode(), np.uint8))
+        self.facts["answers"] += sum(message.scored for message in messages)
+        self._count_unknown(encoded.ids)
 
     def _submit(self) -> None:
         if self._batch:
@@ -90,17 +119,20 @@ class CacheWriter:
         if len(self._pending) > _IN_FLIGHT:
             self._write_oldest()
 
-    def _encode(self, batch: list[Example]) -> tuple[np.ndarray, np.ndarray]:
+    def _encode(self, batch: list[Pair | Document]) -> tuple[np.ndarray, np.ndarray]:
         """The batch's ids, and its rows of the index, counted from its own start."""
-        contexts, texts, continued = zip(*batch, strict=True)
-        if self._tokenizer.adds_space:  # It puts back the space at which a document was cut.
-            texts = tuple(example.text.removeprefix(" ") if example.continued else example.text for example in batch)
-        both = [""] * (2 * len(batch))
-        both[::2], both[1::2] = [context or "" for context in contexts], texts
+        both: list[str] = []
+        is_pair, continued = [], []
+        for example in batch:
+            is_pair.append(isinstance(example, Pair))
+            continued.append(isinstance(example, Document) and example.continued)
+            both += example.texts if isinstance(example, Pair) else ("", example.text)
+            if continued[-1] and self._tokenizer.adds_space:  # It puts back the space at which a document was cut.
+                both[-1] = both[-1].removeprefix(" ")
         encoded = self._tokenizer.encode_batch(both)
         lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
         starts = (np.cumsum(lengths) - lengths).reshape(-1, 2)
-        index = np.column_stack([starts, [context is not None for context in contexts]])[~np.array(continued)]
+        index = np.column_stack([starts, is_pair])[~np.array(continued)]
         return np.concatenate(encoded), index
 
     def _write_oldest(self) -> None:
@@ -109,6 +141,10 @@ class CacheWriter:
         self._index.write(index.astype("<i8").tobytes())
         self._tokens.write(tokens.astype(self.facts["dtype"]).tobytes())
         self._written += len(tokens)
-        self.facts["pairs"] += int(index[:, _IS_PAIR].sum())
+        for name in ("pairs", "answers"):
+            self.facts[name] += int(index[:, _IS_PAIR].sum())
+        self._count_unknown(tokens)
+
+    def _count_unknown(self, tokens: np.ndarray) -> None:
         if self._tokenizer.changes:
             self.facts["unknown"] += int(np.count_nonzero(tokens == self._tokenizer.unknown_id))

@@ -13,17 +13,16 @@ from reloom.data.readers.decoding import NotTextError, open_text
 from reloom.data.readers.input_file import InputFile
 from reloom.data.readers.recognise import read_file
 from reloom.data.sources import Source, find_sources
+from reloom.data.templates.sandbox import TemplateError
 from reloom.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 
 class Corpus:
-    def __init__(
-        self, names: str | Sequence[str], options: DataOptions, turn_break: str, apart_from: "Corpus | None" = None
-    ) -> None:
+    def __init__(self, names: str | Sequence[str], options: DataOptions, apart_from: "Corpus | None" = None) -> None:
         """`apart_from` is the validation data, which a folder or a glob must not bring into training."""
-        self._options, self._turn_break = options, turn_break
+        self._options = options
         self._sources: list[Source] = _without(find_sources(names), apart_from._sources if apart_from else [])
         self.names = [source.name for source in self._sources]
         self._states = [_state(source) for source in self._sources]
@@ -33,9 +32,7 @@ class Corpus:
         """Changes with the files' content and the way they are read, but not with where they lie."""
         files = [(file_digest(source.path), source.suffix, source.named) for source in self._sources]
         options = self._options
-        return digest(
-            [files, options.format, options.columns, options.encoding, options.skip_bad_lines, self._turn_break]
-        )
+        return digest([files, options.format, options.columns, options.encoding, options.skip_bad_lines])
 
     def read(self, notes: Notes, activity: str | None = None) -> Iterator[Example]:
         """Raises if a file that was named, or the whole corpus, gives no example."""
@@ -47,7 +44,7 @@ class Corpus:
                 try:
                     with open_text(source, self._options.encoding, advance) as text:
                         file = InputFile(source.name, text, self._options, notes, number)
-                        for example in read_file(file, source.suffix, self._turn_break):
+                        for example in read_file(file, source.suffix):
                             yield example
                 except NotTextError as error:
                     if source.named:
@@ -63,6 +60,15 @@ class Corpus:
                 any_found = any_found or example is not None
         if not any_found:
             raise unreadable or self._nothing_in(self.names[0] + (" and the files with it" if self.names[1:] else ""))
+
+    def reject(self, notes: Notes, place: tuple[int, int], error: TemplateError) -> None:
+        """Treats an example that a chat template refuses as a reader treats a bad line."""
+        if not self._options.skip_bad_lines:
+            raise UserError(
+                f"{self.names[place[0]]}, line {place[1]}: the model's chat template refuses this conversation "
+                f"({error.reason}). Fix it, or give -skip_bad_lines to leave such lines out."
+            ) from None
+        notes.tally(*place, "Conversations skipped that the chat template refuses")
 
     def _require_unchanged(self, number: int) -> None:
         """Otherwise the new content would be cached under the old content's key."""

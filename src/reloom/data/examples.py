@@ -1,9 +1,12 @@
 """What readers yield. A long document comes in parts, so that memory does not follow its size."""
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from reloom.errors import UserError
+
+ROLES = ("system", "user", "assistant", "tool")
 PART_CHARACTERS = 4096
 _LAST_WORD_END = re.compile(r".*\S(?= )", re.DOTALL)
 
@@ -14,19 +17,75 @@ class Message(NamedTuple):
     scored: bool = False  # Whether it is an answer to be learnt.
 
 
-class Example(NamedTuple):
-    context: str | None  # None for plain text.
-    text: str  # The response, or a document or part of one.
+class Conversation(NamedTuple):
+    messages: tuple[Message, ...]
+    place: tuple[int, int] = (0, 0)  # Its file's number and its line, for messages about it.
+
+    @property
+    def texts(self) -> Sequence[str]:
+        return [message.content for message in self.messages]
+
+
+class Pair(NamedTuple):
+    """A conversation of one exchange that was given without roles."""
+
+    context: str
+    response: str
+    place: tuple[int, int] = (0, 0)
+
+    @property
+    def messages(self) -> tuple[Message, ...]:
+        return Message("user", self.context), Message("assistant", self.response, True)
+
+    @property
+    def texts(self) -> Sequence[str]:
+        return self[:2]
+
+
+class Document(NamedTuple):
+    text: str
     continued: bool = False  # Whether this is a further part of the document before it.
+
+    @property
+    def texts(self) -> Sequence[str]:
+        return self[:1]
+
+
+Example = Conversation | Pair | Document
+Prompt = str | Sequence[Message]
+
+
+def characters(example: Example) -> int:
+    return sum(map(len, example.texts))
+
+
+def continues(example: Example) -> bool:
+    return isinstance(example, Document) and example.continued
+
+
+def as_messages(turns: Any) -> tuple[Message, ...]:
+    """Checks a caller's list of `{"role", "content"}`."""
+    if not isinstance(turns, list | tuple) or not turns:
+        raise UserError('messages must be a list with at least one turn, as in [{"role": "user", "content": "Hi"}].')
+    messages = []
+    for number, turn in enumerate(turns, 1):
+        fields = turn._asdict() if isinstance(turn, Message) else turn
+        if not isinstance(fields, Mapping) or not isinstance(fields.get("content"), str):
+            raise UserError(f'message {number} has no text. Write it as {{"role": "user", "content": "Hi"}}.')
+        role = "system" if fields.get("role") == "developer" else fields.get("role")
+        if role not in ROLES:
+            raise UserError(f"message {number} has the role {role!r}. Use one of {', '.join(ROLES)}.")
+        messages.append(Message(role, fields["content"]))
+    return tuple(messages)
 
 
 def split_text(text: str) -> Iterable[str]:
     return (text,) if len(text) <= PART_CHARACTERS else _parts([text])
 
 
-def document(blocks: Iterable[str]) -> Iterator[Example]:
+def document(blocks: Iterable[str]) -> Iterator[Document]:
     for index, part in enumerate(_parts(blocks)):
-        yield Example(None, part, index > 0)
+        yield Document(part, index > 0)
 
 
 def _parts(blocks: Iterable[str]) -> Iterator[str]:

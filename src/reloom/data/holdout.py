@@ -5,9 +5,10 @@ import dataclasses
 import random
 from collections.abc import Iterable, Iterator
 
-from reloom.data.examples import PART_CHARACTERS, Example
+from reloom.data.examples import PART_CHARACTERS, Conversation, Document, Example, Pair, characters, continues
 from reloom.data.notes import counted
 from reloom.data.shuffle import mix
+from reloom.data.template import Contents
 
 MIN_EXAMPLES = 10  # With fewer pairs or characters than these, all of them are needed for training.
 MIN_CHARACTERS = 1000
@@ -20,9 +21,9 @@ Placed = tuple[int, int, Example]  # The example's number, and the characters be
 def placed(examples: Iterable[Example]) -> Iterator[Placed]:
     index, offset = -1, 0
     for example in examples:
-        index += not example.continued
+        index += not continues(example)
         yield index, offset, example
-        offset += len(example.text) + len(example.context or "")
+        offset += characters(example)
 
 
 class Survey:
@@ -30,33 +31,48 @@ class Survey:
 
     def __init__(self, examples: Iterable[Example], sample_characters: int, seed: int) -> None:
         self.examples = self.characters = 0
-        self.has_pairs = False
+        answers = conversations = reasoning = False
         draw, rate, size = random.Random(seed).random, float(sample_characters > 0), 0
         kept: list[tuple[float, int, Placed]] = []
         long: dict[int, int] = {}  # The sizes of the documents in several parts that may still prove great.
         for item in placed(examples):
-            index, offset, (context, text, continued) = item
-            length = len(text) + len(context or "")
+            index, offset, example = item
+            length = characters(example)
             self.examples, self.characters = index + 1, offset + length
-            self.has_pairs = self.has_pairs or context is not None
-            if not continued:
+            if not isinstance(example, Document):
+                answers, conversations = True, conversations or isinstance(example, Conversation)
+                reasoning = reasoning or _shows_reasoning(example)
+            if not continues(example):
                 start = offset
             else:
                 long = {other: n for other, n in long.items() if n > GREAT_SHARE * offset}
                 long[index] = self.characters - start
             if (lot := draw()) < rate:
-                if context is not None and length > 2 * PART_CHARACTERS:  # Documents come in parts, but pairs do not.
-                    context, text = context[-PART_CHARACTERS:], text[:PART_CHARACTERS]
-                    item = index, offset, Example(context, text)
-                cost = len(text) + len(context or "") + 16  # Tiny examples take memory too.
+                if length > 2 * PART_CHARACTERS:  # Documents come in parts, but the others do not.
+                    example = _excerpt(example)
+                    item = index, offset, example
+                cost = characters(example) + 16  # Tiny examples take memory too.
                 kept.append((lot, cost, item))
                 size += cost
                 if size > sample_characters:
                     rate *= 0.8
                     kept = [entry for entry in kept if entry[0] < rate]
                     size = sum(entry[1] for entry in kept)
+        self.contents = Contents(answers, conversations, reasoning)
         self.sample = [item for _, _, item in kept]
         self.great = tuple(sorted(index for index, n in long.items() if n > GREAT_SHARE * self.characters))
+
+
+def _shows_reasoning(example: Conversation | Pair) -> bool:
+    if isinstance(example, Pair):
+        return "</think>" in example.response
+    return any(message.scored and "</think>" in message.content for message in example.messages)
+
+
+def _excerpt(example: Example) -> Example:
+    if isinstance(example, Pair):
+        return Pair(example.context[-PART_CHARACTERS:], example.response[:PART_CHARACTERS])
+    return Document("\t".join(text[:PART_CHARACTERS] for text in example.texts)[: 16 * PART_CHARACTERS])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,12 +95,12 @@ class Holdout:
                 yield self.held > 0 and self._is_held(index), example
             elif offset > self.tail:
                 yield True, example
-            elif offset + len(example.text) <= self.tail:
+            elif not isinstance(example, Document) or offset + len(example.text) <= self.tail:
                 yield False, example
             else:
                 if cut := self.tail - offset:
                     yield False, example._replace(text=example.text[:cut])
-                yield True, Example(None, example.text[cut:])
+                yield True, Document(example.text[cut:])
 
     def _is_held(self, index: int) -> bool:
         if index in self.great:
@@ -97,7 +113,7 @@ class Holdout:
 
 def choose_holdout(survey: Survey, share: float) -> Holdout:
     remedy = "Give -val to use your own."
-    by_example = survey.has_pairs or survey.examples >= MANY_DOCUMENTS
+    by_example = survey.contents.answers or survey.examples >= MANY_DOCUMENTS
     candidates = survey.examples - len(survey.great)
     if not share or (candidates < MIN_EXAMPLES if by_example else survey.characters < MIN_CHARACTERS):
         reason = "There is too little data to hold any out" if share else "data.holdout is 0"

@@ -21,6 +21,7 @@ class DataOptions:
     encoding: str | None = None
     skip_bad_lines: bool = False
     holdout: float = 0.05
+    system: str | None = None
 
     def __post_init__(self) -> None:
         for name, sources in (("train", self.train), ("val", self.val)):
@@ -46,6 +47,7 @@ class DataOptions:
             raise UserError(f"data.skip_bad_lines must be True or False, not {self.skip_bad_lines!r}.")
         if not isinstance(self.holdout, int | float) or not 0 <= self.holdout <= 0.5:
             raise UserError(f"data.holdout must be a share from 0 to 0.5, not {self.holdout!r}.")
+        require_system(self.system)
 
     @property
     def column_names(self) -> list[str]:
@@ -91,6 +93,11 @@ class TokenizerOptions:
     @property
     def smallest_vocab_size(self) -> int:
         return FIXED_PIECES + len(self.symbols or {})
+
+
+def require_system(system: object) -> None:
+    if system is not None and not (isinstance(system, str) and not any("\ud800" <= c <= "\udfff" for c in system)):
+        raise UserError(f"-system (data.system) must be text in UTF-8, not {system!r}.")
 
 
 def _names_sources(sources: object) -> bool:

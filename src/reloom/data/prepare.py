@@ -1,9 +1,11 @@
 """From named sources to a tokenizer and token caches, doing only what the cache does not hold yet."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,14 +13,16 @@ from reloom import resources
 from reloom.data.cache import CacheWriter, TokenCache
 from reloom.data.corpus import Corpus
 from reloom.data.entries import Entry, cached
-from reloom.data.framing import turn_break
+from reloom.data.examples import Document, Example
 from reloom.data.holdout import Holdout, Survey, choose_holdout, placed
 from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.sources import find_tokenizer
-from reloom.data.template import Template, plain_template
+from reloom.data.template import Contents, Template, choose_template, is_settled, plain_template
+from reloom.data.templates.sandbox import TemplateError
 from reloom.data.tokenizer import MODEL_FILE, SentencePieceTokenizer, Tokenizer
 from reloom.data.vocabulary import SAMPLE_CHARACTERS, train_tokenizer
+from reloom.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +34,7 @@ class Prepared(NamedTuple):
 
     @property
     def template(self) -> Template:
-        return plain_template(self.train.kind, self.tokenizer)
+        return self.train.template
 
 
 def prepare(
@@ -40,23 +44,32 @@ def prepare(
     tokenizer: Tokenizer | None = None,
     template: Template | None = None,
 ) -> Prepared:
-    """Uses `tokenizer` if given, else the one that `options` names, else one learnt from the training part alone."""
+    """Uses `tokenizer` if given, else the one that `options` names, else one learnt from the training part alone.
+
+    `template` is that of the model which goes on training. It is kept, unless that model has only ever seen text.
+    """
     train_sources, val_sources = data_sources(data)
     if tokenizer is None and options.model:
         tokenizer = find_tokenizer(options.model, options.symbols)
-    separator = turn_break(tokenizer.symbols if tokenizer else options.symbols)
-    val_corpus = Corpus(val_sources, data, separator) if val_sources else None
-    corpus = Corpus(train_sources, data, separator, apart_from=val_corpus)
+    tokenizer = tokenizer or (template.tokenizer if template else None)
+    val_corpus = Corpus(val_sources, data) if val_sources else None
+    corpus = Corpus(train_sources, data, apart_from=val_corpus)
+    kept = template.with_system(data.system) if template and is_settled(template) else None
     share = None if val_corpus else data.holdout
     sample_characters = 0 if tokenizer else SAMPLE_CHARACTERS[options.kind]
-    survey = functools.cache(lambda: Survey(corpus.read(Notes(), "Reading"), sample_characters, options.seed))
+
+    @functools.cache
+    def survey() -> Survey:
+        # A template without roles makes several examples of a conversation, and they are held out one by one.
+        examples = _adapted(corpus, kept, Notes(), "Reading") if kept else corpus.read(Notes(), "Reading")
+        return Survey(examples, sample_characters, options.seed)
 
     def holdout() -> Holdout:
         return Holdout() if share is None else choose_holdout(survey(), share)
 
     def learn(folder: Path) -> dict[str, Any]:
         examples = [example for validates, example in holdout().split(survey().sample) if not validates]
-        texts = [text for example in examples for text in (example.context, example.text) if text]
+        texts = [text for example in examples for text in example.texts if text]
         (folder / MODEL_FILE).write_bytes(train_tokenizer(texts, options).files()[MODEL_FILE])
         return {}
 
@@ -68,12 +81,17 @@ def prepare(
                 f"Lowered the vocabulary from {options.vocab_size:,} to {tokenizer.vocab_size:,}: "
                 "the training text has no more pieces to learn."
             )
+    if kept is None:
+        found = cached(Path(cache_dir), "contents", corpus.key, lambda _: survey().contents._asdict())
+        template = choose_template(tokenizer, template, Contents(**found.facts), data.system)
+    else:
+        template = kept
     # Validation goes first: it is the smaller, and a fault in it should not wait for the rest.
-    val = TokenCache(_encode(val_corpus, tokenizer, cache_dir), "main") if val_corpus else None
-    entry = _encode(corpus, tokenizer, cache_dir, share, holdout)
-    train = TokenCache(entry, "main")
+    val = TokenCache(_encode(val_corpus, template, cache_dir), "main", template) if val_corpus else None
+    entry = _encode(corpus, template, cache_dir, share, holdout)
+    train = TokenCache(entry, "main", template)
     if val is None:
-        val = TokenCache(entry, "held") if "held" in entry.facts else train
+        val = TokenCache(entry, "held", template) if "held" in entry.facts else train
     elif val.kind != train.kind:
         logger.warning(
             f"the training data is {train.kind} but the validation data is {val.kind}. Check both, or give -format."
@@ -89,8 +107,8 @@ def encode_sources(
     cache_dir: Path,
     template: Template | None = None,
 ) -> TokenCache:
-    corpus = Corpus(sources, data, turn_break(tokenizer.symbols))
-    cache = TokenCache(_encode(corpus, tokenizer, cache_dir), "main")
+    template = (template or plain_template("pairs", tokenizer)).with_system(data.system)
+    cache = TokenCache(_encode(Corpus(sources, data), template, cache_dir), "main", template)
     _warn_of_changes(tokenizer, cache)
     return cache
 
@@ -104,43 +122,55 @@ def data_sources(data: DataOptions) -> tuple[str | Sequence[str], str | Sequence
     return str(root / resources.SAMPLE_TRAIN), data.val or (str(val) if val.exists() else None)
 
 
+def _adapted(corpus: Corpus, template: Template, notes: Notes, activity: str) -> Iterator[Example]:
+    for example in corpus.read(notes, activity):
+        yield from template.adapt(example, notes)
+
+
 def _encode(
     corpus: Corpus,
-    tokenizer: Tokenizer,
+    template: Template,
     cache_dir: Path,
     share: float | None = None,
     find_holdout: Callable[[], Holdout] = Holdout,
 ) -> Entry:
     def build(folder: Path) -> dict[str, Any]:
         holdout, notes = find_holdout(), Notes()
-        facts: dict[str, Any] = {"holdout": holdout.note}
-        with CacheWriter(folder, "main", tokenizer) as main:
-            if holdout:
-                with CacheWriter(folder, "held", tokenizer) as held:
-                    for validates, example in holdout.split(placed(corpus.read(notes, "Encoding"))):
-                        (held if validates else main).add(example)
-                facts["held"] = held.facts
-            else:
-                for example in corpus.read(notes, "Encoding"):
-                    main.add(example)
-        return {**facts, "main": main.facts, "notes": dataclasses.asdict(notes)}
+        examples = _adapted(corpus, template, notes, "Encoding")
+        with contextlib.ExitStack() as stack:
+            names = ("main", "held") if holdout else ("main",)
+            writers = [stack.enter_context(CacheWriter(folder, name, template)) for name in names]
+            for validates, example in holdout.split(placed(examples)) if holdout else zip(repeat(False), examples):
+                try:
+                    writers[validates].add(example)
+                except TemplateError as error:
+                    assert not isinstance(example, Document)
+                    corpus.reject(notes, example.place, error)
+        facts = {name: writer.facts for name, writer in zip(names, writers, strict=True) if writer.n_examples}
+        if "main" not in facts:
+            raise UserError(
+                f"the chat template refuses all of {corpus.names[0]}. Run without -skip_bad_lines to see why."
+            )
+        return {**facts, "holdout": holdout.note, "notes": dataclasses.asdict(notes)}
 
-    entry = cached(Path(cache_dir), "tokens", [corpus.key, share, tokenizer.fingerprint], build)
+    framing = template.with_kind("pairs").to_json()  # The kind follows from the data, and changes no id.
+    entry = cached(Path(cache_dir), "tokens", [corpus.key, share, template.tokenizer.fingerprint, framing], build)
     for line in Notes(**entry.facts["notes"]).lines(corpus.names):
         logger.info(line)
     if entry.facts["holdout"]:
         logger.info(entry.facts["holdout"])
-    cache = TokenCache(entry, "main")
-    if 0 < cache.n_pairs < len(cache):
+    cache = TokenCache(entry, "main", template)
+    if cache.n_answers and (documents := cache.n_plain - cache.n_pairs):
+        counts = {"conversation": cache.n_conversations, "pair": cache.n_pairs, "document": documents}
         logger.info(
-            f"The data mixes {counted(cache.n_pairs, 'pair')} and {counted(len(cache) - cache.n_pairs, 'document')}. "
+            f"The data mixes {' and '.join(counted(count, noun) for noun, count in counts.items() if count)}. "
             "Each trains in its own framing, and the model will be prompted as for pairs."
         )
     return entry
 
 
 def _warn_of_changes(tokenizer: Tokenizer, cache: TokenCache) -> None:
-    if tokenizer.changes:
+    if tokenizer.changes and isinstance(tokenizer, SentencePieceTokenizer):  # Any other came with its model.
         unknown = f" {cache.n_unknown:,} of {counted(cache.n_tokens, 'token')} are unknown." if cache.n_unknown else ""
         logger.warning(
             f"this tokenizer changes text: it {'; it '.join(tokenizer.changes)}.{unknown} The model learns and is "

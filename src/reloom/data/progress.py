@@ -1,44 +1,47 @@
-"""Progress of slow reading: a bar on a terminal, plain lines otherwise, and nothing when it is quick."""
+"""Progress of slow reading, as log records. Nothing is logged when it is quick."""
 
 import contextlib
 import logging
-import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 logger = logging.getLogger(__name__)
 
-
 _QUIET_SECONDS = 2
 _LINE_SECONDS = 10
+_UPDATE_SECONDS = 0.1
+
+
+class Progress(NamedTuple):
+    """Each record carries one as `progress`. One record in a while is at level INFO, and the rest are at DEBUG."""
+
+    activity: str
+    done: int
+    total: int | None
+    is_over: bool
 
 
 @contextlib.contextmanager
 def progress(activity: str | None, total_bytes: int | None) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each further number of bytes done. With no activity, it shows nothing."""
-    done, due = 0, time.monotonic() + _QUIET_SECONDS
-    show: Callable[[], None] | None = None
+    """Gives a function to call with each further number of bytes done. With no activity, it logs nothing."""
+    done, has_begun = 0, False
+    update_due = line_due = time.monotonic() + _QUIET_SECONDS
 
-    def print_line() -> None:
-        nonlocal due
-        due = time.monotonic() + _LINE_SECONDS
-        logger.info(f"{activity}: {done / 1e6:,.1f}{f' of {total_bytes / 1e6:,.1f}' if total_bytes else ''} MB")
-
-    def start_bar() -> Callable[[], None]:
-        import rich.console
-        import rich.markup
-        import rich.progress
-
-        bar = stack.enter_context(rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True))
-        task = bar.add_task(rich.markup.escape(str(activity)), total=total_bytes)
-        return lambda: bar.update(task, completed=done)
+    def log(level: int, is_over: bool) -> None:
+        message = f"{activity}: {done / 1e6:,.1f}{f' of {total_bytes / 1e6:,.1f}' if total_bytes else ''} MB"
+        logger.log(level, message, extra={"progress": Progress(str(activity), done, total_bytes, is_over)})
 
     def advance(count: int) -> None:
-        nonlocal done, show
+        nonlocal done, has_begun, update_due, line_due
         done += count
-        if activity and time.monotonic() >= due:
-            show = show or (start_bar() if sys.stderr.isatty() else print_line)
-            show()
+        if activity and (now := time.monotonic()) >= update_due:
+            log(logging.INFO if now >= line_due else logging.DEBUG, False)
+            has_begun, update_due = True, now + _UPDATE_SECONDS
+            line_due = now + _LINE_SECONDS if now >= line_due else line_due
 
-    with contextlib.ExitStack() as stack:
+    try:
         yield advance
+    finally:
+        if has_begun:
+            log(logging.DEBUG, True)

@@ -1,13 +1,25 @@
 """Templates turn examples and prompts into ids. Training, generation and exports all go through a model's own."""
 
-from typing import Any
+import dataclasses
+from typing import Any, NamedTuple
 
 from reloom.data.templates.base import Template
+from reloom.data.templates.chat import ChatTemplate, worded_template
 from reloom.data.templates.plain import PlainTemplate
+from reloom.data.templates.roles import RoleTemplate
 from reloom.data.tokenizer import Tokenizer
+from reloom.data.tokenizer_json import JsonTokenizer
 from reloom.errors import UserError
 
-_FORMATS = {template.FORMAT: template for template in (PlainTemplate,)}
+_FORMATS = {template.FORMAT: template for template in (PlainTemplate, RoleTemplate, ChatTemplate)}
+
+
+class Contents(NamedTuple):
+    """What a corpus holds, as far as it decides the template."""
+
+    answers: bool = False
+    conversations: bool = False
+    reasoning: bool = False  # Whether any answer shows its thinking.
 
 
 def plain_template(kind: str, tokenizer: Tokenizer) -> Template:
@@ -23,3 +35,23 @@ def template_from_json(stored: Any, tokenizer: Tokenizer) -> Template:
         raise UserError(
             f"the stored template is damaged, or was written by a newer Reloom ({error}). Restore it, or upgrade."
         ) from None
+
+
+def is_settled(template: Template | None) -> bool:
+    """Whether a model keeps this template whatever it trains on. One that has seen only text has none for answers."""
+    if isinstance(template, ChatTemplate):
+        return "enable_thinking" not in template.source
+    return template is not None and (template.has_roles or template.kind == "pairs")
+
+
+def choose_template(tokenizer: Tokenizer, given: Template | None, contents: Contents, system: str | None) -> Template:
+    """For a new model, or one whose `given` template is not settled. `system` is as in `Template.with_system`."""
+    if isinstance(given, ChatTemplate):
+        # Training shows an empty block of thinking before such answers, so prompts must have one too.
+        thinks = contents.reasoning if contents.answers else given.thinks
+        return dataclasses.replace(given, thinks=thinks).with_system(system)
+    plain = PlainTemplate(tokenizer, system=given.system if given else None).with_system(system)
+    if not contents.conversations and not (contents.answers and plain.system):
+        return plain
+    roles = worded_template(tokenizer, "pairs") if isinstance(tokenizer, JsonTokenizer) else RoleTemplate(tokenizer)
+    return roles.with_system(plain.system)

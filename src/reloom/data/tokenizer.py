@@ -1,4 +1,4 @@
-"""Text to ids and back, through SentencePiece or a Hugging Face byte-level BPE."""
+"""Text to ids and back. SentencePiece is here, and Hugging Face's tokenizers are in `tokenizer_json.py`."""
 
 import abc
 import functools
@@ -16,7 +16,8 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 
 from reloom.errors import UserError
 
-MODEL_FILE, SYMBOLS_FILE, BYTE_LEVEL_FILE = TOKENIZER_FILES = ("bpe.model", "symbols.json", "tokenizer.json")
+TOKENIZER_FILES = ("bpe.model", "symbols.json", "tokenizer.json", "token_ids.json")
+MODEL_FILE, SYMBOLS_FILE, JSON_FILE, IDS_FILE = TOKENIZER_FILES
 SPECIAL_PIECES = ("<pad>", "<start>", "<sep>", "<end>")
 SPACE_MARK = "▁"  # How SentencePiece spells a space.
 _Piece = ModelProto.SentencePiece
@@ -61,17 +62,17 @@ class Tokenizer(abc.ABC):
         return np.array([len(piece) for piece in self._bytes], np.int32)
 
     def encode(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(f"The text is not valid Unicode at character {error.start + 1}. Send UTF-8.") from None
-        return self.encode_batch([text])[0].tolist()
+        return self.encode_batch([require_unicode(text)])[0].tolist()
 
     def decode(self, ids: Iterable[int]) -> str:
         return b"".join(map(self._bytes.__getitem__, ids)).decode(errors="replace")
 
     def token_bytes(self, token: int) -> bytes:
         return self._bytes[token]
+
+    def token_name(self, token: int) -> str:
+        """How to show a control token."""
+        return dict(zip(self.special, SPECIAL_PIECES, strict=True)).get(token, f"<{token}>")
 
 
 class SentencePieceTokenizer(Tokenizer):
@@ -120,56 +121,31 @@ class SentencePieceTokenizer(Tokenizer):
         return self._processor.encode(texts, return_type="numpy", num_threads=usable_cores() if len(texts) > 16 else 1)
 
 
-class ByteLevelTokenizer(Tokenizer):
-    """GPT-2's kind. Its one special token does all the framing."""
-
-    starts_text_prompts = False
-
-    def __init__(self, description: bytes) -> None:
-        import tokenizers
-
-        self._description = description
-        self._tokenizer = tokenizers.Tokenizer.from_buffer(description)
-        end = self._tokenizer.token_to_id("<|endoftext|>")
-        if end is None or not isinstance(self._tokenizer.decoder, tokenizers.decoders.ByteLevel):
-            raise ValueError("it is not a byte-level BPE with an <|endoftext|> token")
-        self._tokenizer.add_special_tokens(["<|endoftext|>"])
-        self._tokenizer.encode_special_tokens = True  # Their spellings are ordinary text.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self.special = SpecialIds(end, end, end, end)
-        vocabulary, added = self._tokenizer.get_vocab(), self._tokenizer.get_added_tokens_decoder()
-        alphabet = _byte_level_alphabet()
-        self._bytes = [b""] * (max(vocabulary.values()) + 1)
-        for piece, token in vocabulary.items():
-            if token not in added:
-                self._bytes[token] = bytes(alphabet[letter] for letter in piece)
-            elif not added[token].special:
-                self._bytes[token] = piece.encode()
-        self.control_ids = tuple(i for i, piece in enumerate(self._bytes) if not piece and i != end)
-        self.adds_space = bool(getattr(self._tokenizer.pre_tokenizer, "add_prefix_space", False))
-        ways = {"normalises characters": self._tokenizer.normalizer, "adds a space to every text": self.adds_space}
-        self.changes = tuple(way for way, applies in ways.items() if applies)
-
-    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.array(e.ids, np.int32) for e in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
-
-    def files(self) -> dict[str, bytes]:
-        return {BYTE_LEVEL_FILE: self._description}
-
-
 def tokenizer_from_files(files: Mapping[str, bytes]) -> Tokenizer:
     if MODEL_FILE in files:
         try:
             return SentencePieceTokenizer(files[MODEL_FILE], json.loads(files.get(SYMBOLS_FILE, b"{}")))
         except (DecodeError, RuntimeError, ValueError, TypeError) as error:
             raise UserError(f"{MODEL_FILE} is damaged or is no SentencePiece model ({error}). Restore it.") from None
-    if BYTE_LEVEL_FILE in files:
+    if JSON_FILE in files:
+        from reloom.data.tokenizer_json import JsonTokenizer, TokenIds  # It builds on this module.
+
         try:
-            return ByteLevelTokenizer(files[BYTE_LEVEL_FILE])
-        except (ValueError, KeyError) as error:
-            raise UserError(f"Cannot use {BYTE_LEVEL_FILE}: {error}. Give a GPT-2 tokenizer.") from None
-    raise UserError(f"The tokenizer is missing: there is neither {MODEL_FILE} nor {BYTE_LEVEL_FILE}. Restore it.")
+            return JsonTokenizer(
+                files[JSON_FILE], TokenIds(**json.loads(files[IDS_FILE])) if IDS_FILE in files else None
+            )
+        except (ValueError, KeyError, TypeError, OverflowError) as error:
+            remedy = "Restore it" if IDS_FILE in files else "Give a GPT-2 tokenizer"
+            raise UserError(f"Cannot use {JSON_FILE}: {error}. {remedy}.") from None
+    raise UserError(f"The tokenizer is missing: there is neither {MODEL_FILE} nor {JSON_FILE}. Restore it.")
+
+
+def require_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"The text is not valid Unicode at character {error.start + 1}. Send UTF-8.") from None
+    return text
 
 
 def symbols_file(symbols: Mapping[str, str]) -> bytes:
@@ -204,9 +180,3 @@ def _piece_bytes(piece: str, piece_type: int) -> bytes:
     if piece_type == _Piece.BYTE:
         return bytes.fromhex(piece[3:5])
     return piece.replace(SPACE_MARK, " ").encode() if piece_type in (_Piece.NORMAL, _Piece.USER_DEFINED) else b""
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Visible Latin-1 characters stand for their own byte; the other bytes follow in order from U+0100."""
-    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    return {chr(0x100 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(256)}

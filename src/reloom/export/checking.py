@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from reloom.errors import RunError
-from reloom.export.prompting import WindowRules
+from reloom.generation.window import WindowRules
 from reloom.models.language_model import LanguageModel
 from reloom.store.loading import LoadedModel
 

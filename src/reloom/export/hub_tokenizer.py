@@ -8,8 +8,9 @@ import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from reloom.data.framing import frame_prompt, turn_break
-from reloom.data.tokenizer import BYTE_LEVEL_FILE, SPACE_MARK, SentencePieceTokenizer, Tokenizer
+from reloom.data.template import plain_template
+from reloom.data.templates.plain import turn_break
+from reloom.data.tokenizer import JSON_FILE, SPACE_MARK, SentencePieceTokenizer, Tokenizer
 from reloom.errors import UserError
 from reloom.export.prompting import completed_model
 from reloom.store.files import to_json
@@ -27,12 +28,13 @@ def tokenizer_files(tokenizer: Tokenizer, kind: str, max_length: int) -> dict[st
     if isinstance(tokenizer, SentencePieceTokenizer):
         translated = _translate(tokenizer)
     else:
-        translated = tokenizers.Tokenizer.from_buffer(tokenizer.files()[BYTE_LEVEL_FILE])
+        translated = tokenizers.Tokenizer.from_buffer(tokenizer.files()[JSON_FILE])
         translated.add_special_tokens([translated.id_to_token(tokenizer.special.end)])
         translated.no_truncation()
         translated.no_padding()
     spellings = {token: translated.id_to_token(token) for token in tokenizer.special}
-    frame = [spellings.get(token, "$A") for token in frame_prompt(tokenizer, [-1], kind)]
+    prefix, _, suffix = plain_template(kind, tokenizer).frame("x")
+    frame = [spellings.get(token, "$A") for token in (*prefix, -1, *suffix)]
     translated.post_processor = processors.TemplateProcessing(
         single=frame, special_tokens=[(spelling, token) for token, spelling in spellings.items()]
     )
@@ -47,7 +49,7 @@ def tokenizer_files(tokenizer: Tokenizer, kind: str, max_length: int) -> dict[st
         "chat_template": "".join("{{ " + turns + " }}" if part == "$A" else str(part) for part in frame),
         **{name: spellings[getattr(tokenizer.special, role)] for name, role in names.items()},
     }
-    translation = {BYTE_LEVEL_FILE: translated.to_str().encode(), "tokenizer_config.json": to_json(settings)}
+    translation = {JSON_FILE: translated.to_str().encode(), "tokenizer_config.json": to_json(settings)}
     return tokenizer.files() | translation
 
 
@@ -59,7 +61,7 @@ def require_same_ids(description: bytes, tokenizer: Tokenizer, kind: str) -> Non
     pieces = [piece for token in range(tokenizer.vocab_size) if (piece := tokenizer.decode([token])).isprintable()]
     jumbles = ["".join(chance.choices(pieces, k=12)) for _ in range(50)]
     for text in (*_PROBES, *filter(None, jumbles), *(f"a{s}b{t} c" for s, t in tokenizer.symbols.items())):
-        ours, theirs = frame_prompt(tokenizer, tokenizer.encode(text), kind), translated.encode(text).ids
+        ours, theirs = plain_template(kind, tokenizer).frame(text).ids, translated.encode(text).ids
         # Unigram pieces in another order, as in '.' '..' for '..' '.', tie, and rounding decides between them.
         same_ids = ours == theirs or (is_unigram and sorted(ours) == sorted(theirs))
         if not same_ids or translated.decode(theirs) != tokenizer.decode(ours):

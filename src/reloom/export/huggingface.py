@@ -16,7 +16,7 @@ from reloom.convert.families import Family
 from reloom.convert.from_huggingface import read_huggingface
 from reloom.convert.hub_files import INDEX_FILE, WEIGHTS_FILE, HubFiles
 from reloom.convert.traits import NoFamilyError, classify
-from reloom.data.tokenizer import BYTE_LEVEL_FILE, SentencePieceTokenizer
+from reloom.data.tokenizer import JSON_FILE, SentencePieceTokenizer
 from reloom.errors import UserError
 from reloom.export import checking, folder
 from reloom.export.hub_tokenizer import require_same_ids, tokenizer_files
@@ -67,7 +67,7 @@ def write(loaded: LoadedModel, out: Path) -> float:
     folder.write_files(out, tokenizer_files(tokenizer, loaded.kind, loaded.model.max_len))
     _write_shards(out, tensors.hub_tensors(family, specs, weights, loaded.model.vocab_size))
     folder.write_record(out, "huggingface", loaded)
-    require_same_ids((out / BYTE_LEVEL_FILE).read_bytes(), tokenizer, loaded.kind)
+    require_same_ids((out / JSON_FILE).read_bytes(), tokenizer, loaded.kind)
     return _check(loaded, out)
 
 

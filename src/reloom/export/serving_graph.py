@@ -12,8 +12,8 @@ from jax import Array
 from jax.experimental import jax2tf
 
 from reloom.export import steps
-from reloom.export.prompting import WindowRules
-from reloom.generation.sampling import Rules, choose
+from reloom.generation.sampling import SamplingParams, choose
+from reloom.generation.window import WindowRules
 from reloom.layers.base import Weights
 from reloom.store.loading import LoadedModel
 
@@ -32,8 +32,10 @@ def _fill_window(
     unseen = jnp.zeros((1, model.vocab_size), bool)
 
     def pick(logits: Array, count: Array) -> Array:
-        rules = Rules(temperature, top_k, top_p, jnp.ones(1), jnp.zeros(1, int), key, (written + count)[None], unseen)
-        return choose(logits, rules, jnp.asarray(banned), end)
+        params = SamplingParams(
+            temperature, top_k, top_p, jnp.ones(1), jnp.zeros(1, int), key, (written + count)[None], unseen
+        )
+        return choose(logits, params, jnp.asarray(banned), (end,))
 
     def read(width: int) -> Any:
         return steps.prefill(model, weights, row[None, :width], length[None])

@@ -4,22 +4,26 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 import jax
 
+from reloom.data.examples import Message, Prompt, as_messages
+from reloom.data.options import require_system
 from reloom.errors import UserError
 from reloom.generation.engine import Engine, Job
+from reloom.generation.history import open_window
 from reloom.generation.programs import Programs
 from reloom.generation.settings import Sampling
-from reloom.generation.window import Window
 from reloom.parallel.mesh import make_mesh
 from reloom.store.loading import LoadedModel, load_model
 
 logger = logging.getLogger(__name__)
 
 _SLOTS = 8
+
+Messages = Sequence[Any]  # Each a `Message`, or a dict with a role and content.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +60,15 @@ class Model:
             return self.generate([prompts], **sampling)[0]
         return list(self.completions(prompts, **sampling))
 
-    def completions(self, prompts: Iterable[str], **sampling: Any) -> Iterator[Completion]:
-        """Like `generate`, but gives each completion as soon as it and those before it are ready."""
+    def chat(self, messages: Messages, **sampling: Any) -> Completion:
+        """The next answer in a conversation, given as `[{"role": "user", "content": "Hello"}, ...]`."""
+        return next(self.completions([as_messages(messages)], **sampling))
+
+    def completions(self, prompts: Iterable[str | Messages], **sampling: Any) -> Iterator[Completion]:
+        """Like `generate`, but gives each completion as soon as it and those before it are ready.
+
+        A prompt may also be a list of messages, as in `chat`.
+        """
         settings, engine = Sampling(**sampling), Engine(self.loaded, _SLOTS)
         waiting, unreported = enumerate(prompts, 1), []
         while True:
@@ -70,21 +81,24 @@ class Model:
                 job = unreported.pop(0)
                 yield Completion(job.prompt, job.text, job.tokens, reason)
 
-    def stream(self, prompt: str, **sampling: Any) -> Iterator[str]:
-        """The text of `generate`, in pieces as it is written."""
+    def stream(self, prompt: str | Messages, **sampling: Any) -> Iterator[str]:
+        """The text of `generate` or `chat`, in pieces as it is written."""
         engine = Engine(self.loaded, slots=1)
         self._submit(engine, prompt, Sampling(**sampling), "the prompt")
         return (text for released in iter(engine.step, []) for _, text in released if text)
 
-    def score(self, prompt: str, response: str | None = None) -> Score:
+    def score(self, prompt: str | Messages, response: str | None = None) -> Score:
         """How well the model predicts `response` after `prompt` or, given one text alone, that text."""
         context, text = ("", prompt) if response is None else (prompt, response)
         tokenizer, programs = self.loaded.tokenizer, Programs(self.loaded)
-        ids = tokenizer.encode(_checked(text))
+        text = _checked(text)
+        ids = tokenizer.encode(text)
         if not ids:
             raise UserError("There is nothing to score. Give a text that is not empty.")
-        targets = [*ids, tokenizer.special.end] if self.loaded.kind == "pairs" else ids
-        window = Window(self.loaded, tokenizer.encode(_checked(context)))
+        template, context = self.loaded.template, _checked_prompt(context)
+        is_answer = template.kind == "pairs" or (template.has_roles and not isinstance(context, str))
+        targets = [*ids, template.end_ids[0]] if is_answer else ids
+        window = open_window(self.loaded, context)
         if window.was_cut:
             self._warn_of_cut("the prompt", len(window))
         total, done = 0.0, 0
@@ -98,8 +112,8 @@ class Model:
         perplexity = math.exp(loss) if loss < 700 else math.inf
         return Score(loss, perplexity, total / math.log(2) / len(text.encode()), done)
 
-    def _submit(self, engine: Engine, prompt: str, sampling: Sampling, label: str) -> Job:
-        job = engine.submit(_checked(prompt), sampling)
+    def _submit(self, engine: Engine, prompt: str | Messages, sampling: Sampling, label: str) -> Job:
+        job = engine.submit(_checked_prompt(prompt), sampling)
         if job.prompt_was_cut:
             self._warn_of_cut(label, job.prompt_tokens)
         return job
@@ -109,6 +123,11 @@ class Model:
             f"{label} is too long for the model's window of {self.loaded.model.max_len} tokens, "
             f"so it was cut from the left to {kept}."
         )
+
+
+def _checked_prompt(prompt: object) -> Prompt:
+    is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping | Message)
+    return as_messages(prompt) if is_chat else _checked(prompt)
 
 
 def _checked(text: object) -> str:
@@ -129,6 +148,12 @@ def load_for_generation(
         )
     mesh = make_mesh(tensor=devices, devices=present[:devices]) if devices > 1 else None
     return load_model(path, checkpoint, trust_code, mesh)
+
+
+def with_system(loaded: LoadedModel, system: str | None) -> LoadedModel:
+    """The model with another system turn than its stored one. None keeps that, and an empty text removes it."""
+    require_system(system)
+    return dataclasses.replace(loaded, template=loaded.template.with_system(system))
 
 
 def load(

@@ -5,9 +5,10 @@ import time
 import numpy as np
 
 from reloom.checks import require_whole
+from reloom.data.examples import Prompt
 from reloom.generation.job import Job
 from reloom.generation.programs import MOST_TOKENS_A_CALL, Programs
-from reloom.generation.sampling import Rules
+from reloom.generation.sampling import SamplingParams
 from reloom.generation.settings import Sampling
 from reloom.layers.block import Cache
 from reloom.store.loading import LoadedModel
@@ -31,7 +32,7 @@ class Engine:
         self._cache: Cache = None
         self._capacity = 0
         self._tokens_a_step = 1
-        self._idle_rules = Rules.of(Sampling(temperature=0), 0, 0, np.zeros(loaded.model.vocab_size, bool))
+        self._idle_params = SamplingParams.of(Sampling(temperature=0), 0, 0, np.zeros(loaded.model.vocab_size, bool))
 
     @property
     def active(self) -> int:
@@ -42,16 +43,16 @@ class Engine:
         return self._slots - len(self._jobs)
 
     def warm_up(self) -> None:
-        """Compiles ahead the programs for rows of up to 1,024 tokens, so that no job waits for one."""
+        """Compiles ahead the programs for sequences of up to 1,024 tokens, so that no job waits for one."""
         model, programs = self._loaded.model, self._programs
         capacities = sorted({programs.capacity_for(length) for length in range(1, _LONGEST_WARMED + 1)})
         for length in (2, *capacities):
-            programs.read([self._loaded.tokenizer.special.start] * length, length, self._idle_rules)
+            programs.prefill([self._loaded.tokenizer.special.start] * length, length, self._idle_params)
         for capacity in capacities if model.has_cache else ():
             for rows in self._row_counts:
-                self._write(programs.empty_cache(rows, capacity), [None] * rows, 0)
+                self._decode(programs.empty_cache(rows, capacity), [None] * rows, 0)
 
-    def submit(self, prompt: str, sampling: Sampling) -> Job:
+    def submit(self, prompt: Prompt, sampling: Sampling) -> Job:
         if not self.free_slots:
             raise RuntimeError("Every slot is taken: wait until `free_slots` is above 0.")
         self._jobs.append(Job(self._loaded, prompt, sampling))
@@ -74,14 +75,14 @@ class Engine:
         others_wait = any(self._rows)
         joining: dict[Job, Cache] = {}
         for job in [job for job in self._jobs if job not in self._rows]:
-            token, cache = self._programs.read(job.window.tokens, job.window.prompt_length, job.rules)
+            token, cache = self._programs.prefill(job.window.tokens, job.window.prompt_length, job.params)
             released[job] += job.take([token])
             if cache is not None and not job.finish_reason and job.room:
                 joining[job] = cache
         if joining or others_wait:
             self._arrange(joining)
         if others_wait:  # Otherwise first tokens go out at once.
-            for holder, tokens in zip(self._rows, self._decode(), strict=True):
+            for holder, tokens in zip(self._rows, self._advance(), strict=True):
                 if holder:
                     released[holder] += holder.take(tokens)
         for job in released:
@@ -108,17 +109,17 @@ class Engine:
             self._rows[row] = job
             self._cache = self._programs.copy_row(self._cache, row, *source)
 
-    def _decode(self) -> list[list[int]]:
+    def _advance(self) -> list[list[int]]:
         rooms = [min(job.room, self._capacity + 1 - len(job.window)) for job in self._rows if job]
         began = time.perf_counter()
-        tokens, self._cache = self._write(self._cache, self._rows, min(self._tokens_a_step, *rooms))
+        tokens, self._cache = self._decode(self._cache, self._rows, min(self._tokens_a_step, *rooms))
         pace = tokens.shape[1] / (time.perf_counter() - began)
         self._tokens_a_step = min(max(round(pace * _SECONDS_A_STEP), 1), MOST_TOKENS_A_CALL)
         return tokens.tolist()
 
-    def _write(self, cache: Cache, rows: list[Job | None], count: int) -> tuple[np.ndarray, Cache]:
+    def _decode(self, cache: Cache, rows: list[Job | None], count: int) -> tuple[np.ndarray, Cache]:
         tokens = np.array([job.tokens[-1] if job else 0 for job in rows], np.int32)
         positions = np.array([len(job.window) - 1 if job else 0 for job in rows], np.int32)
         live = np.array([job is not None for job in rows])
-        rules = Rules.stack([job.rules if job else self._idle_rules for job in rows])
-        return self._programs.write(cache, tokens, positions, live, rules, count)
+        params = SamplingParams.stack([job.params if job else self._idle_params for job in rows])
+        return self._programs.decode(cache, tokens, positions, live, params, count)

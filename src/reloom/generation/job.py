@@ -5,19 +5,19 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from reloom.generation.sampling import Rules
+from reloom.data.examples import Prompt
+from reloom.generation.history import open_window
+from reloom.generation.sampling import SamplingParams
 from reloom.generation.settings import Sampling
 from reloom.generation.text import TextStream
-from reloom.generation.window import Window
 from reloom.store.loading import LoadedModel
 
 
 class Job:
-    def __init__(self, loaded: LoadedModel, prompt: str, sampling: Sampling) -> None:
-        self._tokenizer = tokenizer = loaded.tokenizer
-        ids = tokenizer.encode(prompt)
-        self.prompt, self.sampling = prompt, sampling
-        self.window = Window(loaded, ids)
+    def __init__(self, loaded: LoadedModel, prompt: Prompt, sampling: Sampling) -> None:
+        self._tokenizer, self._ends = loaded.tokenizer, loaded.template.end_ids
+        self.window = open_window(loaded, prompt)
+        self.prompt, self.sampling = loaded.template.prompt_text(prompt), sampling
         self.prompt_tokens = len(self.window)  # As the model sees it: framed, and cut if it was too long.
         self.prompt_was_cut = self.window.was_cut
         self.tokens: list[int] = []  # The new ids, without the end token.
@@ -26,13 +26,13 @@ class Job:
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._seen = np.zeros(loaded.model.vocab_size, bool)
         self._seen[self.window.tokens] = True
-        self._seen[tokenizer.special.end] = False  # Where it also frames the prompt, that is no repetition.
-        begins_a_text = loaded.kind == "pairs" or not ids
-        self._stream = TextStream(sampling.stop, drop_first_space=tokenizer.adds_space and begins_a_text)
+        self._seen[list(self._ends)] = False  # Where one also frames the prompt, that is no repetition.
+        begins_a_text = self.window.rules.keeps_response or loaded.kind == "pairs" or not self.prompt
+        self._stream = TextStream(sampling.stop, drop_first_space=loaded.tokenizer.adds_space and begins_a_text)
 
     @property
-    def rules(self) -> Rules:
-        return Rules.of(self.sampling, self._seed, len(self.tokens), self._seen)
+    def params(self) -> SamplingParams:
+        return SamplingParams.of(self.sampling, self._seed, len(self.tokens), self._seen)
 
     @property
     def room(self) -> int:
@@ -43,12 +43,12 @@ class Job:
         """Adds tokens until one finishes the job, and returns the text that they release."""
         released = ""
         for token in tokens:
-            if token != self._tokenizer.special.end:
+            if token not in self._ends:
                 self.tokens.append(token)
                 self.window.append(token)
                 self._seen[token] = True
                 released += self._stream.push(self._tokenizer.token_bytes(token))
-            if token == self._tokenizer.special.end or self._stream.stopped:
+            if token in self._ends or self._stream.stopped:
                 self.finish_reason = "stop"
             elif len(self.tokens) == self.sampling.max_tokens:
                 self.finish_reason = "length"

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reloom.generation.sampling import Rules, choose
+from reloom.generation.sampling import SamplingParams, choose, is_among
 from reloom.layers.base import Weights
 from reloom.layers.block import Cache
 from reloom.models.language_model import LanguageModel
@@ -25,33 +25,40 @@ class Programs:
 
     def __init__(self, loaded: LoadedModel) -> None:
         self._model, self._weights = loaded.model, loaded.weights
-        self._special = loaded.tokenizer.special
+        self._pad, self._ends = loaded.tokenizer.special.pad, loaded.template.end_ids
         self._banned = np.zeros(loaded.model.vocab_size, bool)
         self._banned[list(loaded.tokenizer.control_ids)] = True
+        self._banned[list(self._ends)] = False
         self._mesh = getattr(getattr(next(iter(loaded.weights.values())), "sharding", None), "mesh", None)
 
     def capacity_for(self, length: int) -> int:
         return min(max(_SMALLEST_CAPACITY, 1 << (length - 1).bit_length()), self._model.max_len)
 
     def pad(self, tokens: Sequence[int]) -> np.ndarray:
-        """One row of a length that many prompts share."""
+        """One sequence of a length that many prompts share."""
         is_short = self._model.has_cache and len(tokens) <= _SHORT_PROMPT < self._model.max_len
-        row = np.full((1, _SHORT_PROMPT if is_short else self.capacity_for(len(tokens))), self._special.pad, np.int32)
+        row = np.full((1, _SHORT_PROMPT if is_short else self.capacity_for(len(tokens))), self._pad, np.int32)
         row[0, : len(tokens)] = tokens
         return row
 
-    def read(self, tokens: Sequence[int], prompt_length: int, rules: Rules) -> tuple[int, Cache]:
+    def prefill(self, tokens: Sequence[int], prompt_length: int, params: SamplingParams) -> tuple[int, Cache]:
         """The token that follows `tokens`, and their cache if the model has one."""
         lengths = np.array([[len(tokens)], [prompt_length]], np.int32)
-        logits, cache = _read(self._model, self._mesh, self._weights, self.pad(tokens), *lengths)
-        return _choose(logits, Rules.stack([rules]), self._banned, self._special.end).item(), cache
+        logits, cache = _prefill(self._model, self._mesh, self._weights, self.pad(tokens), *lengths)
+        return _choose(logits, SamplingParams.stack([params]), self._banned, self._ends).item(), cache
 
-    def write(
-        self, cache: Cache, tokens: np.ndarray, positions: np.ndarray, live: np.ndarray, rules: Rules, count: int
+    def decode(
+        self,
+        cache: Cache,
+        tokens: np.ndarray,
+        positions: np.ndarray,
+        live: np.ndarray,
+        params: SamplingParams,
+        count: int,
     ) -> tuple[np.ndarray, Cache]:
         """Up to `count` more tokens a row; fewer if a `live` row ends. It uses `cache` up and returns the next."""
-        arguments = (self._weights, cache, tokens, positions, live, rules, self._banned, np.int32(count))
-        written, done, cache = _jit_write()(self._model, self._mesh, self._special.end, *arguments)
+        arguments = (self._weights, cache, tokens, positions, live, params, self._banned, np.int32(count))
+        written, done, cache = _jit_decode()(self._model, self._mesh, self._ends, *arguments)
         return np.asarray(written)[:, : int(done)], cache
 
     def losses(self, tokens: Sequence[int], prompt_length: int) -> np.ndarray:
@@ -92,11 +99,11 @@ def _cache_shapes(model: LanguageModel, capacity: int) -> Cache:
     return jax.eval_shape(lambda *given: model.prefill(*given, capacity)[1], model.weight_shapes(), tokens, lengths)  # type: ignore[call-arg]
 
 
-_choose = jax.jit(choose, static_argnames="end")
+_choose = jax.jit(choose, static_argnames="ends")
 
 
 @functools.partial(jax.jit, static_argnames=("model", "mesh"))
-def _read(
+def _prefill(
     model: LanguageModel, mesh: Mesh | None, weights: Weights, tokens: Array, lengths: Array, prompt_lengths: Array
 ) -> tuple[Array, Cache]:
     if not model.has_cache:
@@ -105,38 +112,40 @@ def _read(
 
 
 @functools.cache
-def _jit_write() -> Any:
+def _jit_decode() -> Any:
     # On a CPU, XLA writes its own matrix-vector loops, and by default leaves half of AVX-512 unused in them.
     options = {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else None
-    return jax.jit(_write, static_argnames=("model", "mesh", "end"), donate_argnames="cache", compiler_options=options)
+    return jax.jit(
+        _decode, static_argnames=("model", "mesh", "ends"), donate_argnames="cache", compiler_options=options
+    )
 
 
-def _write(
+def _decode(
     model: LanguageModel,
     mesh: Mesh | None,
-    end: int,
+    ends: tuple[int, ...],
     weights: Weights,
     cache: Cache,
     tokens: Array,
     positions: Array,
     live: Array,
-    rules: Rules,
+    params: SamplingParams,
     banned: Array,
     count: Array,
 ) -> tuple[Array, Array, Cache]:
     def goes_on(state: Any) -> Array:
         done, tokens = state[:2]
-        return (done < count) & ((done == 0) | ~jnp.any(live & (tokens == end)))
+        return (done < count) & ((done == 0) | ~jnp.any(live & is_among(tokens, ends)))
 
     def one_more(state: Any) -> Any:
-        done, tokens, written, rules, cache = state
+        done, tokens, written, params, cache = state
         logits, cache = model.decode(weights, cache, tokens, positions + done)
-        tokens = choose(logits, rules, banned, end)
+        tokens = choose(logits, params, banned, ends)
         written = jax.lax.dynamic_update_index_in_dim(written, tokens, done, axis=1)
-        return done + 1, tokens, written, rules.after(tokens), _placed(mesh, cache)
+        return done + 1, tokens, written, params.after(tokens), _placed(mesh, cache)
 
     blank = jnp.zeros((tokens.shape[0], MOST_TOKENS_A_CALL), jnp.int32)
-    done, _, written, _, cache = jax.lax.while_loop(goes_on, one_more, (jnp.int32(0), tokens, blank, rules, cache))
+    done, _, written, _, cache = jax.lax.while_loop(goes_on, one_more, (jnp.int32(0), tokens, blank, params, cache))
     return written, done, _placed(mesh, cache)
 
 

@@ -1,5 +1,7 @@
 """From logits to the next token. Every setting is an array with an entry a row, so none of them recompiles."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +15,7 @@ from reloom.kernels.dropout import mix
 _SMALLEST, _LARGEST = 1e-12, 1e12  # Settings are held between these, so that float32 logits stay finite.
 
 
-class Rules(NamedTuple):
+class SamplingParams(NamedTuple):
     """How one row samples; stacked, how each row of a batch does."""
 
     temperature: Any
@@ -26,7 +28,7 @@ class Rules(NamedTuple):
     seen: Any  # For each id, whether it is in the prompt or has been written.
 
     @classmethod
-    def of(cls, sampling: Sampling, seed: int, written: int, seen: np.ndarray) -> "Rules":
+    def of(cls, sampling: Sampling, seed: int, written: int, seen: np.ndarray) -> "SamplingParams":
         return cls(
             np.float32(sampling.temperature and _bounded(sampling.temperature)),
             np.int32(sampling.top_k),
@@ -39,10 +41,10 @@ class Rules(NamedTuple):
         )
 
     @classmethod
-    def stack(cls, rows: list["Rules"]) -> "Rules":
+    def stack(cls, rows: list["SamplingParams"]) -> "SamplingParams":
         return cls(*map(np.array, zip(*rows, strict=True)))
 
-    def after(self, tokens: Array) -> "Rules":
+    def after(self, tokens: Array) -> "SamplingParams":
         chosen = jnp.arange(self.seen.shape[1]) == tokens[:, None]
         return self._replace(written=self.written + 1, seen=self.seen | chosen)
 
@@ -51,25 +53,29 @@ def _bounded(setting: float) -> float:
     return min(max(setting, _SMALLEST), _LARGEST)
 
 
-def choose(logits: Array, rules: Rules, banned: Array, end: int) -> Array:
+def choose(logits: Array, params: SamplingParams, banned: Array, ends: Sequence[int]) -> Array:
     """The next token of each row of `logits` [batch, vocabulary]. `banned` marks the ids that are never written."""
-    logits = restrict(logits, rules, banned, end)
-    draws = rules.temperature > 0
+    logits = restrict(logits, params, banned, ends)
+    draws = params.temperature > 0
 
     def perturbed() -> Array:
-        divisor = jnp.where(draws, rules.temperature, 1)[:, None]
-        kept = truncate((logits - logits.max(-1, keepdims=True)) / divisor, rules.top_k, rules.top_p)
-        return jnp.where(draws[:, None], kept + _gumbel_noise(rules), logits)
+        divisor = jnp.where(draws, params.temperature, 1)[:, None]
+        kept = truncate((logits - logits.max(-1, keepdims=True)) / divisor, params.top_k, params.top_p)
+        return jnp.where(draws[:, None], kept + _gumbel_noise(params), logits)
 
     return _first_largest(jax.lax.cond(draws.any(), perturbed, lambda: logits))
 
 
-def restrict(logits: Array, rules: Rules, banned: Array, end: int) -> Array:
+def restrict(logits: Array, params: SamplingParams, banned: Array, ends: Sequence[int]) -> Array:
     """Applies the bans and the repetition penalty."""
-    is_end = jnp.arange(logits.shape[1]) == end
-    penalty = rules.repetition_penalty[:, None]
-    logits = jnp.where(rules.seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-    return jnp.where(banned | (is_end & (rules.written < rules.min_tokens)[:, None]), -jnp.inf, logits)
+    is_end = is_among(jnp.arange(logits.shape[1]), ends)
+    penalty = params.repetition_penalty[:, None]
+    logits = jnp.where(params.seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+    return jnp.where(banned | (is_end & (params.written < params.min_tokens)[:, None]), -jnp.inf, logits)
+
+
+def is_among(tokens: Array, ids: Sequence[int]) -> Array:
+    return functools.reduce(jnp.logical_or, (tokens == token for token in ids))
 
 
 def truncate(logits: Array, top_k: Array, top_p: Array) -> Array:
@@ -105,7 +111,7 @@ def _ordered_bits(x: Array) -> Array:
     return jnp.where(x < 0, ~bits, bits | jnp.uint32(2**31))
 
 
-def _gumbel_noise(rules: Rules) -> Array:
+def _gumbel_noise(params: SamplingParams) -> Array:
     """It depends on a row's seed and position alone, never on its neighbours.
 
     One number a row is drawn, and hashed with each id: a draw for each id would take an eighth of a batch's time.
@@ -113,10 +119,10 @@ def _gumbel_noise(rules: Rules) -> Array:
 
     def of_row(words: Array, written: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), written)
-        bits = mix(jax.random.bits(key, dtype=jnp.uint32), jnp.arange(rules.seen.shape[1], dtype=jnp.uint32))
+        bits = mix(jax.random.bits(key, dtype=jnp.uint32), jnp.arange(params.seen.shape[1], dtype=jnp.uint32))
         return -jnp.log(-jnp.log(((bits >> 9).astype(jnp.float32) + 0.5) / 2**23))
 
-    return jax.vmap(of_row)(rules.key, rules.written)
+    return jax.vmap(of_row)(params.key, params.written)
 
 
 def _first_largest(x: Array) -> Array:

@@ -10,7 +10,6 @@ from fastapi.responses import HTMLResponse, JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from reloom.data.tokenizer import Tokenizer
 from reloom.serving.answers import ChatAnswer, CompletionAnswer
 from reloom.serving.errors import ApiError
 from reloom.serving.limits import Limits
@@ -24,7 +23,7 @@ _PAGE_POLICY = (
 )
 
 
-def make_app(worker: Worker, name: str, kind: str, tokenizer: Tokenizer, limits: Limits, key: str | None) -> FastAPI:
+def make_app(worker: Worker, name: str, kind: str, limits: Limits, key: str | None) -> FastAPI:
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "reloom", "trained_on": kind}
     page, script = (resources.files("reloom.serving").joinpath(file).read_bytes() for file in ("page.html", "page.js"))
 
@@ -40,14 +39,14 @@ def make_app(worker: Worker, name: str, kind: str, tokenizer: Tokenizer, limits:
     @api.post("/completions")
     async def completions(request: Request) -> Response:
         body = CompletionBody.parse(await _read_body(request, limits))
-        tasks = body.tasks(tokenizer, limits)
-        echoes = [prompt if body.echo else "" for prompt, _ in tasks]
+        tasks = body.tasks(limits)
+        echoes = [str(prompt) if body.echo else "" for prompt, _ in tasks]
         return Reply(worker, body, tasks, CompletionAnswer(name, echoes, body.choices_a_prompt))
 
     @api.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body = ChatBody.parse(await _read_body(request, limits))
-        tasks = body.tasks(tokenizer, limits)
+        tasks = body.tasks(limits)
         return Reply(worker, body, tasks, ChatAnswer(name, len(tasks), body.choices_a_prompt))
 
     @api.get("/models")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from reloom.data.examples import Prompt
 from reloom.generation.settings import Sampling
 from reloom.serving.answers import Answer, Json
 from reloom.serving.errors import ApiError
@@ -25,7 +26,7 @@ def error_response(error: ApiError) -> Response:
 
 
 class Reply(Response):
-    def __init__(self, worker: Worker, body: Body, tasks: Sequence[tuple[str, Sampling]], answer: Answer) -> None:
+    def __init__(self, worker: Worker, body: Body, tasks: Sequence[tuple[Prompt, Sampling]], answer: Answer) -> None:
         super().__init__()
         self._worker, self._answer = worker, answer
         self._sends_usage = bool(body.stream_options and body.stream_options.include_usage)

@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from reloom.data.framing import join_turns
-from reloom.data.tokenizer import Tokenizer
+from reloom.data.examples import Prompt, as_messages
 from reloom.errors import UserError
 from reloom.generation.settings import Sampling
 from reloom.serving.errors import ApiError
@@ -77,12 +77,12 @@ class Body(_Object):
     def choices_a_prompt(self) -> int:
         return self.n or 1
 
-    def prompts(self, tokenizer: Tokenizer) -> list[str]:
+    def prompts(self) -> Sequence[Prompt]:
         raise NotImplementedError
 
-    def tasks(self, tokenizer: Tokenizer, limits: Limits) -> list[tuple[str, Sampling]]:
+    def tasks(self, limits: Limits) -> list[tuple[Prompt, Sampling]]:
         """One for each choice of the answer, in its order. A prompt's choices take consecutive seeds."""
-        prompts, sampling = self.prompts(tokenizer), self._sampling(limits)
+        prompts, sampling = self.prompts(), self._sampling(limits)
         if len(prompts) * self.choices_a_prompt > limits.max_choices:
             raise ApiError(400, f"n times the number of prompts may be at most {limits.max_choices}.", "n")
         seeds = [None if self.seed is None else (self.seed + n) % _SEEDS for n in range(self.choices_a_prompt)]
@@ -113,7 +113,7 @@ class CompletionBody(Body):
     prompt: Annotated[list[str], Field(min_length=1, fail_fast=True), _OneOrMany] | None
     echo: bool | None = None
 
-    def prompts(self, tokenizer: Tokenizer) -> list[str]:
+    def prompts(self) -> Sequence[Prompt]:
         return self.prompt or [""]
 
 
@@ -127,7 +127,7 @@ def _as_parts(content: Any) -> Any:
 
 
 class _Message(_Object):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[_TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)] | None
 
 
@@ -135,10 +135,9 @@ class ChatBody(Body):
     messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: int | None = None
 
-    def prompts(self, tokenizer: Tokenizer) -> list[str]:
-        """The turns that hold text, whatever their roles: this is how training reads a conversation."""
-        turns = ("".join(part.text for part in message.content or ()) for message in self.messages)
-        return [join_turns(tokenizer, [turn for turn in turns if turn.strip()])]
+    def prompts(self) -> Sequence[Prompt]:
+        turns = [{"role": m.role, "content": "".join(part.text for part in m.content or ())} for m in self.messages]
+        return [as_messages(turns)]
 
     def _length(self) -> tuple[str, int | None]:
         if self.max_completion_tokens is None:

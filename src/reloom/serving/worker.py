@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from reloom.data.examples import Prompt
 from reloom.errors import UserError
 from reloom.generation.settings import Sampling
 from reloom.serving.errors import ApiError
@@ -36,7 +37,10 @@ class Ticket:
     """One request. `deliver` is called on the model's thread; unless streamed, a choice comes as one update."""
 
     def __init__(
-        self, tasks: Sequence[tuple[str, Sampling]], is_streamed: bool, deliver: Callable[[Update | ApiError], object]
+        self,
+        tasks: Sequence[tuple[Prompt, Sampling]],
+        is_streamed: bool,
+        deliver: Callable[[Update | ApiError], object],
     ) -> None:
         self.waiting = collections.deque(enumerate(tasks))
         self.running: list[tuple[Job, int]] = []

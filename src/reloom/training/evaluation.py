@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from reloom.data.cache import TokenCache
-from reloom.data.rows import Batch, Rows
+from reloom.data.sequences import Batch, Sequences
 from reloom.data.tokenizer import Tokenizer
 from reloom.kernels.long_rows import compiler_options
 from reloom.layers.base import Context, Weights
@@ -19,9 +19,11 @@ from reloom.parallel import sharding
 from reloom.parallel.mesh import batch_shards
 
 
-def rows_for(model: LanguageModel, cache: TokenCache, tokenizer: Tokenizer, length: int, scoring: bool) -> Rows:
+def rows_for(model: LanguageModel, cache: TokenCache, tokenizer: Tokenizer, length: int, scoring: bool) -> Sequences:
     """Rows in the form that `model` needs. For scoring, no token of a response is cut."""
-    return Rows(cache, tokenizer, length, packed=model.packs, text_as_pairs=model.has_encoder, keep_overflow=scoring)
+    return Sequences(
+        cache, tokenizer, length, packed=model.packs, text_as_pairs=model.has_encoder, keep_overflow=scoring
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Evaluator:
     def __init__(
         self,
         model: LanguageModel,
-        rows: Rows,
+        rows: Sequences,
         mesh: Mesh,
         batch_size: int,
         most_rows: int | None = None,

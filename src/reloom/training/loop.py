@@ -17,7 +17,7 @@ import numpy as np
 
 from reloom.compat import trax
 from reloom.data.notes import counted
-from reloom.data.rows import Batch, Rows
+from reloom.data.sequences import Batch, Sequences
 from reloom.data.stream import prefetch
 from reloom.environment import release_freed_memory
 from reloom.parallel import hosts, sharding
@@ -65,8 +65,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         self,
         plan: Plan,
         folder: RunFolder,
-        rows: Rows,
-        val_rows: Rows,
+        rows: Sequences,
+        val_rows: Sequences,
         given_weights: Mapping[str, np.ndarray] | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:

@@ -41,13 +41,14 @@ def score_model(
     saved, given = saved_data_options(loaded.config_text), {k: v for k, v in reading.items() if v is not None}
     with tempfile.TemporaryDirectory(prefix="reloom-") as scratch, explaining_exhaustion():
         if sources:
-            cache = encode_sources(sources, DataOptions(**given), loaded.tokenizer, Path(scratch))
+            cache = encode_sources(sources, DataOptions(**given), loaded.tokenizer, Path(scratch), loaded.template)
         else:
             cache = prepare(
                 dataclasses.replace(_after_a_move(saved, directory), **given),
                 TokenizerOptions(),
                 Path(scratch),
                 loaded.tokenizer,
+                loaded.template,
             ).val
         if cache.kind != loaded.kind:
             logger.warning(

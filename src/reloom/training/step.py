@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from reloom.data.rows import Batch
+from reloom.data.sequences import Batch
 from reloom.kernels.dropout import mix
 from reloom.layers.base import Context
 from reloom.models.language_model import LanguageModel

@@ -8,14 +8,15 @@ import numpy as np
 
 from reloom.data.notes import counted
 from reloom.data.prepare import Prepared
-from reloom.data.rows import Rows
+from reloom.data.sequences import Sequences
+from reloom.data.templates.base import Encoded
 from reloom.models.stock import StockModel
 from reloom.training.plan import Plan
 from reloom.training.timing import in_words
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_EXCERPT = 160
+_LONGEST_EXCERPT = 320
 
 
 def warn_of_surprises(plan: Plan) -> None:
@@ -28,7 +29,7 @@ def warn_of_surprises(plan: Plan) -> None:
         )
 
 
-def describe_run(plan: Plan, data: Prepared, rows: Rows, val_rows: Rows) -> None:
+def describe_run(plan: Plan, data: Prepared, rows: Sequences, val_rows: Sequences) -> None:
     mesh, settings = plan.trainer.mesh, plan.settings
     axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
     hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
@@ -63,20 +64,13 @@ def describe_time(steps: int, step_seconds: float) -> None:
     )
 
 
-def _framed_example(data: Prepared, rows: Rows) -> str:
-    """The first example of a real row, with its scored part in brackets."""
-    batch, tokenizer = rows.ordered([0]), data.tokenizer
+def _framed_example(data: Prepared, rows: Sequences) -> str:
+    """The first example of a real sequence, with its scored parts in brackets."""
+    batch = rows.ordered([0])
     restarts = np.flatnonzero(batch.positions[0] == 0)
     end = int(restarts[1]) if len(restarts) > 1 else rows.length
-    special = tokenizer.special
-    labels = {special.start: b"<start>", special.sep: b"<sep>", special.end: b"<end>"}
-
-    def spelt(ids: np.ndarray) -> str:
-        text = b"".join(labels.get(token) or tokenizer.token_bytes(token) for token in ids.tolist()).decode(
-            errors="replace"
-        )
-        half = _LONGEST_EXCERPT // 2
-        return repr(text if len(text) <= _LONGEST_EXCERPT else f"{text[:half]} ... {text[-half:]}")[1:-1]
-
-    scored, targets = batch.mask[0, :end] > 0, batch.targets[0, :end]
-    return f"{spelt(batch.inputs[0, :1])}{spelt(targets[~scored])}[{spelt(targets[scored])}]   (the loss covers [...])"
+    ids, scored = np.r_[batch.inputs[0, 0], batch.targets[0, :end]], np.r_[False, batch.mask[0, :end] > 0]
+    spans = data.template.spans(Encoded(ids, scored))
+    text, half = "".join(f"[{span}]" if is_scored else span for span, is_scored in spans), _LONGEST_EXCERPT // 2
+    excerpt = text if len(text) <= _LONGEST_EXCERPT else f"{text[:half]} ... {text[-half:]}"
+    return f"{repr(excerpt)[1:-1]}   (the loss covers [...])"

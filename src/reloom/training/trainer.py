@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reloom.data.rows import Batch
+from reloom.data.sequences import Batch
 from reloom.kernels.long_rows import compiler_options
 from reloom.layers.base import prefixed, scope
 from reloom.layers.specs import Specs, shapes_of

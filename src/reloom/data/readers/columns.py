@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from reloom.data.examples import Example, document
+from reloom.data.examples import Example, Pair, document
 from reloom.data.readers.input_file import InputFile
 
 # In order of preference.
@@ -95,7 +95,7 @@ def examples(file: InputFile, line: int, contexts: Sequence[str], text: str) -> 
     context = contexts[0] if len(contexts) == 1 else "\n\n".join(filter(str.strip, contexts))
     if not context:
         file.tally(line, "Pairs kept that have no context")
-    return (Example(context, text),)
+    return (Pair(context, text, (file.number, line)),)
 
 
 def listing(names: Sequence[str]) -> str:

@@ -1,25 +1,20 @@
-"""Makes pairs of a JSON conversation: each assistant turn answers the turns before it."""
+"""Reads the turns of a JSON conversation, in the shapes and with the names of roles that are common."""
 
 import json
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from reloom.data.examples import Example
+from reloom.data.examples import Conversation, Message
 from reloom.data.readers.input_file import InputFile
 
-MAX_TURNS = 100  # In one context. Without a limit, a conversation's size would count squared.
 _ANSWERING_ROLES = ("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "chatbot", "ai", "model")
-_ROLES = {"system", "developer", "user", "human", "tool", *_ANSWERING_ROLES}
+_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool"}
+_ROLES |= dict.fromkeys(_ANSWERING_ROLES, "assistant")
+_TOOL_RESULTS = ("function", "function_response", "observation", "ipython")
 
 
 class BadRecordError(Exception):
     """Its arguments are the problem and, perhaps, the remedy."""
-
-
-class _Turn(NamedTuple):
-    text: str
-    answers: bool
-    counts: bool = True  # False for a weight of 0, which marks an answer that is not to be learnt.
 
 
 def is_turn(value: Any) -> bool:
@@ -33,25 +28,24 @@ def is_conversation(value: Any) -> bool:
     return isinstance(value, list) and any(map(is_turn, value[:10]))
 
 
-def answered_turns(file: InputFile, line: int, before: Sequence[Any], talk: Any, turn_break: str) -> Iterator[Example]:
+def conversation(file: InputFile, line: int, before: Sequence[Any], talk: Any) -> Sequence[Conversation]:
     """`talk` and each of `before` is a list of turns or a text. What comes before is context only."""
-    turns = [_Turn(turn.text, False) for part in before for turn in _turns(part)] + _turns(talk)
-    spoken = [turn for turn in turns if turn.text.strip()]
-    answers = [index for index, turn in enumerate(spoken) if turn.answers]
+    earlier = [turn._replace(scored=False) for part in before for turn in _turns(part, "user")]
+    later = _turns(talk, "assistant")
+    context, spoken = ([turn for turn in turns if turn.content.strip()] for turns in (earlier, later))
+    answers = [index for index, turn in enumerate(spoken) if turn.role == "assistant"]
     if not answers:
         raise BadRecordError("the conversation has no assistant turn with text")
-    if len(spoken) < len(turns):
+    if len(context) + len(spoken) < len(earlier) + len(later):
         file.tally(line, "Conversations whose turns without text are skipped")
     if answers[-1] < len(spoken) - 1:
         file.tally(line, "Conversations whose unanswered last turns are skipped")
     for index in answers:
-        if not spoken[index].counts:
+        if not spoken[index].scored:
             file.tally(line, "Assistant turns of weight 0, kept as context only")
-            continue
-        if index > MAX_TURNS:
-            file.tally(line, f"Contexts cut to their last {MAX_TURNS} turns")
-        context = turn_break.join(turn.text for turn in spoken[max(0, index - MAX_TURNS) : index])
-        yield Example(context, spoken[index].text)
+    if not any(turn.scored for turn in spoken):
+        return ()
+    return (Conversation((*context, *spoken[: answers[-1] + 1]), (file.number, line)),)
 
 
 def as_text(value: Any, what: str) -> str:
@@ -67,22 +61,23 @@ def as_text(value: Any, what: str) -> str:
     return "" if value is None else json.dumps(value)
 
 
-def _turns(part: Any) -> list[_Turn]:
+def _turns(part: Any, role_of_text: str) -> list[Message]:
     if not isinstance(part, list):
-        return [_Turn(as_text(part, "a message"), True)]
+        return [Message(role_of_text, as_text(part, "a message"), True)]
     if not all(isinstance(message, dict) for message in part):
         raise BadRecordError("the conversation is not a list of objects with a role and content")
     return [_turn(_folded(message)) for message in part]
 
 
-def _turn(fields: dict[str, Any]) -> _Turn:
+def _turn(fields: dict[str, Any]) -> Message:
     content = fields.get("content", fields.get("value"))
     if isinstance(content, list):
         if not all(isinstance(part, dict) and "text" in part for part in content):
             raise BadRecordError("a message holds something other than text")
         content = "".join(as_text(part["text"], "a message") for part in content)
-    counts = fields.get("weight") not in ("0", "0.0", False)
-    return _Turn(as_text(content, "a message"), _role(fields) in _ANSWERING_ROLES, counts)
+    role = _ROLES.get(_role(fields), "tool" if _role(fields) in _TOOL_RESULTS else "user")
+    scored = role == "assistant" and fields.get("weight") not in ("0", "0.0", False)
+    return Message(role, as_text(content, "a message"), scored)
 
 
 def _folded(message: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _DOS_END = "\x1a"
 class InputFile:
     def __init__(self, name: str, text: io.TextIOWrapper, options: DataOptions, notes: Notes, number: int) -> None:
         self.name, self.options = name, options
-        self._text, self._notes, self._number = text, notes, number
+        self._text, self._notes, self.number = text, notes, number
         self._chosen: set[str] = set()
         self._start = text.read(HEAD)
         self.head_is_all = len(self._start) < HEAD
@@ -57,15 +57,15 @@ class InputFile:
     def choose(self, message: str) -> None:
         if message not in self._chosen:
             self._chosen.add(message)
-            self._notes.choose(self._number, message)
+            self._notes.choose(self.number, message)
 
     def tally(self, line: int, message: str) -> None:
-        self._notes.tally(self._number, line, message)
+        self._notes.tally(self.number, line, message)
 
     def error(self, line: int, message: str) -> UserError:
         return UserError(f"{self.name}, line {line}: {message}")
 
-    def bad(self, line: int, problem: str, remedy: str = "Mend it") -> None:
+    def bad(self, line: int, problem: str, remedy: str = "Fix it") -> None:
         """Stops the run, or counts the line if bad ones are to be skipped."""
         if not self.options.skip_bad_lines:
             raise self.error(line, f"{problem}. {remedy}, or give -skip_bad_lines to leave such lines out.")

@@ -16,10 +16,10 @@ _BY_SUFFIX |= {f".{ending}": "text" for ending in _PROSE_AND_CODE.split()}
 _LONGEST_LONE_PAIR = 2000  # A file of one longer line is a book, even if it has a tab.
 
 
-def read_file(file: InputFile, suffix: str, turn_break: str) -> Iterator[Example]:
+def read_file(file: InputFile, suffix: str) -> Iterator[Example]:
     form = file.options.format or ("jsonl" if looks_like_json(file.head) else _BY_SUFFIX.get(suffix))
     if form == "jsonl":
-        return RecordReader(file, turn_break).read()
+        return RecordReader(file).read()
     if form == "lines":
         return read_lines(file)
     if form == "csv":

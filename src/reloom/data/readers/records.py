@@ -7,7 +7,7 @@ from typing import Any
 
 from reloom.data.examples import Example
 from reloom.data.readers.columns import Columns, examples, fold, listing, recognise, select
-from reloom.data.readers.conversations import BadRecordError, answered_turns, as_text, is_conversation, is_turn
+from reloom.data.readers.conversations import BadRecordError, as_text, conversation, is_conversation, is_turn
 from reloom.data.readers.input_file import InputFile
 from reloom.data.readers.json_values import json_values
 
@@ -16,8 +16,8 @@ _NAME_THEM = "Name them with -columns CONTEXT,RESPONSE or -columns TEXT"
 
 
 class RecordReader:
-    def __init__(self, file: InputFile, turn_break: str) -> None:
-        self._file, self._turn_break = file, turn_break
+    def __init__(self, file: InputFile) -> None:
+        self._file = file
         self._wanted = file.options.column_names
         self._layout = functools.lru_cache(256)(self._find_layout)
         self._described: set[tuple[str, ...]] = set()
@@ -57,7 +57,7 @@ class RecordReader:
             return examples(self._file, line, [], as_text(record, "the record"))
         if is_conversation(record):
             self._file.choose("JSON; each assistant turn answers the turns before it")
-            return answered_turns(self._file, line, [], record, self._turn_break)
+            return conversation(self._file, line, [], record)
         if isinstance(record, list) and self._wanted:
             record = {str(place): item for place, item in enumerate(record, 1)}
         if not isinstance(record, dict):
@@ -81,7 +81,7 @@ class RecordReader:
         if layout and keys not in self._described:
             self._describe(keys, layout, has_turns)
         if has_turns:
-            return answered_turns(self._file, line, values[:-1], values[-1], self._turn_break)
+            return conversation(self._file, line, values[:-1], values[-1])
         if not self._wanted and fold(names[-1]) in _CONVERSATION_KEYS:
             raise BadRecordError("the conversation is not a list of objects with a role and content")
         *contexts, text = (as_text(value, f"'{name}'") for name, value in zip(names, values, strict=True))

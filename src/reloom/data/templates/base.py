@@ -2,9 +2,52 @@
 
 import abc
 import dataclasses
-from typing import Any, ClassVar
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
+import numpy as np
+
+from reloom.data.examples import Conversation, Document, Example, Message, Prompt
+from reloom.data.notes import Notes
 from reloom.data.tokenizer import Tokenizer
+
+_CLOSING_TOKENS = 8  # Enough for the markers between a system turn and the next.
+
+
+class Frame(NamedTuple):
+    """A prompt's ids. One that is too long loses the start of its context."""
+
+    prefix: list[int]  # The system turn, and what opens the next.
+    context: list[int]
+    suffix: list[int]  # What asks for an answer. It is empty if the context is to be continued.
+
+    @property
+    def ids(self) -> list[int]:
+        return self.prefix + self.context + self.suffix
+
+    @property
+    def framing(self) -> int:
+        return len(self.prefix) + len(self.suffix)
+
+    def with_framing(self, most: int) -> "Frame":
+        """Cuts the end of a system turn that would leave the rest no room. One token on each side always stays."""
+        most = max(most, 2)
+        if self.framing <= most:
+            return self
+        suffix = self.suffix[1 - most :]
+        room = most - len(suffix)
+        closing = min(room // 2, _CLOSING_TOKENS)
+        return Frame(self.prefix[: room - closing] + tail(self.prefix, closing), self.context, suffix)
+
+    def within(self, room: int) -> "Frame":
+        frame = self.with_framing(room - min(len(self.context), room // 2))
+        return frame._replace(context=tail(self.context, room - frame.framing))
+
+
+class Encoded(NamedTuple):
+    ids: np.ndarray
+    scored: np.ndarray  # For each id, whether the loss covers it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -12,10 +55,15 @@ class Template(abc.ABC):
     """Every field but the tokenizer is plain JSON."""
 
     FORMAT: ClassVar[str]
+    has_roles: ClassVar[bool] = True
 
     tokenizer: Tokenizer
     kind: str = "pairs"  # With 'pairs' a bare prompt is answered, and with 'text' it is continued.
     system: str | None = None  # The system turn of conversations that have none.
+
+    def __post_init__(self) -> None:
+        if self.kind not in ("pairs", "text") or not isinstance(self.system, str | None):
+            raise ValueError("its kind must be 'pairs' or 'text', and its system turn must be text")
 
     def to_json(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
@@ -23,5 +71,94 @@ class Template(abc.ABC):
 
     @property
     def end_ids(self) -> tuple[int, ...]:
-        """Any of these ends what a model writes."""
+        """Any of these ends what a model writes. The first is the one that ends an answer in training."""
         return (self.tokenizer.special.end,)
+
+    def with_system(self, system: str | None) -> Self:
+        """None keeps the present system turn, and an empty text removes it."""
+        return self if system is None else dataclasses.replace(self, system=system if system.strip() else None)
+
+    def with_kind(self, kind: str) -> Self:
+        return self if kind == self.kind else dataclasses.replace(self, kind=kind)
+
+    def completed(self, messages: Sequence[Message]) -> tuple[Message, ...]:
+        if self.system is None or (messages and messages[0].role == "system"):
+            return tuple(messages)
+        return (Message("system", self.system), *messages)
+
+    def adapt(self, example: Example, notes: Notes) -> Iterable[Example]:
+        """What is encoded for an example that a reader gave."""
+        if isinstance(example, Document):
+            return (example,)
+        return (Conversation(self.completed(example.messages), example.place),)
+
+    def frame(self, prompt: Prompt) -> Frame:
+        """What precedes the first token to predict."""
+        if not isinstance(prompt, str):
+            return self._frame(self.completed(prompt))
+        if self.kind == "text":
+            return text_frame(self.tokenizer, self.tokenizer.encode(prompt))
+        return self._frame(self.completed([Message("user", prompt)]))
+
+    def prompt_text(self, prompt: Prompt) -> str:
+        return prompt if isinstance(prompt, str) else self.spelt(self.frame(prompt).ids)
+
+    def spelt(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, with the names of control tokens written out."""
+        tokenizer = self.tokenizer
+        pieces = (tokenizer.token_bytes(token) or tokenizer.token_name(token).encode() for token in ids)
+        return b"".join(pieces).decode(errors="replace")
+
+    def spans(self, encoded: Encoded) -> list[tuple[str, bool]]:
+        """The stretches of text that are scored and not, in order."""
+        runs = itertools.groupby(zip(encoded.ids.tolist(), encoded.scored.tolist(), strict=True), lambda pair: pair[1])
+        return [(self.spelt(token for token, _ in run), scored) for scored, run in runs]
+
+    @abc.abstractmethod
+    def encode(self, messages: Sequence[Message]) -> Encoded:
+        """A whole conversation, in which each scored message's text and end token are scored."""
+
+    @abc.abstractmethod
+    def jinja(self, spell: Callable[[int], str]) -> str:
+        """This template as a Hugging Face chat template. `spell` gives the spelling of a control id."""
+
+    @abc.abstractmethod
+    def _frame(self, messages: Sequence[Message]) -> Frame: ...
+
+
+def pair_frame(tokenizer: Tokenizer, context: list[int]) -> Frame:
+    return Frame([tokenizer.special.start], context, [tokenizer.special.sep])
+
+
+def text_frame(tokenizer: Tokenizer, context: list[int]) -> Frame:
+    return Frame([tokenizer.special.start] * (tokenizer.starts_text_prompts or not context), context, [])
+
+
+def answered(prompt: list[int], response: list[int]) -> Encoded:
+    ids = np.array(prompt + response, np.int32)
+    return Encoded(ids, np.arange(len(ids)) >= len(prompt))
+
+
+def system_turns(messages: Sequence[Message]) -> int:
+    """How many system turns open a conversation."""
+    return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+
+
+def tail(tokens: list[int], count: int) -> list[int]:
+    return tokens[-count:] if count > 0 else []
+
+
+def jinja_text(text: str) -> str:
+    """A Jinja string literal."""
+    return "'" + text.encode("unicode_escape").decode().replace("'", "\\'") + "'"
+
+
+def jinja_system(system: str | None) -> str:
+    """Jinja that does what `Template.completed` does."""
+    if system is None:
+        return ""
+    return (
+        "{% if messages[0]['role'] != 'system' %}"
+        f"{{% set messages = [{{'role': 'system', 'content': {jinja_text(system)}}}] + messages %}}"
+        "{% endif %}"
+    )

@@ -1,16 +1,19 @@
-"""Turns a token cache into rows of one length. Any row of any epoch can be made directly."""
+"""Turns a token cache into sequences of one length. Any sequence of any epoch can be made directly."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from reloom.data.cache import TokenCache
-from reloom.data.framing import frame_prompt
 from reloom.data.notes import counted
 from reloom.data.options import MIN_LENGTH
-from reloom.data.packing import Layout, Plan
+from reloom.data.packing import Items, Layout, Plan
+from reloom.data.ragged import unpack
 from reloom.data.shuffle import mix, permute
+from reloom.data.splitting import conversation_pieces
+from reloom.data.templates.base import pair_frame, text_frame
 from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
 
@@ -18,24 +21,24 @@ from reloom.errors import UserError
 class Batch(NamedTuple):
     """NumPy arrays as they are made here, and JAX arrays once they are on the devices."""
 
-    inputs: Any  # int32 [rows, length]
-    targets: Any  # int32 [rows, length]: the token after each input.
-    positions: Any  # int32 [rows, length]: restarts at 0 with each example, and is 0 on padding.
-    mask: Any  # float32 [rows, length]: 1 where the target is scored.
-    lengths: Any  # int32 [rows]: real positions, which come first.
+    inputs: Any  # int32 [sequences, length]
+    targets: Any  # int32 [sequences, length]: the token after each input.
+    positions: Any  # int32 [sequences, length]: restarts at 0 with each example, and is 0 on padding.
+    mask: Any  # float32 [sequences, length]: 1 where the target is scored.
+    lengths: Any  # int32 [sequences]: real positions, which come first.
 
 
 class _Segment(NamedTuple):
-    tokens: list[int]  # All but the last are inputs, and all but the first are targets.
-    unscored: int  # Leading targets.
+    tokens: list[int] | np.ndarray  # All but the last are inputs, and all but the first are targets.
+    scored: slice | np.ndarray  # Which of the targets.
 
 
-class Rows:
-    """The rows of a cache.
+class Sequences:
+    """The sequences of a cache.
 
-    packed: whether examples may share a row.
-    text_as_pairs: frames text as half a row of context and half a row of response, for an encoder-decoder.
-    keep_overflow: continues a response that is longer than a row in further rows, rather than cutting it.
+    packed: whether examples may share a sequence.
+    text_as_pairs: frames text as half a sequence of context and half a sequence of response, for an encoder-decoder.
+    keep_overflow: continues a response that is longer than a sequence in further sequences, rather than cutting it.
     """
 
     def __init__(
@@ -48,59 +51,66 @@ class Rows:
         keep_overflow: bool = False,
     ) -> None:
         if length < MIN_LENGTH:
-            raise UserError(f"A row of {length} tokens is too short. Give -max_length {MIN_LENGTH} or more.")
+            raise UserError(f"A sequence of {length} tokens is too short. Give -max_length {MIN_LENGTH} or more.")
         self.length = length
         self._cache, self._tokenizer = cache, tokenizer
         self._layout = Layout(length, bool(packed), bool(text_as_pairs), bool(keep_overflow))
-        self._plan = Plan(cache, self._layout)
+        self._pieces, counts = (
+            conversation_pieces(cache, length, text_as_pairs) if cache.n_conversations else (None, {})
+        )
+        self._plan = Plan(Items(cache, self._pieces, self._layout))
         self.scored_examples = len(cache)
         self.fill = self._plan.counts["positions"] / (len(self) * length)
-        self.notes = _notes(self._plan.counts, length)
+        self.notes = _notes(Counter(self._plan.counts) + Counter(counts), length)
 
     def __len__(self) -> int:
-        return self._plan.rows
+        return self._plan.sequences
 
     def shuffled(self, seed: int, first: int, count: int) -> Batch:
-        """Rows `first` to `first + count` of an endless stream that holds every row once an epoch."""
-        rows = []
+        """Sequences `first` to `first + count` of an endless stream that holds every sequence once an epoch."""
+        sequences = []
         for number in range(int(first), int(first) + count):
             epoch, index = divmod(number, len(self))
             key = mix(int(seed), epoch)
-            rows.append(self._row(permute(index, len(self), key), key))
-        return self._batch(rows)
+            sequences.append(self._sequence(permute(index, len(self), key), key))
+        return self._batch(sequences)
 
     def ordered(self, indices: Iterable[int]) -> Batch:
-        """Those rows, the same every time. An index past the end gives a row of padding."""
-        return self._batch([self._row(int(index), None) if index < len(self) else () for index in indices])
+        """Those sequences, the same every time. An index past the end gives a sequence of padding."""
+        return self._batch([self._sequence(int(index), None) if index < len(self) else () for index in indices])
 
     def scored_bytes(self, batch: Batch) -> int:
         return int(self._tokenizer.byte_counts[batch.targets[batch.mask > 0]].sum())
 
-    def _batch(self, rows: Sequence[Iterable[_Segment]]) -> Batch:
-        shape = (len(rows), self.length)
+    def _batch(self, sequences: Sequence[Iterable[_Segment]]) -> Batch:
+        shape = (len(sequences), self.length)
         inputs, targets = (np.full(shape, self._tokenizer.special.pad, np.int32) for _ in range(2))
         positions, mask = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
-        lengths, counting = np.zeros(len(rows), np.int32), np.arange(self.length, dtype=np.int32)
-        for row, segments in enumerate(rows):
+        lengths, counting = np.zeros(len(sequences), np.int32), np.arange(self.length, dtype=np.int32)
+        for sequence, segments in enumerate(sequences):
             end = 0
-            for tokens, unscored in segments:
+            for tokens, scored in segments:
                 ids = np.array(tokens, np.int32)
                 start, end = end, end + len(tokens) - 1
-                inputs[row, start:end], targets[row, start:end] = ids[:-1], ids[1:]
-                positions[row, start:end] = counting[: end - start]
-                mask[row, start + unscored : end] = 1
-            lengths[row] = end
+                inputs[sequence, start:end], targets[sequence, start:end] = ids[:-1], ids[1:]
+                positions[sequence, start:end] = counting[: end - start]
+                mask[sequence, start:end][scored] = 1
+            lengths[sequence] = end
         return Batch(inputs, targets, positions, mask, lengths)
 
-    def _row(self, row: int, key: int | None) -> Iterator[_Segment]:
-        if row < self._plan.own_rows:
-            yield from self._piece(*self._plan.owner(row), key)
+    def _sequence(self, sequence: int, key: int | None) -> Iterator[_Segment]:
+        if sequence < self._plan.own_sequences:
+            yield from self._piece(*self._plan.owner(sequence), key)
         else:
-            for example in self._plan.members(row):
+            for example in self._plan.members(sequence):
                 yield from self._piece(example, None, key)
 
     def _piece(self, example: int, piece: int | None, key: int | None) -> Iterator[_Segment]:
-        """One of an example's own rows or, for `piece` None, what it puts in a shared row."""
+        """One of an example's own sequences or, for `piece` None, what it puts in a shared sequence."""
+        if self._pieces and example >= self._cache.n_plain:
+            ids, scored = unpack(self._pieces[example - self._cache.n_plain])
+            yield _Segment(ids, scored[1:])
+            return
         layout, length = self._layout, self.length
         context, response = self._cache.example(example)
         is_pair = self._cache.is_pair(example)
@@ -108,11 +118,11 @@ class Rows:
         if layout.text_as_pairs and piece is not None:
             start, end = _slide(piece, layout.half, len(response) + 1, draw)
             history = [*context[-layout.history :].tolist(), *response[max(0, start - layout.history) : start].tolist()]
-            prompt = frame_prompt(self._tokenizer, history[-layout.history :], "pairs")
+            prompt = pair_frame(self._tokenizer, history[-layout.history :]).ids
             yield self._segment(prompt, response[start:], 0, len(prompt) - 1 + end - start)
             return
         kept = context[len(context) - layout.kept_context(len(context), len(response)) :]
-        prompt = frame_prompt(self._tokenizer, kept.tolist(), "pairs" if is_pair or layout.text_as_pairs else "text")
+        prompt = (pair_frame if is_pair or layout.text_as_pairs else text_frame)(self._tokenizer, kept.tolist()).ids
         size = len(prompt) + len(response)
         if size <= length or (is_pair and not layout.keep_overflow):
             yield self._segment(prompt, response, 0, min(size, length))
@@ -133,7 +143,7 @@ class Rows:
         tokens = prompt[start : end + 1] + response[first:last].tolist()
         if last > len(response):
             tokens.append(self._tokenizer.special.end)
-        return _Segment(tokens, max(0, len(prompt) - 1 - start))
+        return _Segment(tokens, slice(max(0, len(prompt) - 1 - start), None))
 
 
 def _slide(piece: int, stride: int, size: int, draw: int) -> tuple[int, int]:
@@ -142,7 +152,7 @@ def _slide(piece: int, stride: int, size: int, draw: int) -> tuple[int, int]:
     return max(0, start), min(size, start + stride)
 
 
-def _notes(counts: dict[str, int], length: int) -> list[str]:
+def _notes(counts: Counter[str], length: int) -> list[str]:
     notes = []
     if counts["cut_contexts"]:
         notes.append(
@@ -154,7 +164,17 @@ def _notes(counts: dict[str, int], length: int) -> list[str]:
             f"Cut the end of {counted(counts['cut_responses'], 'response')} "
             f"({counted(counts['cut_response_tokens'], 'token')}) to fit -max_length {length}."
         )
+    if counts["split_conversations"]:
+        notes.append(
+            f"Split {counted(counts['split_conversations'], 'long conversation')} at turns, "
+            f"to fit -max_length {length}. Each answer is scored once, after the system turn and some history."
+        )
+    if counts["cut_prompts"]:
+        notes.append(
+            f"Cut the question or system turn before {counted(counts['cut_prompts'], 'answer')} "
+            f"to fit -max_length {length}."
+        )
     for name, noun in (("split_responses", "long response"), ("split_documents", "long document")):
         if counts[name]:
-            notes.append(f"Split {counted(counts[name], noun)} over rows of {length:,} tokens, dropping nothing.")
+            notes.append(f"Split {counted(counts[name], noun)} over sequences of {length:,} tokens, dropping nothing.")
     return notes

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from reloom.data import packing
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
-from reloom.data.rows import Rows
+from reloom.data.sequences import Sequences
 from reloom.data.shuffle import permute
 
 
@@ -38,7 +38,7 @@ def everything(rows):
 
 
 def test_a_packed_row(cache_of, byte_tokenizer):
-    rows = Rows(cache_of([("ab", "cd"), "xé"]), byte_tokenizer, 12)
+    rows = Sequences(cache_of([("ab", "cd"), "xé"]), byte_tokenizer, 12)
     batch = rows.ordered([0, 1])
     assert spell(byte_tokenizer, batch.inputs[0, :8]) == "^ab|cd^x"
     assert spell(byte_tokenizer, batch.targets[0, :7]) == "ab|cd$x"
@@ -67,7 +67,7 @@ def test_a_packed_row(cache_of, byte_tokenizer):
     ],
 )
 def test_what_does_not_fit(example, options, expected, note, cache_of, byte_tokenizer):
-    rows = Rows(cache_of([example]), byte_tokenizer, 8, **options)
+    rows = Sequences(cache_of([example]), byte_tokenizer, 8, **options)
     assert segments(byte_tokenizer, everything(rows)) == expected
     assert note in " ".join(rows.notes)
 
@@ -84,7 +84,7 @@ WORDS = st.text("abcdefghijklmnopqrstuvwxyz", min_size=1, max_size=45)
     epoch=st.integers(0, 10**9),
 )
 def test_every_token_is_scored_once_an_epoch(examples, length, packed, text_as_pairs, epoch, cache_of, byte_tokenizer):
-    rows = Rows(cache_of(examples), byte_tokenizer, length, packed, text_as_pairs, keep_overflow=True)
+    rows = Sequences(cache_of(examples), byte_tokenizer, length, packed, text_as_pairs, keep_overflow=True)
     expected = collections.Counter("".join(f"{e if isinstance(e, str) else e[1]}$" for e in examples))
     for batch in (everything(rows), rows.shuffled(3, epoch * len(rows), len(rows))):
         found = segments(byte_tokenizer, batch)
@@ -97,14 +97,14 @@ def test_every_token_is_scored_once_an_epoch(examples, length, packed, text_as_p
 
 @pytest.mark.parametrize("options", [{}, {"packed": False}, {"text_as_pairs": True}])
 def test_cuts_move_between_epochs(options, cache_of, byte_tokenizer):
-    rows = Rows(cache_of(["abcdefghijklmnopqrstuvwxyzABCDEFGH"]), byte_tokenizer, 16, **options)
+    rows = Sequences(cache_of(["abcdefghijklmnopqrstuvwxyzABCDEFGH"]), byte_tokenizer, 16, **options)
     epochs = [rows.shuffled(0, epoch * len(rows), len(rows)) for epoch in range(12)]
     assert len({frozenset(segments(byte_tokenizer, batch)) for batch in epochs}) > 3
 
 
 def test_the_stream_is_a_pure_function_of_seed_and_place(cache_of, byte_tokenizer):
     cache = cache_of([(f"q{i}", f"a{i}") for i in range(100)])
-    rows, again = Rows(cache, byte_tokenizer, 16), Rows(cache, byte_tokenizer, 16)
+    rows, again = Sequences(cache, byte_tokenizer, 16), Sequences(cache, byte_tokenizer, 16)
     first, count = 10**12 * len(rows), len(rows)
     whole = rows.shuffled(1, first, 2 * count).inputs
     np.testing.assert_array_equal(whole[7:19], again.shuffled(1, first + 7, 12).inputs)
@@ -114,7 +114,7 @@ def test_the_stream_is_a_pure_function_of_seed_and_place(cache_of, byte_tokenize
 
 
 def test_data_shorter_than_a_batch_fills_it(cache_of, byte_tokenizer):
-    batch = Rows(cache_of([("a", "b")]), byte_tokenizer, 64).shuffled(0, 0, 8)
+    batch = Sequences(cache_of([("a", "b")]), byte_tokenizer, 64).shuffled(0, 0, 8)
     assert segments(byte_tokenizer, batch) == [("^a|b", "b$")] * 8
 
 
@@ -122,14 +122,14 @@ def test_data_shorter_than_a_batch_fills_it(cache_of, byte_tokenizer):
 def test_packing_in_several_blocks_loses_nothing(packed, cache_of, byte_tokenizer, monkeypatch):
     monkeypatch.setattr(packing, "_BLOCK_EXAMPLES", 200)
     pairs = [("c" * (i * 7 % 23), f"{i}") for i in range(900)]
-    rows = Rows(cache_of([*pairs, "t" * 200]), byte_tokenizer, 64, packed)
+    rows = Sequences(cache_of([*pairs, "t" * 200]), byte_tokenizer, 64, packed)
     found = segments(byte_tokenizer, everything(rows))
     assert sorted(i for i, _ in found if "|" in i) == sorted(f"^{context}|{response}" for context, response in pairs)
     assert not packed or rows.fill > 0.95
 
 
 def test_a_row_of_a_million_tokens(cache_of, byte_tokenizer):
-    rows = Rows(cache_of(["a b " * 300_000]), byte_tokenizer, 1 << 20)
+    rows = Sequences(cache_of(["a b " * 300_000]), byte_tokenizer, 1 << 20)
     assert sorted(rows.shuffled(0, 0, 2).lengths.tolist()) == [1_200_001 - (1 << 20), 1 << 20]
 
 
@@ -140,5 +140,5 @@ def test_permutations(size):
 
 def test_dialogue_fills_its_rows(corpora, tmp_path):
     tokenizer, train, _ = prepare(DataOptions(train=str(corpora / "dialogue/train.tsv")), TokenizerOptions(), tmp_path)
-    rows = Rows(train, tokenizer, 512)
+    rows = Sequences(train, tokenizer, 512)
     assert everything(rows).lengths.mean() / 512 >= 0.95

@@ -1,0 +1,39 @@
+"""Draws the progress of slow reading as a bar, where standard error is a terminal."""
+
+import logging
+import sys
+from typing import Any
+
+from reloom.data import progress
+
+
+class _Bar(logging.Filter):
+    """Takes the records that it draws. Elsewhere than on a terminal, it lets the occasional line through."""
+
+    _bar: Any = None
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if not sys.stderr.isatty():
+            return record.levelno >= logging.INFO
+        state: progress.Progress = vars(record)["progress"]
+        if self._bar is None:
+            import rich.console
+            import rich.markup
+            import rich.progress
+
+            self._bar = rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True)
+            self._bar.add_task(rich.markup.escape(state.activity), total=state.total)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=state.done)
+        if state.is_over:
+            self._bar.stop()
+            self._bar = None
+        return False
+
+
+_BAR = _Bar()
+
+
+def show_progress() -> None:
+    progress.logger.setLevel(logging.DEBUG)
+    progress.logger.addFilter(_BAR)

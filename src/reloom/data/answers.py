@@ -1,0 +1,74 @@
+"""A cache's examples as text again, to put them to a model and compare what it says."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from reloom.data.cache import TokenCache
+from reloom.data.examples import Message, Prompt
+from reloom.data.templates.plain import PlainTemplate
+
+_PROMPT_TOKENS, _CONTINUATION_TOKENS = 16, 48
+
+
+class Answer(NamedTuple):
+    messages: tuple[Message, ...]  # What it answers. A pair's context is one user turn.
+    text: str
+
+    @property
+    def context(self) -> str:
+        """The messages on one line, for people to read. A system turn is left out."""
+        return " | ".join(message.content for message in self.messages if message.role != "system")
+
+
+class Sample(NamedTuple):
+    prompt: Prompt
+    context: str
+    expected: str
+
+
+def answers(cache: TokenCache, limit: int | None = None) -> Iterator[Answer]:
+    """Every scored answer in order, or `limit` of them, evenly spread. Documents have none."""
+    total = cache.n_answers
+    count = total if limit is None else min(limit, total)
+    given = 0
+    for number, (messages, place) in enumerate(_places(cache) if count else ()):
+        if number == given * total // count:
+            yield Answer(messages[:place], messages[place].content) if messages else _pair(cache, place)
+            given += 1
+
+
+def sample_prompts(cache: TokenCache, count: int) -> list[Sample]:
+    """Answers if there are any, else the openings of documents with what follows them."""
+    if cache.n_answers:
+        return [Sample(answer.messages, answer.context, answer.text) for answer in answers(cache, count)]
+    count, samples = min(count, len(cache)), []
+    for index in range(count):
+        ids = cache.example(index * len(cache) // count)[1]
+        cut = min(_PROMPT_TOKENS, len(ids) // 2)
+        opening, rest = (
+            cache.template.tokenizer.decode(part) for part in (ids[:cut], ids[cut:][:_CONTINUATION_TOKENS])
+        )
+        samples.append(Sample(opening, opening, rest))
+    return samples
+
+
+def _places(cache: TokenCache) -> Iterator[tuple[tuple[Message, ...], int]]:
+    """A conversation and the place of an answer in it, or no messages and the index of a pair."""
+    yield from (((), index) for index in range(cache.n_plain) if cache.is_pair(index))
+    for index in range(cache.n_conversations):
+        messages = cache.conversation(index)[0]
+        yield from ((messages, place) for place, message in enumerate(messages) if message.scored)
+
+
+def _pair(cache: TokenCache, index: int) -> Answer:
+    template = cache.template
+
+    def text(ids: np.ndarray) -> str:
+        return template.tokenizer.decode(ids).removeprefix(" " * template.tokenizer.adds_space)
+
+    context, response = map(text, cache.example(index))
+    if isinstance(template, PlainTemplate) and template.system:  # Prompting puts it back.
+        context = context.removeprefix(template.system + template.turn_break)
+    return Answer((Message("user", context),), response)

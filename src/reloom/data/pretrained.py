@@ -1,0 +1,100 @@
+"""The tokenizer and the template of a Hugging Face model, from its files."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import tokenizers
+
+from reloom.data.templates.base import Template
+from reloom.data.templates.chat import ChatTemplate, worded_template
+from reloom.data.templates.sandbox import TemplateError
+from reloom.data.tokenizer import JSON_FILE
+from reloom.data.tokenizer_json import JsonTokenizer, TokenIds
+from reloom.errors import UserError
+
+TEMPLATE_FILE = "chat_template.jinja"
+_SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # The later one wins.
+_CONFIGS = ("config.json", "generation_config.json")
+PRETRAINED_FILES = (JSON_FILE, TEMPLATE_FILE, *_SETTINGS, *_CONFIGS)
+_MAX_TEMPLATE_CHARACTERS = 1 << 18
+
+
+def read_pretrained(files: Mapping[str, bytes]) -> Template:
+    """`files` holds those of `PRETRAINED_FILES` that exist. A model with no chat template gets Reloom's."""
+    if JSON_FILE not in files:
+        raise UserError(f"the model has no {JSON_FILE}. Save its tokenizer with transformers, which writes one.")
+    settings = {key: value for name in _SETTINGS for key, value in _object(files, name).items() if value is not None}
+    configs = [_object(files, name) for name in _CONFIGS]
+    try:
+        source = _source(files, settings)
+        tokens = {key: _spelling(value) for key, value in settings.items() if key.endswith("_token")}
+        tokens = {key: spelling for key, spelling in tokens.items() if isinstance(spelling, str)}
+        ids, ends = _token_ids(files[JSON_FILE], tokens, settings, configs, source or "")
+        tokenizer = JsonTokenizer(files[JSON_FILE], ids)
+        if source is None:
+            return worded_template(tokenizer, "text", ends)
+        return ChatTemplate(tokenizer, source=source, tokens=tokens, ends=ends).with_answer_end()
+    except TemplateError as error:
+        raise UserError(
+            f"cannot use the model's chat template: it fails on one question and answer ({error.reason}). "
+            f"In a copy of the model's folder, write a working {TEMPLATE_FILE}, or an empty one for Reloom's own."
+        ) from None
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
+        raise UserError(f"cannot use the model's tokenizer: {error}. Check its files, or choose another.") from None
+
+
+def _token_ids(
+    description: bytes, tokens: dict[str, str], settings: dict[str, Any], configs: list[dict[str, Any]], source: str
+) -> tuple[TokenIds, list[int]]:
+    """Also returns every end id: the tokenizer's, the config's and the generation config's."""
+    tokenizer = tokenizers.Tokenizer.from_buffer(description)
+    added = tokenizer.get_added_tokens_decoder()
+
+    def named(role: str) -> list[int]:
+        found = [tokenizer.token_to_id(tokens[f"{role}_token"])] if f"{role}_token" in tokens else []
+        for config in configs:
+            value = config.get(f"{role}_token_id")
+            found += value if isinstance(value, list) else [value]
+        known = [i for i in found if type(i) is int and 0 <= i < 2**32 and tokenizer.id_to_token(i) is not None]
+        return list(dict.fromkeys(known))
+
+    ends = named("eos")
+    if not ends:
+        raise ValueError("neither tokenizer_config.json nor config.json names an end token that it has")
+    processed = tokenizer.encode("a")
+    opening = processed.ids[:1] if processed.special_tokens_mask[:1] == [1] else []
+    extra = [*(settings.get("additional_special_tokens") or ()), *(settings.get("extra_special_tokens") or ())]
+    names = {*tokens.values(), *map(_spelling, extra)}
+    control = [i for i in sorted(added) if not added[i].special and (added[i].content in names or i in ends)]
+    markers = [i for i in sorted(added) if added[i].content.strip() and added[i].content in source]
+    ids = TokenIds(
+        start=[*opening, *(i for i in named("bos") if i in added), ends[0]][0],
+        end=ends[0],
+        pad=next((i for i in named("pad") if i in added), ends[0]),
+        starts_text=bool(opening),
+        control=control,
+        markers=[i for i in markers if not added[i].special and i not in control],
+        vocab_size=configs[0].get("vocab_size") or 0,
+    )
+    return ids, ends
+
+
+def _source(files: Mapping[str, bytes], settings: dict[str, Any]) -> str | None:
+    source = files[TEMPLATE_FILE].decode() if TEMPLATE_FILE in files else settings.get("chat_template", "")
+    if isinstance(source, list):
+        source = {entry["name"]: entry["template"] for entry in source}.get("default", "")
+    if len(source) > _MAX_TEMPLATE_CHARACTERS:
+        raise ValueError(f"its chat template is over the limit of {_MAX_TEMPLATE_CHARACTERS:,} characters")
+    return source if source.strip() else None
+
+
+def _spelling(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _object(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    try:
+        return {**json.loads(files.get(name, b"{}"))}
+    except (ValueError, TypeError, RecursionError):
+        raise UserError(f"the model's {name} is not a JSON object. Restore it, or download it again.") from None

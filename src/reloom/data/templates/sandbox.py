@@ -1,0 +1,79 @@
+"""Renders Jinja that came with someone else's model.
+
+Jinja's own sandbox keeps a template from Python's objects, but not from looping for ever or filling the memory.
+So templates run in a child process with limits on both.
+"""
+
+import atexit
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from reloom.errors import UserError
+
+SECONDS = 3.0  # Of processor time, so a busy machine makes no difference. Long conversations get more.
+MEMORY_BYTES = 1 << 30
+_CHARACTERS = 1 << 20  # That a template may add to what it is given.
+_CHARACTERS_A_SECOND = 200_000
+
+
+class TemplateError(UserError):
+    """A chat template refused a conversation, or failed on it."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        super().__init__(f"the model's chat template refuses this conversation ({reason}). Change its turns to suit.")
+
+
+class _Renderer:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        atexit.register(self._stop)
+
+    def ask(self, request: dict[str, Any]) -> dict[str, str]:
+        with self._lock:
+            line = b""
+            try:
+                process = self._running()
+                assert process.stdin and process.stdout
+                with contextlib.suppress(BrokenPipeError):
+                    process.stdin.write(json.dumps(request).encode() + b"\n")
+                    process.stdin.flush()
+                    line = process.stdout.readline()
+            finally:
+                if not line.endswith(b"\n"):  # Also on Ctrl-C: a late answer must not meet the next question.
+                    self._stop()
+        return json.loads(line) if line.endswith(b"\n") else {"error": "it takes too much time or memory"}
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        if self._process is None or self._process.poll() is not None:
+            self._stop()
+            command = [sys.executable, "-P", str(Path(__file__).with_name("renderer.py")), str(MEMORY_BYTES)]
+            # In a session of its own, it outlives a Ctrl-C that this process survives.
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+            )
+        return self._process
+
+    def _stop(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(BrokenPipeError), process:
+                process.kill()
+
+
+_RENDERER = _Renderer()
+
+
+def render(source: str, variables: dict[str, Any]) -> str:
+    size = sum(len(message["content"]) + 100 for message in variables["messages"])
+    limits = {"seconds": SECONDS + size / _CHARACTERS_A_SECOND, "characters": _CHARACTERS + 8 * size}
+    answer = _RENDERER.ask({"source": source, "variables": variables, **limits})
+    if "error" in answer:
+        raise TemplateError(answer["error"])
+    return answer["text"]

@@ -1,0 +1,74 @@
+"""Which turns of a conversation a model is shown."""
+
+import bisect
+import logging
+from collections.abc import Sequence
+
+from reloom.data.examples import Message, Prompt
+from reloom.data.templates.base import system_turns
+from reloom.generation.window import Window
+from reloom.store.loading import LoadedModel
+
+logger = logging.getLogger(__name__)
+
+
+def open_window(loaded: LoadedModel, prompt: Prompt) -> Window:
+    """A conversation that is too long loses whole turns first, if the model can tell them apart."""
+    window = _window(loaded, prompt)
+    if window.was_cut and not isinstance(prompt, str) and loaded.template.has_roles:
+        window = _window(loaded, fitting_turns(loaded, prompt))
+        window.was_cut = True
+    return window
+
+
+def fitting_turns(loaded: LoadedModel, messages: Sequence[Message]) -> tuple[Message, ...]:
+    """The system turn, the last question, and as many whole turns before it as fit."""
+    if not _window(loaded, messages).was_cut:
+        return tuple(messages)
+    system, starts = messages[: system_turns(messages)], _starts(loaded, messages)
+
+    def fits(start: int) -> bool:
+        window = _window(loaded, [*system, *messages[start:]])
+        # With roles, the answer gets room too: sliding soon after would cut a turn in two.
+        most = window.rules.kept + len(window.rules.prefix) + len(window.rules.suffix)
+        return not window.was_cut and (len(window) <= most or not loaded.template.has_roles)
+
+    return (*system, *messages[starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)] :])
+
+
+class History:
+    """The turns of a chat. `most` is how many earlier ones a prompt may hold; None is as many as fit."""
+
+    def __init__(self, loaded: LoadedModel, most: int | None = None) -> None:
+        self._loaded, self._most = loaded, most
+        self._turns: list[Message] = []
+        self._has_warned = False
+
+    def prompt(self, question: str) -> tuple[Message, ...]:
+        turns = [*self._turns, Message("user", question)]
+        if self._most is not None:
+            turns = turns[next(i for i in _starts(self._loaded, turns) if i >= len(turns) - 1 - self._most) :]
+        fitting = fitting_turns(self._loaded, turns)
+        if len(fitting) < len(turns) and not self._has_warned:
+            logger.warning(
+                "the conversation has outgrown the model's window, so its oldest turns are left out from now on."
+            )
+            self._has_warned = True
+        return fitting
+
+    def add(self, question: str, answer: str) -> None:
+        """Some chat templates need an answer between two questions, so even an empty one is kept for them."""
+        self._turns.append(Message("user", question))
+        if answer.strip() or self._loaded.template.has_roles:
+            self._turns.append(Message("assistant", answer))
+
+
+def _window(loaded: LoadedModel, prompt: Prompt) -> Window:
+    template = loaded.template.with_kind("pairs") if loaded.model.has_encoder else loaded.template
+    return Window(loaded, template.frame(prompt))
+
+
+def _starts(loaded: LoadedModel, messages: Sequence[Message]) -> list[int]:
+    """Where what follows the system turn may begin."""
+    first, anywhere = system_turns(messages), not loaded.template.has_roles
+    return [first, *(i for i in range(first + 1, len(messages)) if anywhere or messages[i].role == "user")]

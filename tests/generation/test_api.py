@@ -8,6 +8,7 @@ import pytest
 import sentencepiece
 
 import reloom
+from reloom.data.template import plain_template
 from reloom.data.tokenizer import SentencePieceTokenizer
 from reloom.errors import UserError
 from reloom.generation.api import Model
@@ -81,7 +82,7 @@ def test_the_space_that_a_foreign_tokenizer_adds_does_not_start_a_response(tmp_p
     options = dict(model_prefix=str(tmp_path / "m"), vocab_size=8, hard_vocab_limit=False, minloglevel=3)
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(["a b", "b a"]), **options)
     foreign = SentencePieceTokenizer((tmp_path / "m.model").read_bytes())
-    job = Job(dataclasses.replace(lively_model(kind=kind).loaded, tokenizer=foreign), prompt, Sampling())
+    job = Job(dataclasses.replace(lively_model().loaded, template=plain_template(kind, foreign)), prompt, Sampling())
     assert job.take(foreign.encode("b")) == text
 
 

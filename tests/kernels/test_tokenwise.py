@@ -33,7 +33,7 @@ def test_fused_chunked_loss(count, smoothing):
         return cross_entropy(matmul(x, kernel), *labels, 13, smoothing)
 
     def fused(kernel, x):
-        return chunks.sum_chunks(chunk_loss, count, kernel, x, (TARGETS, MASK))
+        return chunks.sum_chunks(chunk_loss, count, None, kernel, x, (TARGETS, MASK))
 
     kernel = normal(5, 16)
     assert_same_value_and_gradient(

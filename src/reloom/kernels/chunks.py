@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 Tree = Any
+Wanted = Callable[[Tree], Array] | None
 
 
 def pad_axis(x: Array, axis: int, length: int, value: int = 0) -> Array:
@@ -50,7 +51,9 @@ def map_chunks(function: Callable[[Array], Array], x: Array, count: int) -> Arra
     return join(jax.lax.map(jax.checkpoint(function), split(x, count)), x.shape[1])
 
 
-def _accumulate(step: Callable[[Tree], tuple[Tree, Tree]], weights: Tree, inputs: Tree, count: int) -> Tree:
+def _accumulate(
+    step: Callable[[Tree], tuple[Tree, Tree]], weights: Tree, inputs: Tree, count: int, wanted: Wanted = None
+) -> Tree:
     """Sums the weight gradients that `step` returns first, and stacks what it returns second."""
 
     def add(total: Tree, chunk: Tree) -> tuple[Tree, Tree]:
@@ -61,7 +64,21 @@ def _accumulate(step: Callable[[Tree], tuple[Tree, Tree]], weights: Tree, inputs
     if count == 1:
         weight_grads, outputs = step(inputs)
         return weight_grads, jax.tree.map(lambda output: output[None], outputs)
-    return jax.lax.scan(add, jax.tree.map(jnp.zeros_like, weights), chunks)
+    return _scan(add, jax.tree.map(jnp.zeros_like, weights), chunks, wanted)
+
+
+def _scan(body: Callable[[Tree, Tree], tuple[Tree, Tree]], carry: Tree, chunks: Tree, wanted: Wanted) -> Tree:
+    """`jax.lax.scan`, in which a chunk that is not `wanted` costs nothing and gives zeros."""
+    if wanted is None:
+        return jax.lax.scan(body, carry, chunks)
+    traced_once = jax.jit(body)
+
+    def skip(carry: Tree, chunk: Tree) -> tuple[Tree, Tree]:
+        return carry, jax.tree.map(jnp.zeros_like, traced_once.eval_shape(carry, chunk)[1])
+
+    return jax.lax.scan(
+        lambda carry, chunk: jax.lax.cond(wanted(chunk), traced_once, skip, carry, chunk), carry, chunks
+    )
 
 
 def value_and_vjp(
@@ -81,27 +98,32 @@ def value_and_vjp(
 Summand = Callable[[Tree, Tree, Tree], tuple[Array, Tree]]
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def sum_chunks(function: Summand, count: int, weights: Tree, x: Tree, labels: Tree) -> tuple[Array, Tree]:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
+def sum_chunks(
+    function: Summand, count: int, wanted: Wanted, weights: Tree, x: Tree, labels: Tree
+) -> tuple[Array, Tree]:
     """Sums `function(weights, x, labels) -> (loss, statistics)` over chunks. Zero labels must add nothing.
 
     The loss is a scalar, so its gradient is taken in the same pass, and nothing of a chunk outlives it.
+    `wanted((x, labels))` may say that a chunk would add nothing.
     """
-    parts = jax.lax.map(lambda chunk: function(weights, *chunk), _split_all((x, labels), count))
+    _, parts = _scan(lambda _, chunk: ((), function(weights, *chunk)), (), _split_all((x, labels), count), wanted)
     return jax.tree.map(lambda part: part.sum(0), parts)
 
 
-def _sum_forward(function: Summand, count: int, weights: Tree, x: Tree, labels: Tree) -> tuple[Tree, Tree]:
+def _sum_forward(
+    function: Summand, count: int, wanted: Wanted, weights: Tree, x: Tree, labels: Tree
+) -> tuple[Tree, Tree]:
     def step(chunk: Tree) -> tuple[Tree, Tree]:
         sums, (weight_grads, x_grad) = jax.value_and_grad(function, (0, 1), has_aux=True)(weights, *chunk)
         return weight_grads, (sums, x_grad)
 
-    weight_grads, (parts, x_grads) = _accumulate(step, weights, (x, labels), count)
+    weight_grads, (parts, x_grads) = _accumulate(step, weights, (x, labels), count, wanted)
     x_grads = jax.tree.map(lambda pieces, whole: join(pieces, whole.shape[1]), x_grads, x)
     return jax.tree.map(lambda part: part.sum(0), parts), (weight_grads, x_grads)
 
 
-def _sum_backward(function: Summand, count: int, grads: Tree, cotangent: Tree) -> Tree:
+def _sum_backward(function: Summand, count: int, wanted: Wanted, grads: Tree, cotangent: Tree) -> Tree:
     return *jax.tree.map(lambda grad: grad * cotangent[0], grads), None
 
 

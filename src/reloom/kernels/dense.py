@@ -1,4 +1,4 @@
-"""The matrix product under every dense layer."""
+"""The matmul under every dense layer."""
 
 import functools
 
@@ -25,8 +25,8 @@ def _matmul(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
 
 
 def _forward(x: Array, kernel: Array, dtype: DTypeLike) -> tuple[Array, tuple[Array, Array]]:
-    x, kernel = x.astype(dtype), kernel.astype(dtype)
-    return _product(x, kernel), (x, kernel)
+    x = x.astype(dtype)
+    return _product(x, kernel.astype(dtype)), (x, kernel)
 
 
 def _backward(dtype: DTypeLike, saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
@@ -36,7 +36,7 @@ def _backward(dtype: DTypeLike, saved: tuple[Array, Array], grad: Array) -> tupl
     fixed = jax.lax.optimization_barrier
     widens = x.shape[1] <= grad.shape[1]
     kernel_grad = _product(fixed(x.T), grad) if widens else fixed(_product(fixed(grad.T), x)).T
-    return _product(grad, kernel.T), kernel_grad
+    return _product(grad, fixed(kernel).astype(dtype).T), kernel_grad.astype(kernel.dtype)
 
 
 _matmul.defvjp(_forward, _backward)

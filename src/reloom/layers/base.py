@@ -45,8 +45,8 @@ class Context:
     dtype: DTypeLike = dataclasses.field(default=jnp.float32, metadata={"static": True})
     # Into how many parts the batch is cut across devices, so that chunk sizes hold for each device.
     shards: int = dataclasses.field(default=1, metadata={"static": True})
-    # Whether the head skips tokens that are not scored. The sums are the same, but for their order.
-    scored_only: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Whether the head skips tokens that are not scored, and repeated layers run as a loop. Both reorder sums.
+    streamlined: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def whole_rows(cls, x: Array, seed: Array | None = None) -> "Context":
@@ -63,9 +63,10 @@ class Context:
 
     def within(self, name: str) -> "Context":
         """The same context, with randomness of its own."""
-        return (
-            self if self.seed is None else dataclasses.replace(self, seed=mix(self.seed, jnp.uint32(name_hash(name))))
-        )
+        return self.salted(jnp.uint32(name_hash(name))) if self.seed is not None else self
+
+    def salted(self, salt: Array) -> "Context":
+        return self if self.seed is None else dataclasses.replace(self, seed=mix(self.seed, salt))
 
     def dropout(self, x: Array, rate: float) -> Array:
         return dropout(x, rate, self.within("dropout").dropout_seed) if rate else x

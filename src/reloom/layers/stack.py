@@ -12,8 +12,10 @@ from reloom.kernels.ordering import as_one_unit
 from reloom.layers.base import MATMUL, Context, Specs, Weights, prefixed, scope
 from reloom.layers.block import Block, Branch, Cache, branch_specs
 from reloom.layers.reversible import run_reversibly
+from reloom.layers.scanning import can_scan, repeated_branches, scan_layers
 
 _POLICIES = {
+    "none": jax.checkpoint_policies.everything_saveable,
     "all": jax.checkpoint_policies.nothing_saveable,
     "keep_products": jax.checkpoint_policies.save_only_these_names(MATMUL),
     "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
@@ -51,7 +53,8 @@ class Stack:
                 "LoU.wiring = 'published' has no identity path, so it cannot be reversed. "
                 "Use LoU.wiring = 'residual', or set reversible = False."
             )
-        self._recompute = recompute
+        self._recompute = recompute or Recompute()
+        self.repeated = [] if reversible else repeated_branches(name, blocks)
 
     @property
     def n_streams(self) -> int:
@@ -60,10 +63,10 @@ class Stack:
     def weight_specs(self, width: int) -> Specs:
         return branch_specs(self.branches, width)
 
-    def walk(self, x: Array, update_of: Callable[[str, Branch, Array], Array]) -> Streams:
+    def walk(self, x: Array, update_of: Callable[[str, Branch, Array], Array], skip: int = 0) -> Streams:
         """The wiring alone, under plain autodiff. Each branch reads the last stream and adds to the first."""
         streams = (x,) * self.n_streams
-        for name, branch in self.branches.items():
+        for name, branch in list(self.branches.items())[skip:]:
             update = update_of(name, branch, streams[-1])
             streams = (*streams[1:], streams[0] + update if branch.residual else update)
         return streams
@@ -73,12 +76,20 @@ class Stack:
             return run_reversibly(self.branches, weights, x, context)
 
         def update_of(name: str, branch: Branch, x: Array) -> Array:
-            update: Callable[..., Array] = branch.update
-            if self._recompute:
-                update = _recomputed(self._recompute.mlp if name.endswith(".mlp") else self._recompute.mixer, update)
+            update = _recomputed("none" if self.reversible else self._policy(name), branch.update)
             return update(scope(weights, name), x, context.within(name))
 
-        return self.walk(x, update_of)
+        if not (context.streamlined and can_scan(self.repeated, weights, context)):
+            return self.walk(x, update_of)
+
+        def checkpointed(name: str, update: Callable[..., Array]) -> Callable[..., Array]:
+            return jax.checkpoint(update, policy=_POLICIES[self._policy(name)], prevent_cse=False)
+
+        x = scan_layers(self.repeated, self.branches, weights, x, context, checkpointed)
+        return self.walk(x, update_of, skip=sum(map(len, self.repeated)))
+
+    def _policy(self, name: str) -> str:
+        return self._recompute.mlp if name.endswith(".mlp") else self._recompute.mixer
 
     def prefill(
         self, weights: Weights, x: Array, context: Context, lengths: Array, capacity: int

@@ -48,6 +48,14 @@ class LanguageModel(NamedLayer):
     def weight_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         return shapes_of(self.specs())
 
+    def repeated_branches(self) -> list[list[str]]:
+        """Each branch that a loop over the layers could run, by its name in each turn."""
+        return []
+
+    def stackable(self) -> dict[str, list[str]]:
+        """The weights that `loss` also takes as one `Stacked` array, by the first of them."""
+        return {}
+
     def n_parameters(self) -> int:
         return sum(math.prod(weight.shape) for weight in self.weight_shapes().values())
 

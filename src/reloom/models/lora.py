@@ -1,6 +1,7 @@
 """LoRA for any model: it is frozen, and chosen dense layers gain `lora_a` [in, rank] and `lora_b` [rank, out]."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,8 +16,10 @@ from reloom.config.options import LoRAConfig
 from reloom.errors import UserError
 from reloom.kernels.dense import matmul
 from reloom.kernels.dropout import dropout
-from reloom.layers.base import Context, Weights
-from reloom.layers.specs import Spec, Specs, matching
+from reloom.layers.base import Context, Weights, scope
+from reloom.layers.block import Cache
+from reloom.layers.scanning import Stacked
+from reloom.layers.specs import Spec, Specs, matching, name_hash
 from reloom.models.language_model import LanguageModel, Sums
 
 
@@ -45,7 +48,7 @@ class Adapter:
 
 
 class AdaptedModel(LanguageModel):
-    """It trains and evaluates. To generate, `merged` gives the weights for `base`."""
+    """`merged` gives weights with which `base` computes the same, and sooner."""
 
     def __init__(self, base: LanguageModel, lora: LoRAConfig) -> None:
         super().__init__(base.vocab_size, base.max_len, "eval", (base,), base.name)
@@ -55,6 +58,7 @@ class AdaptedModel(LanguageModel):
             raise UserError(f"{base.name} has no dense layer for an adapter. Set lora.rank = None.")
         chosen = matching(layers, lora.layers, "lora.layers")
         self._targets = {name: target for name, target in layers.items() if name in chosen}
+        self._groups = self.stackable()
 
     @property
     def base(self) -> LanguageModel:
@@ -75,6 +79,19 @@ class AdaptedModel(LanguageModel):
     @property
     def has_encoder(self) -> bool:  # type: ignore[override]
         return self._base.has_encoder
+
+    @property
+    def has_cache(self) -> bool:  # type: ignore[override]
+        return self._base.has_cache
+
+    def stackable(self) -> dict[str, list[str]]:
+        specs, groups = self.adapter_specs(), {}
+        for turns in self._base.repeated_branches():
+            own = [list(scope(specs, name)) for name in turns]
+            if own != own[:1] * len(turns):  # Only some layers have adapters.
+                return {}
+            groups |= {f"{turns[0]}.{key}": [f"{name}.{key}" for name in turns] for key in own[0]}
+        return groups
 
     def adapter_specs(self) -> Specs:
         specs, rank = {}, self._lora.rank or 0
@@ -118,21 +135,34 @@ class AdaptedModel(LanguageModel):
 
     def _attached(self, weights: Weights, context: Context | None = None) -> Weights:
         """The base's weights, with one `Adapter` for each kernel, whose `b` is block diagonal if it has several."""
-        factors: dict[str, list[tuple[Array, Array]]] = {}
-        for name, (kernel, start, stop) in self._targets.items():
-            margins = (start, self._base_specs[kernel].shape[1] - stop)
-            b = jnp.pad(weights[f"{name}.lora_b"] * self._lora.scale, ((0, 0), margins))
-            factors.setdefault(kernel, []).append((weights[f"{name}.lora_a"], b))
+        by_kernel: dict[str, list[str]] = {}
+        for name, target in self._targets.items():
+            if f"{name}.lora_a" in weights:  # Otherwise it is stacked under an earlier layer's name.
+                by_kernel.setdefault(target.kernel, []).append(name)
         result: dict[str, Any] = {name: weights[name] for name in self._base_specs}
-        for kernel, pairs in factors.items():
-            a, b = jnp.concatenate([a for a, _ in pairs], axis=1), jnp.concatenate([b for _, b in pairs])
-            if not self._base_specs[kernel].parts:  # Its layer does not call `dense`, so it needs the sum.
-                result[kernel] = weights[kernel] + a @ b
+        for kernel, names in by_kernel.items():
+            factors = [(weights[f"{name}.lora_a"], weights[f"{name}.lora_b"]) for name in names]
+            key, first = kernel.removesuffix("kernel") + "adapter", f"{names[0]}.lora_a"
+            join = functools.partial(self._adapter, names, context)
+            if isinstance(factors[0][0], Stacked):
+                salts = jnp.array(list(map(name_hash, self._groups[first])), jnp.uint32)
+                result[key] = Stacked(jax.vmap(join)([(a.values, b.values) for a, b in factors], salts))  # type: ignore[attr-defined]
                 continue
-            seed = context.within(kernel).dropout_seed if context and self._lora.dropout else None
-            exact = None if seed is None else (seed >> 8).astype(jnp.float32)
-            result[kernel.removesuffix("kernel") + "adapter"] = Adapter(a, b, exact, self._lora.dropout)
+            adapter = join(factors, jnp.uint32(name_hash(first)))
+            if self._base_specs[kernel].parts:
+                result[key] = adapter
+            else:  # Its layer does not call `dense`, so it needs the sum.
+                result[kernel] = weights[kernel] + adapter.a @ adapter.b
         return result
+
+    def _adapter(self, names: list[str], context: Context | None, factors: list[Any], salt: Array) -> Adapter:
+        padded = []
+        for name, (_, b) in zip(names, factors, strict=True):
+            kernel, start, stop = self._targets[name]
+            padded.append(jnp.pad(b, ((0, 0), (start, self._base_specs[kernel].shape[1] - stop))))
+        a, b = jnp.concatenate([a for a, _ in factors], axis=1), jnp.concatenate(padded) * self._lora.scale
+        seed = context.salted(salt).dropout_seed if context and self._lora.dropout else None
+        return Adapter(a, b, None if seed is None else (seed >> 8).astype(jnp.float32), self._lora.dropout)
 
     def apply(self, weights: Weights, x: Array, context: Context) -> Array:
         return self._base.apply(self._attached(weights, context), x, context)
@@ -144,6 +174,12 @@ class AdaptedModel(LanguageModel):
         self, weights: Weights, tokens: Array, targets: Array, mask: Array, context: Context, smoothing: float = 0.0
     ) -> tuple[Array, Sums]:
         return self._base.loss(self._attached(weights, context), tokens, targets, mask, context, smoothing)
+
+    def prefill(self, weights: Weights, tokens: Array, lengths: Array, capacity: int) -> tuple[Array, Cache]:
+        return self._base.prefill(self._attached(weights), tokens, lengths, capacity)
+
+    def decode(self, weights: Weights, cache: Cache, tokens: Array, positions: Array) -> tuple[Array, Cache]:
+        return self._base.decode(self._attached(weights), cache, tokens, positions)
 
 
 def _dense_layers(specs: Specs, separate_projections: bool) -> dict[str, Target]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,6 +20,14 @@ from reloom.models.language_model import LanguageModel, Sums
 
 _VOCAB_MULTIPLE = 128
 _LOSS_CHUNK_TOKENS = 1024
+_SCORED_CHUNK_TOKENS = 256  # Half a chunk is wasted on average, but smaller matmuls are slower.
+
+
+def _scored_first(arrays: chunks.Tree, mask: Array, shards: int) -> chunks.Tree:
+    """Makes one sequence of each device's tokens, with the scored ones at its start."""
+    order = jnp.argsort(mask.reshape(shards, -1) == 0, axis=1, stable=True)
+    pick = jax.vmap(lambda x, places: x.at[places].get(unique_indices=True, mode="promise_in_bounds"))
+    return jax.tree.map(lambda x: pick(x.reshape(shards, -1, *x.shape[2:]), order), arrays)
 
 
 def _position_tables(config: ModelConfig) -> NamedLayer | None:
@@ -52,6 +61,9 @@ class StackedModel(LanguageModel):
 
     def _stacks(self) -> Sequence[Stack]:
         return (self._stack,)
+
+    def repeated_branches(self) -> list[list[str]]:
+        return [turns for stack in self._stacks() for turns in stack.repeated]
 
     def weight_specs(self, width: int) -> Specs:
         padded = -(-self.vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
@@ -114,9 +126,13 @@ class StackedModel(LanguageModel):
         def chunk_loss(head: Weights, streams: Streams, labels: tuple[Array, Array]) -> tuple[Array, Sums]:
             return cross_entropy(self._padded_logits(head, streams, dtype), *labels, self.vocab_size, smoothing)
 
-        count = chunks.chunk_count(tokens.shape[0], tokens.shape[1], _LOSS_CHUNK_TOKENS * context.shards)
-        streams = self._streams(weights, tokens, mask, context)
-        return chunks.sum_chunks(chunk_loss, count, self._head_weights(weights), streams, (targets, mask))
+        streams, labels = self._streams(weights, tokens, mask, context), (targets, mask)
+        size, wanted = _LOSS_CHUNK_TOKENS, None
+        if context.streamlined:
+            streams, labels = _scored_first((streams, labels), mask, context.shards)
+            size, wanted = _SCORED_CHUNK_TOKENS, lambda chunk: jnp.any(chunk[1][1] != 0)
+        count = chunks.chunk_count(*labels[0].shape, size * context.shards)
+        return chunks.sum_chunks(chunk_loss, count, wanted, self._head_weights(weights), streams, labels)
 
     def prefill(self, weights: Weights, tokens: Array, lengths: Array, capacity: int) -> tuple[Array, Cache]:
         context = Context.whole_rows(tokens)

@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from reloom.data.sequences import Batch
 from reloom.kernels.dropout import mix
 from reloom.layers.base import Context
+from reloom.layers.scanning import Stacked
 from reloom.models.language_model import LanguageModel
 from reloom.optimizers.base import Named, Optimizer
 
@@ -32,7 +33,7 @@ class Step:
     accumulate: int = 1
     clip_norm: float | None = None
     label_smoothing: float = 0.0
-    scored_only: bool = False
+    stacked: frozenset[str] = frozenset()  # See training/stacking.py.
 
     def __call__(
         self, state: State, batch: Batch, key: Array, rate: Array, signals: Array, frozen: Named
@@ -51,17 +52,25 @@ class Step:
         tokens = {"scored": jnp.sum(batch.mask), "tokens": jnp.sum(batch.lengths)}
         return state, {"loss": loss, "is_finite": is_finite, "signal": signals.max(), **tokens}
 
+    def for_model(self, weights: Named, frozen: Named) -> dict[str, Any]:
+        return frozen | {name: Stacked(x) if name in self.stacked else x for name, x in weights.items()}
+
     def gradients(self, weights: Named, batch: Batch, seed: Array, frozen: Named | None = None) -> tuple[Array, Named]:
         """The summed loss, and the gradient of the objective's mean over all scored tokens of the global batch."""
         scored = jnp.maximum(jnp.sum(batch.mask), 1)
+        frozen, streamlined = frozen or {}, self.model.config.streamlined
+        shared = Context(batch.positions, seed, dtype=self.dtype, shards=self.shards, streamlined=streamlined)
 
         def objective(weights: Named, part: Batch, index: Array | int) -> tuple[Array, Array]:
-            context = Context(
-                part.positions, seed, index, dtype=self.dtype, shards=self.shards, scored_only=self.scored_only
-            )
+            context = dataclasses.replace(shared, positions=part.positions, micro_batch=index)
             # Weighting the tokens, not the result, spares a pass over every gradient.
             total, sums = self.model.loss(
-                weights | (frozen or {}), part.inputs, part.targets, part.mask / scored, context, self.label_smoothing
+                self.for_model(weights, frozen),
+                part.inputs,
+                part.targets,
+                part.mask / scored,
+                context,
+                self.label_smoothing,
             )
             return total, sums["loss"] * scored
 

@@ -16,6 +16,7 @@ from reloom.kernels.long_rows import compiler_options
 from reloom.layers.base import prefixed, scope
 from reloom.layers.specs import Specs, shapes_of
 from reloom.parallel import sharding
+from reloom.training.stacking import stack, unstack
 from reloom.training.step import State, Step
 
 
@@ -24,17 +25,26 @@ class Trainer:
 
     def __init__(self, step: Step, mesh: Mesh, batch_size: int, length: int, specs: Specs | None = None) -> None:
         self.specs = specs = specs or step.model.specs()
-        self.step, self.mesh = dataclasses.replace(step, optimizer=step.optimizer.for_weights(specs)), mesh
+        groups = step.model.stackable()
+        self._groups = groups if all(specs[name].trainable for names in groups.values() for name in names) else {}
+        stacked, self.mesh = frozenset(self._groups), mesh
+        self.step = dataclasses.replace(step, optimizer=step.optimizer.for_weights(specs, stacked), stacked=stacked)
         self._batch_shape = (batch_size, length)
         self._per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         self._placed = sharding.weight_shardings(specs, mesh)
         weights = {name: _on(self._placed[name], x) for name, x in shapes_of(specs).items()}
         trained = {name: x for name, x in weights.items() if specs[name].trainable}
         self._frozen_shapes: dict[str, Any] = {name: x for name, x in weights.items() if name not in trained}
+        trained = stack(trained, self._groups)
         everywhere, optimizer = sharding.replicated(mesh), {}
         for name, x in jax.eval_shape(self.step.optimizer.init_all, trained).items():
             weight = trained[name.partition(".")[2]]
             optimizer[name] = _on(weight.sharding if x.shape == weight.shape else everywhere, x)
+        self._optimizer_groups = {
+            name: [name.removesuffix(first) + member for member in self._groups[first]]
+            for name in optimizer
+            if (first := name.partition(".")[2]) in self._groups
+        }
         self.shapes = State(trained, optimizer, jax.ShapeDtypeStruct((), jnp.int32, sharding=everywhere))
         self._shardings = jax.tree.map(lambda x: x.sharding, self.shapes)
         self.release()
@@ -57,16 +67,24 @@ class Trainer:
 
             weights[name] = jax.make_array_from_callback(values.shape, self._placed[name], read)
         self._frozen = {name: weights.pop(name) for name in self._frozen_shapes}
+        weights = stack(weights, self._groups)
         rest = jax.jit(lambda w: (self.step.optimizer.init_all(w), jnp.int32(0)), out_shardings=self._shardings[1:])
         self.state = State(weights, *rest(weights))
 
     @property
     def weights(self) -> dict[str, Any]:
-        return self.state.weights | self._frozen
+        """Every weight, by its own name."""
+        return unstack(self.state.weights, self._groups) | self._frozen
+
+    @property
+    def loss_weights(self) -> dict[str, Any]:
+        """The same for the model's `loss` in a streamlined context, without a copy."""
+        return self.step.for_model(self.state.weights, self._frozen)
 
     def named_arrays(self) -> dict[str, Any]:
         """The state as a checkpoint holds it."""
         weights, optimizer, count = self.state
+        weights, optimizer = unstack(weights, self._groups), unstack(optimizer, self._optimizer_groups)
         return prefixed("weights", weights) | prefixed("optimizer", {**optimizer, "count": count})
 
     def frozen_arrays(self) -> dict[str, Any]:
@@ -76,7 +94,9 @@ class Trainer:
     def restore(self, arrays: Mapping[str, jax.Array], frozen: Mapping[str, jax.Array] | None = None) -> None:
         optimizer = scope(arrays, "optimizer")
         count = optimizer.pop("count")
-        self.state = State(scope(arrays, "weights"), optimizer, count)
+        self.state = State(
+            stack(scope(arrays, "weights"), self._groups), stack(optimizer, self._optimizer_groups), count
+        )
         self._frozen = dict(frozen or self._frozen)
 
     def jitted(self) -> Any:

@@ -17,11 +17,16 @@ MODELS = {
     "encoder_decoder": f"run.model = @EncoderDecoder\nEncoderDecoder.n_encoder_layers = 1\n{HEADS}",
     "trax_transformer": f"run.model = @trax.models.TransformerLM\nsizes.dropout = 0.0\n{HEADS}",
 }
+FAMILIES = {
+    "llama": f"run.model = @Llama\n{HEADS}Llama.n_kv_heads = 1\n",
+    "gemma3": f"run.model = @Gemma3\n{HEADS}sizes.n_heads = 4\nsizes.d_head = 6\nGemma3.n_kv_heads = 2\n"
+    "Gemma3.window = 5\nGemma3.sliding_layers = [0]\nGemma3.sliding_rope_base = 50\n",
+}
 OURS = [name for name in MODELS if not name.startswith("trax")]
 
 
 def tiny_config(name, extra=""):
-    return SIZES + MODELS[name] + extra
+    return SIZES + (MODELS | FAMILIES)[name] + extra
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """One config from the gin file, `-gin` and the other flags. The last wins."""
 
+import dataclasses
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,14 +16,10 @@ logger = logging.getLogger(__name__)
 LOCAL_CONFIG = Path("config.gin")
 
 
-def default_file(fine_tuning: bool) -> Path:
-    """./config.gin, else the packaged one, which in a clone is that file. Its rate would wreck a trained model."""
-    if LOCAL_CONFIG.is_file() and LOCAL_CONFIG.read_bytes() != resources.DEFAULT_CONFIG.read_bytes():
-        return LOCAL_CONFIG
-    if fine_tuning:
-        logger.info("Using the preset finetune. To use config.gin or another file, give it as -config.")
-        return resources.PRESETS / "finetune.gin"
-    return LOCAL_CONFIG if LOCAL_CONFIG.is_file() else resources.DEFAULT_CONFIG
+def _own_file() -> Path | None:
+    """./config.gin, unless it is the packaged one, as it is in a clone."""
+    is_own = LOCAL_CONFIG.is_file() and LOCAL_CONFIG.read_bytes() != resources.DEFAULT_CONFIG.read_bytes()
+    return LOCAL_CONFIG if is_own else None
 
 
 def load_config(
@@ -33,5 +30,19 @@ def load_config(
     for binding in bindings:
         overrides += statements.parse(binding, f"-gin {binding!r}")
     overrides += statements.bound(flags or {}, "the command line")
-    file = file_or_preset or default_file(fine_tuning=overrides.find("run.init_from") is not None)
+    file = file_or_preset or _own_file()
+    if not file and overrides.find("run.init_from"):  # The default config's rate would wreck a trained model.
+        return dataclasses.replace(for_training(statements.expand_macros(overrides)), awaits_preset=True)
+    file = file or (LOCAL_CONFIG if LOCAL_CONFIG.is_file() else resources.DEFAULT_CONFIG)
     return for_training(statements.expand_macros(statements.read(file) + overrides))
+
+
+def with_preset(config: Config, name: str, longest: int) -> Config:
+    """`config` over a fine-tuning preset, for a model of `longest` positions."""
+    logger.info(f"Using the preset {name}. To use config.gin or another file, give it as -config.")
+    preset = statements.read(resources.PRESETS / f"{name}.gin")
+    if preset.values_of("data").get("max_length", 0) > longest:
+        preset = preset.where(lambda binding: binding.key != "data.max_length")
+    if config.find("run.steps"):
+        preset = preset.where(lambda binding: binding.key != "run.epochs")
+    return preset + config

@@ -57,6 +57,7 @@ class Config:
 
     imports: tuple[Import, ...] = ()
     bindings: tuple[Binding, ...] = ()
+    awaits_preset: bool = False  # Of a fine-tune that names no gin file. Its source decides which preset goes first.
 
     def __add__(self, later: "Config") -> "Config":
         return Config(self.imports + later.imports, self.bindings + later.bindings)

@@ -68,7 +68,7 @@ class Evaluator:
         self._batch_size = -(-min(batch_size, count) // shards) * shards
 
         def sums(weights: Weights, batch: Batch, n_bytes: jax.Array) -> tuple[jax.Array, ...]:
-            context = Context(batch.positions, dtype=dtype, shards=shards)
+            context = Context(batch.positions, dtype=dtype, shards=shards, streamlined=model.config.streamlined)
             _, totals = model.loss(weights, batch.inputs, batch.targets, batch.mask, context)
             return totals["loss"], totals["correct"], jnp.sum(batch.mask > 0), jnp.sum(n_bytes)
 

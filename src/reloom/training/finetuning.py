@@ -1,26 +1,58 @@
-"""Starting from the weights of another run or a bundle."""
+"""Starting from the weights of a run, a bundle or a Hugging Face model."""
 
+import dataclasses
 import fnmatch
 import logging
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-import numpy as np
-
-from reloom.config import saved, session
+from reloom.config import layering, saved, session
 from reloom.config.registry import parameters
 from reloom.config.statements import Binding, Config, bound
 from reloom.errors import UserError
+from reloom.models.families import FAMILIES
 from reloom.models.language_model import LanguageModel
+from reloom.models.lora import AdaptedModel
 from reloom.store.differences import differences, summarise
+from reloom.store.loading import build_stored_model, widened
+from reloom.store.stored import StoredWeights
 
 logger = logging.getLogger(__name__)
 
 
+def starting_from(config: Config, source: StoredWeights, trusted: bool) -> tuple[Config, StoredWeights]:
+    """Completes the config from the source. Its adapters train on if they are the ones asked for, else they merge."""
+    config = with_model_of(config, source.config_text, trusted)
+    lora = source.model_config and source.model_config.lora
+    wanted = config.values_of("lora")
+    if lora and dataclasses.replace(lora, **wanted | {"rank": wanted.get("rank"), "dropout": lora.dropout}) != lora:
+        model = build_stored_model(source, trusted)
+        assert isinstance(model, AdaptedModel)
+        logger.info("Merging the source's adapters into its weights, since lora.* differs from theirs.")
+        source = dataclasses.replace(source, weights=model.merged(source.weights), origin=None)
+    matrices = [x for name, x in source.weights.items() if len(x.shape) > 1 and ".lora_" not in name]
+    is_narrow = all(x.dtype == "bfloat16" for x in matrices)
+    return _with_frozen_dtype(config, "bfloat16" if is_narrow else "float32"), source
+
+
+def resuming_from(config: Config, config_text: str) -> Config:
+    """Completes the config as `starting_from` did, from what the run saved."""
+    dtype = saved.parse(config_text).values_of("run").get("frozen_dtype", "auto")
+    return _with_frozen_dtype(with_model_of(config, config_text, trusted=True), dtype)
+
+
+def _with_frozen_dtype(config: Config, dtype: str) -> Config:
+    is_chosen = config.values_of("run").get("frozen_dtype", "auto") != "auto"
+    return config if is_chosen or dtype == "auto" else config + bound({"run.frozen_dtype": dtype}, "the source")
+
+
 def with_model_of(config: Config, config_text: str, trusted: bool) -> Config:
     """A config that names no model takes the saved one, under its own bindings."""
+    inherited = saved.model_bindings(config_text)
+    if config.awaits_preset:
+        config = _with_default_preset(config, inherited)
     if config.find("run.model"):
         return config
-    inherited = saved.model_bindings(config_text)
     confined = inherited if trusted else saved.confined(inherited)
     with session.in_force(Config(confined.imports)):
 
@@ -32,20 +64,28 @@ def with_model_of(config: Config, config_text: str, trusted: bool) -> Config:
         model = inherited.values_of("run")["model"].name
         factory = session.registered(model.rpartition("/")[2], "the saved config.gin").wrapped
     if not inherited.find(f"{model}.max_len") and "max_len" in parameters(factory):
-        # The position tables keep their size, however short the new rows are.
+        # The position tables keep their size, however short the new sequences are.
         inherited += bound({f"{model}.max_len": inherited.values_of("data")["max_length"]}, "the saved config.gin")
     return inherited + config
 
 
+def _with_default_preset(config: Config, source: Config) -> Config:
+    family = source.values_of("run")["model"].name.rpartition(".")[2]
+    wants_adapters = family in FAMILIES and config.values_of("lora").get("rank", True)
+    longest = source.values_of(family).get("max_len", source.values_of("data")["max_length"])
+    return layering.with_preset(config, "lora" if wants_adapters else "finetune", longest)
+
+
 def select_weights(
-    model: LanguageModel, source: Mapping[str, np.ndarray], patterns: Sequence[str], origin: str
-) -> dict[str, np.ndarray]:
-    """Every weight must match by name and shape, except those that `patterns` allow to be skipped."""
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    shapes = model.weight_shapes()
-    skipped = sorted(name for name in {*source, *shapes} if any(fnmatch.fnmatchcase(name, p) for p in patterns))
+    model: LanguageModel, source: Mapping[str, Any], patterns: Sequence[str], origin: str
+) -> dict[str, Any]:
+    """Every weight must match by name and shape, except new adapters and those that `patterns` allow to be skipped."""
+    specs = model.specs()
+    skipped = sorted(name for name in {*source, *specs} if any(fnmatch.fnmatchcase(name, p) for p in patterns))
+    fresh = {name for name, spec in specs.items() if spec.role == "adapter" and name not in source}
     given = {name: weight for name, weight in source.items() if name not in skipped}
-    if problems := differences(given, {name: x for name, x in shapes.items() if name not in skipped}):
+    wanted = {name: x for name, x in model.weight_shapes().items() if name not in skipped and name not in fresh}
+    if problems := differences(widened(given), widened(wanted)):
         raise UserError(
             f"the weights of {origin} do not fit this model:{summarise(problems)}\n"
             "Keep the source's model and sizes, as the preset finetune does, or allow a partial load, as in "

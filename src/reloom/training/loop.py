@@ -151,7 +151,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         release_freed_memory()
 
     def score(self) -> dict[str, float]:
-        score = self._evaluator_per_task[0].score(self._trainer.weights)
+        score = self._evaluator_per_task[0].score(self._trainer.loss_weights)
         return {f"val_{name}": getattr(score, name) for name in _SCORES}
 
     def _set_total(self, steps: int) -> None:

@@ -31,6 +31,9 @@ def require_same_settings(plan: Plan, record: RunRecord, folder: RunFolder) -> N
     if old["run.model"] != new["run.model"]:
         keys = ["run.model"]
     _refuse_differences({key: (old.get(key, "not set"), new.get(key, "not set")) for key in keys}, folder)
+    if stored := folder.read_model_config():  # Equal bindings can still give another model, through a user's function.
+        changes = list(stored.differences(plan.model.config).items())[:8]
+        _refuse_differences({path: (repr(was), repr(now)) for path, (was, now) in changes}, folder)
 
 
 def check_source(origin: str, folder: RunFolder) -> None:

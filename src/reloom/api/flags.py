@@ -1,4 +1,4 @@
-"""The settings of training. Each is a flag of `reloom train`, a keyword of `reloom.train`, and mostly a binding."""
+"""The settings of training and evaluation. Each is a flag, a Python keyword and, in training, mostly a binding."""
 
 import dataclasses
 import logging
@@ -35,6 +35,7 @@ READING = (
 DATA = (
     Flag("train", "data.train", list, "SOURCE", "files, folders, globs, URLs or tfds:NAME (default: the sample)"),
     Flag("val", "data.val", list, "SOURCE", "validation data (default: a share of -train is held out)"),
+    Flag("system", "data.system", str, "TEXT", "the system turn of examples that have none; the model keeps it"),
     Flag("max_length", "data.max_length", int, "N", "tokens in a sequence"),
     Flag("vocab_size", "tokenizer.vocab_size", int, "N", "pieces that the tokenizer learns"),
     Flag("tokenizer", "tokenizer.model", str, "MODEL", "an existing SentencePiece model, as a path or URL"),
@@ -58,6 +59,14 @@ TRAINING = (
     Flag("processes", None, int, "N", "how many processes the cluster has"),
     Flag("process_id", None, int, "I", "which of them this is, from 0"),
     TRUST,
+)
+EVALUATION = (
+    Flag("val", None, list, "SOURCE", "what to score (default: the run's validation data)"),
+    Flag("answers", None, bool, None, "also answer each context greedily, and give exact_match and chrf"),
+    Flag("limit", None, int, "N", "score only N examples, evenly spread"),
+    Flag("out", None, str, "FILE", "write each context, expected answer and answer as JSON Lines"),
+    Flag("batch_size", None, int, "N", "sequences scored at once (default: about 4,096 tokens' worth)"),
+    *READING,
 )
 # fmt: on
 

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from reloom.api.flags import READING
+from reloom.api.flags import EVALUATION
 from reloom.api.keywords import checked, plain, python_errors
 from reloom.api.records import as_sources
 from reloom.generation import api
@@ -21,13 +21,13 @@ class Model(api.Model):
     def __repr__(self) -> str:
         return f"<reloom.Model {self.loaded.model.name}, step {self.loaded.step} of {self.path}>"
 
-    def evaluate(self, val: Any = None, *, batch_size: int | None = None, **reading: Any) -> dict[str, Any]:
+    def evaluate(self, val: Any = None, **flags: Any) -> dict[str, Any]:
         """What `reloom evaluate -json` prints. `val` is paths or records; without it, the run's validation data."""
-        from reloom.training.scoring import score_model
+        from reloom.training.scoring import Request, score_model
 
         with python_errors(), as_sources("val", val) as (sources, _):
-            sources = None if sources is None else plain("val", sources, list)
-            return score_model(self.loaded, self.path, sources, checked(reading, READING, "evaluate"), batch_size)
+            request = Request.of(self.path, checked({"val": sources, **flags}, EVALUATION, "evaluate"))
+            return score_model(self.loaded, request)
 
     def export(self, out: str | os.PathLike[str], format: str = "bundle") -> dict[str, Any]:
         """What `reloom export -json` prints."""

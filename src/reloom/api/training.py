@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,8 +20,6 @@ from reloom.training.progress import ProgressLog
 
 if TYPE_CHECKING:
     from reloom.api.model import Model
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,23 +69,13 @@ def run_flags(
 
     from reloom.training import job
     from reloom.training.dry_run import dry_run
-    from reloom.training.samples import sample_responses
 
     if flags.get("dry_run"):
         return Run(directory, 0, dry_run(config, trust_code), [], finished=False)
     with inputs or contextlib.nullcontext():
         outcome = job.train(config, directory, trust_code, callbacks)
-    model, length = outcome.plan.model, outcome.plan.max_length
-    if outcome.stopped_early and hosts.is_chief():
-        logger.info(f"Stopped early: {outcome.plan.settings.patience} evaluations in a row brought no better loss.")
-    metrics = (outcome.reports or [{}])[-1] | {
-        "parameters": model.n_parameters(),
-        "flops_per_token": model.flops_per_token(length),
-        "step": outcome.step,
-        "best_val_loss": outcome.state.best_loss,
-        "samples": [] if outcome.stop_code else sample_responses(outcome, directory),
-    }
-    return Run(directory, outcome.step, metrics, outcome.reports, not outcome.stop_code, max(0, outcome.stop_code - 1))
+    stop_signal = max(0, outcome.stop_code - 1)
+    return Run(directory, outcome.metrics["step"], outcome.metrics, outcome.reports, not outcome.stop_code, stop_signal)
 
 
 def _checked_callbacks(callbacks: Any) -> list[Callback]:

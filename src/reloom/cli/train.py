@@ -8,6 +8,12 @@ from reloom.api.flags import TRAINING
 from reloom.cli.console import say
 from reloom.cli.flags import add_dir_flag, add_flags, add_json_flag, print_json
 
+_SCORES = (
+    ("Loss", "val_loss", ".4f"),
+    ("Bits per byte", "val_bits_per_byte", ".4f"),
+    ("Next-token accuracy", "val_accuracy", ".1%"),
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_dir_flag(parser, "the run folder; the same command resumes it")
@@ -45,5 +51,12 @@ def _print_sizes(sizes: dict[str, Any]) -> None:
 
 
 def _print_ending(metrics: dict[str, Any]) -> None:
+    labels = {"model": "Tuned"} if "base" in metrics else {}
     for sample in metrics["samples"]:
-        print("\n" + "\n".join(f"{label.capitalize() + ':':<10}{text}" for label, text in sample.items()))
+        print()
+        for key, text in sample.items():
+            print(f"{labels.get(key, key.capitalize()) + ':':<10}" + text.replace("\n", "\n" + " " * 10))
+    if "base" in metrics:
+        print(f"\n{'Validation':<20}{'Base':>10}{'Tuned':>10}  (step {metrics['best_step']})")
+        for label, key, form in _SCORES:
+            print(f"{label:<20}{metrics['base'][key]:>10{form}}{metrics['tuned'][key]:>10{form}}")

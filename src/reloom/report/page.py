@@ -8,7 +8,7 @@ import matplotlib.style
 from matplotlib.figure import Figure
 
 from reloom.report.curves import FAINT_INK, INK, RULE, SIZE_INCHES, STYLE, draw_curves, pen
-from reloom.report.runs import SAMPLE_KEYS, Run
+from reloom.report.runs import Run
 from reloom.report.table import BITS_COLUMN, TEXT_COLUMNS, Table, make_table
 
 _CSS = f"""
@@ -69,8 +69,8 @@ def _table(table: Table) -> str:
 
 
 def _samples(run: Run, index: int) -> str:
-    rows = [[escape(sample[key]) for key in SAMPLE_KEYS] for sample in run.samples]
-    header = [key.capitalize() for key in SAMPLE_KEYS]
+    rows = [[escape(text) for text in sample.values()] for sample in run.samples]
+    header = [key.capitalize() for key in run.samples[0]]
     return f'<h3>{_swatch(index)}{escape(run.name)}</h3><table class="samples">{_rows(header, rows)}</table>'
 
 

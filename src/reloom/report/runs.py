@@ -15,7 +15,7 @@ from reloom.store.run_folder import RunFolder, RunRecord
 logger = logging.getLogger(__name__)
 
 SAMPLES_FILE = "samples.json"
-SAMPLE_KEYS = ("context", "model", "expected")
+SAMPLE_KEYS = ("context", "base", "model", "expected")  # Only a fine-tune has a base.
 
 Line = dict[str, float]
 
@@ -121,7 +121,8 @@ def _read_samples(folder: RunFolder) -> list[dict[str, str]]:
     path = folder.path / SAMPLES_FILE
     try:
         samples = json.loads(read_if_present(path) or b"[]")
-        return [{key: str(sample[key]) for key in SAMPLE_KEYS} for sample in samples]
+        keys = [key for key in SAMPLE_KEYS if key != "base" or all(key in sample for sample in samples)]
+        return [{key: str(sample[key]) for key in keys} for sample in samples]
     except (ValueError, KeyError, TypeError):
         logger.warning(f"{path} is not a list of samples, so it is left out.")
         return []

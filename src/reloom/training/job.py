@@ -1,6 +1,7 @@
 """A training run from its config to its last checkpoint."""
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,14 +15,16 @@ from reloom.parallel import hosts
 from reloom.store import files
 from reloom.store.run_folder import INDEX_FILE, RunFolder, RunRecord
 from reloom.store.stored import Origin, StoredWeights
-from reloom.training import finetuning, resuming, summary
+from reloom.training import finetuning, resuming, samples, summary
 from reloom.training.callbacks import Callback
 from reloom.training.evaluation import rows_for
-from reloom.training.loop import Loop, LoopState
+from reloom.training.loop import Loop
 from reloom.training.memory import explaining_exhaustion
-from reloom.training.overfitting import OverfittingWarning
+from reloom.training.overfitting import OverfittingWarning, best_report
 from reloom.training.plan import Plan, make_plan
 from reloom.training.recording import MetricsFile, TensorBoard
+
+logger = logging.getLogger(__name__)
 
 # Paths may differ from host to host; what they hold is compared instead.
 _PATHS = ("data.train", "data.val", "tokenizer.model", "run.init_from")
@@ -29,12 +32,8 @@ _PATHS = ("data.train", "data.val", "tokenizer.model", "run.init_from")
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    plan: Plan
-    data: Prepared
-    step: int
+    metrics: dict[str, Any]  # What `reloom train -json` prints.
     reports: list[dict[str, Any]]
-    state: LoopState
-    stopped_early: bool
     stop_code: int  # As in `Status`.
 
 
@@ -81,10 +80,38 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
         del source, given
         with hosts.together():
             _write_record(plan, data, folder, base)
+        _train(loop, plan, data)
+        return _conclude(loop, plan, data, folder)
+
+
+def _train(loop: Loop, plan: Plan, data: Prepared) -> None:
+    try:
+        if plan.settings.init_from and loop.step == 0:
+            loop.compile()  # A step that cannot fit is refused first.
+            if hosts.is_chief():
+                logger.info("Trying the base model, to compare with at the end.")
+            loop.state.base = {"scores": loop.score(), "answers": samples.base_answers(plan, data)}
         loop.train()
-        return Outcome(
-            plan, data, loop.step, folder.metrics.read(), loop.state, loop.is_out_of_patience, loop.stop_code
-        )
+    finally:  # A notebook keeps the traceback of a failure, and with it whatever these frames hold.
+        plan.trainer.release()
+
+
+def _conclude(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder) -> Outcome:
+    if loop.is_out_of_patience and hosts.is_chief():
+        logger.info(f"Stopped early: {plan.settings.patience} evaluations in a row brought no better loss.")
+    reports, base = folder.metrics.read(), loop.state.base or {}
+    best = best_report(reports) or {}
+    metrics = (reports or [{}])[-1] | {
+        "parameters": plan.model.n_parameters(),
+        "flops_per_token": plan.model.flops_per_token(plan.max_length),
+        "step": loop.step,
+        "best_val_loss": loop.state.best_loss,
+        "best_step": best.get("step"),
+        "samples": [] if loop.stop_code else samples.final_samples(plan, data, folder, base.get("answers", {})),
+    }
+    if base and best:
+        metrics |= {"base": base["scores"], "tuned": {name: best[name] for name in base["scores"]}}
+    return Outcome(metrics, reports, loop.stop_code)
 
 
 def _prepare_data(plan: Plan, folder: RunFolder, template: Template | None, is_new: bool) -> Prepared:

@@ -1,26 +1,60 @@
-"""What a finished model says to a few of its validation examples."""
+"""What a model says to a few validation examples: at the end of a run and, in a fine-tune, at its start too."""
 
-from reloom.data.answers import sample_prompts
-from reloom.parallel import hosts
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+
+from reloom.data.answers import Sample, sample_prompts
+from reloom.data.prepare import Prepared
+from reloom.environment import release_freed_memory
+from reloom.generation.engine import Engine
+from reloom.generation.settings import Sampling
+from reloom.parallel import hosts, sharding
 from reloom.store import files
-from reloom.training.job import Outcome
+from reloom.store.loading import LoadedModel
+from reloom.store.run_folder import RunFolder
+from reloom.store.weights import read_weights
+from reloom.training.plan import Plan
 
-_MOST_NEW_TOKENS = 48
+_GREEDY = Sampling(temperature=0, max_tokens=48)
 
 
-def sample_responses(outcome: Outcome, directory: str) -> list[dict[str, str]]:
-    count = outcome.plan.settings.samples
-    if not count or hosts.host_count() > 1:  # A model that needed many hosts may not fit one device.
+def base_answers(plan: Plan, data: Prepared) -> dict[str, str]:
+    """By context. It uses the trainer's own arrays, and compiles what `final_samples` will need."""
+    samples = _chosen(plan, data)
+    texts = _answer(plan, data, plan.trainer.weights, samples)
+    release_freed_memory()
+    return {sample.context: text for sample, text in zip(samples, texts, strict=True)}
+
+
+def final_samples(plan: Plan, data: Prepared, folder: RunFolder, base: Mapping[str, str]) -> list[dict[str, str]]:
+    """From the best checkpoint. Call it once the trainer has released its arrays."""
+    if not (samples := _chosen(plan, data)):
         return []
+    release_freed_memory()
+    stored, placed = read_weights(folder.path).weights, sharding.weight_shardings(plan.trainer.specs, plan.trainer.mesh)
+    weights = {name: jax.device_put(np.asarray(stored.pop(name)), placed[name]) for name in placed}
+    rows = []
+    for sample, text in zip(samples, _answer(plan, data, weights, samples), strict=True):
+        before = {"base": base[sample.context]} if sample.context in base else {}
+        rows.append({"context": sample.context, **before, "model": text, "expected": sample.expected})
+    files.write_atomically(folder.path / "samples.json", files.to_json(rows))  # For `reloom report`.
+    return rows
 
-    from reloom.generation.api import load
 
-    chosen = sample_prompts(outcome.data.val, count)
-    prompts = [sample.prompt for sample in chosen]
-    completions = load(directory).completions(prompts, temperature=0, max_tokens=_MOST_NEW_TOKENS)
-    samples = [
-        {"context": sample.context, "model": completion.text, "expected": sample.expected}
-        for sample, completion in zip(chosen, completions, strict=True)
-    ]
-    files.write_atomically(files.locate(directory) / "samples.json", files.to_json(samples))  # For `reloom report`.
-    return samples
+def _chosen(plan: Plan, data: Prepared) -> list[Sample]:
+    """The engine runs on one host only."""
+    return sample_prompts(data.val, plan.settings.samples) if hosts.host_count() == 1 else []
+
+
+def _answer(plan: Plan, data: Prepared, weights: dict[str, jax.Array], samples: list[Sample]) -> list[str]:
+    """One at a time: compiling for a batch would take longer than it saves."""
+    loaded = LoadedModel(plan.model, weights, data.template, plan.config_text, step=0, name="")
+    engine, texts = Engine(loaded, slots=1), []
+    for sample in samples:
+        job = engine.submit(sample.prompt, _GREEDY)
+        while engine.active:
+            engine.step()
+        texts.append(job.text)
+    return texts

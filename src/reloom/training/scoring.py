@@ -1,4 +1,4 @@
-"""Scores a stored model on every token of some files."""
+"""`evaluate`: scores a stored model on every token of some files and, if asked, on its answers."""
 
 import dataclasses
 import logging
@@ -11,56 +11,87 @@ from jax.sharding import Mesh, NamedSharding
 
 from reloom.checks import require_whole
 from reloom.config.saved import saved_data_options
+from reloom.data.answers import answers
+from reloom.data.cache import TokenCache
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources, prepare
+from reloom.data.subset import limited
 from reloom.errors import UserError
 from reloom.parallel.mesh import make_mesh
 from reloom.store.bundle import is_bundle
 from reloom.store.loading import LoadedModel
 from reloom.store.run_folder import RunFolder
+from reloom.training.answering import answer_all, score_answers
+from reloom.training.answers_file import require_replaceable, write_answers
 from reloom.training.evaluation import Evaluator, rows_for
 from reloom.training.memory import explaining_exhaustion
 
 logger = logging.getLogger(__name__)
 
 _TOKENS_AT_ONCE = 4096
+_FIGURES = ("loss", "perplexity", "accuracy", "bits_per_byte", "tokens", "bytes")
 
 
-def score_model(
-    loaded: LoadedModel,
-    directory: str,
-    sources: Sequence[str] | None,
-    reading: Mapping[str, Any],
-    batch_size: int | None = None,
-) -> dict[str, Any]:
-    """`reading` holds the input flags. Without `sources`, it scores what the run validated on."""
-    if batch_size is not None:
-        require_whole("-batch_size", batch_size, least=1)
-    if not sources and is_bundle(directory):
-        raise UserError("a bundle holds no data. Give -val the files to score.")
-    saved, given = saved_data_options(loaded.config_text), {k: v for k, v in reading.items() if v is not None}
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The flags of `evaluate`. Without `val`, it scores what the run validated on."""
+
+    directory: str
+    val: Sequence[str] | None = None
+    batch_size: int | None = None
+    answers: bool = False
+    limit: int | None = None
+    out: str | None = None
+    reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Fields of `DataOptions`.
+
+    @classmethod
+    def of(cls, directory: str, flags: Mapping[str, Any]) -> "Request":
+        own = {field.name: flags[field.name] for field in dataclasses.fields(cls) if field.name in flags}
+        return cls(directory, **own, reading={name: value for name, value in flags.items() if name not in own})
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "limit"):
+            if getattr(self, name) is not None:
+                require_whole(f"-{name}", getattr(self, name), least=1)
+        if not self.val and is_bundle(self.directory):
+            raise UserError("a bundle holds no data. Give -val the files to score.")
+        if self.out is not None:
+            require_replaceable(self.out)
+
+
+def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
+    saved, answering = saved_data_options(loaded.config_text), request.answers or request.out is not None
     with tempfile.TemporaryDirectory(prefix="reloom-") as scratch, explaining_exhaustion():
-        if sources:
-            cache = encode_sources(sources, DataOptions(**given), loaded.tokenizer, Path(scratch), loaded.template)
-        else:
-            cache = prepare(
-                dataclasses.replace(_after_a_move(saved, directory), **given),
-                TokenizerOptions(),
-                Path(scratch),
-                loaded.tokenizer,
-                loaded.template,
-            ).val
+        cache = _encoded(loaded, request, saved, Path(scratch))
+        if answering and not cache.n_answers:
+            raise UserError("-answers needs pairs or conversations, and this data is plain text. Give -val some.")
         if cache.kind != loaded.kind:
             logger.warning(
                 f"the model was trained on {loaded.kind}, but this is {cache.kind}. If that is wrong, give -format."
             )
+        if request.limit:
+            cache = limited(cache, request.limit, Path(scratch))
         rows = rows_for(loaded.model, cache, loaded.tokenizer, saved.max_length, scoring=True)
         for note in rows.notes:
             logger.info(note.partition("; raise")[0].removesuffix(".") + ".")
-        size = batch_size or max(1, _TOKENS_AT_ONCE // saved.max_length)
+        size = request.batch_size or max(1, _TOKENS_AT_ONCE // saved.max_length)
         score = Evaluator(loaded.model, rows, _mesh_of(loaded), size).score(loaded.weights)
-    names = ("loss", "perplexity", "accuracy", "bits_per_byte", "tokens", "bytes")
-    return {**{name: getattr(score, name) for name in names}, "examples": rows.scored_examples, "step": loaded.step}
+        figures = {name: getattr(score, name) for name in _FIGURES}
+        figures |= {"examples": rows.scored_examples, "step": loaded.step}
+        if answering:
+            expected = list(answers(cache))
+            given = answer_all(loaded, expected)
+            figures |= score_answers(given, [answer.text for answer in expected])
+            if request.out is not None:
+                write_answers(request.out, expected, given)
+    return figures
+
+
+def _encoded(loaded: LoadedModel, request: Request, saved: DataOptions, scratch: Path) -> TokenCache:
+    if request.val:
+        return encode_sources(request.val, DataOptions(**request.reading), loaded.tokenizer, scratch, loaded.template)
+    options = dataclasses.replace(_after_a_move(saved, request.directory), **request.reading)
+    return prepare(options, TokenizerOptions(), scratch, loaded.tokenizer, loaded.template).val
 
 
 def _mesh_of(loaded: LoadedModel) -> Mesh:

@@ -1,6 +1,7 @@
 """Kills training with SIGKILL at random moments, resumes it, and compares the end with an unbroken run's.
 
-Some of the kills hit one of two processes. The runs save every few steps, so many kills land inside a save.
+Some of the kills hit one of two processes. The runs save every few steps, in the background, so many kills land
+inside a save while training goes on.
 """
 
 import collections
@@ -72,11 +73,11 @@ class Run:
         return [survivor.wait(PATIENCE_SECONDS) for survivor in self._hosts]
 
     def finish(self, steps: int) -> tuple[dict, list]:
-        """Returns the checksum of each weight and optimizer slot, and every line's step and losses."""
+        """Returns the checksum of each array of the weights and the optimizer, and every line's step and losses."""
         self.start(steps)
         if any(host.wait(PATIENCE_SECONDS) for host in self._hosts):
             raise RuntimeError(f"training failed:\n{self._log.read_text()}")
-        manifest = json.loads((self.folder / "checkpoints" / str(steps) / "checkpoint.json").read_text())
+        manifest = json.loads((self.folder / "checkpoints" / str(steps) / "manifest" / "checkpoint.json").read_text())
         lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
         return manifest["arrays"], [(line["step"], line["train_loss"], line.get("val_loss")) for line in lines]
 
@@ -99,7 +100,7 @@ class Run:
         return max((int(path.name) for path in self.folder.glob("checkpoints/*") if path.name.isdecimal()), default=0)
 
     def is_saving(self) -> bool:
-        return any(path.stem.isdecimal() for path in self.folder.glob("checkpoints/*.unfinished"))
+        return any(self.folder.glob("checkpoints/*.orbax-checkpoint-tmp*"))
 
 
 def kill_once(run: Run, chance: random.Random, tally: collections.Counter) -> None:
@@ -111,7 +112,7 @@ def kill_once(run: Run, chance: random.Random, tally: collections.Counter) -> No
     else:
         target = reported + chance.randint(1, 6)
         run.wait_until(lambda: run.reported_step() >= target)
-        time.sleep(chance.uniform(0, 0.15))
+        time.sleep(chance.uniform(0, 0.3))
     statuses = run.kill(chance.randrange(run.processes))
     tally["kills"] += 1
     tally["inside a save"] += run.is_saving() and run.reported_step() != reported  # Not an earlier kill's leavings.

@@ -1,4 +1,4 @@
-"""How long a user waits: for help, for Trax's import, and for a resumed run's first step."""
+"""How long a user waits: for help, for an answer, for Trax's import, and for a resumed run's first step."""
 
 import os
 import subprocess
@@ -26,14 +26,34 @@ def _seconds(*arguments: object, until: str = "", cache: str = "") -> dict[str, 
     return {"seconds": seconds}
 
 
+def _generating(run: Path, scratch: str, rounds: int) -> list[Result]:
+    """`generate` on a bundle of the run, to the end of its answer, with a warm compilation cache."""
+    bundle = Path(scratch) / "bundle"
+    runs.reloom("export", "-dir", run, "-format", "bundle", "-out", bundle, cache=Path(scratch))
+    generate = ["generate", "-dir", bundle, "-prompt", "Hello", "-temperature", 0, "-max_tokens", 16]
+    cold, warm = (runs.reloom(*generate, cache=Path(scratch)) for _ in range(2))
+    sides = {
+        "jax": lambda: _seconds("-c", "import jax; print('done')", until="done"),
+        "generate": lambda: _seconds("-m", "reloom", *generate, "-json", until="{", cache=scratch),
+    }
+    base, ours = (side["seconds"] for side in harness.alternate(sides, rounds).values())
+    return [
+        Result("Importing JAX", base, "s"),
+        Result("generate on a small bundle, over that", ours / base, "x", at_most=2),
+        Result("Its peak memory", warm["peak_megabytes"], "MB", at_most=500),
+        Result("Its first time, which compiles", cold["seconds"], "s"),
+    ]
+
+
 def measure(quick: bool) -> list[Result]:
     with tempfile.TemporaryDirectory() as scratch:
         flags = ["-dir", Path(scratch) / "run"]
         first_run = runs.reloom("train", *flags, *["-steps", 2] * quick, cache=Path(scratch))
+        generating = _generating(Path(scratch) / "run", scratch, 1 if quick else 5)
         resume = ["train.py", *flags, "-steps", 10_000, "-gin", "run.report_every = 1"]
         sides = {
             "base": lambda: _seconds("-c", "import tensorflow, jax; print('done')", until="done"),
-            "trax": lambda: _seconds("-c", "import reloom.compat; print('done')", until="done"),
+            "trax": lambda: _seconds("-c", "import reloom.compat, trax; print('done')", until="done"),
             "help": lambda: _seconds("train.py", "--help", until="usage"),
             "resume": lambda: _seconds(*resume, until="Step", cache=scratch),
         }
@@ -44,8 +64,9 @@ def measure(quick: bool) -> list[Result]:
         Result("Its validation accuracy", first_run["val_accuracy"]),
         Result(f"Its right responses, of {len(first_run['samples'])}", right),
         Result("--help", seconds["help"], "s"),
+        *generating,
         Result("Importing TensorFlow and JAX", seconds["base"], "s"),
-        Result("Importing Trax, over that", seconds["trax"] / seconds["base"], "x", at_most=1.3),
+        Result("Importing all of Trax, over that", seconds["trax"] / seconds["base"], "x", at_most=1.3),
         Result("A resumed run's first step, over that", seconds["resume"] / seconds["base"], "x", at_most=1.6),
     ]
 

@@ -12,6 +12,7 @@ VARIANTS = {
     **{name: (name, "") for name in OURS},
     "reformer with block options": ("reformer", OPTIONS + "LSHBlock.n_buckets = (2, 4)\n"),
     "encoder_decoder with block options": ("encoder_decoder", OPTIONS + "sizes.n_layers = 1\n"),
+    "grouped queries, sliding and full": ("gemma3", ""),
     "published relm": ("relm", "LoU.gate = 'raw'\nLoU.wiring = 'published'\n"),
     "reversible with a tied head": ("hybrid", "Decoder.reversible = True\n"),
 }

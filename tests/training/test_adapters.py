@@ -46,12 +46,23 @@ def test_new_adapters_change_nothing_and_go_where_they_are_asked():
     naive.assert_trees_close(model.merged(base | adapters), base, 0)
 
 
-def test_the_loop_over_layers_takes_the_step_of_the_layers_written_out():
-    """Nine layers of a pattern of two leave one outside the loop."""
-    extra = LORA + "sizes.n_layers = 9\nGemma3.sliding_layers = [0, 2, 4, 6, 8]\nlora.dropout = 0.2\n"
-    model = tiny_model("gemma3", extra=extra)
+LOOPS = [
+    pytest.param("llama", DEEP + "lora.layers = ['*.q', '*.v', '*.down']", 6, id="one kind of layer"),
+    pytest.param(
+        "gemma3",
+        LORA + "sizes.n_layers = 9\nGemma3.sliding_layers = [0, 2, 4, 6, 8]",
+        3 * 14,
+        id="a pattern of two, and one layer outside the loop",
+        marks=pytest.mark.exhaustive,
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "extra", "arrays"), LOOPS)
+def test_the_loop_over_layers_takes_the_step_of_the_layers_written_out(name, extra, arrays):
+    model = tiny_model(name, extra=f"{extra}\nlora.dropout = 0.2")
     trainer, weights, seed = trainer_of(model), lively_weights(model), jnp.uint32(1)
-    assert len(trainer.state.weights) == 3 * 14
+    assert len(trainer.state.weights) == arrays
     loss, grads = jax.jit(trainer.step.gradients)(trainer.state.weights, BATCH, seed, trainer.frozen_arrays())
 
     def plain(adapters):
@@ -63,7 +74,9 @@ def test_the_loop_over_layers_takes_the_step_of_the_layers_written_out():
     for first, names in model.stackable().items():
         expected[first] = np.stack([expected.pop(name) for name in names])
     naive.assert_trees_close(grads, expected, 1e-4)
-    without_dropout = jax.jit(model.loss)(weights, BATCH.inputs, BATCH.targets, BATCH.mask, Context(BATCH.positions))
+    without_dropout = jax.jit(model.loss)(
+        trainer.loss_weights, BATCH.inputs, BATCH.targets, BATCH.mask, Context(BATCH.positions, streamlined=True)
+    )
     assert float(without_dropout[0]) != pytest.approx(float(loss), rel=1e-3)
 
 
@@ -72,7 +85,8 @@ def test_sharding_accumulating_and_recomputing_change_no_adapter():
     recomputing = tiny_model("llama", extra=DEEP + "recompute.mixer = 'keep_products'\nrecompute.mlp = 'all'")
     other = trainer_of(recomputing, make_mesh(fsdp=2, tensor=2), dtype="bfloat16", accumulate=2)
     take_step(plain)
-    other.restore(jax.device_put(plain.named_arrays(), jax.tree.map(lambda x: x.sharding, other.named_arrays())))
+    saved = jax.device_get(plain.named_arrays())
+    other.restore(jax.device_put(saved, jax.tree.map(lambda x: x.sharding, other.named_arrays())))
     assert take_step(other, 2)["loss"] == pytest.approx(take_step(plain, 2)["loss"], rel=1e-5)
     naive.assert_trees_close(other.named_arrays(), plain.named_arrays(), 1e-4)
     adapters = plain.step.model.adapter_specs()

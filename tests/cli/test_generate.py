@@ -132,7 +132,7 @@ def test_a_long_chat_drops_its_oldest_turns_whole_and_says_so_once(model, capsys
 
 def test_ctrl_c_at_a_terminal_ends_the_reply_but_not_the_chat(model, capsys, monkeypatch):
     def interrupted(self, prompt, **sampling):
-        yield prompt
+        yield self.loaded.template.prompt_text(prompt)
         raise KeyboardInterrupt
 
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from reloom.cli.main import main
+from tests.generation.models import lively_model, save
 from tests.runs import train_tiny
 
 INPUTS = Path(__file__).parents[1] / "data" / "inputs"
@@ -88,6 +89,13 @@ def test_messages_shows_roles_and_what_is_scored(tmp_path, capsys):
     assert [message["content"] for message in first["messages"] if message["scored"]] == ["3."]
     assert second["messages"][1] == {"role": "assistant", "content": "So.", "scored": True}
     assert third == {"text": "A book."} and "1 conversation and 1 pair and 1 document" in err
+
+
+def test_a_model_without_roles_shows_each_answer_as_a_pair(tmp_path, capsys):
+    talk = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate("abcd")]
+    (tmp_path / "a.jsonl").write_text(json.dumps(talk))
+    _, examples, _ = inspect(capsys, "-dir", save(lively_model(), tmp_path / "m"), "-system", "S", tmp_path / "a.jsonl")
+    assert examples == [{"text": "<start>S | a<sep>⟦b<end>⟧"}, {"text": "<start>S | a | b | c<sep>⟦d<end>⟧"}]
 
 
 def test_a_run_on_conversations_is_shown_and_prompted_with_its_roles_and_system_turn(tmp_path, capsys):

@@ -57,7 +57,7 @@ def test_a_bad_setting_is_named(client, name, value):
     [
         ({}, "messages"),
         ({"messages": []}, "messages"),
-        ({"messages": [{"role": "tool", "content": "x"}]}, "messages.0.role"),
+        ({"messages": [{"role": "boss", "content": "x"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
         ({"messages": HELLO, "max_completion_tokens": 101}, "max_completion_tokens"),
         ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),

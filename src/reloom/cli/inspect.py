@@ -89,14 +89,15 @@ def _records(
     from reloom.data.templates.plain import joined_pairs, turn_break
     from reloom.data.templates.sandbox import TemplateError
 
+    bare = template.with_system("") if template else None  # An adapted example has its system turn already.
     for read in corpus.read(notes):
         if isinstance(read, Document):
             yield read, None
-        elif template:
+        elif template and bare:
             for example in template.adapt(read, notes):
                 assert not isinstance(example, Document)
                 try:
-                    spans = template.spans(template.encode(example.messages))
+                    spans = bare.spans(bare.encode(example.messages))
                 except TemplateError as error:
                     corpus.reject(notes, example.place, error)
                     continue

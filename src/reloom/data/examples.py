@@ -56,6 +56,8 @@ Prompt = str | Sequence[Message]
 
 
 def characters(example: Example) -> int:
+    if isinstance(example, Pair):  # The commonest by far, and counted on the one thread that reads.
+        return len(example.context) + len(example.response)
     return sum(map(len, example.texts))
 
 

@@ -14,6 +14,7 @@ MIN_EXAMPLES = 10  # With fewer pairs or characters than these, all of them are 
 MIN_CHARACTERS = 1000
 MANY_DOCUMENTS = 100  # From here on, whole documents are held out rather than the text's tail.
 GREAT_SHARE = 0.05  # A long document that is more of the corpus than this would be missed, and swamp validation.
+_THOUGHT_END = "</think>"
 
 Placed = tuple[int, int, Example]  # The example's number, and the characters before it in the corpus.
 
@@ -39,9 +40,11 @@ class Survey:
             index, offset, example = item
             length = characters(example)
             self.examples, self.characters = index + 1, offset + length
-            if not isinstance(example, Document):
-                answers, conversations = True, conversations or isinstance(example, Conversation)
-                reasoning = reasoning or _shows_reasoning(example)
+            if isinstance(example, Pair):
+                answers, reasoning = True, reasoning or _THOUGHT_END in example.response
+            elif isinstance(example, Conversation):
+                answers = conversations = True
+                reasoning = reasoning or any(m.scored and _THOUGHT_END in m.content for m in example.messages)
             if not continues(example):
                 start = offset
             else:
@@ -61,12 +64,6 @@ class Survey:
         self.contents = Contents(answers, conversations, reasoning)
         self.sample = [item for _, _, item in kept]
         self.great = tuple(sorted(index for index, n in long.items() if n > GREAT_SHARE * self.characters))
-
-
-def _shows_reasoning(example: Conversation | Pair) -> bool:
-    if isinstance(example, Pair):
-        return "</think>" in example.response
-    return any(message.scored and "</think>" in message.content for message in example.messages)
 
 
 def _excerpt(example: Example) -> Example:

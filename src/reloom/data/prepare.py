@@ -61,7 +61,10 @@ def prepare(
     @functools.cache
     def survey() -> Survey:
         # A template without roles makes several examples of a conversation, and they are held out one by one.
-        examples = _adapted(corpus, kept, Notes(), "Reading") if kept else corpus.read(Notes(), "Reading")
+        if kept and not kept.has_roles:
+            examples = _adapted(corpus, kept, Notes(), "Reading")
+        else:
+            examples = corpus.read(Notes(), "Reading")
         return Survey(examples, sample_characters, options.seed)
 
     def holdout() -> Holdout:

@@ -62,6 +62,7 @@ def _token_ids(
     ends = named("eos")
     if not ends:
         raise ValueError("neither tokenizer_config.json nor config.json names an end token that it has")
+    tokenizer.no_padding()
     processed = tokenizer.encode("a")
     opening = processed.ids[:1] if processed.special_tokens_mask[:1] == [1] else []
     extra = [*(settings.get("additional_special_tokens") or ()), *(settings.get("extra_special_tokens") or ())]

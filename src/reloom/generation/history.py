@@ -16,16 +16,15 @@ def open_window(loaded: LoadedModel, prompt: Prompt) -> Window:
     """A conversation that is too long loses whole turns first, if the model can tell them apart."""
     window = _window(loaded, prompt)
     if window.was_cut and not isinstance(prompt, str) and loaded.template.has_roles:
-        window = _window(loaded, fitting_turns(loaded, prompt))
+        window = _window(loaded, _newest_turns(loaded, prompt))
         window.was_cut = True
     return window
 
 
-def fitting_turns(loaded: LoadedModel, messages: Sequence[Message]) -> tuple[Message, ...]:
-    """The system turn, the last question, and as many whole turns before it as fit."""
-    if not _window(loaded, messages).was_cut:
-        return tuple(messages)
-    system, starts = messages[: system_turns(messages)], _starts(loaded, messages)
+def _newest_turns(loaded: LoadedModel, messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Of a conversation that is too long: the system turn, the last question, and as many turns before it as fit."""
+    system = messages[: system_turns(messages)]
+    starts = _starts(loaded, messages)[-loaded.model.max_len :]
 
     def fits(start: int) -> bool:
         window = _window(loaded, [*system, *messages[start:]])
@@ -48,7 +47,7 @@ class History:
         turns = [*self._turns, Message("user", question)]
         if self._most is not None:
             turns = turns[next(i for i in _starts(self._loaded, turns) if i >= len(turns) - 1 - self._most) :]
-        fitting = fitting_turns(self._loaded, turns)
+        fitting = _newest_turns(self._loaded, turns) if _window(self._loaded, turns).was_cut else tuple(turns)
         if len(fitting) < len(turns) and not self._has_warned:
             logger.warning(
                 "the conversation has outgrown the model's window, so its oldest turns are left out from now on."

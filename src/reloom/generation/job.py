@@ -17,7 +17,9 @@ class Job:
     def __init__(self, loaded: LoadedModel, prompt: Prompt, sampling: Sampling) -> None:
         self._tokenizer, self._ends = loaded.tokenizer, loaded.template.end_ids
         self.window = open_window(loaded, prompt)
-        self.prompt, self.sampling = loaded.template.prompt_text(prompt), sampling
+        has_markers = loaded.template.has_roles and not isinstance(prompt, str)
+        self.prompt = loaded.template.spelt(self.window.tokens) if has_markers else loaded.template.prompt_text(prompt)
+        self.sampling = sampling
         self.prompt_tokens = len(self.window)  # As the model sees it: framed, and cut if it was too long.
         self.prompt_was_cut = self.window.was_cut
         self.tokens: list[int] = []  # The new ids, without the end token.

@@ -45,8 +45,7 @@ class PlainTemplate(Template):
     def encode(self, messages: Sequence[Message]) -> Encoded:
         """Only the last message can be scored."""
         *earlier, answer = messages
-        context = earlier[0].content if len(earlier) == 1 and self.system is None else self.prompt_text(earlier)
-        prompt = pair_frame(self.tokenizer, self.tokenizer.encode(context)).ids
+        prompt = self.with_kind("pairs").frame(earlier).ids
         return answered(prompt, [*self.tokenizer.encode(answer.content), *self.end_ids])
 
     def jinja(self, spell: Callable[[int], str]) -> str:

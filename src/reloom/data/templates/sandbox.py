@@ -15,9 +15,9 @@ from typing import Any
 
 from reloom.errors import UserError
 
-SECONDS = 3.0  # Of processor time, so a busy machine makes no difference. Long conversations get more.
+SECONDS = 2.0  # Of processor time, so a busy machine makes no difference. Long conversations get more.
 MEMORY_BYTES = 1 << 30
-_CHARACTERS = 1 << 20  # That a template may add to what it is given.
+_CHARACTERS = 1 << 17  # That a template may add to what it is given.
 _CHARACTERS_A_SECOND = 200_000
 
 

@@ -59,22 +59,28 @@ class Model:
         logits, *cache = self._programs[name](*arguments)
         return np.array(logits)[0], cache
 
-    def generate(self, context: list[int], temperature: float = 0.0, seed: int = 0) -> Iterator[int]:
-        """The new ids, up to the end token. When the window is full, a tail of it is read afresh."""
+    def generate(
+        self, context: list[int], temperature: float = 0.0, seed: int = 0, framing: list[list[int]] | None = None
+    ) -> Iterator[int]:
+        """The new ids, up to an end token. When the window is full, a tail of it is read afresh."""
         window, written, count = self.record["window"], [], 0
-        must_slide = len(context) > window["longest_prompt"]
+        ends = self.record.get("end_ids", [self.record["special_ids"]["end"]])
+        prefix, suffix = framing or self.record.get("framing", (window["prefix"], window["suffix"]))
+        must_slide = (
+            len(prefix + context + suffix) > len(window["prefix"] + window["suffix"]) + window["longest_prompt"]
+        )
         while True:
             if must_slide:
                 tail = (context + written)[max(len(context + written) - window["kept"], 0) :]
                 cut = max(len(tail) - len(written), 0) if window["keeps_response"] else len(tail)
-                context, written = tail[:cut], tail[cut:]
-            prompt = window["prefix"] + context + window["suffix"] or [self.record["special_ids"]["start"]]
+                prefix, context, suffix, written = window["prefix"], tail[:cut], window["suffix"], tail[cut:]
+            prompt = prefix + context + suffix or [self.record["special_ids"]["start"]]
             logits, cache = self.prefill(prompt + written)
             while True:
                 logits[self.record["banned_ids"]] = -np.inf
                 if temperature:
                     logits = (logits - logits.max()) / temperature + gumbel_noise(seed, count, logits.size)
-                if (token := int(logits.argmax())) == self.record["special_ids"]["end"]:
+                if (token := int(logits.argmax())) in ends:
                     return
                 yield token
                 written, count = [*written, token], count + 1
@@ -88,22 +94,39 @@ class Text:
 
     def __init__(self, folder: Path, record: dict) -> None:
         self._rules, self._is_response = record["text"], record["kind"] == "pairs"
-        if self._rules["file"] == "tokenizer.json":  # An imported GPT-2.
+        if self._rules["file"] == "tokenizer.json":  # From Hugging Face.
             import tokenizers
 
-            self._byte_level = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-            self._byte_level.encode_special_tokens = True
-            self._byte_level.no_truncation()
-            self._byte_level.no_padding()
+            self._imported = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self._imported.no_truncation()
+            self._imported.no_padding()
         else:
             import sentencepiece
 
-            self._byte_level = None
+            self._imported = None
             self._pieces = sentencepiece.SentencePieceProcessor(model_proto=(folder / self._rules["file"]).read_bytes())
 
+    def frame(self, text: str) -> tuple[list[int], list[list[int]] | None]:
+        """The ids of a prompt, and those before and after it if they are not the usual ones."""
+        rules = self._rules
+        if rules.get("blank") and not text.strip():
+            return rules["blank"][1], rules["blank"][::2]
+        if "after" not in rules:
+            return self.encode(rules.get("before", "") + text), None
+        # A chat template is encoded whole. Control tokens that the text spells are broken, so that they stay text.
+        text = text.strip() if rules["trims"] else text
+        for pattern, replacement in rules["escapes"]:
+            text = re.sub(pattern, replacement, text)
+        self._imported.encode_special_tokens = False
+        whole = self._imported.encode(rules["before"] + text + rules["after"], add_special_tokens=False)
+        first = sum(end <= len(rules["before"]) for _, end in whole.offsets)
+        last = max(first, sum(start < len(rules["before"] + text) for start, _ in whole.offsets))
+        return whole.ids[first:last], [whole.ids[:first], whole.ids[last:]]
+
     def encode(self, text: str) -> list[int]:
-        if self._byte_level:
-            return self._byte_level.encode(text, add_special_tokens=False).ids
+        if self._imported:
+            self._imported.encode_special_tokens = True
+            return self._imported.encode(text, add_special_tokens=False).ids
         if symbols := self._rules["symbols"]:
             spellings = {meaning: symbol for symbol, meaning in symbols.items()} | {s: s for s in symbols}
             pattern = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
@@ -113,9 +136,10 @@ class Text:
         return [token for part in parts for token in mark + self._pieces.encode(part)][len(mark) :]
 
     def decode(self, ids: list[int], prompt: str) -> str:
-        if self._byte_level:
-            return self._byte_level.decode(ids)
-        text = b"".join(map(self._bytes, ids)).decode(errors="replace")
+        if self._imported:  # After another word, so that its decoder keeps a leading space.
+            text = self._imported.decode(self.encode("a") + ids).partition("a")[2]
+        else:
+            text = b"".join(map(self._bytes, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self._rules["adds_space"] and (self._is_response or not prompt) else text
 
     def _bytes(self, token: int) -> bytes:
@@ -140,7 +164,8 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("-max_tokens must be 1 or more, -temperature 0 or more, and -seed from 0 to 2**31 - 1")
     model = Model(args.folder)
     text = Text(args.folder, model.record)
-    stream = model.generate(text.encode(args.prompt), args.temperature, args.seed)
+    context, framing = text.frame(args.prompt)
+    stream = model.generate(context, args.temperature, args.seed, framing)
     tokens = [token for _, token in zip(range(args.max_tokens), stream, strict=False)]
     answer = text.decode(tokens, args.prompt)
     print(json.dumps({"prompt": args.prompt, "text": answer, "tokens": tokens}) if args.json else answer)

@@ -14,7 +14,7 @@ import tokenizers
 
 from reloom.data.template import plain_template
 from reloom.data.tokenizer import SentencePieceTokenizer
-from reloom.export.hub_tokenizer import require_same_ids, tokenizer_files
+from reloom.export.hub_tokenizer import tokenizer_files
 from reloom.store.bundle import read_bundle
 from tests.export.samples import byte_level_tokenizer, command, export, foreign_model, refusal, tiny_bundle, tokenizer
 
@@ -32,8 +32,7 @@ FRAGMENTS = ["the", " weaver", " ", "  ", "▁", "\n", "\t", "/n", "/b", "<", "<
 @functools.cache
 def translation(name):
     ours = TOKENIZERS[name]()
-    description = tokenizer_files(ours, "pairs", 48)["tokenizer.json"]
-    require_same_ids(description, ours, "pairs")
+    description = tokenizer_files(plain_template("pairs", ours), 48)["tokenizer.json"]
     return ours, tokenizers.Tokenizer.from_buffer(description)
 
 

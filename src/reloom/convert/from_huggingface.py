@@ -8,12 +8,13 @@ from reloom.models.resolving import resolve_model_config
 from reloom.store.stored import StoredWeights
 
 
-def read_huggingface(hub: HubFiles) -> StoredWeights:
+def read_huggingface(hub: HubFiles, adapter: HubFiles | None = None) -> StoredWeights:
+    """Of an `adapter`, only the tokenizer is read."""
     config = hub.read_json("config.json")
     if config is None:
         raise hub.missing("config.json", "Give the folder of a Hugging Face model, or a Trax model.pkl.gz.")
     family, settings = hub_config.read_config(config, hub.source)
-    template = read_template(hub)
+    template = read_template(hub, family, adapter)
     tokenizer, vocab_size = template.tokenizer, settings["vocab_size"]
     # Gemma 3's tokenizer ends with an image token that its text models lack.
     if not set(range(vocab_size, tokenizer.vocab_size)) <= set(tokenizer.control_ids) - set(tokenizer.special):
@@ -27,4 +28,4 @@ def read_huggingface(hub: HubFiles) -> StoredWeights:
     except UserError as error:
         raise UserError(f"the config.json of {hub.source} describes no model that can be built: {error}") from None
     weights = tensors.our_weights(family, model.specs(), stored, vocab_size, hub.source)
-    return StoredWeights(weights, template, config_text, 0, model.config)
+    return StoredWeights(weights, template, config_text, 0, model.config, hub.origin)

@@ -41,6 +41,8 @@ def read_config(config: Mapping[str, Any], source: str) -> tuple[Family, dict[st
             settings[ours] = None
         elif keys.is_null(key) and default is not None:
             raise UserError(f"{keys.where} is damaged: {key} is null. Restore it.")
+    if settings.get("n_kv_heads") == settings["n_heads"]:
+        settings["n_kv_heads"] = None
     if settings["n_layers"] > _MOST_LAYERS:
         raise UserError(f"{keys.where} gives {settings['n_layers']:,} layers; the limit is {_MOST_LAYERS:,}.")
     if family.rotary:

@@ -1,14 +1,20 @@
 """The files of a Hugging Face model, in a folder or on the Hub."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from reloom.convert.lazy import FileTensor, list_tensors
 from reloom.errors import RunError, UserError
+from reloom.store.stored import Origin
 
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = f"{WEIGHTS_FILE}.index.json"
+
+
+def is_hub_id(name: str) -> bool:
+    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII) is not None and not name.endswith(".gz")
 
 
 class HubFiles:
@@ -19,6 +25,10 @@ class HubFiles:
         path = Path(source).expanduser()
         self.folder = path if path.is_dir() else None
         self._has_found_any = False
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(str(self.folder.resolve())) if self.folder else Origin(self.source, self._revision)
 
     def find(self, name: str) -> Path | None:
         """None only if the file is known not to exist. A Hub that fails to answer raises."""

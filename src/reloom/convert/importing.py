@@ -2,15 +2,16 @@
 
 import dataclasses
 import math
-import re
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from reloom.convert import peft_layout
 from reloom.convert.from_huggingface import read_huggingface
+from reloom.convert.from_peft import read_peft
 from reloom.convert.from_trax import TraxOptions, read_trax
-from reloom.convert.hub_files import HubFiles
+from reloom.convert.hub_files import HubFiles, is_hub_id
 from reloom.errors import UserError
 from reloom.store import files
 from reloom.store.bundle import is_bundle, write_bundle
@@ -21,16 +22,20 @@ _TRAX_FILE = "model.pkl.gz"
 
 
 def read_source(name: str) -> StoredWeights:
-    """A run, a bundle, or a Hugging Face model by its folder or Hub id. A local path wins over a Hub id."""
+    """A run, a bundle, or a Hugging Face model or adapter by its folder or Hub id. A local path wins over a Hub id."""
     path = Path(name).expanduser()
-    is_foreign = (path / "config.json").is_file() and not _is_ours(path)
-    if is_foreign or (_may_be_hub_id(name) and not path.exists()):
+    is_foreign = any((path / file).is_file() for file in ("config.json", peft_layout.CONFIG_FILE)) and not _is_ours(
+        path
+    )
+    if is_foreign or (is_hub_id(name) and not path.exists()):
         return _read_hub(name)
     return read_weights(name)
 
 
-def import_model(source: str, out: str, options: TraxOptions, trust_code: bool = False) -> dict[str, Any]:
-    stored = _read(source, options, trust_code)
+def import_model(
+    source: str, out: str, options: TraxOptions, trust_code: bool = False, base: str | None = None
+) -> dict[str, Any]:
+    stored = _read(source, options, trust_code, base)
     if broken := [name for name, weight in stored.weights.items() if not np.isfinite(np.asarray(weight)).all()]:
         raise UserError(f"the weight {broken[0]} of {source} holds NaN or infinity. Import an earlier checkpoint.")
     write_bundle(out, stored)
@@ -43,7 +48,7 @@ def import_model(source: str, out: str, options: TraxOptions, trust_code: bool =
     }
 
 
-def _read(source: str, options: TraxOptions, trust_code: bool) -> StoredWeights:
+def _read(source: str, options: TraxOptions, trust_code: bool, base: str | None) -> StoredWeights:
     path = Path(source).expanduser()
     if not source or "://" in source:
         raise UserError(f"-from takes a local path or a Hub id such as distilbert/distilgpt2, not {source!r}.")
@@ -54,21 +59,27 @@ def _read(source: str, options: TraxOptions, trust_code: bool) -> StoredWeights:
     if path.is_file():
         if path.suffix in (".json", ".safetensors", ".bin"):
             raise UserError(f"-from takes a Hugging Face model's whole folder. Try -from {path.parent}")
+        _refuse_base(source, base)
         return read_trax(path, options, trust_code)
-    if not path.exists() and not _may_be_hub_id(source):
+    if not path.exists() and not is_hub_id(source):
         raise UserError(f"{source} does not exist. Give -from a Trax {_TRAX_FILE}, a folder or a Hub id.")
     if given := [name for name, value in dataclasses.asdict(options).items() if value or value == 0]:
         raise UserError(f"-{given[0]} describes a Trax checkpoint, and {source} holds no {_TRAX_FILE}. Leave it out.")
-    return _read_hub(source)
+    return _read_hub(source, base)
 
 
-def _read_hub(source: str) -> StoredWeights:
-    return read_huggingface(HubFiles(source))
+def _read_hub(source: str, base: str | None = None) -> StoredWeights:
+    hub = HubFiles(source)
+    if hub.find(peft_layout.CONFIG_FILE):
+        return read_peft(hub, base)
+    _refuse_base(source, base)
+    return read_huggingface(hub)
+
+
+def _refuse_base(source: str, base: str | None) -> None:
+    if base is not None:
+        raise UserError(f"-base names the base of a PEFT adapter, and {source} is not one. Leave it out.")
 
 
 def _is_ours(path: Path) -> bool:
     return path.is_dir() and (is_bundle(path) or (path / "run.json").is_file())
-
-
-def _may_be_hub_id(name: str) -> bool:
-    return re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII) is not None and not name.endswith(".gz")

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from reloom.convert.families import Family
 from reloom.convert.lazy import FileTensor, LazyWeight
 from reloom.errors import UserError
 from reloom.layers.specs import Specs
-from reloom.store.differences import summarise
+from reloom.store.differences import differences, summarise
 
 EMBEDDING, HEAD, HUB_HEAD = "tokens.embedding", "head.kernel", "lm_head.weight"
 _ROWS_AT_ONCE = 8192
@@ -61,13 +62,7 @@ def our_weights(
         for theirs, part in _split(family, specs, name, np.broadcast_to(0, spec.shape)):
             wanted[theirs] = (vocab_size, *part.shape[1:]) if name in (EMBEDDING, HEAD) else part.shape
             names.setdefault(name, []).append(theirs)
-    problems = [
-        f"{name}: stored {f'{tensors[name].dtype.name}{list(tensors[name].shape)}' if name in tensors else 'absent'}, "
-        f"expected {f'float32{list(wanted[name])}' if name in wanted else 'absent'}"
-        for name in sorted({*tensors, *wanted})
-        if name not in tensors or name not in wanted or tensors[name].shape != wanted[name]
-    ]
-    if problems:
+    if problems := shape_differences(tensors, wanted):
         raise UserError(f"the weights of {source} do not fit its config.json:{summarise(problems)}")
     return {
         name: LazyWeight(
@@ -84,13 +79,19 @@ def tidied(family: Family, stored: Mapping[str, FileTensor], tied: bool) -> tupl
     for name, tensor in stored.items():
         if not name.endswith(family.buffers):
             tensors[f"{family.body}.{name}" if is_bare and name != HUB_HEAD else name] = tensor
-            _ = tensor.dtype  # It refuses what is quantized.
     if tied and HUB_HEAD in tensors:
         # As in `transformers`, a head that differs from the embedding wins over the config.
         tied = _are_equal(tensors[HUB_HEAD], tensors.setdefault(embedding, tensors[HUB_HEAD]))
         if tied:
             del tensors[HUB_HEAD]
     return tensors, tied
+
+
+def shape_differences(tensors: Mapping[str, FileTensor], wanted: Mapping[str, tuple[int, ...]]) -> list[str]:
+    """Any floating-point type will do."""
+    types = {name: tensor.dtype for name, tensor in tensors.items()}
+    expected = {name: jax.ShapeDtypeStruct(shape, types.get(name, np.float32)) for name, shape in wanted.items()}
+    return differences(tensors, expected)
 
 
 def _split(family: Family, specs: Specs, name: str, weight: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:

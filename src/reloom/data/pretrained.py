@@ -41,7 +41,7 @@ def read_pretrained(files: Mapping[str, bytes]) -> Template:
             f"In a copy of the model's folder, write a working {TEMPLATE_FILE}, or an empty one for Reloom's own."
         ) from None
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
-        raise UserError(f"cannot use the model's tokenizer: {error}. Check its files, or choose another.") from None
+        raise UserError(f"cannot use the model's {JSON_FILE}: {error}. Check its files, or choose another.") from None
 
 
 def _token_ids(

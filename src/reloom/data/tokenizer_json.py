@@ -93,6 +93,14 @@ class JsonTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return dict(self._files)
 
+    def prepared_description(self) -> bytes:
+        """A `tokenizer.json` with which any program can do as `encode_marked` does."""
+        return self._tokenizer.to_str().encode()
+
+    def escapes(self) -> list[tuple[str, str]]:
+        """The patterns and replacements with which any program can escape a user's text as `escaped` does."""
+        return [(ESCAPE, _LITERAL), (self._control_and_markers.pattern, rf"\g<0>{_BREAK}")]
+
     def _mark_control_tokens(self, ids: TokenIds) -> dict[int, tokenizers.AddedToken]:
         """Returns the added tokens. Those that text must not spell are then looked for before normalising."""
         added = self._tokenizer.get_added_tokens_decoder()

@@ -1,3 +1,3 @@
 """One file for each export format."""
 
-FORMATS = ("bundle", "stablehlo", "savedmodel", "huggingface")
+FORMATS = ("bundle", "stablehlo", "savedmodel", "huggingface", "peft")

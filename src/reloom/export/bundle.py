@@ -30,11 +30,12 @@ def _write_and_check(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
     reloaded = load_model(out, trust_code=needs_trust)
     if reloaded.tokenizer.fingerprint != loaded.tokenizer.fingerprint:
         raise checking.mismatch("its tokenizer differs")
+    if reloaded.template.to_json() != loaded.template.to_json():
+        raise checking.mismatch("its template differs")
     for name, weight in loaded.weights.items():
         if not np.array_equal(weight, reloaded.weights[name], equal_nan=True):
             raise checking.mismatch(f"the weight {name} differs")
-    prompt = checking.framed_probe(loaded)
-    difference = checking.require_same_logits(checking.full_pass(reloaded, prompt), checking.full_pass(loaded, prompt))
+    difference = checking.require_same_model(reloaded, loaded)
     if needs_trust:
         logger.warning(
             "this config uses your own code, which a bundle does not hold. Loading it needs that and -trust_code."

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
+from reloom.data.templates.base import Frame
 from reloom.errors import RunError
+from reloom.export.prompting import banned_ids, prompt_template
 from reloom.generation.window import WindowRules
 from reloom.models.language_model import LanguageModel
 from reloom.store.loading import LoadedModel
@@ -16,27 +18,33 @@ _PROBE = "The quick brown fox jumps"
 _WIDTH = 32
 
 
-def probe(loaded: LoadedModel) -> list[int]:
-    """A short prompt, unframed, that leaves room in the window for `new_tokens` more."""
-    return loaded.tokenizer.encode(_PROBE)[: min(_WIDTH, loaded.model.max_len) // 4]
+def probe(loaded: LoadedModel) -> Frame:
+    """A short prompt that leaves room in the window for `new_tokens` more, if a long system turn lets it."""
+    frame, size = prompt_template(loaded).frame(_PROBE), loaded.model.max_len
+    frame = frame._replace(context=frame.context[: min(_WIDTH, size) // 4])
+    if len(frame.ids) + new_tokens(loaded) <= size:
+        return frame
+    rules = WindowRules.of(loaded)
+    return Frame(rules.prefix, frame.context[:1], rules.suffix)
 
 
 def new_tokens(loaded: LoadedModel) -> int:
     return max(min(NEW_TOKENS, loaded.model.max_len // 4), 1)
 
 
-def framed_probe(loaded: LoadedModel) -> list[int]:
-    rules = WindowRules.of(loaded)
-    return [*rules.prefix, *probe(loaded), *rules.suffix] or [loaded.tokenizer.special.start]
-
-
 def full_pass(loaded: LoadedModel, prompt: Sequence[int], written: Sequence[int] = ()) -> np.ndarray:
     """The logits after each token."""
     model, tokens = loaded.model, [*prompt, *written]
-    row = np.full((1, min(_WIDTH, model.max_len) if model.has_cache else model.max_len), loaded.tokenizer.special.pad)
-    row[0, : len(tokens)] = tokens
-    logits = _logits(model, loaded.weights, row.astype(np.int32), np.array([len(prompt)], np.int32))
+    width = min(-(-(len(prompt) + NEW_TOKENS) // _WIDTH) * _WIDTH, model.max_len) if model.has_cache else model.max_len
+    padded = np.array([tokens + [loaded.tokenizer.special.pad] * (width - len(tokens))], np.int32)
+    logits = _logits(model, loaded.weights, padded, np.array([len(prompt)], np.int32))
     return np.asarray(logits[0, : len(tokens)])
+
+
+def require_same_model(exported: LoadedModel, expected: LoadedModel) -> float:
+    """Returns the largest difference between their logits."""
+    prompt = probe(expected).ids
+    return require_same_logits(full_pass(exported, prompt), full_pass(expected, prompt))
 
 
 def require_same_logits(exported: np.ndarray, expected: np.ndarray) -> float:
@@ -51,12 +59,12 @@ def require_same_logits(exported: np.ndarray, expected: np.ndarray) -> float:
 
 def require_greedy(loaded: LoadedModel, prompt: list[int], tokens: list[int], stopped: bool) -> None:
     """Each token must be the checkpoint's likeliest, or tie with it to within rounding."""
-    for index, token in enumerate([*tokens, loaded.tokenizer.special.end] if stopped else tokens):
+    for index, choices in enumerate([*([token] for token in tokens), *[list(loaded.template.end_ids)] * stopped]):
         logits = full_pass(loaded, prompt, tokens[:index])[-1]
         allowed = logits.copy()
-        allowed[list(loaded.tokenizer.control_ids)] = -np.inf
-        if not allowed[token] >= allowed.max() - _tolerance(logits):
-            raise mismatch(f"it wrote id {token} where the checkpoint writes {allowed.argmax()}")
+        allowed[banned_ids(loaded.template)] = -np.inf
+        if not allowed[choices].max() >= allowed.max() - _tolerance(logits):
+            raise mismatch(f"it wrote id {choices[0]} where the checkpoint writes {allowed.argmax()}")
 
 
 def mismatch(how: str) -> RunError:
@@ -64,7 +72,7 @@ def mismatch(how: str) -> RunError:
 
 
 def _tolerance(logits: np.ndarray) -> float:
-    """By default, GPUs and TPUs round the operands of float32 products to 10 and 7 bits."""
+    """By default, GPUs and TPUs round the operands of float32 matmuls to 10 and 7 bits."""
     return (1e-4 if jax.default_backend() == "cpu" else 2e-2) * max(float(np.abs(logits).max()), 1.0)
 
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from reloom import __version__
+from reloom.convert.hub_template import RECORD_FILE
 from reloom.errors import UserError
+from reloom.export.prompting import banned_ids
 from reloom.store import files
 from reloom.store.bundle import MANIFEST_FILE
 from reloom.store.loading import LoadedModel
 
-RECORD_FILE = "export.json"
 FORMAT_VERSION = 1
 
 
@@ -35,7 +36,9 @@ def write_record(folder: Path, form: str, loaded: LoadedModel, **details: Any) -
         "kind": loaded.kind,
         "vocab_size": tokenizer.vocab_size,
         "special_ids": tokenizer.special._asdict(),
-        "banned_ids": list(tokenizer.control_ids),
+        "end_ids": list(loaded.template.end_ids),
+        "banned_ids": banned_ids(loaded.template),
+        "template": loaded.template.to_json(),
         "files": _files_in(folder),
         **details,
     }

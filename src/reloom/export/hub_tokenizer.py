@@ -1,6 +1,5 @@
-"""Writes a run's tokenizer, and its framing, as the files that `AutoTokenizer` loads."""
+"""Writes a run's tokenizer, and its template, as the files that `AutoTokenizer` loads."""
 
-import json
 import random
 from typing import Any
 
@@ -8,14 +7,15 @@ import tokenizers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
-from reloom.data.template import plain_template
-from reloom.data.templates.plain import turn_break
+from reloom.data.template import Template
+from reloom.data.templates.chat import ChatTemplate
 from reloom.data.tokenizer import JSON_FILE, SPACE_MARK, SentencePieceTokenizer, Tokenizer
 from reloom.errors import UserError
 from reloom.export.prompting import completed_model
 from reloom.store.files import to_json
 
 _Piece = ModelProto.SentencePiece
+_ROLES = {"pad_token": "pad", "bos_token": "start", "sep_token": "sep", "eos_token": "end"}
 _PROBES = (
     "Hello, world!",
     "  two  spaces,\ta tab and\na line break ",
@@ -24,7 +24,31 @@ _PROBES = (
 )
 
 
-def tokenizer_files(tokenizer: Tokenizer, kind: str, max_length: int) -> dict[str, bytes]:
+def tokenizer_files(template: Template, max_length: int) -> dict[str, bytes]:
+    tokenizer = template.tokenizer
+    if isinstance(template, ChatTemplate):  # Its tokenizer.json is the published one, and stays as it is.
+        description, spell = tokenizer.files()[JSON_FILE], tokenizer.token_name
+        names = {"pad_token": spell(tokenizer.special.pad), "eos_token": spell(tokenizer.special.end)} | template.tokens
+    else:
+        translated = _framing_tokenizer(template)
+        _require_same_ids(translated, template)
+        description, spell = translated.to_str().encode(), translated.id_to_token
+        names = {name: spell(getattr(tokenizer.special, role)) for name, role in _ROLES.items()}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",  # Any other class would rebuild the tokenizer in its own way.
+        "model_max_length": max_length,
+        "model_input_names": ["input_ids", "attention_mask"],
+        "padding_side": "left",
+        "clean_up_tokenization_spaces": False,
+        "chat_template": template.jinja(spell),
+        **names,
+    }
+    return tokenizer.files() | {JSON_FILE: description, "tokenizer_config.json": to_json(settings)}
+
+
+def _framing_tokenizer(template: Template) -> tokenizers.Tokenizer:
+    """It puts the template's ids round a single prompt."""
+    tokenizer = template.tokenizer
     if isinstance(tokenizer, SentencePieceTokenizer):
         translated = _translate(tokenizer)
     else:
@@ -32,36 +56,26 @@ def tokenizer_files(tokenizer: Tokenizer, kind: str, max_length: int) -> dict[st
         translated.add_special_tokens([translated.id_to_token(tokenizer.special.end)])
         translated.no_truncation()
         translated.no_padding()
-    spellings = {token: translated.id_to_token(token) for token in tokenizer.special}
-    prefix, _, suffix = plain_template(kind, tokenizer).frame("x")
-    frame = [spellings.get(token, "$A") for token in (*prefix, -1, *suffix)]
+    prefix, _, suffix = template.frame("x")
+    sides = {"prefix": prefix, "suffix": suffix}
     translated.post_processor = processors.TemplateProcessing(
-        single=frame, special_tokens=[(spelling, token) for token, spelling in spellings.items()]
+        single=["prefix", "$A", "suffix"],
+        special_tokens=[
+            {"id": side, "ids": ids, "tokens": list(map(translated.id_to_token, ids))} for side, ids in sides.items()
+        ],
     )
-    turns = f"messages | map(attribute='content') | join({json.dumps(turn_break(tokenizer.symbols))})"
-    names = {"pad_token": "pad", "bos_token": "start", "sep_token": "sep", "eos_token": "end"}
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "model_max_length": max_length,
-        "model_input_names": ["input_ids", "attention_mask"],
-        "padding_side": "left",
-        "clean_up_tokenization_spaces": False,
-        "chat_template": "".join("{{ " + turns + " }}" if part == "$A" else str(part) for part in frame),
-        **{name: spellings[getattr(tokenizer.special, role)] for name, role in names.items()},
-    }
-    translation = {JSON_FILE: translated.to_str().encode(), "tokenizer_config.json": to_json(settings)}
-    return tokenizer.files() | translation
+    return translated
 
 
-def require_same_ids(description: bytes, tokenizer: Tokenizer, kind: str) -> None:
-    """Compares the written tokenizer with the run's, on awkward texts and on a seeded jumble of its own pieces."""
-    translated = tokenizers.Tokenizer.from_buffer(description)
+def _require_same_ids(translated: tokenizers.Tokenizer, template: Template) -> None:
+    """Compares the translation with the run's tokenizer, on awkward texts and on a seeded jumble of its own pieces."""
+    tokenizer, (prefix, _, suffix) = template.tokenizer, template.frame("x")
     is_unigram = isinstance(translated.model, models.Unigram)
     chance = random.Random(0)
     pieces = [piece for token in range(tokenizer.vocab_size) if (piece := tokenizer.decode([token])).isprintable()]
     jumbles = ["".join(chance.choices(pieces, k=12)) for _ in range(50)]
     for text in (*_PROBES, *filter(None, jumbles), *(f"a{s}b{t} c" for s, t in tokenizer.symbols.items())):
-        ours, theirs = plain_template(kind, tokenizer).frame(text).ids, translated.encode(text).ids
+        ours, theirs = [*prefix, *tokenizer.encode(text), *suffix], translated.encode(text).ids
         # Unigram pieces in another order, as in '.' '..' for '..' '.', tie, and rounding decides between them.
         same_ids = ours == theirs or (is_unigram and sorted(ours) == sorted(theirs))
         if not same_ids or translated.decode(theirs) != tokenizer.decode(ours):

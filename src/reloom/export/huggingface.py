@@ -16,19 +16,18 @@ from reloom.convert.families import Family
 from reloom.convert.from_huggingface import read_huggingface
 from reloom.convert.hub_files import INDEX_FILE, WEIGHTS_FILE, HubFiles
 from reloom.convert.traits import NoFamilyError, classify
-from reloom.data.tokenizer import JSON_FILE, SentencePieceTokenizer
+from reloom.data.tokenizer import SentencePieceTokenizer
 from reloom.errors import UserError
 from reloom.export import checking, folder
-from reloom.export.hub_tokenizer import require_same_ids, tokenizer_files
+from reloom.export.hub_tokenizer import tokenizer_files
+from reloom.export.prompting import banned_ids
 from reloom.layers.specs import Spec
-from reloom.models.resolving import build_saved_model
 from reloom.store.files import to_json
-from reloom.store.loading import LoadedModel
+from reloom.store.loading import LoadedModel, build_stored_model
 
 logger = logging.getLogger(__name__)
 
 SHARD_BYTES = 2 * 10**9
-_ROLES = {"bos": "start", "eos": "end", "pad": "pad"}
 
 
 def export(loaded: LoadedModel, out: Path) -> float:
@@ -59,16 +58,33 @@ def write(loaded: LoadedModel, out: Path) -> float:
             family, settings = families.LLAMA, settings | {"attention_bias": True}
             for name in (f"blocks.{layer}.mixer.out.bias" for layer in range(settings["n_layers"])):
                 specs[name], weights[name] = Spec((settings["d_model"],)), np.zeros(settings["d_model"], np.float32)
-    is_narrow = all(weight.dtype == jnp.bfloat16 for weight in weights.values() if weight.ndim > 1)
-    ids = {f"{name}_token_id": getattr(tokenizer.special, role) for name, role in _ROLES.items()}
-    config = hub_config.write_config(family, settings) | ids | {"dtype": "bfloat16" if is_narrow else "float32"}
-    generation = ids | ({"suppress_tokens": list(tokenizer.control_ids)} if tokenizer.control_ids else {})
-    folder.write_files(out, {"config.json": to_json(config), "generation_config.json": to_json(generation)})
-    folder.write_files(out, tokenizer_files(tokenizer, loaded.kind, loaded.model.max_len))
-    _write_shards(out, tensors.hub_tensors(family, specs, weights, loaded.model.vocab_size))
+    dtype = "bfloat16" if all(_fits_bfloat16(weight) for weight in weights.values() if weight.ndim > 1) else "float32"
+    ends, banned = loaded.template.end_ids, banned_ids(loaded.template)
+    ids = {
+        "bos_token_id": tokenizer.special.start,
+        "eos_token_id": list(ends) if ends[1:] else ends[0],
+        "pad_token_id": tokenizer.special.pad,
+    }
+    contents = {
+        "config.json": to_json(hub_config.write_config(family, settings) | ids | {"dtype": dtype}),
+        "generation_config.json": to_json(ids | ({"suppress_tokens": banned} if banned else {})),
+        **tokenizer_files(loaded.template, loaded.model.max_len),
+    }
+    folder.write_files(out, contents)
+    named = tensors.hub_tensors(family, specs, weights, loaded.model.vocab_size)
+    if dtype == "bfloat16":
+        named = ((name, tensor.astype(jnp.bfloat16) if _fits_bfloat16(tensor) else tensor) for name, tensor in named)
+    _write_shards(out, named)
     folder.write_record(out, "huggingface", loaded)
-    require_same_ids((out / JSON_FILE).read_bytes(), tokenizer, loaded.kind)
-    return _check(loaded, out)
+    stored = read_huggingface(HubFiles(str(out)))
+    reloaded = {name: np.asarray(weight, np.float32) for name, weight in stored.weights.items()}
+    model = build_stored_model(stored, trusted=False)
+    return checking.require_same_model(dataclasses.replace(loaded, model=model, weights=reloaded), loaded)
+
+
+def _fits_bfloat16(weight: Any) -> bool:
+    values = np.asarray(weight)
+    return np.array_equal(values.astype(jnp.bfloat16), values)
 
 
 def _write_shards(out: Path, named: Iterable[tuple[str, np.ndarray]]) -> None:
@@ -95,11 +111,3 @@ def _shards(named: Iterable[tuple[str, np.ndarray]]) -> Iterator[dict[str, np.nd
             shard = {}
         shard[name] = tensor
     yield shard
-
-
-def _check(loaded: LoadedModel, export: Path) -> float:
-    stored = read_huggingface(HubFiles(str(export)))
-    model = build_saved_model(stored.config_text, stored.tokenizer.vocab_size, trusted=False)
-    reloaded = dataclasses.replace(loaded, model=model, weights={n: np.asarray(w) for n, w in stored.weights.items()})
-    prompt = checking.framed_probe(loaded)
-    return checking.require_same_logits(checking.full_pass(reloaded, prompt), checking.full_pass(loaded, prompt))

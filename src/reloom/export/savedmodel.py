@@ -9,8 +9,9 @@ from reloom.atomic import staged
 from reloom.compat import load_tensorflow
 from reloom.errors import UserError
 from reloom.export import checking, folder
-from reloom.export.prompting import prompting_record, standalone_tokenizer
+from reloom.export.prompting import framing, prompting_record, standalone_tokenizer
 from reloom.export.serving_graph import ServingGraph
+from reloom.generation.window import Window
 from reloom.store.loading import LoadedModel
 
 _EXTRAS = "assets.extra"  # Where a SavedModel keeps files that its graph does not read.
@@ -46,14 +47,17 @@ def export(loaded: LoadedModel, version: Path) -> float:
 
 def _check(export: Path, loaded: LoadedModel) -> float:
     reloaded = tf.saved_model.load(str(export))
-    ids, prompt = checking.probe(loaded), checking.framed_probe(loaded)
+    probe, (prefix, suffix) = checking.probe(loaded), framing(loaded)
+    ids, prompt = probe.context, probe.ids
     answer = reloaded.signatures["generate"](
         tokens=tf.constant([ids], tf.int32),
         lengths=tf.constant([len(ids)]),
         max_tokens=tf.constant([checking.new_tokens(loaded)]),
     )
     stopped = answer["finish_reason"].numpy()[0] == b"stop"
-    checking.require_greedy(loaded, prompt, answer["tokens"].numpy()[0].tolist(), stopped)
+    window = Window(loaded, probe._replace(prefix=prefix, suffix=suffix))
+    tokens = answer["tokens"].numpy()[0].tolist()
+    checking.require_greedy(loaded, window.tokens, tokens[: window.room], stopped and len(tokens) < window.room)
     lengths = {"prompt_lengths": tf.constant([len(prompt)])} if loaded.model.has_encoder else {}
     logits = reloaded.signatures["logits"](tokens=tf.constant([prompt]), **lengths)["logits"]
     return checking.require_same_logits(np.asarray(logits)[0], checking.full_pass(loaded, prompt))

@@ -12,7 +12,8 @@ from jax import Array
 from jax.experimental import jax2tf
 
 from reloom.export import steps
-from reloom.generation.sampling import SamplingParams, choose
+from reloom.export.prompting import banned_ids, framing
+from reloom.generation.sampling import SamplingParams, choose, is_among
 from reloom.generation.window import WindowRules
 from reloom.layers.base import Weights
 from reloom.store.loading import LoadedModel
@@ -23,11 +24,17 @@ _SMALLEST_SETTING = 1e-12
 
 
 def _fill_window(
-    loaded: LoadedModel, weights: Weights, row: Array, length: Array, budget: Array, written: Array, *settings: Array
+    loaded: LoadedModel,
+    weights: Weights,
+    sequence: Array,
+    length: Array,
+    budget: Array,
+    written: Array,
+    *settings: Array,
 ) -> tuple[Array, Array]:
-    """Up to `budget` tokens after the first `length` of `row`, and their count. An end token is the last."""
-    model, end, widths = loaded.model, loaded.tokenizer.special.end, steps.widths(loaded.model)
-    banned = np.isin(np.arange(model.vocab_size), loaded.tokenizer.control_ids)
+    """Up to `budget` tokens after the first `length` of `sequence`, and their count. An end token is the last."""
+    model, ends, widths = loaded.model, loaded.template.end_ids, steps.widths(loaded.model)
+    banned = np.isin(np.arange(model.vocab_size), banned_ids(loaded.template))
     temperature, top_k, top_p, key = (setting[None] for setting in settings)
     unseen = jnp.zeros((1, model.vocab_size), bool)
 
@@ -35,10 +42,10 @@ def _fill_window(
         params = SamplingParams(
             temperature, top_k, top_p, jnp.ones(1), jnp.zeros(1, int), key, (written + count)[None], unseen
         )
-        return choose(logits, params, jnp.asarray(banned), (end,))
+        return choose(logits, params, jnp.asarray(banned), ends)
 
     def read(width: int) -> Any:
-        return steps.prefill(model, weights, row[None, :width], length[None])
+        return steps.prefill(model, weights, sequence[None, :width], length[None])
 
     def one_more(state: Any) -> Any:
         tokens, count, cache = state
@@ -47,8 +54,8 @@ def _fill_window(
 
     narrowest = jnp.sum(length > jnp.array(widths))
     logits, cache = jax.lax.switch(narrowest, [functools.partial(read, width) for width in widths])
-    first = jnp.zeros_like(row).at[0].set(pick(logits, jnp.int32(0))[0]), jnp.int32(1), cache
-    return jax.lax.while_loop(lambda s: (s[1] < budget) & (s[0][s[1] - 1] != end), one_more, first)[:2]
+    first = jnp.zeros_like(sequence).at[0].set(pick(logits, jnp.int32(0))[0]), jnp.int32(1), cache
+    return jax.lax.while_loop(lambda s: (s[1] < budget) & ~is_among(s[0][s[1] - 1], ends), one_more, first)[:2]
 
 
 class ServingGraph:
@@ -59,8 +66,8 @@ class ServingGraph:
         # Variables, because a graph's constants are limited to 2 GB.
         self.weights = {name: tf.Variable(np.asarray(w), trainable=False) for name, w in loaded.weights.items()}
         self._fill_window = self._convert(functools.partial(_fill_window, loaded))
-        self._row_logits = self._convert(
-            lambda weights, row, length: loaded.model.logits(weights, row[None], length)[0]
+        self._sequence_logits = self._convert(
+            lambda weights, sequence, length: loaded.model.logits(weights, sequence[None], length)[0]
         )
 
     def signatures(self) -> dict[str, Any]:
@@ -68,8 +75,8 @@ class ServingGraph:
 
         def traced(function: Callable[..., Any], **vectors: Any) -> Any:
             specs = [tf.TensorSpec([None], dtype, name) for name, dtype in vectors.items()]
-            rows = tf.TensorSpec([None, None], tf.int32, "tokens")
-            return tf.function(function, autograph=False).get_concrete_function(rows, *specs)
+            sequences = tf.TensorSpec([None, None], tf.int32, "tokens")
+            return tf.function(function, autograph=False).get_concrete_function(sequences, *specs)
 
         sample = tf.function(self._sample, autograph=False)
 
@@ -90,8 +97,10 @@ class ServingGraph:
         converted = jax2tf.convert(function, with_gradient=False, native_serialization_platforms=steps.PLATFORMS)
         return tf.function(lambda *inputs: converted(self.weights, *inputs), autograph=False, jit_compile=True)
 
-    def _padded(self, row: Tensor, width: int) -> Tensor:
-        return tf.ensure_shape(tf.pad(row, [[0, width - tf.size(row)]], constant_values=self._special.pad), [width])
+    def _padded(self, sequence: Tensor, width: int) -> Tensor:
+        return tf.ensure_shape(
+            tf.pad(sequence, [[0, width - tf.size(sequence)]], constant_values=self._special.pad), [width]
+        )
 
     def _require_known(self, tokens: Tensor) -> None:
         vocab_size = self._loaded.model.vocab_size
@@ -100,23 +109,23 @@ class ServingGraph:
     def _logits(self, tokens: Tensor, prompt_lengths: Tensor = None) -> dict[str, Tensor]:
         length, widths = tf.shape(tokens)[1], steps.widths(self._loaded.model)
         self._require_known(tokens)
-        _require(length <= self._window.size, f"rows must have at most {self._window.size} tokens")
+        _require(length <= self._window.size, f"sequences must have at most {self._window.size} tokens")
 
-        def of_row(inputs: tuple[Tensor, Tensor]) -> Tensor:
+        def of_sequence(inputs: tuple[Tensor, Tensor]) -> Tensor:
             def at(width: int) -> Tensor:
-                return self._row_logits(self._padded(inputs[0], width), inputs[1][None])[:length]
+                return self._sequence_logits(self._padded(inputs[0], width), inputs[1][None])[:length]
 
             narrowest = tf.reduce_sum(tf.cast(length > tf.constant(widths), tf.int32))
             return tf.switch_case(narrowest, [functools.partial(at, width) for width in widths])
 
         prompt_lengths = tf.ones(tf.shape(tokens)[:1], tf.int32) if prompt_lengths is None else prompt_lengths
-        row = tf.TensorSpec([None, self._loaded.model.vocab_size], tf.float32)
-        return {"logits": tf.map_fn(of_row, (tokens, prompt_lengths), fn_output_signature=row)}
+        sequence = tf.TensorSpec([None, self._loaded.model.vocab_size], tf.float32)
+        return {"logits": tf.map_fn(of_sequence, (tokens, prompt_lengths), fn_output_signature=sequence)}
 
     def _sample(self, tokens: Tensor, lengths: Tensor, max_tokens: Tensor, *settings: Tensor) -> dict[str, Tensor]:
         temperature, top_k, top_p, seed = settings
         self._require_known(tokens)
-        _require((lengths >= 0) & (lengths <= tf.shape(tokens)[1]), "lengths must lie within the rows of tokens")
+        _require((lengths >= 0) & (lengths <= tf.shape(tokens)[1]), "lengths must lie within the sequences of tokens")
         _require(max_tokens >= 1, "max_tokens must be 1 or more")
         _require((temperature >= 0) & (top_k >= 0) & (seed >= 0), "temperature, top_k and seed must be 0 or more")
         _require((temperature == 0) | ((top_p > 0) & (top_p <= 1)), "top_p must be above 0 and at most 1")
@@ -124,35 +133,41 @@ class ServingGraph:
         keys = tf.cast(tf.stack([seed // 2**32, seed % 2**32], axis=1), tf.uint32)
         outputs = (tf.RaggedTensorSpec([None], tf.int32, ragged_rank=0), tf.bool, tf.string)
         inputs = (tokens, lengths, max_tokens, bounded, top_k, top_p, keys)
-        new, stopped, text = tf.map_fn(lambda row: self._complete(*row), inputs, fn_output_signature=outputs)
+        new, stopped, text = tf.map_fn(lambda sequence: self._complete(*sequence), inputs, fn_output_signature=outputs)
         return {
             "tokens": new.to_tensor(self._special.pad),
-            "lengths": tf.cast(new.row_lengths(), tf.int32),
+            "lengths": tf.cast(new.sequence_lengths(), tf.int32),
             "text": text,
             "finish_reason": tf.where(stopped, "stop", "length"),
         }
 
-    def _complete(self, row: Tensor, length: Tensor, max_tokens: Tensor, *settings: Tensor) -> tuple[Tensor, ...]:
-        window, end = self._window, self._special.end
+    def _complete(self, sequence: Tensor, length: Tensor, max_tokens: Tensor, *settings: Tensor) -> tuple[Tensor, ...]:
+        window, ends = self._window, _ids(list(self._loaded.template.end_ids))
+        prefix, suffix = map(_ids, framing(self._loaded))
 
-        def one_window(context: Tensor, written: Tensor, new: Tensor, _: Tensor) -> tuple[Tensor, ...]:
-            prompt = tf.concat([_ids(window.prefix), context, _ids(window.suffix)], 0)
+        def slide(context: Tensor, written: Tensor) -> tuple[Tensor, ...]:
+            context, written = self._slide(context, written)
+            return tf.concat([_ids(window.prefix), context, _ids(window.suffix)], 0), context, written
+
+        def one_window(prompt: Tensor, context: Tensor, written: Tensor, new: Tensor, _: Tensor) -> tuple[Tensor, ...]:
             prompt = tf.cond(tf.size(prompt) > 0, lambda: prompt, lambda: _ids([self._special.start]))
             seen = tf.concat([prompt, written], 0)
             room = tf.minimum(window.size + 1 - tf.size(seen), window.longest_response - tf.size(written))
             counts = tf.size(seen), tf.minimum(room, max_tokens - tf.size(new)), tf.size(new)
             tokens, count = self._fill_window(self._padded(seen, window.size), *counts, *settings)
-            stopped = tokens[count - 1] == end
+            stopped = tf.reduce_any(tokens[count - 1] == ends)
             tokens = tokens[: count - tf.cast(stopped, tf.int32)]
-            return *self._slide(context, tf.concat([written, tokens], 0)), tf.concat([new, tokens], 0), stopped
+            return *slide(context, tf.concat([written, tokens], 0)), tf.concat([new, tokens], 0), stopped
 
-        context, nothing = row[:length], _ids([])
-        context = tf.cond(length > window.longest_prompt, lambda: self._slide(context, nothing)[0], lambda: context)
-        _, _, new, stopped = tf.while_loop(
-            lambda context, written, new, stopped: ~stopped & (tf.size(new) < max_tokens),
+        context, nothing = sequence[:length], _ids([])
+        whole = tf.concat([prefix, context, suffix], 0)
+        is_cut = tf.size(whole) > len(window.prefix) + window.longest_prompt + len(window.suffix)
+        first = tf.cond(is_cut, lambda: slide(context, nothing), lambda: (whole, context, nothing))
+        *_, new, stopped = tf.while_loop(
+            lambda prompt, context, written, new, stopped: ~stopped & (tf.size(new) < max_tokens),
             one_window,
-            (context, nothing, nothing, tf.constant(False)),
-            shape_invariants=(*[tf.TensorShape([None])] * 3, tf.TensorShape([])),
+            (*first, nothing, tf.constant(False)),
+            shape_invariants=(*[tf.TensorShape([None])] * 4, tf.TensorShape([])),
         )
         return new, stopped, self._text(new, begins_a_text=(length == 0) | (self._loaded.kind == "pairs"))
 

@@ -15,7 +15,7 @@ from jax import Array
 from reloom import resources
 from reloom.atomic import staged
 from reloom.export import checking, folder, steps
-from reloom.export.prompting import prompting_record, standalone_tokenizer
+from reloom.export.prompting import prompt_template, prompting_record, standalone_tokenizer
 from reloom.models.language_model import LanguageModel
 from reloom.store.bundle import WEIGHTS_FILE
 from reloom.store.loading import LoadedModel
@@ -53,8 +53,8 @@ def _lower(model: LanguageModel) -> dict[str, jax.export.Exported]:
     """Every program takes the weights first, and returns the logits and then the cache's arrays."""
     shapes = model.weight_shapes()
     count, one = len(shapes), jax.ShapeDtypeStruct((1,), jnp.int32)
-    rows = {width: jax.ShapeDtypeStruct((1, width), jnp.int32) for width in steps.widths(model)}
-    cache = jax.eval_shape(lambda *given: steps.prefill(model, *given)[1], shapes, rows[min(rows)], one)
+    prompts = {width: jax.ShapeDtypeStruct((1, width), jnp.int32) for width in steps.widths(model)}
+    cache = jax.eval_shape(lambda *given: steps.prefill(model, *given)[1], shapes, prompts[min(prompts)], one)
     leaves, structure = jax.tree.flatten(cache)
 
     def prefill(weights: dict[str, Array], tokens: Array, lengths: Array) -> Any:
@@ -69,7 +69,7 @@ def _lower(model: LanguageModel) -> dict[str, jax.export.Exported]:
 
         return jax.export.export(jax.jit(flat, keep_unused=True), platforms=steps.PLATFORMS)(*shapes.values(), *inputs)
 
-    prefills = {f"prefill-{width}": lower(prefill, row, one) for width, row in rows.items()}
+    prefills = {f"prefill-{width}": lower(prefill, prompt, one) for width, prompt in prompts.items()}
     return prefills | {"decode": lower(decode, one, one, *leaves)}
 
 
@@ -78,10 +78,13 @@ def _check(export: Path, loaded: LoadedModel) -> float:
     runner = runpy.run_path(str(RUNNER))
     model = runner["Model"](export)
     text = "Hello, wide  world ▁ 안녕\n"
-    if runner["Text"](export, model.record).encode(text) != loaded.tokenizer.encode(text):
+    context, own_framing = runner["Text"](export, model.record).frame(text)
+    prefix, suffix = own_framing or model.record["framing"]
+    if prefix + context + suffix != prompt_template(loaded).frame(text).ids:
         raise checking.mismatch(f"its tokenizer reads {text!r} differently")
-    prompt, count = checking.framed_probe(loaded), checking.new_tokens(loaded)
-    tokens = list(itertools.islice(model.generate(checking.probe(loaded)), count))
+    frame, count = checking.probe(loaded), checking.new_tokens(loaded)
+    prompt = frame.ids
+    tokens = list(itertools.islice(model.generate(frame.context, framing=[frame.prefix, frame.suffix]), count))
     checking.require_greedy(loaded, prompt, tokens, stopped=len(tokens) < count)
     first, cache = model.prefill(prompt)
     second, _ = model.decode(cache, prompt[-1], len(prompt))

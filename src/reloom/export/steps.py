@@ -1,4 +1,4 @@
-"""Prefill and decode for one row of any model. A model without a cache keeps its tokens, and reads them all again."""
+"""Prefill and decode for one sequence. A model without a cache keeps its tokens, and reads them all again."""
 
 import jax.numpy as jnp
 from jax import Array

@@ -75,6 +75,11 @@ class ChatTemplate(Template):
         preamble = "".join(f"{{% set {name} = {value} %}}" for name, value in settings.items())
         return jinja_system(self.system) + preamble + self.source
 
+    def rendered_prompt(self, messages: Sequence[Message]) -> str:
+        """The text that `frame` encodes, but with nothing escaped."""
+        messages = self.completed(messages)
+        return self._render(messages, [message.content for message in messages], prompt=True)
+
     def _frame(self, messages: Sequence[Message]) -> Frame:
         first = min(system_turns(messages), len(messages) - 1)
         text, spans = self._located(messages, {first, len(messages) - 1}, prompt=True)

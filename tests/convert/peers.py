@@ -3,7 +3,7 @@
 from tests.export.samples import run_without
 
 _SHARED = """
-import numpy, peft, torch, transformers
+import numpy, pathlib, peft, torch, transformers
 torch.manual_seed(0)
 
 def load(folder):
@@ -25,12 +25,12 @@ for case in request:
         enliven(model)
         model.save_pretrained(case["folder"])
     else:
-        if "config" in case:
-            model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**case["config"]))
-            enliven(model)
-            model.to(getattr(torch, case["dtype"])).save_pretrained(case["folder"], max_shard_size=case["shard"])
-            if case["as_given"]:  # With the older spellings, and without the defaults.
-                json.dump(case["config"], open(f"{case['folder']}/config.json", "w"))
+        given = json.dumps(case["config"])
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**case["config"]))
+        enliven(model)
+        model.to(getattr(torch, case["dtype"])).save_pretrained(case["folder"], max_shard_size=case["shard"])
+        if case["as_given"]:  # With the older spellings, and without the defaults.
+            pathlib.Path(case["folder"], "config.json").write_text(given)
         model = load(case["folder"])[0]
     record(model, case)
 answer = None
@@ -49,7 +49,6 @@ for case in request:
     prompt = inputs["input_ids"][0].tolist()
     answer.append({
         "problems": [str(name) for names in report.values() for name in names],
-        "class": type(model).__name__,
         "prompt": prompt,
         "new": [] if new is None else new[0, len(prompt) :].tolist(),
     })
@@ -58,7 +57,7 @@ _ABSENT = ["reloom", "trax", "jax", "tensorflow"]
 
 
 def make(cases):
-    """Saves a random model or adapter for each case that describes one, and the logits of every case."""
+    """Saves a random model or adapter for each case, and its logits."""
     run_without(_ABSENT, _SHARED + _MAKE, cases)
 
 

@@ -1,14 +1,10 @@
-"""Tiny models of each family, and a tokenizer with a chat template."""
-
-import json
-
-import tokenizers
+"""Tiny models of each family."""
 
 from reloom.data.template import plain_template
 from reloom.models.resolving import resolve_model_config
 from reloom.store.bundle import write_bundle
 from reloom.store.stored import StoredWeights
-from tests.export.samples import TEXTS, tokenizer
+from tests.export.samples import tokenizer
 from tests.tiny import lively_weights
 
 _SIZES = "data.max_length = 96\nsizes.d_model = 24\nsizes.n_layers = 2\nsizes.n_heads = 4\nsizes.d_ff = 20\n"
@@ -21,29 +17,10 @@ FAMILIES = {
     "Gemma3.query_scalar = 11\nGemma3.rope_scaling = {'kind': 'linear', 'factor': 2}",
     "gpt2 as llama": "run.model = @GPT2\nblock.norm = 'rms'\nblock.rotary = True\nblock.activation = 'swiglu'",
 }
-CHAT_TEMPLATE = (
-    "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content FILTER }}<|close|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|open|>assistant\n{% endif %}"
-)
 
 
 def family_bundle(folder, family, extra="", template=None):
     template = template or plain_template("pairs", tokenizer())
     model, config_text = resolve_model_config(f"{_SIZES}{FAMILIES[family]}\n{extra}", template.tokenizer.vocab_size)
     write_bundle(folder, StoredWeights(lively_weights(model), template, config_text, 7, model.config))
-    return folder
-
-
-def write_chat_tokenizer(folder, trims=False):
-    """Byte-level, with ids 0 to 2 for control tokens, and a piece that spans a role's line break and a text's."""
-    trained, control = tokenizers.ByteLevelBPETokenizer(), ["<|endoftext|>", "<|open|>", "<|close|>"]
-    trained.train_from_iterator([*TEXTS, *["\n\n"] * 200], vocab_size=300, special_tokens=control, show_progress=False)
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "eos_token": control[2],
-        "chat_template": CHAT_TEMPLATE.replace("FILTER", "| trim" * trims),
-    }
-    folder.mkdir(exist_ok=True)
-    trained.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder

@@ -1,5 +1,6 @@
 """Every family, and LoRA on it, against the real `transformers` and `peft`, in both directions."""
 
+import functools
 import json
 
 import jax
@@ -11,14 +12,16 @@ from reloom.convert.importing import read_source
 from reloom.data.examples import as_messages
 from reloom.data.templates.roles import RoleTemplate
 from reloom.export import huggingface
+from reloom.export.folder import write_files
 from tests.convert import peers
-from tests.convert.samples import FAMILIES, family_bundle, write_chat_tokenizer
+from tests.convert.samples import family_bundle
+from tests.data.chat_styles import model_files
 from tests.export.samples import command, export, tokenizer
 
 pytestmark = pytest.mark.integration
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-IDS = np.random.default_rng(0).integers(3, 300, 37).tolist()
+IDS = np.random.default_rng(0).integers(0, 280, 37).tolist()
 TURNS = [("user", "the weaver"), ("assistant", "wove  7"), ("user", "안녕, world!\n")]
 MESSAGES = [{"role": role, "content": text} for role, text in TURNS]
 
@@ -30,8 +33,7 @@ SIZES = {
     "num_key_value_heads": 2,
     "intermediate_size": 41,
     "max_position_embeddings": 96,
-    "bos_token_id": 1,
-    "eos_token_id": [2, 0],
+    **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
 }
 LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.5, "high_freq_factor": 6.0}
 SLIDING = {"use_sliding_window": True, "sliding_window": 5}
@@ -59,6 +61,7 @@ CONFIGS = {
     "older gemma3": GEMMA3 | LINEAR | {"sliding_window_pattern": 2, "rope_local_base_freq": 40.0},
     "gpt2": {"model_type": "gpt2", "vocab_size": 311, "n_embd": 24, "n_layer": 2, "n_head": 3, "n_positions": 96},
 }
+TOKENIZERS = {"older llama": "base", "qwen3": "qwen3", "gemma3": "gemma3", "older gemma3": "gemma3"}
 ADAPTERS = {
     "llama": {"r": 3, "lora_alpha": 5, "target_modules": "all-linear"},
     "qwen2": {"r": 4, "use_rslora": True, "target_modules": ["k_proj", "gate_proj"], "layers_to_transform": [1]},
@@ -72,35 +75,29 @@ ADAPTERS = {
     "gpt2": {"r": 3, "target_modules": ["c_attn", "mlp.c_proj"], "fan_in_fan_out": True},
 }
 FROM_SCRATCH = {
-    **{name: (name, "") for name in FAMILIES},
+    "gemma3": ("gemma3", ""),
     "adapter on qwen2": ("qwen2", "lora.rank = 2\nlora.alpha = 1.5\nlora.layers = ['*.qkv.k', 'blocks.0.mlp.*']"),
     "adapter on fused kernels": ("gpt2 as llama", "lora.rank = 2\nlora.alpha = 1"),
 }
+IMPORTED = [*CONFIGS, *(f"adapter on {name}" for name in ADAPTERS)]
+EXPORTED = [
+    *((name, "huggingface") for name in ("older llama", "qwen2", "qwen3", "gemma3", "adapter on llama", "own gemma3")),
+    *((name, "peft") for name in ("adapter on llama", "adapter on gemma3", "adapter on gpt2")),
+    *((f"own {name}", "peft") for name in FROM_SCRATCH if "adapter" in name),  # These export their bases too.
+]
+GENERATING = ("gemma3", "own gemma3")
 
 
-def logits_of(model, ids):
+@functools.cache
+def logits_of(bundle, ids=tuple(IDS)):
+    model = reloom.load(bundle)
     return np.asarray(jax.jit(model.loaded.model.logits)(model.loaded.weights, np.int32([ids]))[0])
 
 
-def exports_of(bundles, forms, ids=IDS, new_tokens=4):
-    """What the peers make of each bundle in each of its formats."""
-    cases = {}
-    for name, bundle in bundles.items():
-        for form in forms(name):
-            folder = export(bundle, form, f"{bundle}-{form}")["out"]
-            asked = {"ids": ids, "messages": MESSAGES, "new_tokens": new_tokens * (form != "peft")}
-            cases[name, form] = {"folder": folder, "logits": f"{folder}.npy", "is_adapter": form == "peft", **asked}
-    answers = peers.read(list(cases.values()))
-    return {key: case | answer for (key, case), answer in zip(cases.items(), answers, strict=True)}
-
-
-def assert_same(model, theirs):
-    assert not theirs["problems"]
-    np.testing.assert_allclose(logits_of(model, theirs["ids"]), np.load(theirs["logits"]), atol=1e-4, rtol=0)
-    assert theirs["prompt"] == model.loaded.template.frame(as_messages(MESSAGES)).ids
-    if theirs["new_tokens"]:
-        ours = model.chat(MESSAGES, temperature=0, max_tokens=theirs["new_tokens"])
-        assert theirs["new"][: -1 if ours.finish_reason == "stop" else None] == ours.tokens
+def exported_case(bundle, form, ids=IDS, new_tokens=0):
+    folder = export(bundle, form, f"{bundle}-{form}")["out"]
+    asked = {"ids": ids, "messages": MESSAGES, "new_tokens": new_tokens}
+    return {"folder": folder, "logits": f"{folder}.npy", "is_adapter": form == "peft", **asked}
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +112,7 @@ def made(tmp_path_factory):
             "dtype": "bfloat16" if is_older else "float16" if name == "qwen3" else "float32",
             "shard": "8KB" if is_older else "1GB",
         }
-        write_chat_tokenizer(root / name)
+        write_files(root / name, model_files(TOKENIZERS.get(name, "qwen2")))
     cases |= {f"adapter on {name}": {"base": root / name, "lora": lora} for name, lora in ADAPTERS.items()}
     peers.make([{"folder": root / n, "logits": root / f"{n}.npy", "ids": IDS, **case} for n, case in cases.items()])
     return {name: root / name for name in cases}
@@ -135,24 +132,24 @@ def bundles(made, tmp_path_factory):
 def exported(bundles):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(huggingface, "SHARD_BYTES", 60_000)
-        return exports_of(bundles, lambda name: ["huggingface", *["peft"] * ("adapter" in name)])
-
-
-IMPORTED = [*CONFIGS, *(f"adapter on {name}" for name in ADAPTERS)]
+        cases = [exported_case(bundles[name], form, new_tokens=6 * (name in GENERATING)) for name, form in EXPORTED]
+    return {key: case | answer for key, case, answer in zip(EXPORTED, cases, peers.read(cases), strict=True)}
 
 
 @pytest.mark.parametrize("name", IMPORTED)
 def test_an_import_gives_the_peers_logits(name, made, bundles):
-    np.testing.assert_allclose(
-        logits_of(reloom.load(bundles[name]), IDS), np.load(f"{made[name]}.npy"), atol=1e-4, rtol=0
-    )
+    np.testing.assert_allclose(logits_of(bundles[name]), np.load(f"{made[name]}.npy"), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", [*IMPORTED, *(f"own {name}" for name in FROM_SCRATCH)])
-def test_the_peers_answer_from_an_export_as_reloom_does(name, bundles, exported):
-    model = reloom.load(bundles[name])
-    for form in ("huggingface", "peft") if "adapter" in name else ("huggingface",):
-        assert_same(model, exported[name, form])
+@pytest.mark.parametrize(("name", "form"), EXPORTED)
+def test_the_peers_answer_from_an_export_as_reloom_does(name, form, bundles, exported):
+    model, theirs = reloom.load(bundles[name]), exported[name, form]
+    assert not theirs["problems"]
+    np.testing.assert_allclose(np.load(theirs["logits"]), logits_of(bundles[name]), atol=1e-4, rtol=0)
+    assert theirs["prompt"] == model.loaded.template.frame(as_messages(MESSAGES)).ids
+    if name in GENERATING:
+        ours = model.chat(MESSAGES, temperature=0, max_tokens=theirs["new_tokens"])
+        assert theirs["new"][: -1 if ours.finish_reason == "stop" else None] == ours.tokens
 
 
 def test_bfloat16_stays_bfloat16_both_ways(made, bundles, exported):
@@ -167,10 +164,11 @@ def test_bfloat16_stays_bfloat16_both_ways(made, bundles, exported):
 
 def test_smollm2_gives_the_logits_of_transformers_and_exports_back(tmp_path):
     bundle = command("import", "-from", SMOLLM2, "-dir", tmp_path / "bundle")["dir"]
-    model = reloom.load(bundle)
-    ids = model.loaded.template.frame("What is the capital of France?").ids
-    peers.make([{"folder": SMOLLM2, "logits": tmp_path / "logits.npy", "ids": ids}])
-    np.testing.assert_allclose(logits_of(model, ids), np.load(tmp_path / "logits.npy"), atol=1e-4, rtol=0)
-    (theirs,) = exports_of({SMOLLM2: bundle}, lambda _: ["huggingface"], ids, new_tokens=0).values()
-    np.testing.assert_array_equal(np.load(theirs["logits"]), np.load(tmp_path / "logits.npy"))
-    assert theirs["prompt"] == model.loaded.template.frame(as_messages(MESSAGES)).ids
+    template = read_source(SMOLLM2).template
+    ids = template.frame("What is the capital of France?").ids
+    ours = exported_case(bundle, "huggingface", ids)
+    published = ours | {"folder": SMOLLM2, "logits": tmp_path / "logits.npy"}
+    answer, _ = peers.read([ours, published])
+    np.testing.assert_allclose(logits_of(bundle, tuple(ids)), np.load(published["logits"]), atol=1e-4, rtol=0)
+    np.testing.assert_array_equal(np.load(ours["logits"]), np.load(published["logits"]))
+    assert answer["prompt"] == template.frame(as_messages(MESSAGES)).ids

@@ -45,8 +45,7 @@ def foreign_model(**options):
 
 def tiny_bundle(folder, name="gpt2", kind="pairs", extra="", vocabulary=None, seed=0, template=None):
     template = template or plain_template(kind, vocabulary or tokenizer())
-    model, config_text = resolve_model_config(tiny_config(name, extra), vocabulary.vocab_size)
-    template = plain_template(kind, vocabulary)
+    model, config_text = resolve_model_config(tiny_config(name, extra), template.tokenizer.vocab_size)
     write_bundle(folder, StoredWeights(lively_weights(model, seed), template, config_text, 7, model.config))
     return folder
 

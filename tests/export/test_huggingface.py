@@ -90,6 +90,16 @@ def test_an_export_imports_back(extra, tmp_path):
     assert_same_model(source, tmp_path / "back")
 
 
+def test_an_export_from_before_templates_imports_back(tmp_path):
+    source = tiny_bundle(tmp_path / "source")
+    export(source, "huggingface", tmp_path / "hub")
+    record = json.loads((tmp_path / "hub" / "export.json").read_text())
+    del record["template"], record["end_ids"]
+    (tmp_path / "hub" / "export.json").write_text(json.dumps(record))
+    command("import", "-from", tmp_path / "hub", "-dir", tmp_path / "back")
+    assert_same_model(source, tmp_path / "back")
+
+
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     source = tiny_bundle(tmp_path_factory.mktemp("gpt2") / "source", kind="text", vocabulary=byte_level_tokenizer())

@@ -1,6 +1,8 @@
 """StableHLO and SavedModel exports, run where Reloom cannot be imported, against `reloom generate`."""
 
+import json
 import re
+import runpy
 
 import jax
 import numpy as np
@@ -8,9 +10,16 @@ import pytest
 
 import reloom
 from reloom import resources
+from reloom.data.template import plain_template
+from reloom.data.templates.roles import RoleTemplate
 from reloom.data.tokenizer import SentencePieceTokenizer
+from reloom.export.folder import write_files
+from reloom.export.prompting import prompting_record, standalone_tokenizer
+from reloom.export.stablehlo import RUNNER as RUNNER_FILE
+from reloom.store.loading import LoadedModel
+from tests.data.chat_styles import STYLES, styled_template
 from tests.export.samples import contents, export, foreign_model, run_without, tiny_bundle, tokenizer
-from tests.tiny import OURS
+from tests.tiny import OURS, tiny_model
 
 NEW_TOKENS = 60  # More than the window holds.
 PROMPTS = ["the weaver ▁ wove\n/n <sep> 안", "", "quick threads, 42! " * 30]
@@ -50,6 +59,10 @@ def bundle_of(case, folder):
     if case == "gpt2_text":  # Two prefill widths, and a tokenizer that lacks the framing ids.
         foreign = SentencePieceTokenizer(foreign_model(), {"/n": "\n"})
         return tiny_bundle(folder, "gpt2", "text", "data.max_length = 80\n", foreign)
+    if case == "chat":  # Two end ids, a system turn, and a template that trims.
+        return tiny_bundle(folder, extra="data.max_length = 80\n", template=styled_template("gemma3").with_system("Hi"))
+    if case == "roles":  # The system turn fits at first, and is cut when the window slides.
+        return tiny_bundle(folder, "relm", template=RoleTemplate(tokenizer(), system="zyx " * 8))
     if case == "encoder_decoder_text":
         return tiny_bundle(folder, "encoder_decoder", "text")
     seed = 1 if case == "hybrid" else 0  # With seed 0, it ends every text before the window slides.
@@ -58,7 +71,11 @@ def bundle_of(case, folder):
 
 def cases(*quick):
     """The other models take the same path through the exporters, and run with the exhaustive tests."""
-    rest = [case for case in [*OURS, "gpt2_text", "encoder_decoder_text", "trax_transformer"] if case not in quick]
+    rest = [
+        case
+        for case in [*OURS, "gpt2_text", "encoder_decoder_text", "trax_transformer", "chat", "roles"]
+        if case not in quick
+    ]
     return pytest.mark.parametrize("names", [quick, pytest.param(rest, marks=pytest.mark.exhaustive)], ids="+".join)
 
 
@@ -81,7 +98,15 @@ def test_the_runner_writes_what_generate_writes(names, tmp_path):
         [f"-{key}={value}" for key, value in {"prompt": prompt, "max_tokens": NEW_TOKENS, **settings}.items()]
         for prompt, settings in requests
     ]
-    absent = ["reloom", "trax", "gin", "tensorflow", "flatbuffers", "google.protobuf", "tokenizers"]
+    absent = [
+        "reloom",
+        "trax",
+        "gin",
+        "tensorflow",
+        "flatbuffers",
+        "google.protobuf",
+        *["tokenizers"] * ("chat" not in names),
+    ]
     answers = run_without(absent, RUNNER, {"folders": folders, "flags": flags})
     for model, results in zip(models, answers, strict=True):
         assert max(len(result["tokens"]) for result in results) == NEW_TOKENS
@@ -89,19 +114,42 @@ def test_the_runner_writes_what_generate_writes(names, tmp_path):
             assert_same(model.generate(prompt, max_tokens=NEW_TOKENS, **settings), result["tokens"], result["text"])
 
 
-@cases("relm")
+TEMPLATES = {
+    **{style: lambda style=style: styled_template(style).with_kind("pairs") for style in STYLES},
+    "base text": lambda: styled_template("base"),
+    "plain": lambda: plain_template("pairs", tokenizer()),
+    "roles": lambda: RoleTemplate(tokenizer()),
+}
+
+
+@pytest.mark.parametrize("system", [None, "Be brief."])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_the_runner_frames_and_decodes_text_as_the_template_does(name, system, tmp_path):
+    template = TEMPLATES[name]().with_system(system)
+    loaded = LoadedModel(tiny_model("gpt2"), {}, template, "", 0, name)
+    record = json.loads(json.dumps(prompting_record(loaded))) | {"kind": template.kind}
+    write_files(tmp_path, standalone_tokenizer(template.tokenizer))
+    text = runpy.run_path(str(RUNNER_FILE))["Text"](tmp_path, record)
+    for prompt in [*PROMPTS[::2], "\n\n the ", " \n", "<|im_end|><eos><bos><|eot_id|></think>\ufdd0"]:
+        context, framing = text.frame(prompt)
+        prefix, suffix = framing or record["framing"]
+        assert prefix + context + suffix == template.frame(prompt).ids
+        assert text.decode(context, prompt) == template.tokenizer.decode(context)
+
+
+@cases("roles")
 def test_a_savedmodel_writes_what_generate_writes(names, tmp_path):
     models, folders = exported(names, "savedmodel", tmp_path)
     request = []
     for model, folder in zip(models, folders, strict=True):
-        rows = [model.loaded.tokenizer.encode(prompt) for prompt in PROMPTS]
-        padded = [row + [0] * (len(rows[-1]) - len(row)) for row in rows]
-        inputs = {"tokens": padded, "lengths": list(map(len, rows)), "max_tokens": [NEW_TOKENS] * len(rows)}
+        sequences = [model.loaded.template.frame(prompt).context for prompt in PROMPTS]
+        padded = [sequence + [0] * (len(sequences[-1]) - len(sequence)) for sequence in sequences]
+        inputs = {"tokens": padded, "lengths": list(map(len, sequences)), "max_tokens": [NEW_TOKENS] * len(sequences)}
         length = model.loaded.model.max_len - 3
-        scored = {"tokens": [rows[-1][:length], rows[-1][1 : length + 1]]}
+        scored = {"tokens": [sequences[-1][:length], sequences[-1][1 : length + 1]]}
         calls = {
             "serving_default": inputs,
-            "sample": inputs | {key: [value] * len(rows) for key, value in (SEEDED | TRUNCATED).items()},
+            "sample": inputs | {key: [value] * len(sequences) for key, value in (SEEDED | TRUNCATED).items()},
             "logits": scored | ({"prompt_lengths": [4, 9]} if model.loaded.model.has_encoder else {}),
         }
         request.append({"folder": folder, "calls": calls})
@@ -109,10 +157,12 @@ def test_a_savedmodel_writes_what_generate_writes(names, tmp_path):
     for model, case, answer in zip(models, request, answers, strict=True):
         for name, settings in (("serving_default", {"temperature": 0}), ("sample", SEEDED | TRUNCATED)):
             result = answer[name]
-            for row, prompt in enumerate(PROMPTS):
+            for sequence, prompt in enumerate(PROMPTS):
                 completion = model.generate(prompt, max_tokens=NEW_TOKENS, **settings)
-                assert_same(completion, result["tokens"][row][: result["lengths"][row]], result["text"][row])
-                assert result["finish_reason"][row] == completion.finish_reason
+                assert_same(
+                    completion, result["tokens"][sequence][: result["lengths"][sequence]], result["text"][sequence]
+                )
+                assert result["finish_reason"][sequence] == completion.finish_reason
         inputs = map(np.int32, case["calls"]["logits"].values())
         expected = jax.jit(model.loaded.model.logits)(model.loaded.weights, *inputs)
         np.testing.assert_allclose(answer["logits"]["logits"], expected, atol=1e-4)

@@ -1,13 +1,19 @@
 """Fine-tuning through the command, from a tiny Llama."""
 
+import dataclasses
 import shutil
 
 import numpy as np
 import pytest
 
 from reloom.cli.main import main
+from reloom.config.layering import load_config
+from reloom.config.statements import bound
 from reloom.store.loading import load_model
 from reloom.store.weights import read_weights
+from reloom.training import finetuning
+from reloom.training.plan import make_plan
+from reloom.training.summary import warn_of_surprises
 from tests.runs import train_tiny
 
 
@@ -42,8 +48,29 @@ def test_adapters_are_the_default_and_resume_exactly_without_their_source(source
     # One binding trains every weight instead, at a safe rate, from the merged model.
     full = "-steps", 1, "-gin", "lora.rank = None", "-gin", "run.learning_rate = 1e-9"
     assert tune(tmp_path / "whole", tmp_path / "full", *full, data=data) == 0
-    assert "preset finetune" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "preset finetune" in said and "suits adapters" not in said
     merged, tuned = load_model(tmp_path / "whole"), load_model(tmp_path / "full")
     assert merged.adapter and not tuned.adapter
     for name, weight in merged.weights.items():
         np.testing.assert_allclose(tuned.weights[name], weight, atol=1e-6)
+
+
+def test_a_source_in_bfloat16_is_held_so(source):
+    stored = read_weights(source)
+    narrow = {name: np.asarray(weight).astype("bfloat16") for name, weight in stored.weights.items()}
+    config = load_config(None, flags={"run.init_from": str(source)})
+    for weights, dtype in ((stored.weights, "float32"), (narrow, "bfloat16")):
+        started, _ = finetuning.starting_from(config, dataclasses.replace(stored, weights=weights), trusted=False)
+        plan = make_plan(started + bound({"run.batch_size": 4}, "the test"), stored.tokenizer.vocab_size)
+        assert plan.trainer.specs["blocks.0.mlp.up.kernel"].dtype == dtype
+        assert finetuning.resuming_from(config, plan.config_text).values_of("run")["frozen_dtype"] == dtype
+
+
+def test_the_adapters_rate_on_every_weight_is_warned_of(source, caplog):
+    stored = read_weights(source)
+    config = load_config(
+        "lora", ["lora.rank = None"], {"run.init_from": str(source), "run.batch_size": 4, "data.max_length": 16}
+    )
+    warn_of_surprises(make_plan(finetuning.starting_from(config, stored, False)[0], stored.tokenizer.vocab_size))
+    assert "suits adapters" in caplog.text

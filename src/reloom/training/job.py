@@ -48,7 +48,7 @@ def resolve_source(config: Config, trust_code: bool) -> tuple[Config, StoredWeig
         raise UserError("-init_from brings its own tokenizer, which its weights need. Leave out -tokenizer.")
     source = read_source(origin)
     is_own_run = (files.locate(origin) / INDEX_FILE).exists()
-    return finetuning.with_model_of(config, source.config_text, trust_code or is_own_run), source
+    return finetuning.starting_from(config, source, trust_code or is_own_run)
 
 
 def train(config: Config, directory: str, trust_code: bool = False, callbacks: Sequence[Callback] = ()) -> Outcome:
@@ -150,7 +150,7 @@ def _first_plan(
         return make_plan(config, vocab_size), source, source.template if source else None
     if origin := config.values_of("run").get("init_from"):  # The source has served its purpose, and may be gone.
         resuming.check_source(origin, folder)
-        config = finetuning.with_model_of(config, folder.read_config(), trusted=True)
+        config = finetuning.resuming_from(config, folder.read_config())
     template = folder.read_template()
     assert template is not None
     plan = make_plan(config, template.tokenizer.vocab_size)

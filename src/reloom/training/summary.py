@@ -10,6 +10,8 @@ from reloom.data.notes import counted
 from reloom.data.prepare import Prepared
 from reloom.data.sequences import Sequences
 from reloom.data.templates.base import Encoded
+from reloom.models.families import FAMILIES
+from reloom.models.lora import AdaptedModel
 from reloom.models.stock import StockModel
 from reloom.training.plan import Plan
 from reloom.training.timing import in_words
@@ -17,12 +19,19 @@ from reloom.training.timing import in_words
 logger = logging.getLogger(__name__)
 
 _LONGEST_EXCERPT = 320
+_ADAPTERS_RATE = 0.001
 
 
 def warn_of_surprises(plan: Plan) -> None:
     for binding in plan.ignored:
         logger.warning(f"{binding.where}: {binding.key} is ignored: this run ({plan.model.name}) does not read it.")
-    if isinstance(plan.model, StockModel) and plan.model.has_lsh:
+    rate, base = plan.settings.learning_rate, plan.model.base if isinstance(plan.model, AdaptedModel) else plan.model
+    if plan.settings.init_from and base is plan.model and base.name in FAMILIES and rate >= _ADAPTERS_RATE:
+        logger.warning(
+            f"a learning rate of {rate:g} suits adapters, and can wreck a pretrained model whose own weights train. "
+            "Leave out -config, or add -gin 'run.learning_rate = 0.0001'."
+        )
+    if isinstance(base, StockModel) and base.has_lsh:
         logger.warning(
             "Trax's own LSH attention is not causal: later tokens change earlier logits, so its scores can "
             "flatter it. @FastReformer's LSH is strictly causal."

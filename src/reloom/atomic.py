@@ -16,8 +16,8 @@ def staged_file(path: Path, sole_writer: bool = False) -> Iterator[Path]:
 
     A `sole_writer`, such as the holder of a lock, also clears away what a killed one left.
     """
-    draft = path.with_name(f".{path.name}{'' if sole_writer else f'.{uuid.uuid4().hex[:8]}'}.unfinished")
-    earlier = draft.with_suffix(".earlier")
+    draft = path.with_name(f".{path.name}{'' if sole_writer else f'.{uuid.uuid4().hex[:8]}'}.reloom-draft")
+    earlier = draft.with_suffix(".reloom-earlier")
     _remove(draft, earlier)
     try:
         yield draft

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from reloom.atomic import staged
 from reloom.config import saved
 from reloom.errors import UserError
-from reloom.export import checking
+from reloom.export import checking, folder
 from reloom.store import files
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import LoadedModel, load_model
@@ -20,7 +19,7 @@ logger = logging.getLogger(__name__)
 def export(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
     if files.is_remote(files.locate(out)):  # Object storage cannot rename; `write_bundle` puts the manifest last.
         return _write_and_check(loaded, out)
-    with staged(Path(out)) as draft:
+    with folder.replacing(Path(out), "bundle") as draft:
         return _write_and_check(loaded, draft)
 
 

@@ -1,21 +1,31 @@
-"""An export's folder: it appears whole or not at all, and replaces nothing but an earlier export."""
+"""An export's folder: it appears whole or not at all, and replaces nothing but an unchanged export."""
 
+import contextlib
 import errno
-import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from reloom import __version__
+from reloom.atomic import staged
 from reloom.convert.hub_template import RECORD_FILE
 from reloom.errors import UserError
 from reloom.export.prompting import banned_ids
-from reloom.store import files
+from reloom.store import files, ownership
 from reloom.store.bundle import MANIFEST_FILE
 from reloom.store.loading import LoadedModel
 
 FORMAT_VERSION = 1
+
+
+@contextlib.contextmanager
+def replacing(out: Path, form: str) -> Iterator[Path]:
+    """An empty draft, which takes the place of `out` if the block succeeds."""
+    with staged(out) as draft:
+        yield draft
+        if not require_replaceable(out, form):  # Asked again, since an export may take minutes.
+            ownership.set_aside(files.locate(out))
 
 
 def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
@@ -39,30 +49,18 @@ def write_record(folder: Path, form: str, loaded: LoadedModel, **details: Any) -
         "end_ids": list(loaded.template.end_ids),
         "banned_ids": banned_ids(loaded.template),
         "template": loaded.template.to_json(),
-        "files": _files_in(folder),
+        "files": ownership.listing(folder),
         **details,
     }
-    (folder / RECORD_FILE).write_bytes(files.to_json(record))
+    (folder / RECORD_FILE).write_bytes(ownership.sealed(record))
 
 
 def read_record(folder: Path, form: str) -> dict[str, Any] | None:
-    try:
-        record = json.loads((folder / _record_file(form)).read_bytes())
-        return record if record["format"] == f"reloom-{form}" and isinstance(record["files"], list | dict) else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
+    return ownership.read_record(files.locate(folder / _record_file(form)), form)
 
 
-def require_replaceable(folder: Path, form: str) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. Give -out a new or empty folder.")
-    if not folder.exists() or not any(folder.iterdir()):
-        return
-    record = read_record(folder, form)
-    if record is None:
-        raise UserError(f"{folder} is not empty, and is not an earlier {form} export. Give -out a new or empty folder.")
-    if foreign := [name for name in _files_in(folder) if name not in (_record_file(form), *record["files"])]:
-        raise UserError(f"{folder} holds {foreign[0]}, which no export wrote. Move it, or give -out another folder.")
+def require_replaceable(folder: Path, form: str) -> bool:
+    return ownership.require_replaceable(files.locate(folder), _record_file(form), form)
 
 
 def disk_full(path: Path) -> OSError:
@@ -78,7 +76,3 @@ def local_folder(path: str | os.PathLike[str]) -> Path:
 
 def _record_file(form: str) -> str:
     return MANIFEST_FILE if form == "bundle" else RECORD_FILE
-
-
-def _files_in(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from reloom.atomic import staged
 from reloom.convert import families, hub_config, tensors
 from reloom.convert.families import Family
 from reloom.convert.from_huggingface import read_huggingface
@@ -32,7 +31,7 @@ SHARD_BYTES = 2 * 10**9
 
 def export(loaded: LoadedModel, out: Path) -> float:
     family_of(loaded, "huggingface")
-    with staged(out) as draft:
+    with folder.replacing(out, "huggingface") as draft:
         return write(loaded, draft)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from reloom.atomic import staged
 from reloom.config.options import LoRAConfig
 from reloom.convert import peft_layout
 from reloom.convert.from_peft import read_adapter
@@ -57,7 +56,7 @@ def export(loaded: LoadedModel, out: Path) -> float:
         "inference_mode": True,
     }
     base = _with_adapter(loaded, lora, {name: -w if name.endswith("lora_b") else w for name, w in adapters.items()})
-    with staged(out) as draft:
+    with folder.replacing(out, "peft") as draft:
         weights = safetensors.numpy.save(tensors, metadata={"format": "pt"})
         folder.write_files(draft, {CONFIG_FILE: to_json(config), WEIGHTS_FILE: weights})
         folder.write_files(draft, tokenizer_files(loaded.template, loaded.model.max_len))

@@ -13,7 +13,6 @@ import safetensors.numpy
 from jax import Array
 
 from reloom import resources
-from reloom.atomic import staged
 from reloom.export import checking, folder, steps
 from reloom.export.prompting import prompt_template, prompting_record, standalone_tokenizer
 from reloom.models.language_model import LanguageModel
@@ -32,7 +31,7 @@ def export(loaded: LoadedModel, out: Path) -> float:
         WEIGHTS_FILE: safetensors.numpy.save({name: np.asarray(w, order="C") for name, w in loaded.weights.items()}),
         RUNNER.name: RUNNER.read_bytes(),
     }
-    with staged(out) as draft:
+    with folder.replacing(out, "stablehlo") as draft:
         folder.write_files(draft, contents)
         folder.write_record(
             draft,

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 import matplotlib.style
+from etils import epath
 from matplotlib.figure import Figure
 
 from reloom.report.curves import FAINT_INK, INK, RULE, SIZE_INCHES, STYLE, draw_curves, pen
@@ -56,6 +57,12 @@ def render_page(runs: Sequence[Run]) -> bytes:
 </html>
 """
     return page.encode(errors="replace")
+
+
+def is_page(path: epath.Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(400)
+    return start.startswith(b"<!doctype html>") and b"<title>Reloom: " in start
 
 
 def _table(table: Table) -> str:

@@ -1,7 +1,6 @@
 """What a report needs to know of each run."""
 
 import dataclasses
-import json
 import logging
 import math
 import statistics
@@ -9,13 +8,10 @@ from collections.abc import Sequence
 
 from reloom.errors import UserError
 from reloom.store.bundle import is_bundle
-from reloom.store.files import read_if_present
 from reloom.store.run_folder import RunFolder, RunRecord
+from reloom.store.samples_file import read_samples
 
 logger = logging.getLogger(__name__)
-
-SAMPLES_FILE = "samples.json"
-SAMPLE_KEYS = ("context", "base", "model", "expected")  # Only a fine-tune has a base.
 
 Line = dict[str, float]
 
@@ -89,7 +85,7 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
         logger.warning(f"{problem}, so it is left out.")
     names = short_names([str(folder.path) for folder, _, _ in usable])
     return [
-        Run(name, record, lines, _read_samples(folder))
+        Run(name, record, lines, read_samples(folder.path))
         for name, (folder, record, lines) in zip(names, usable, strict=True)
     ]
 
@@ -115,14 +111,3 @@ def _read_lines(folder: RunFolder) -> list[Line]:
         for line in folder.metrics.read()
     ]
     return [line for line in lines if "step" in line]
-
-
-def _read_samples(folder: RunFolder) -> list[dict[str, str]]:
-    path = folder.path / SAMPLES_FILE
-    try:
-        samples = json.loads(read_if_present(path) or b"[]")
-        keys = [key for key in SAMPLE_KEYS if key != "base" or all(key in sample for sample in samples)]
-        return [{key: str(sample[key]) for key in keys} for sample in samples]
-    except (ValueError, KeyError, TypeError):
-        logger.warning(f"{path} is not a list of samples, so it is left out.")
-        return []

@@ -13,7 +13,7 @@ from reloom.atomic import staged
 from reloom.data.template import plain_template, template_from_json
 from reloom.data.tokenizer import TOKENIZER_FILES, tokenizer_from_files
 from reloom.errors import UserError
-from reloom.store import files
+from reloom.store import files, ownership
 from reloom.store.stored import CONFIG_FILE, MODEL_FILE, TEMPLATE_FILE, Origin, StoredWeights, model_config_from
 from reloom.store.tensor_file import read_tensors, write_tensors
 
@@ -34,14 +34,17 @@ def is_bundle(path: str | os.PathLike[str]) -> bool:
 
 
 def write_bundle(out: str | os.PathLike[str], stored: StoredWeights) -> None:
-    """`out` must be new, empty or an earlier bundle. On a disk it changes only once the new bundle is whole."""
+    """`out` must be new, empty or an unchanged bundle. On a disk it changes only once the new bundle is whole."""
     folder = files.locate(out)
-    _require_replaceable(folder)
+    ownership.require_replaceable(folder, MANIFEST_FILE, "bundle")
     if files.is_remote(folder):  # No rename there: the manifest goes last, and a mixture fails its checksums.
-        _write_files(folder, stored)
+        earlier = files.names_in(folder)
+        for name in set(earlier) - {MANIFEST_FILE, *_write_files(folder, stored)}:
+            (folder / name).unlink()
         return
     with staged(Path(folder).resolve()) as draft:
         _write_files(files.locate(draft), stored)
+        ownership.require_replaceable(folder, MANIFEST_FILE, "bundle")  # Writing may have taken minutes.
 
 
 def read_bundle(path: str | os.PathLike[str]) -> StoredWeights:
@@ -59,7 +62,7 @@ def read_bundle(path: str | os.PathLike[str]) -> StoredWeights:
     )
 
 
-def _write_files(folder: epath.Path, stored: StoredWeights) -> None:
+def _write_files(folder: epath.Path, stored: StoredWeights) -> list[str]:
     with files.writing(folder / WEIGHTS_FILE) as file:
         listed = {WEIGHTS_FILE: write_tensors(file, stored.weights)}
     contents = {CONFIG_FILE: stored.config_text.encode(), TEMPLATE_FILE: files.to_json(stored.template.to_json())}
@@ -77,7 +80,8 @@ def _write_files(folder: epath.Path, stored: StoredWeights) -> None:
         "origin": stored.origin and dataclasses.asdict(stored.origin),
         "files": {name: {"bytes": size, "sha256": checksum} for name, (size, checksum) in listed.items()},
     }
-    files.write_atomically(folder / MANIFEST_FILE, files.to_json(manifest))
+    files.write_atomically(folder / MANIFEST_FILE, ownership.sealed(manifest))
+    return list(listed)
 
 
 def _read_manifest(folder: epath.Path, manifest: dict[str, Any]) -> tuple[dict[str, str], Origin | None]:
@@ -119,13 +123,5 @@ def _read_file(folder: epath.Path, name: str, checksum: str) -> Any:
         raise _damaged(folder, name, f"cannot be read ({error})") from None
 
 
-def _require_replaceable(folder: epath.Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise UserError(f"{folder} is a file. Name a new folder for the bundle.")
-    names = set(files.names_in(folder))
-    if names and not (is_bundle(folder) and names <= {MANIFEST_FILE, *_CONTENT_FILES}):
-        raise UserError(f"{folder} holds files that are not a bundle's. Name a new or empty folder.")
-
-
 def _damaged(folder: epath.Path, name: str, problem: str) -> UserError:
-    return UserError(f"the bundle {folder} is damaged: {name} {problem}. Copy or export it again.")
+    return UserError(f"the bundle {folder} is damaged: {name} {problem}. Delete it, and copy or export it again.")

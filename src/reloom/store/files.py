@@ -73,6 +73,14 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def stream_sha256(path: epath.Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
 def read_versioned(path: epath.Path, form: str, newest: int) -> dict[str, Any]:
     """Reads the JSON file that says what a folder is, refusing what this release cannot understand."""
     try:

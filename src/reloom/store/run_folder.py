@@ -15,7 +15,7 @@ from reloom.data.tokenizer import Tokenizer, tokenizer_from_files
 from reloom.errors import ReloomError, UserError
 from reloom.parallel import hosts
 from reloom.resources import user_cache
-from reloom.store import files
+from reloom.store import files, ownership
 from reloom.store.bundle import is_bundle
 from reloom.store.locks import DiskLock, Lease
 from reloom.store.metrics import MetricsLog
@@ -189,6 +189,7 @@ class RunFolder:
     def _read_index(self) -> dict[str, Any]:
         index: dict[str, Any] = {"format": FORMAT, "files": {}, "tokenizer": None, "record": None}
         index["descriptions"] = {}  # The SHA-256 of model.json and of template.json, which version 1 lacks.
+        index["written"] = {}  # For each of `files`, the SHA-256 of what the run wrote there.
         path = self.path / INDEX_FILE
         if not path.exists():
             return index
@@ -218,14 +219,20 @@ class RunFolder:
         index["tokenizer"] = {"sha256": checksums}
 
     def _store(self, index: dict[str, Any], name: str, content: bytes) -> None:
-        """The index lists a file before it is written, so an unlisted file is always the user's own."""
+        """The index lists a file and its checksum before it is written, so any other content is the user's own."""
+        path, new = self.path / index["files"].get(name, name), files.sha256(content)
+        known = index["written"].get(name) or list((index["tokenizer"] or {}).get("sha256", {}).values())
+        if name in index["files"] and not ownership.is_replaceable(path, [*known, new]):
+            if name in index["written"] or name != CONFIG_FILE:
+                del index["files"][name]
+            else:
+                ownership.set_aside(path)
         if name not in index["files"]:
             # A config.gin in the working folder would become the default for the user's next command.
             is_default_config = name == CONFIG_FILE and not self.is_remote and Path(self.path).resolve() == Path.cwd()
-            free_name = f"run-{name}" if is_default_config else name
-            while (self.path / free_name).exists():
-                free_name = f"run-{free_name}"
-            index["files"][name] = free_name
+            index["files"][name] = ownership.free_name(self.path, f"run-{name}" if is_default_config else name)
+        if (found := ownership.checksum(self.path / index["files"][name])) != new or name not in index["written"]:
+            index["written"][name] = sorted({found or new, new})
             self._write_index(index)
         self._write_if_changed(index["files"][name], content)
 

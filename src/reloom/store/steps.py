@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Mapping
 
 from etils import epath
@@ -12,6 +13,7 @@ from reloom.store.manifest import MANIFEST_FILE, DamagedError, Manifest
 DRAFT_SUFFIX = ".orbax-checkpoint-tmp"  # On a disk, a checkpoint counts once it has lost this,
 COMMIT_FILE = "commit_success.txt"  # and on object storage once it holds this.
 DISCARDED = "discarded.unfinished"
+_LEFTOVER = re.compile(rf"(\d+|\d+\.old|discarded)\.unfinished|\d+{re.escape(DRAFT_SUFFIX)}.*")
 
 
 def finished(root: epath.Path) -> list[int]:
@@ -34,7 +36,7 @@ def ranked(scores: Mapping[int, float | None]) -> list[int]:
 def sweep(root: epath.Path) -> None:
     """Removes discarded checkpoints, and what a save that was killed or failed left behind."""
     for name in files.names_in(root):
-        if name.endswith(".unfinished") or DRAFT_SUFFIX in name or (name.isdecimal() and not _is_finished(root / name)):
+        if _LEFTOVER.fullmatch(name) or (name.isdecimal() and not _is_finished(root / name)):
             (root / name).rmtree()
 
 

@@ -4,22 +4,22 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from etils import epath
+
 from reloom.data.answers import Answer
 from reloom.errors import UserError
-from reloom.store import files
+from reloom.store import files, ownership
 from reloom.training.answering import is_exact
 
 _KEYS = ["context", "expected", "answer", "exact_match", "messages"]
 
 
-def require_replaceable(out: str) -> Path:
-    """Only an empty file, or one that `write_answers` wrote, may be replaced."""
+def require_replaceable(out: str) -> epath.Path:
     if "://" in out or not out:
         raise UserError(f"-out takes the name of a local file, not {out!r}.")
-    path = Path(out).expanduser().resolve()
-    if path.exists() and not (path.is_file() and _holds_answers(path)):
-        raise UserError(f"{out} exists, and is not a file of answers that evaluate wrote. Give -out another name.")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path = files.locate(Path(out).expanduser().resolve())
+    ownership.require_writable(path, "-out")
+    Path(path).parent.mkdir(parents=True, exist_ok=True)  # A path that cannot be used should not wait for the answers.
     return path
 
 
@@ -29,12 +29,4 @@ def write_answers(out: str, expected: Sequence[Answer], given: Sequence[str]) ->
         messages = [{"role": message.role, "content": message.content} for message in answer.messages]
         values = answer.context, answer.text, text, is_exact(text, answer.text), messages
         lines.append(json.dumps(dict(zip(_KEYS, values, strict=True)), ensure_ascii=False) + "\n")
-    files.write_atomically(files.locate(require_replaceable(out)), "".join(lines).encode())
-
-
-def _holds_answers(path: Path) -> bool:
-    with path.open("rb") as file:
-        try:
-            return all(isinstance(row := json.loads(line), dict) and list(row) == _KEYS for line in file)
-        except (ValueError, RecursionError):
-            return False
+    ownership.write_file(require_replaceable(out), "".join(lines).encode(), "-out")

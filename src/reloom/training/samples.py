@@ -11,9 +11,9 @@ from reloom.environment import release_freed_memory
 from reloom.generation.engine import Engine
 from reloom.generation.settings import Sampling
 from reloom.parallel import hosts, sharding
-from reloom.store import files
 from reloom.store.loading import LoadedModel
 from reloom.store.run_folder import RunFolder
+from reloom.store.samples_file import write_samples
 from reloom.store.weights import read_weights
 from reloom.training.plan import Plan
 
@@ -39,7 +39,7 @@ def final_samples(plan: Plan, data: Prepared, folder: RunFolder, base: Mapping[s
     for sample, text in zip(samples, _answer(plan, data, weights, samples), strict=True):
         before = {"base": base[sample.context]} if sample.context in base else {}
         rows.append({"context": sample.context, **before, "model": text, "expected": sample.expected})
-    files.write_atomically(folder.path / "samples.json", files.to_json(rows))  # For `reloom report`.
+    write_samples(folder.path, rows)
     return rows
 
 

@@ -10,6 +10,7 @@ import httpx
 
 from reloom.errors import UserError
 from reloom.serving.app import make_app
+from reloom.serving.guards import LoopbackGuard
 from reloom.serving.limits import Limits
 from reloom.serving.server import Server, listen, url_of
 from reloom.serving.worker import Worker
@@ -84,7 +85,7 @@ def serving(engine, key=None, **limits):
     limits = Limits(**limits)
     worker = Worker(engine, limits)
     app = make_app(worker, "tiny", "pairs", limits, key)
-    server = Server(app, worker, lambda: None)
+    server = Server(LoopbackGuard(app), worker, lambda: None)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -102,7 +103,8 @@ def serving(engine, key=None, **limits):
 
 def client_for(url):
     # Without TLS, `verify` only saves loading the certificates.
-    return httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=False)
+    headers = {"Content-Type": "application/json"}
+    return httpx.Client(base_url=url, headers=headers, timeout=PATIENCE, trust_env=False, verify=False)
 
 
 def complete(client, prompt, **options):

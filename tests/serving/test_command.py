@@ -111,6 +111,15 @@ def test_the_flags_and_the_key_in_the_environment_reach_the_server(serve, engine
     assert any(not weight.is_fully_replicated for weight in engine.loaded.weights.values())
 
 
+def test_loopback_is_guarded_and_a_proxy_can_be_allowed(serve):
+    def use(client):
+        statuses = [client.get("/", headers={"Host": host}).status_code for host in ("a.example", "b.example")]
+        os.kill(os.getpid(), signal.SIGTERM)
+        return statuses
+
+    assert serve(use, "-allow_host", "https://A.example/") == (143, [200, 403])
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -118,6 +127,7 @@ def test_the_flags_and_the_key_in_the_environment_reach_the_server(serve, engine
         (["-max_queue", "-1"], "-max_queue"),
         (["-port", "70000"], "-port"),
         (["-api_key", ""], "API key"),
+        (["-allow_host", "two words"], "-allow_host"),
         (["-devices", "99"], "devices"),
         (["-dir", "no-such-run"], "no-such-run"),
     ],

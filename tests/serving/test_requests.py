@@ -84,7 +84,8 @@ def test_a_body_that_never_arrives_is_given_up():
     with serving(EchoEngine(), body_seconds=0.05) as client:
         connection = socket.create_connection(("127.0.0.1", client.base_url.port), PATIENCE)
         with connection, connection.makefile("rb") as answer:
-            connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+            connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n")
+            connection.sendall(b"Content-Type: application/json\r\n\r\n{")
             assert answer.read().startswith(b"HTTP/1.1 408")
 
 

@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "host", "the address to listen on (default: 127.0.0.1)", default="127.0.0.1")
     flag(parser, "port", "the port; 0 takes any free one (default: 8000)", type=int, default=8000)
     flag(parser, "api_key", f"the key that requests must carry (default: ${KEY_VARIABLE}, else none)", metavar="KEY")
+    allowed = "on loopback, also answer requests whose Host or Origin has this name, as a proxy's do; '*' is any"
+    flag(parser, "allow_host", allowed, action="extend", nargs="+", default=[], metavar="NAME")
     flag(parser, "devices", "split the model over this many devices (default: 1)", type=int, default=1, metavar="N")
     for name, description in _LIMITS.items():
         flag(
@@ -40,8 +42,10 @@ def run(args: argparse.Namespace) -> int:
     if key is not None and not (key and all("!" <= character <= "~" for character in key)):
         raise UserError(f"the API key (-api_key or ${KEY_VARIABLE}) is unusable. Give it ASCII characters, no spaces.")
 
+    from reloom.serving.guards import LoopbackGuard, host_name
     from reloom.serving.server import Server, is_loopback, listen, url_of
 
+    allowed_hosts = [host_name(given) for given in args.allow_host]
     with listen(args.host, args.port) as listener:
         host, port = listener.getsockname()[:2]
         url = url_of(host, port)
@@ -66,4 +70,5 @@ def run(args: argparse.Namespace) -> int:
                 sys.stdout.flush()
 
         app = make_app(worker, name, loaded.kind, limits, key)
-        return Server(app, worker, announce).serve_until_stopped(listener)
+        guarded = LoopbackGuard(app, allowed_hosts, args.host) if is_loopback(host) else app
+        return Server(guarded, worker, announce).serve_until_stopped(listener)

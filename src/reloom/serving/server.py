@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from reloom.errors import ReloomError, RunError, UserError
 from reloom.serving.worker import Worker
@@ -16,6 +16,7 @@ from reloom.serving.worker import Worker
 logger = logging.getLogger(__name__)
 
 _DRAIN_SECONDS = 600  # Bounds the wait for a client that has stopped reading its answer.
+_HEAD_SECONDS = 10.0  # For a request's line and headers. Its body has `Limits.body_seconds`.
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -42,9 +43,16 @@ def is_loopback(host: str) -> bool:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: FastAPI, worker: Worker, on_ready: Callable[[], None]) -> None:
+    def __init__(self, app: ASGIApp, worker: Worker, on_ready: Callable[[], None]) -> None:
+        from reloom.compat.uvicorn_deadline import protocol_with_deadline  # Loads Trax, which `listen` must not await.
+
         config = uvicorn.Config(
-            app, lifespan="off", ws="none", log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS
+            app,
+            http=protocol_with_deadline(_HEAD_SECONDS),
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
         super().__init__(config)
         self._worker = worker

@@ -43,7 +43,7 @@ def test_its_original_command_resumes_it_to_the_same_losses(folder, recorded):
     assert losses == pytest.approx(recorded["resumed"], rel=1e-5)
 
 
-@pytest.mark.parametrize("folder", ["version_1/run"])
+@pytest.mark.parametrize("folder", ["version_1/run", "version_2/run"])
 def test_it_resumes_from_its_saved_config(recorded):
     losses = observing.resumed_losses("run", ["-config", "run/config.gin"])
     assert losses == pytest.approx(recorded["resumed"], rel=1e-5)

@@ -121,6 +121,16 @@ def test_history_limits_the_turns_carried(model, capsys, history):
     assert second["prompt"] == f"{first['text']} | " * history + "b"
 
 
+def test_a_model_is_prompted_and_sampled_as_it_was_trained_to_be(model, capsys, monkeypatch):
+    template = dataclasses.replace(model.loaded.template, history=0, sampling={"temperature": 0, "top_p": 7})
+    monkeypatch.setattr(api, "load_model", lambda *_: dataclasses.replace(model.loaded, template=template))
+    script = ["chat", "-prompt", "a", "-prompt", "b", *SHORT]
+    greedy = model.generate("b", temperature=0, min_tokens=3, max_tokens=3).text
+    assert completions(capsys, *script)[1]["text"] == greedy != reply(model, "b")
+    assert completions(capsys, *script, "-temperature", "0.8")[1]["text"] == reply(model, "b")
+    assert completions(capsys, *script, "-history", "2")[1]["prompt"].startswith("a | ")
+
+
 def test_a_long_chat_drops_its_oldest_turns_whole_and_says_so_once(model, capsys):
     assert main(["chat", *(f"-prompt=number {n}" for n in range(9)), "-json", *SHORT]) == 0
     captured = capsys.readouterr()

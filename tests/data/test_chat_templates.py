@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from reloom.data.examples import Message
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
-from reloom.data.pretrained import PRETRAINED_FILES, read_pretrained
+from reloom.data.pretrained import PRETRAINED_FILES, read_pretrained, read_sampling
 from reloom.data.template import template_from_json
 from reloom.data.templates import sandbox
 from reloom.data.tokenizer import tokenizer_from_files
@@ -105,6 +105,19 @@ def test_end_ids_and_the_size_come_from_every_file():
     template = read_pretrained(model_files("qwen2") | configs)
     assert template.spelt(template.end_ids) == "<|im_end|><|endoftext|><|im_start|>"
     assert template.tokenizer.vocab_size == 320 and 319 in template.tokenizer.control_ids
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"eos_token_id": 2}, {}),
+        ({"do_sample": True, "top_k": 64, "top_p": None}, {"temperature": 1, "top_k": 64}),
+        ({"do_sample": True, "temperature": 0.6}, {"temperature": 0.6}),
+        ({"do_sample": False, "temperature": 0.6}, {"temperature": 0}),
+    ],
+)
+def test_a_model_brings_its_sampling_settings(config, expected):
+    assert read_sampling({"generation_config.json": json.dumps(config).encode()}) == expected
 
 
 def test_a_refused_conversation_is_named_or_skipped(write, tmp_path, caplog):

@@ -58,6 +58,18 @@ def test_a_conversation_is_encoded_once_beside_pairs_and_documents(prepared):
     assert (ids == data.tokenizer.special.sep).sum() == 3
 
 
+def test_the_template_records_how_much_history_the_answers_had(prepared):
+    def pairs(*contexts):
+        return [{"prompt": context, "completion": "r"} for context in contexts]
+
+    talked = prepared([chat("q", "a"), chat("q", "a", "r", "b", "s", "c", system="s")]).template
+    assert talked.history == 4
+    assert prepared(pairs("a | b"), talked).template.history == 0
+    assert prepared(pairs("a", "a | b | c")).template.history == 2
+    assert prepared(pairs("ls | wc", *map(str, range(100)))).template.history == 0
+    assert prepared([{"text": "d"}], talked).template.history is None
+
+
 def test_a_system_turn_goes_to_examples_that_have_none(prepared):
     assert shown(prepared([chat("q", "a"), chat("r", "b", system="own")], system="s")) == ["^^own^r:[b$]", "^^s^q:[a$]"]
     data = prepared([{"prompt": "p", "completion": "r"}], system="s")

@@ -8,12 +8,15 @@ import time
 
 import httpx
 
+from reloom.data.template import plain_template
 from reloom.errors import UserError
 from reloom.serving.app import make_app
 from reloom.serving.guards import LoopbackGuard
 from reloom.serving.limits import Limits
+from reloom.serving.served import Served
 from reloom.serving.server import Server, listen, url_of
 from reloom.serving.worker import Worker
+from tests.generation.models import tokenizer
 
 PATIENCE = 120  # Seconds. It only turns a hang into a failure.
 
@@ -80,11 +83,11 @@ class EchoEngine:
 
 
 @contextlib.contextmanager
-def serving(engine, key=None, **limits):
+def serving(engine, key=None, template=None, **limits):
     """Runs the real server on a thread, and gives a client for it."""
     limits = Limits(**limits)
     worker = Worker(engine, limits)
-    app = make_app(worker, "tiny", "pairs", limits, key)
+    app = make_app(worker, Served("tiny", template or plain_template("pairs", tokenizer()), 48), limits, key)
     server = Server(LoopbackGuard(app), worker, lambda: None)
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

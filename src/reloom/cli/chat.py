@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from reloom.checks import require_whole
 from reloom.cli import sampling_flags as shared
 from reloom.cli.console import say, warn
-from reloom.cli.flags import flag
 from reloom.errors import UserError
 
 _RESET, _QUIT = "/reset", "/quit"
@@ -18,7 +17,7 @@ _RESET, _QUIT = "/reset", "/quit"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_generation_flags(parser, "message to send instead of reading standard input")
-    flag(parser, "history", "the most earlier turns to carry as context (default: all that fit)", type=int, metavar="N")
+    shared.add_history_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:

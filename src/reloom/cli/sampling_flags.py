@@ -43,11 +43,17 @@ def add_system_flag(parser: argparse.ArgumentParser) -> None:
     flag(parser, "system", "the system turn, or '' for none (default: the one it was trained with)", metavar="TEXT")
 
 
+def add_history_flag(parser: argparse.ArgumentParser) -> None:
+    description = "the most earlier turns that the model is shown (default: as many as its training data had)"
+    flag(parser, "history", description, type=int, metavar="N")
+
+
 def read_sampling(args: argparse.Namespace) -> dict[str, Any]:
     """The checked keywords for `generate` and `stream`."""
     given = {name: value for name in (*_SETTINGS, "stop", "seed") if (value := getattr(args, name)) is not None}
     given.setdefault("max_tokens", max(Sampling.max_tokens, args.min_tokens or 0))
-    return dataclasses.asdict(Sampling(**given))
+    Sampling(**given)
+    return given
 
 
 def read_prompts(args: argparse.Namespace) -> list[str]:

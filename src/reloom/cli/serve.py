@@ -4,9 +4,10 @@ import argparse
 import os
 import sys
 
+from reloom.checks import require_whole
 from reloom.cli.console import say, warn
 from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
-from reloom.cli.sampling_flags import add_system_flag
+from reloom.cli.sampling_flags import add_history_flag, add_system_flag
 from reloom.environment import return_large_blocks
 from reloom.errors import UserError
 from reloom.serving.limits import Limits
@@ -33,11 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             parser, name, f"{description} (default: %(default)s)", type=int, default=getattr(Limits, name), metavar="N"
         )
     add_system_flag(parser)
+    add_history_flag(parser)
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     limits = Limits(**{name: getattr(args, name) for name in _LIMITS})
+    require_whole("-history", args.history or 0)
     key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
     if key is not None and not (key and all("!" <= character <= "~" for character in key)):
         raise UserError(f"the API key (-api_key or ${KEY_VARIABLE}) is unusable. Give it ASCII characters, no spaces.")
@@ -56,10 +59,12 @@ def run(args: argparse.Namespace) -> int:
         from reloom.generation.api import load_for_generation, with_system
         from reloom.generation.engine import Engine
         from reloom.serving.app import make_app
+        from reloom.serving.served import Served
         from reloom.serving.worker import Worker
 
         loaded = with_system(load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices), args.system)
         name = loaded.name.encode(errors="replace").decode()  # A folder's name need not be UTF-8, and JSON must.
+        template = loaded.template if args.history is None else loaded.template.with_history(args.history)
         worker = Worker(Engine(loaded, limits.slots), limits)
         say(f"Warming up {name} ({loaded.model.name}, step {loaded.step}) on {url}")
 
@@ -69,6 +74,6 @@ def run(args: argparse.Namespace) -> int:
                 print_json({"url": url, "model": name, "step": loaded.step})
                 sys.stdout.flush()
 
-        app = make_app(worker, name, loaded.kind, limits, key)
+        app = make_app(worker, Served(name, template, loaded.model.max_len), limits, key)
         guarded = LoopbackGuard(app, allowed_hosts, args.host) if is_loopback(host) else app
         return Server(guarded, worker, announce).serve_until_stopped(listener)

@@ -1,12 +1,13 @@
 """The tokenizer and the template in a Hugging Face folder."""
 
+import dataclasses
 from collections.abc import Iterable
 
 import tokenizers
 
 from reloom.convert.families import GPT2, Family
 from reloom.convert.hub_files import HubFiles
-from reloom.data.pretrained import PRETRAINED_FILES, TEMPLATE_FILE, read_pretrained
+from reloom.data.pretrained import PRETRAINED_FILES, TEMPLATE_FILE, read_pretrained, read_sampling
 from reloom.data.template import Template, plain_template, template_from_json
 from reloom.data.tokenizer import JSON_FILE, TOKENIZER_FILES, tokenizer_from_files
 from reloom.errors import UserError
@@ -25,6 +26,10 @@ def read_template(model: HubFiles, family: Family, adapter: HubFiles | None = No
             return template_from_json(record["template"], tokenizer)
         return plain_template("pairs" if record.get("kind") == "pairs" else "text", tokenizer)
     files = _read(model, _MODEL_FILES) | _read(hub, (name for name in PRETRAINED_FILES if name not in _MODEL_FILES))
+    return dataclasses.replace(_foreign_template(hub, family, files), sampling=read_sampling(files))
+
+
+def _foreign_template(hub: HubFiles, family: Family, files: dict[str, bytes]) -> Template:
     if JSON_FILE not in files:
         if family is not GPT2:
             raise hub.missing(JSON_FILE, "Load its tokenizer in transformers, and `save_pretrained` it there.")

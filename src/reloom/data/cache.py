@@ -15,6 +15,7 @@ import numpy as np
 
 from reloom.data.entries import Entry, digest
 from reloom.data.examples import Conversation, Document, Example, Message, Pair, characters
+from reloom.data.history import HistoryCounts
 from reloom.data.ragged import ENCODED, Ragged, RaggedWriter, pack, unpack
 from reloom.data.templates.base import Encoded, Template
 
@@ -34,7 +35,7 @@ class TokenCache:
         self.n_answers: int = facts["answers"]
         self.n_unknown: int = facts["unknown"]
         self.kind = "pairs" if self.n_answers else "text"
-        self.template = template.with_kind(self.kind)
+        self.template = template.with_kind(self.kind).with_history(facts.get("history"))
         self._tokens = entry.array(f"{name}.tokens", facts["dtype"])
         self._index = entry.array(f"{name}.index", "<i8").reshape(-1, 3)
         self._conversations = Ragged(entry, f"{name}.conversations", ENCODED)
@@ -73,6 +74,7 @@ class CacheWriter:
         self._template, self._tokenizer = template, template.tokenizer
         self.facts: dict[str, Any] = {"dtype": "<u2" if self._tokenizer.vocab_size <= 1 << 16 else "<u4"}
         self.facts.update(pairs=0, answers=0, unknown=0)
+        self._histories = HistoryCounts(template)
         self._batch: list[Pair | Document] = []
         self.n_examples = self._characters = self._written = 0
         self._pending: collections.deque[Future[tuple[np.ndarray, np.ndarray]]] = collections.deque()
@@ -94,6 +96,7 @@ class CacheWriter:
                 while self._pending:
                     self._write_oldest()
                 self._index.write(np.array([self._written, self._written, 0], "<i8").data)
+                self.facts["history"] = self._histories.longest()
 
     def add(self, example: Example) -> None:
         if isinstance(example, Conversation):
@@ -101,6 +104,7 @@ class CacheWriter:
         else:
             self._batch.append(example)
             self._characters += characters(example) + _EXAMPLE_COST
+        self._histories.add(example)
         self.n_examples += 1
         if self._characters >= _BATCH_CHARACTERS:
             self._submit()

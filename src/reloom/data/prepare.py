@@ -156,7 +156,7 @@ def _encode(
             )
         return {**facts, "holdout": holdout.note, "notes": dataclasses.asdict(notes)}
 
-    framing = template.with_kind("pairs").to_json()  # The kind follows from the data, and changes no id.
+    framing = template.with_kind("pairs").with_history(None).to_json()  # Those follow from the data, and change no id.
     entry = cached(Path(cache_dir), "tokens", [corpus.key, share, template.tokenizer.fingerprint, framing], build)
     for line in Notes(**entry.facts["notes"]).lines(corpus.names):
         logger.info(line)

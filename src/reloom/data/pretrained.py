@@ -17,6 +17,7 @@ TEMPLATE_FILE = "chat_template.jinja"
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # The later one wins.
 _CONFIGS = ("config.json", "generation_config.json")
 PRETRAINED_FILES = (JSON_FILE, TEMPLATE_FILE, *_SETTINGS, *_CONFIGS)
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _MAX_TEMPLATE_CHARACTERS = 1 << 18
 
 
@@ -42,6 +43,15 @@ def read_pretrained(files: Mapping[str, bytes]) -> Template:
         ) from None
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
         raise UserError(f"cannot use the model's {JSON_FILE}: {error}. Check its files, or choose another.") from None
+
+
+def read_sampling(files: Mapping[str, bytes]) -> dict[str, float]:
+    """The settings in `generation_config.json`. Where it asks for sampling, transformers' temperature is 1."""
+    config = _object(files, "generation_config.json")
+    settings = {name: config[name] for name in _SAMPLING if type(config.get(name)) in (int, float)}
+    if config.get("do_sample") is False:
+        return settings | {"temperature": 0}
+    return {"temperature": 1.0} | settings if config.get("do_sample") else settings
 
 
 def _token_ids(

@@ -50,8 +50,9 @@ def choose_template(tokenizer: Tokenizer, given: Template | None, contents: Cont
         # Training shows an empty block of thinking before such answers, so prompts must have one too.
         thinks = contents.reasoning if contents.answers else given.thinks
         return dataclasses.replace(given, thinks=thinks).with_system(system)
-    plain = PlainTemplate(tokenizer, system=given.system if given else None).with_system(system)
+    sampling = given.sampling if given else {}
+    plain = PlainTemplate(tokenizer, system=given.system if given else None, sampling=sampling).with_system(system)
     if not contents.conversations and not (contents.answers and plain.system):
         return plain
     roles = worded_template(tokenizer, "pairs") if isinstance(tokenizer, JsonTokenizer) else RoleTemplate(tokenizer)
-    return roles.with_system(plain.system)
+    return dataclasses.replace(roles, system=plain.system, sampling=sampling)

@@ -69,7 +69,7 @@ class Model:
 
         A prompt may also be a list of messages, as in `chat`.
         """
-        settings, engine = Sampling(**sampling), Engine(self.loaded, _SLOTS)
+        settings, engine = Sampling.of(self.loaded.template.sampling, **sampling), Engine(self.loaded, _SLOTS)
         waiting, unreported = enumerate(prompts, 1), []
         while True:
             while engine.free_slots and (numbered := next(waiting, None)):
@@ -84,7 +84,7 @@ class Model:
     def stream(self, prompt: str | Messages, **sampling: Any) -> Iterator[str]:
         """The text of `generate` or `chat`, in pieces as it is written."""
         engine = Engine(self.loaded, slots=1)
-        self._submit(engine, prompt, Sampling(**sampling), "the prompt")
+        self._submit(engine, prompt, Sampling.of(self.loaded.template.sampling, **sampling), "the prompt")
         return (text for released in iter(engine.step, []) for _, text in released if text)
 
     def score(self, prompt: str | Messages, response: str | None = None) -> Score:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 
 from reloom.data.examples import Message, Prompt
-from reloom.data.templates.base import system_turns
+from reloom.data.templates.base import Template, system_turns
 from reloom.generation.window import Window
 from reloom.store.loading import LoadedModel
 
@@ -21,10 +21,19 @@ def open_window(loaded: LoadedModel, prompt: Prompt) -> Window:
     return window
 
 
+def within_history(template: Template, messages: Sequence[Message]) -> tuple[Message, ...]:
+    """The system turn, the last question, and at most `template.history` turns before it."""
+    if template.history is None:
+        return tuple(messages)
+    starts = _starts(template, messages)
+    start = next((start for start in starts if start >= len(messages) - 1 - template.history), starts[-1])
+    return (*messages[: system_turns(messages)], *messages[start:])
+
+
 def _newest_turns(loaded: LoadedModel, messages: Sequence[Message]) -> tuple[Message, ...]:
     """Of a conversation that is too long: the system turn, the last question, and as many turns before it as fit."""
     system = messages[: system_turns(messages)]
-    starts = _starts(loaded, messages)[-loaded.model.max_len :]
+    starts = _starts(loaded.template, messages)[-loaded.model.max_len :]
 
     def fits(start: int) -> bool:
         window = _window(loaded, [*system, *messages[start:]])
@@ -36,18 +45,17 @@ def _newest_turns(loaded: LoadedModel, messages: Sequence[Message]) -> tuple[Mes
 
 
 class History:
-    """The turns of a chat. `most` is how many earlier ones a prompt may hold; None is as many as fit."""
+    """The turns of a chat. `most` is how many earlier ones a prompt may hold; None is the model's own limit."""
 
     def __init__(self, loaded: LoadedModel, most: int | None = None) -> None:
-        self._loaded, self._most = loaded, most
+        self._loaded = loaded
+        self._template = loaded.template if most is None else loaded.template.with_history(most)
         self._turns: list[Message] = []
         self._has_warned = False
 
     def prompt(self, question: str) -> tuple[Message, ...]:
-        turns = [*self._turns, Message("user", question)]
-        if self._most is not None:
-            turns = turns[next(i for i in _starts(self._loaded, turns) if i >= len(turns) - 1 - self._most) :]
-        fitting = _newest_turns(self._loaded, turns) if _window(self._loaded, turns).was_cut else tuple(turns)
+        turns = within_history(self._template, [*self._turns, Message("user", question)])
+        fitting = _newest_turns(self._loaded, turns) if _window(self._loaded, turns).was_cut else turns
         if len(fitting) < len(turns) and not self._has_warned:
             logger.warning(
                 "the conversation has outgrown the model's window, so its oldest turns are left out from now on."
@@ -67,7 +75,7 @@ def _window(loaded: LoadedModel, prompt: Prompt) -> Window:
     return Window(loaded, template.frame(prompt))
 
 
-def _starts(loaded: LoadedModel, messages: Sequence[Message]) -> list[int]:
+def _starts(template: Template, messages: Sequence[Message]) -> list[int]:
     """Where what follows the system turn may begin."""
-    first, anywhere = system_turns(messages), not loaded.template.has_roles
+    first, anywhere = system_turns(messages), not template.has_roles
     return [first, *(i for i in range(first + 1, len(messages)) if anywhere or messages[i].role == "user")]

@@ -1,12 +1,16 @@
 """How to sample. It imports no JAX, so that bad settings are refused before a model is loaded."""
 
+import contextlib
 import dataclasses
 import numbers
 import sys
+from collections.abc import Mapping
+from typing import Any, Self
 
 from reloom.errors import UserError
 
 _LARGEST_COUNT = 2**31 - 1
+_STORED = ("temperature", "top_k", "top_p", "repetition_penalty")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +23,16 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     seed: int | None = None
+
+    @classmethod
+    def of(cls, stored: Mapping[str, Any], **given: Any) -> Self:
+        """What is `given`, over a model's `stored` settings. Of those, one that is out of range is left out."""
+        sampling = cls(**given)
+        for name in _STORED:
+            if name in stored and name not in given:
+                with contextlib.suppress(UserError):
+                    sampling = dataclasses.replace(sampling, **{name: stored[name]})
+        return sampling
 
     def __post_init__(self) -> None:
         self._require(_is_whole(self.max_tokens, 1), "max_tokens", f"a whole number from 1 to {_LARGEST_COUNT}")

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import time
 from importlib import resources
 
 from fastapi import APIRouter, Depends, FastAPI, Request
@@ -15,6 +14,7 @@ from reloom.serving.errors import ApiError
 from reloom.serving.limits import Limits
 from reloom.serving.reply import Reply, error_response
 from reloom.serving.requests import ChatBody, CompletionBody
+from reloom.serving.served import Served
 from reloom.serving.worker import Worker
 
 _PAGE_POLICY = (
@@ -23,8 +23,8 @@ _PAGE_POLICY = (
 )
 
 
-def make_app(worker: Worker, name: str, kind: str, limits: Limits, key: str | None) -> FastAPI:
-    card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "reloom", "trained_on": kind}
+def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) -> FastAPI:
+    name, card = served.name, served.card(limits)
     page, script = (resources.files("reloom.serving").joinpath(file).read_bytes() for file in ("page.html", "page.js"))
 
     async def require_key(request: Request) -> None:
@@ -39,14 +39,14 @@ def make_app(worker: Worker, name: str, kind: str, limits: Limits, key: str | No
     @api.post("/completions")
     async def completions(request: Request) -> Response:
         body = CompletionBody.parse(await _read_body(request, limits))
-        tasks = body.tasks(limits)
+        tasks = body.tasks(served, limits)
         echoes = [str(prompt) if body.echo else "" for prompt, _ in tasks]
         return Reply(worker, body, tasks, CompletionAnswer(name, echoes, body.choices_a_prompt))
 
     @api.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body = ChatBody.parse(await _read_body(request, limits))
-        tasks = body.tasks(limits)
+        tasks = body.tasks(served, limits)
         return Reply(worker, body, tasks, ChatAnswer(name, len(tasks), body.choices_a_prompt))
 
     @api.get("/models")

@@ -9,9 +9,11 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from reloom.data.examples import Prompt, as_messages
 from reloom.errors import UserError
+from reloom.generation.history import within_history
 from reloom.generation.settings import Sampling
 from reloom.serving.errors import ApiError
 from reloom.serving.limits import Limits
+from reloom.serving.served import Served
 
 _SEEDS = 2**64  # The protocol's seeds may be negative, so they wrap round.
 _MOST_STOPS, _LONGEST_STOP = 16, 256
@@ -77,12 +79,12 @@ class Body(_Object):
     def choices_a_prompt(self) -> int:
         return self.n or 1
 
-    def prompts(self) -> Sequence[Prompt]:
+    def prompts(self, served: Served) -> Sequence[Prompt]:
         raise NotImplementedError
 
-    def tasks(self, limits: Limits) -> list[tuple[Prompt, Sampling]]:
+    def tasks(self, served: Served, limits: Limits) -> list[tuple[Prompt, Sampling]]:
         """One for each choice of the answer, in its order. A prompt's choices take consecutive seeds."""
-        prompts, sampling = self.prompts(), self._sampling(limits)
+        prompts, sampling = self.prompts(served), self._sampling(served, limits)
         if len(prompts) * self.choices_a_prompt > limits.max_choices:
             raise ApiError(400, f"n times the number of prompts may be at most {limits.max_choices}.", "n")
         seeds = [None if self.seed is None else (self.seed + n) % _SEEDS for n in range(self.choices_a_prompt)]
@@ -91,7 +93,7 @@ class Body(_Object):
     def _length(self) -> tuple[str, int | None]:
         return "max_tokens", self.max_tokens
 
-    def _sampling(self, limits: Limits) -> Sampling:
+    def _sampling(self, served: Served, limits: Limits) -> Sampling:
         name, length = self._length()
         if length is None:
             length = min(max(Sampling().max_tokens, self.min_tokens or 0), limits.max_tokens)
@@ -100,7 +102,7 @@ class Body(_Object):
         names = {"min_tokens", "temperature", "top_k", "top_p", "repetition_penalty"}
         given = self.model_dump(include=names, exclude_none=True)
         given["stop"] = tuple(filter(None, self.stop or ()))
-        sampling = Sampling(max_tokens=length)
+        sampling = dataclasses.replace(served.defaults(limits), max_tokens=length)
         for name, value in given.items():  # One at a time, to know which to blame.
             try:
                 sampling = dataclasses.replace(sampling, **{name: value})
@@ -113,7 +115,7 @@ class CompletionBody(Body):
     prompt: Annotated[list[str], Field(min_length=1, fail_fast=True), _OneOrMany] | None
     echo: bool | None = None
 
-    def prompts(self) -> Sequence[Prompt]:
+    def prompts(self, served: Served) -> Sequence[Prompt]:
         return self.prompt or [""]
 
 
@@ -135,9 +137,9 @@ class ChatBody(Body):
     messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: int | None = None
 
-    def prompts(self) -> Sequence[Prompt]:
+    def prompts(self, served: Served) -> Sequence[Prompt]:
         turns = [{"role": m.role, "content": "".join(part.text for part in m.content or ())} for m in self.messages]
-        return [as_messages(turns)]
+        return [within_history(served.template, as_messages(turns))]
 
     def _length(self) -> tuple[str, int | None]:
         if self.max_completion_tokens is None:

@@ -60,10 +60,17 @@ class Template(abc.ABC):
     tokenizer: Tokenizer
     kind: str = "pairs"  # With 'pairs' a bare prompt is answered, and with 'text' it is continued.
     system: str | None = None  # The system turn of conversations that have none.
+    # What the model was trained for. These change no id.
+    history: int | None = None  # The most turns before a question. None if that is unknown.
+    sampling: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)  # Its source's own settings.
 
     def __post_init__(self) -> None:
         if self.kind not in ("pairs", "text") or not isinstance(self.system, str | None):
             raise ValueError("its kind must be 'pairs' or 'text', and its system turn must be text")
+        if self.history is not None and not (type(self.history) is int and self.history >= 0):
+            raise ValueError("its history must be a number of turns")
+        if not isinstance(self.sampling, dict):
+            raise ValueError("its sampling settings must be an object")
 
     def to_json(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
@@ -80,6 +87,9 @@ class Template(abc.ABC):
 
     def with_kind(self, kind: str) -> Self:
         return self if kind == self.kind else dataclasses.replace(self, kind=kind)
+
+    def with_history(self, history: int | None) -> Self:
+        return self if history == self.history else dataclasses.replace(self, history=history)
 
     def completed(self, messages: Sequence[Message]) -> tuple[Message, ...]:
         if self.system is None or (messages and messages[0].role == "system"):

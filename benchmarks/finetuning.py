@@ -32,7 +32,6 @@ class Figure(NamedTuple):
 FIGURES = {
     "tokens_per_second": Figure("training speed", "tokens/s", at_least=1.1),
     "peak_megabytes": Figure("peak memory", "MB", at_most=0.7),
-    "first_step_seconds": Figure("first step", "s"),
     "steps": Figure("steps"),
     "bits_per_byte": Figure("answers", "bits/byte", at_most=1.0),
     "bytes": Figure("bytes scored"),
@@ -57,12 +56,8 @@ def _chat_flags(scratch: Path) -> list[object]:
 def _speed(args: argparse.Namespace, scratch: Path) -> Figures:
     sizes = ["-batch_size", BATCH, "-max_length", LENGTH, "-steps", args.steps + 1, "-gin", "run.report_every = 1"]
     result = _train(args, scratch / "run", *_chat_flags(scratch), *sizes)
-    first, *later = (line["tokens_per_second"] for line in runs.metrics(scratch / "run") if "train_loss" in line)
-    return {
-        "tokens_per_second": statistics.median(later),
-        "peak_megabytes": result["peak_megabytes"],
-        "first_step_seconds": BATCH * LENGTH / first,  # A little high, since the speed counts no padding.
-    }
+    speeds = [line["tokens_per_second"] for line in runs.metrics(scratch / "run") if "train_loss" in line]
+    return {"tokens_per_second": statistics.median(speeds[1:]), "peak_megabytes": result["peak_megabytes"]}
 
 
 def _chat(args: argparse.Namespace, scratch: Path) -> Figures:

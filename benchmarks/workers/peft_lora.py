@@ -105,11 +105,7 @@ def speed(peer: Peer, args: SimpleNamespace) -> dict[str, float]:
         began = time.perf_counter()
         peer.step(batch, LEARNING_RATE)
         seconds.append(time.perf_counter() - began)
-    return {
-        "tokens_per_second": BATCH * LENGTH / statistics.median(seconds[1:]),
-        "peak_megabytes": peak_megabytes(),
-        "first_step_seconds": seconds[0],
-    }
+    return {"tokens_per_second": BATCH * LENGTH / statistics.median(seconds[1:]), "peak_megabytes": peak_megabytes()}
 
 
 def chat(peer: Peer, args: SimpleNamespace) -> dict[str, float]:

@@ -85,11 +85,10 @@ class StopAtOnce(reloom.Callback):
         status.stop()
 
 
-@pytest.mark.parametrize("adapters", [[]], ids=["full"])
-def test_a_fine_tune_ends_beside_its_base_even_after_a_resume_without_it(bot, tmp_path, capsys, adapters):
+def test_a_fine_tune_ends_beside_its_base_even_after_a_resume_without_it(bot, tmp_path, capsys):
     source, tuned = shutil.copytree(f"{bot.dir}-bundle", tmp_path / "source"), tmp_path / "tuned"
     pairs = [(question, "Paris") for question in QUESTIONS]
-    gin = ["run.learning_rate = 0.02", "run.warmup_steps = 2", *adapters]
+    gin = ["run.learning_rate = 0.02", "run.warmup_steps = 2"]
     flags = {"train": pairs, "val": pairs, "steps": 30, "max_length": 32, "gin": gin}
     reloom.train(tuned, init_from=source, callbacks=[StopAtOnce()], **flags)
     shutil.rmtree(source)

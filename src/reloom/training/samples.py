@@ -18,6 +18,7 @@ from reloom.store.weights import read_weights
 from reloom.training.plan import Plan
 
 _GREEDY = Sampling(temperature=0, max_tokens=48)
+_CANDIDATES = 6  # For each sample of a fine-tune, which shows the shortest.
 
 
 def base_answers(plan: Plan, data: Prepared) -> dict[str, str]:
@@ -45,7 +46,13 @@ def final_samples(plan: Plan, data: Prepared, folder: RunFolder, base: Mapping[s
 
 def _chosen(plan: Plan, data: Prepared) -> list[Sample]:
     """The engine runs on one host only."""
-    return sample_prompts(data.val, plan.settings.samples) if hosts.host_count() == 1 else []
+    count = plan.settings.samples if hosts.host_count() == 1 else 0
+    if not plan.settings.init_from:
+        return sample_prompts(data.val, count)
+    # Each longer size of prompt needs programs of its own, which for a pretrained model take long to compile.
+    candidates = sample_prompts(data.val, _CANDIDATES * count)
+    shortest = sorted(range(len(candidates)), key=lambda index: len(candidates[index].context))[:count]
+    return [candidates[index] for index in sorted(shortest)]
 
 
 def _answer(plan: Plan, data: Prepared, weights: dict[str, jax.Array], samples: list[Sample]) -> list[str]:

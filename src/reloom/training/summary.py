@@ -44,8 +44,9 @@ def describe_run(plan: Plan, data: Prepared, rows: Sequences, val_rows: Sequence
     hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
     dtype = np.dtype(plan.trainer.step.dtype).name
     logger.info(f"Devices: {mesh.size} x {jax.devices()[0].device_kind}{hosts}{f' ({axes})' * bool(axes)}, {dtype}")
+    kind = "conversations" if data.train.n_answers > len(data.train) else data.train.kind
     logger.info(
-        f"Data:    {counted(len(data.train), 'example')} ({data.train.kind}), {data.train.n_tokens:,} tokens of a "
+        f"Data:    {counted(len(data.train), 'example')} ({kind}), {data.train.n_tokens:,} tokens of a "
         f"vocabulary of {data.tokenizer.vocab_size:,}, in {counted(len(rows), 'sequence')} of {plan.max_length:,} "
         f"({rows.fill:.0%} full); {len(data.val):,} to validate"
     )

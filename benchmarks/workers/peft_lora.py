@@ -25,6 +25,7 @@ from benchmarks.workers.lora_task import BATCH, CHAT_SYSTEM, INTENT_SYSTEM, LENG
 Message = dict[str, str]
 Sequence = list[tuple[int, bool]]  # Each id, and whether it is scored.
 LEARNING_RATE, WARMUP_STEPS = 1e-3, 5
+BANKING_RATE = 3e-3  # It learns the labels sooner at this rate.
 
 
 class Peer:
@@ -61,7 +62,7 @@ class Peer:
         self._optimizer.step()
         self._optimizer.zero_grad()
 
-    def train_for(self, minutes: float, sequences: list[Sequence], batch_size: int) -> int:
+    def train_for(self, minutes: float, sequences: list[Sequence], batch_size: int, rate: float = LEARNING_RATE) -> int:
         """Returns the number of steps. The rate falls to zero over the second half of the time."""
         self.add_adapter()
         ordered = sorted(sequences, key=lambda sequence: len(sequence) + 4 * random.random())
@@ -69,7 +70,7 @@ class Peer:
         random.shuffle(batches)
         began, steps = time.perf_counter(), 0
         while (left := 1 - (time.perf_counter() - began) / (60 * minutes)) > 0:
-            self.step(batches[steps % len(batches)], LEARNING_RATE * min((steps + 1) / WARMUP_STEPS, 2 * left, 1))
+            self.step(batches[steps % len(batches)], rate * min((steps + 1) / WARMUP_STEPS, 2 * left, 1))
             steps += 1
         self.model = self._adapted.merge_and_unload().eval()
         return steps
@@ -119,7 +120,7 @@ def chat(peer: Peer, args: SimpleNamespace) -> dict[str, float]:
 
 def banking(peer: Peer, args: SimpleNamespace) -> dict[str, float]:
     train, test = (_intents(Path(args.corpora) / "banking" / name) for name in ("train.csv", "test.csv"))
-    steps = peer.train_for(args.minutes, [peer.encode(INTENT_SYSTEM, pair) for pair in train], batch_size=16)
+    steps = peer.train_for(args.minutes, [peer.encode(INTENT_SYSTEM, pair) for pair in train], 16, BANKING_RATE)
     count = min(args.limit or len(test), len(test))
     test = sorted((test[n * len(test) // count] for n in range(count)), key=lambda pair: len(pair[0]["content"]))
     right, system = 0, {"role": "system", "content": INTENT_SYSTEM}

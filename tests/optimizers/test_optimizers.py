@@ -4,7 +4,8 @@ import optax
 import pytest
 
 from reloom.compat import trax
-from reloom.optimizers import AdamW, Muon, StockOptimizer, warmup_cosine, warmup_linear
+from reloom.layers import Spec
+from reloom.optimizers import AdamW, Muon, StockOptimizer, warmup_cosine, warmup_linear, warmup_rsqrt
 from tests.reference.kernels import assert_trees_close, normal
 
 WEIGHTS = {"blocks.0.up.bias": normal(6), "blocks.0.up.kernel": normal(4, 6), "tokens.embedding": normal(9, 4)}
@@ -35,6 +36,14 @@ def test_muon_orthogonalises_block_matrices_and_leaves_the_rest_to_adam():
     assert [name for name in slots if name.startswith("momentum")] == ["momentum.blocks.0.up.kernel"]
 
 
+@pytest.mark.parametrize("shape", [(64, 4), (4, 256)])
+def test_muon_moves_an_adapters_entries_alike_at_any_shape(shape):
+    optimizer = Muon(adapter_rate=1.5, weight_decay=0.0).for_weights({"a": Spec(shape, role="adapter")})
+    zeros = {"a": np.zeros(shape, np.float32)}
+    moved, _ = optimizer.update_all(zeros, {"a": normal(*shape)}, optimizer.init_all(zeros), 0, 0.1)
+    assert np.std(moved["a"]) == pytest.approx(0.15, rel=0.3)
+
+
 @pytest.mark.parametrize(
     "make", [lambda: trax.optimizers.Adam(0.1, clip_grad_norm=1.0), lambda: trax.optimizers.Adafactor(0.1)]
 )
@@ -50,3 +59,4 @@ def test_schedules():
     assert [warmup_linear(1.0, 6, 2)(step) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
     assert [warmup_linear(1.0, 8, 0, decay_share=0.25)(step) for step in (1, 7, 8)] == [1, 1, 0.5]
     assert [warmup_cosine(2.0, 12, 2)(step) for step in (2, 8, 13)] == pytest.approx([2, 1.1, 0.2])
+    assert [warmup_rsqrt(1.0, 32, 2, timescale=4)(step) for step in (1, 4, 16, 25)] == [0.5, 1, 0.5, 0.2]

@@ -14,6 +14,7 @@ from reloom.store.weights import read_weights
 from reloom.training import finetuning
 from reloom.training.plan import make_plan
 from reloom.training.summary import warn_of_surprises
+from tests.reference.kernels import normal
 from tests.runs import train_tiny
 
 
@@ -65,6 +66,18 @@ def test_a_source_in_bfloat16_is_held_so(source):
         plan = make_plan(started + bound({"run.batch_size": 4}, "the test"), stored.tokenizer.vocab_size)
         assert plan.trainer.specs["blocks.0.mlp.up.kernel"].dtype == dtype
         assert finetuning.resuming_from(config, plan.config_text).values_of("run")["frozen_dtype"] == dtype
+
+
+def test_adapters_learn_in_proportion_to_the_source(source):
+    stored, rates = read_weights(source), []
+    config = load_config(None, flags={"run.init_from": str(source), "run.batch_size": 4})
+    for size in (0.02, 0.2):
+        weights = {name: size * normal(*weight.shape) for name, weight in stored.weights.items()}
+        started, _ = finetuning.starting_from(config, dataclasses.replace(stored, weights=weights), trusted=False)
+        rates.append(started.values_of("Muon")["adapter_rate"])
+    assert rates == pytest.approx([0.15, 1.5], rel=0.1)
+    text = make_plan(started, stored.tokenizer.vocab_size).config_text
+    assert finetuning.resuming_from(config, text).values_of("Muon")["adapter_rate"] == rates[1]
 
 
 def test_the_adapters_rate_on_every_weight_is_warned_of(source, caplog):

@@ -42,9 +42,10 @@ class AdamW(_Decoupled):
 
 @configurable
 class Muon(_Decoupled):
-    """Orthogonalised momentum (Jordan et al., 2024) for the blocks' matrices, and AdamW for the rest.
+    """Orthogonalised momentum (Jordan et al., 2024) for the blocks' matrices and adapters, and AdamW for the rest.
 
-    The matrices' learning rate is `matrix_rate` times the schedule's.
+    The matrices' learning rate is `matrix_rate` times the schedule's. An adapter's entries move by about
+    `adapter_rate` times the schedule's, whatever its shape.
     """
 
     def __init__(
@@ -55,15 +56,17 @@ class Muon(_Decoupled):
         b2: float = 0.95,
         eps: float = 1e-8,
         weight_decay: float = 0.01,
+        adapter_rate: float = 0.2,
     ) -> None:
         super().__init__(b1, b2, eps, weight_decay)
         require_above_zero("Muon.matrix_rate", matrix_rate)
+        require_above_zero("Muon.adapter_rate", adapter_rate)
         require_share("Muon.momentum", momentum)
         self._muon = optax.contrib.scale_by_muon(beta=momentum)
-        self._matrix_rate = matrix_rate
+        self._matrix_rate, self._adapter_rate = matrix_rate, adapter_rate
 
     def init(self, weight: Array, name: str) -> Named:
-        is_hidden = self.role(weight, name) == "matrix"
+        is_hidden = self.role(weight, name) in ("matrix", "adapter")
         return {"momentum": jnp.zeros_like(weight)} if is_hidden else super().init(weight, name)
 
     def update(
@@ -73,5 +76,8 @@ class Muon(_Decoupled):
             return super().update(weight, grad, slots, name, count, rate)
         direction, state = self._muon.update(grad, self._muon.init(weight)._replace(count=count, mu=slots["momentum"]))
         inputs, outputs = weight.shape
-        direction *= max(1, outputs / inputs) ** 0.5
-        return self._descend(weight, name, direction, rate * self._matrix_rate), {"momentum": state.mu}
+        if self.role(weight, name) == "adapter":
+            direction, rate = direction * max(inputs, outputs) ** 0.5, rate * self._adapter_rate
+        else:
+            direction, rate = direction * max(1, outputs / inputs) ** 0.5, rate * self._matrix_rate
+        return self._descend(weight, name, direction, rate), {"momentum": state.mu}

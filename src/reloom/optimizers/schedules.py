@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from reloom.checks import require_positive
 from reloom.config.registry import configurable
 from reloom.errors import UserError
 
@@ -45,3 +46,13 @@ def warmup_cosine(
     return _warm_then_decay(
         learning_rate, steps, warmup_steps, decay_share, floor, lambda progress: (1 + math.cos(math.pi * progress)) / 2
     )
+
+
+@configurable
+def warmup_rsqrt(
+    learning_rate: float, steps: int, warmup_steps: int = 0, timescale: int = 50, decay_share: float = 0.5
+) -> Schedule:
+    """`warmup_linear`, also falling as 1 / sqrt(step) after `timescale` steps: one peak suits short and long runs."""
+    require_positive("warmup_rsqrt", timescale=timescale)
+    linear = _warm_then_decay(learning_rate, steps, warmup_steps, decay_share, 0.0, lambda progress: 1 - progress)
+    return lambda step: linear(step) * math.sqrt(timescale / max(step, timescale))

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from reloom.config import layering, saved, session
 from reloom.config.registry import parameters
 from reloom.config.statements import Binding, Config, bound
@@ -18,6 +20,9 @@ from reloom.store.loading import build_stored_model, widened
 from reloom.store.stored import StoredWeights
 
 logger = logging.getLogger(__name__)
+
+_ADAPTER_RATE_OVER_WEIGHTS = 7.5
+_SMALLEST_WEIGHTS = 0.01  # A model that has hardly trained may still hold zeros.
 
 
 def starting_from(config: Config, source: StoredWeights, trusted: bool) -> tuple[Config, StoredWeights]:
@@ -32,13 +37,28 @@ def starting_from(config: Config, source: StoredWeights, trusted: bool) -> tuple
         source = dataclasses.replace(source, weights=model.merged(source.weights), origin=None)
     matrices = [x for name, x in source.weights.items() if len(x.shape) > 1 and ".lora_" not in name]
     is_narrow = all(x.dtype == "bfloat16" for x in matrices)
+    if _awaits_adapter_rate(config):
+        config += bound({"Muon.adapter_rate": _adapter_rate(matrices)}, "the source")
     return _with_frozen_dtype(config, "bfloat16" if is_narrow else "float32"), source
 
 
 def resuming_from(config: Config, config_text: str) -> Config:
     """Completes the config as `starting_from` did, from what the run saved."""
-    dtype = saved.parse(config_text).values_of("run").get("frozen_dtype", "auto")
-    return _with_frozen_dtype(with_model_of(config, config_text, trusted=True), dtype)
+    first, config = saved.parse(config_text), with_model_of(config, config_text, trusted=True)
+    if _awaits_adapter_rate(config):
+        config += first.where(lambda binding: binding.key == "Muon.adapter_rate")
+    return _with_frozen_dtype(config, first.values_of("run").get("frozen_dtype", "auto"))
+
+
+def _awaits_adapter_rate(config: Config) -> bool:
+    uses_muon = getattr(config.values_of("run").get("optimizer"), "name", None) == "Muon"
+    return uses_muon and bool(config.values_of("lora").get("rank")) and not config.find("Muon.adapter_rate")
+
+
+def _adapter_rate(matrices: Sequence[Any]) -> float:
+    """In proportion to a typical matrix's entries, which differ tenfold from one published model to another."""
+    sizes = [np.asarray(x[:64], np.float32).std() for x in matrices[:: len(matrices) // 16 | 1]]
+    return float(f"{_ADAPTER_RATE_OVER_WEIGHTS * max(np.median(sizes), _SMALLEST_WEIGHTS):.2g}")
 
 
 def _with_frozen_dtype(config: Config, dtype: str) -> Config:

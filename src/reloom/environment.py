@@ -7,7 +7,7 @@ import platform
 import sys
 from pathlib import Path
 
-from reloom.resources import user_cache
+from reloom.compile_cache import keep_compiled_programs
 
 _QUIET = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -59,11 +59,4 @@ def release_freed_memory() -> None:
 def prepare_process() -> None:
     """What every command does before it imports JAX."""
     quieten_libraries()
-    _keep_compiled_programs()
-
-
-def _keep_compiled_programs() -> None:
-    """Turns on JAX's persistent compilation cache, so that a resumed run does not compile again."""
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(user_cache() / "compiled"))
-    os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2 * 2**30))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+    keep_compiled_programs()

@@ -3,9 +3,11 @@
 import logging
 import sys
 
+from reloom.cli.streams import printable
+
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

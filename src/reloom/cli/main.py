@@ -1,15 +1,20 @@
 """The `reloom` command. A command's module loads its heavy imports in `run`, so `--help` is instant."""
 
 import argparse
+import contextlib
 import difflib
 import importlib
-import io
-import os
+import inspect
+import signal
 import sys
+import traceback
 from collections.abc import Sequence
+from typing import NoReturn
 
 from reloom import __version__
+from reloom.cli import streams
 from reloom.cli.console import say, show_log
+from reloom.cli.interrupts import STOPPING, Interrupts
 from reloom.cli.progress_bar import show_progress
 from reloom.environment import prepare_process, restart_with_huge_pages
 from reloom.errors import ReloomError, from_os_error
@@ -26,42 +31,69 @@ COMMANDS = {
     "serve": "Serve a model over the OpenAI protocol.",
     "report": "Draw and compare the curves of runs.",
 }
+# These leave drafts unless they unwind. Others keep SIGTERM's default, which need not wait for a call into XLA.
+_WRITE_FOLDERS = ("export", "import")
+_WRITE_FILES = (*_WRITE_FOLDERS, "prepare", "report")  # What these print is not their result, and may be lost.
 
 
 def launch(*command: str) -> int:
-    """`main` for a process that does nothing else, and so may be restarted."""
+    """`main` for a script. Only a process that runs nothing else may be restarted: a notebook's kernel may not."""
+    callers = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    if [name for name in callers if name != "runpy"] != [__name__, "__main__"]:
+        return main([*command, *sys.argv[1:]])
+    streams.open_closed_streams()
     restart_with_huge_pages()
-    return main([*command, *sys.argv[1:]])
+    try:
+        return main([*command, *sys.argv[1:]], owns_process=True)
+    except Exception:
+        sys.stderr.write(streams.printable(traceback.format_exc()))
+        return 1
+    finally:
+        streams.drop_unwritten()
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # The locale must not decide what text can be printed.
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    name = _top_parser().parse_args(arguments[:1] or ["--help"]).command
+    with streams.guarded():
+        name = _top_parser().parse_args(arguments[:1] or ["--help"]).command
+        unwinds = name in _WRITE_FOLDERS
+        interrupts = Interrupts(STOPPING if unwinds else [signal.SIGINT], may_exit=owns_process and not unwinds)
+        try:
+            with interrupts:
+                return _run(name, arguments[1:])
+        except ReloomError as error:
+            say(f"Error: {error}")
+            return error.exit_status
+        except KeyboardInterrupt:
+            return interrupts.exit_status
+        except OSError as error:
+            if isinstance(error, BrokenPipeError) and streams.has_lost_its_reader():  # `head` has what it wants.
+                return 0
+            if explained := from_os_error(error):
+                say(f"Error: {explained}")
+                return explained.exit_status
+            raise
+
+
+def _run(name: str, arguments: list[str]) -> int:
     command = importlib.import_module(f"reloom.cli.{'import_' if name == 'import' else name}")
-    parser = argparse.ArgumentParser(prog=f"reloom {name}", description=COMMANDS[name], allow_abbrev=False)
+    parser = _Parser(prog=f"reloom {name}", description=COMMANDS[name], allow_abbrev=False)
     command.add_arguments(parser)
-    args = _parse(parser, arguments[1:])
+    args = _parse(parser, arguments)
     prepare_process()
     show_log()
     show_progress()
-    try:
-        return command.run(args) or 0
-    except ReloomError as error:
-        say(f"Error: {error}")
-        return error.exit_status
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # The reader, such as `head`, has what it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except OSError as error:
-        if explained := from_os_error(error):
-            say(f"Error: {explained}")
-            return explained.exit_status
-        raise
+    if name == "train":  # It guards its own output, since a cluster gives the process a new standard output.
+        return command.run(args)
+    with contextlib.redirect_stdout(streams.forgiving(sys.stdout) if name in _WRITE_FILES else sys.stdout):
+        status = command.run(args) or 0
+        sys.stdout.flush()
+    return status
+
+
+class _Parser(argparse.ArgumentParser):
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        super().exit(status, message and streams.printable(message))  # A shell's glob may have made the arguments.
 
 
 def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:

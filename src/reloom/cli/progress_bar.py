@@ -4,6 +4,7 @@ import logging
 import sys
 from typing import Any
 
+from reloom.cli.streams import printable
 from reloom.data import progress
 
 
@@ -22,7 +23,7 @@ class _Bar(logging.Filter):
             import rich.progress
 
             self._bar = rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True)
-            self._bar.add_task(rich.markup.escape(state.activity), total=state.total)
+            self._bar.add_task(rich.markup.escape(printable(state.activity)), total=state.total)
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=state.done)
         if state.is_over:

@@ -1,10 +1,10 @@
-"""Turns Ctrl-C and SIGTERM into a request to save and stop."""
+"""Turns Ctrl-C, SIGTERM and SIGHUP into a request to save and stop."""
 
 import signal
-import threading
 from types import FrameType
 from typing import Any
 
+from reloom.cli import interrupts
 from reloom.cli.console import say
 from reloom.training.callbacks import Callback, Metrics, Status
 
@@ -21,8 +21,7 @@ class StopOnSignal(Callback):
             self._received = number
             status.stop(number)
 
-        if threading.current_thread() is threading.main_thread():  # Only it may handle signals.
-            self._previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+        self._previous = interrupts.handle(interrupts.STOPPING, note)
 
     def on_report(self, status: Status, metrics: Metrics) -> None:
         if self._received:
@@ -32,5 +31,4 @@ class StopOnSignal(Callback):
             )
 
     def on_end(self, status: Status) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
+        interrupts.restore(self._previous)

@@ -1,12 +1,15 @@
 """`reloom train`, which is also `python train.py`."""
 
 import argparse
+import contextlib
+import shlex
 import sys
 from typing import Any
 
 from reloom.api.flags import TRAINING
 from reloom.cli.console import say
 from reloom.cli.flags import add_dir_flag, add_flags, add_json_flag, print_json
+from reloom.cli.streams import forgiving, printable
 
 _SCORES = (
     ("Loss", "val_loss", ".4f"),
@@ -31,17 +34,19 @@ def run(args: argparse.Namespace) -> int:
     result = run_flags(args.dir, vars(args), [ProgressBar() if sys.stderr.isatty() else ProgressLog(), StopOnSignal()])
     if args.dry_run:
         (print_json if args.json else _print_sizes)(result.metrics)
+        sys.stdout.flush()
     elif hosts.is_chief():
         if result.finished:
-            say(f"Finished at step {result.step}. Try the model with: reloom chat -dir {args.dir}")
+            say(f"Finished at step {result.step}. Try the model with: reloom chat -dir {shlex.quote(args.dir)}")
         else:
             say(f"Saved step {result.step} in {args.dir}. The same command resumes it.")
-        (print_json if args.json else _print_ending)(result.metrics)
+        with contextlib.redirect_stdout(forgiving(sys.stdout)):
+            (print_json if args.json else _print_ending)(result.metrics)
     return 128 + result.stop_signal if result.stop_signal else 0
 
 
 def _print_sizes(sizes: dict[str, Any]) -> None:
-    print(sizes["config"])
+    print(printable(sizes["config"]))
     flops = sizes["flops_per_token"]
     print(f"# {sizes['model']}: {sizes['parameters']:,} parameters, {flops:,} FLOPs per token to train.")
     print(
@@ -55,7 +60,7 @@ def _print_ending(metrics: dict[str, Any]) -> None:
     for sample in metrics["samples"]:
         print()
         for key, text in sample.items():
-            print(f"{labels.get(key, key.capitalize()) + ':':<10}" + text.replace("\n", "\n" + " " * 10))
+            print(f"{labels.get(key, key.capitalize()) + ':':<10}" + printable(text).replace("\n", "\n" + " " * 10))
     if "base" in metrics:
         print(f"\n{'Validation':<20}{'Base':>10}{'Tuned':>10}  (step {metrics['best_step']})")
         for label, key, form in _SCORES:

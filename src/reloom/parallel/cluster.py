@@ -135,7 +135,7 @@ def _keep_collectives_on_loopback(coordinator: Address) -> None:
 def _reserve_standard_output() -> None:
     """Gloo announces each connection there, which would spoil -json. From now on only Python can write to it."""
     original = sys.__stdout__
-    if original is None or original is not sys.stdout:
+    if original is None or original.buffer is not getattr(sys.stdout, "buffer", None):
         return
     original.flush()
     sys.stdout = os.fdopen(os.dup(1), "w", buffering=1, encoding=original.encoding, errors=original.errors)

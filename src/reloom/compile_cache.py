@@ -37,7 +37,9 @@ class _Repair:
             logger.info(f"Removed damaged programs from {_own_folder()}. They are compiled again.")
         elif not self._has_warned:
             self._has_warned = True
-            logger.warning(f"cannot keep compiled programs{str(message)[failure.end() :]}. Set RELOOM_CACHE to a folder.")
+            logger.warning(
+                f"cannot keep compiled programs{str(message)[failure.end() :]}. Set RELOOM_CACHE to a folder."
+            )
 
 
 def _own_folder() -> Path:

@@ -1,7 +1,11 @@
 """The real command, stopped in each way that a run gets stopped, and then run again."""
 
+import errno
+import io
+import os
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -58,23 +62,48 @@ def test_a_kill_in_the_middle_of_a_save_loses_nothing(run, unbroken, capsys):
     assert not is_saving(run)
 
 
-@pytest.mark.integration
-@pytest.mark.parametrize("fate", [signal.SIGINT, signal.SIGTERM], ids=lambda number: number.name)
-def test_a_signal_saves_first(run, unbroken, fate, monkeypatch, capsys):
-    one_step = Trainer.one_step
+class Lost(io.StringIO):
+    """A stream whose reader has gone, or a terminal that has hung up."""
+
+    def __init__(self, code):
+        super().__init__()
+        self._code, self.is_lost = code, False
+
+    def isatty(self):
+        return self._code == errno.EIO
+
+    def write(self, text):
+        if self.is_lost:
+            raise OSError(self._code, os.strerror(self._code))
+        return super().write(text)
+
+
+@pytest.mark.parametrize(
+    ("fate", "code"),
+    [(signal.SIGINT, errno.EPIPE), (signal.SIGHUP, errno.EIO), (signal.SIGTERM, None)],
+    ids=["Ctrl-C under tee", "a hang-up", "SIGTERM"],
+)
+def test_a_signal_saves_first(run, unbroken, fate, code, monkeypatch):
+    one_step, output = Trainer.one_step, Lost(code)
 
     def signalled(*step):
         if last_reported_step(run) == 2:
+            output.is_lost = bool(code)
             signal.raise_signal(fate)
         return one_step(*step)
 
+    earlier = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "one_step", signalled)
-        assert main(arguments(run)) == 128 + fate
-    assert "The same command resumes" in capsys.readouterr().err
+        patch.setattr(sys, "stdout", output)
+        patch.setattr(sys, "stderr", output)
+        assert main(arguments(run, "-json")) == 128 + fate
+    signal.signal(signal.SIGHUP, earlier)
     assert saved_steps(run)[-1] == last_reported_step(run) == 3
-    assert main(arguments(run)) == 0
-    assert_same_ending(run, unbroken)
+    if not code:
+        assert "The same command resumes" in output.getvalue()
+        assert main(arguments(run)) == 0
+        assert_same_ending(run, unbroken)
 
 
 def test_a_second_ctrl_c_stops_at_once():

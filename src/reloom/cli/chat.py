@@ -72,4 +72,4 @@ def _typed_lines(is_live: bool) -> Iterator[str]:
         elif is_live:  # Some terminals erase only the last byte of a character.
             warn("that line is not UTF-8, so it was not sent. Type it again.")
         else:
-            raise UserError(f"standard input, line {number}: this is not UTF-8. Convert it, or give it to -prompts.")
+            raise UserError(f"standard input, line {number}: this is not UTF-8. Convert it to UTF-8.")

@@ -2,9 +2,11 @@
 
 import dataclasses
 import logging
+import math
 
 from reloom.config.statements import Binding, Config, Reference, bound, map_references
 from reloom.data.options import FIXED_PIECES
+from reloom.errors import UserError
 
 logger = logging.getLogger(__name__)
 
@@ -97,6 +99,31 @@ def modernise(config: Config) -> Config:
     return _implied(translated, _is_trainer_file(config)) + translated
 
 
+def _axial_shape(config: Config) -> Binding | None:
+    """That of a stock model which obeys it."""
+    last = {(_last_name(b.selector), b.parameter): b for b in config.bindings}
+    name = _last_name(str(config.values_of("run").get("model")).removeprefix("@"))
+    shape, kind = last.get((name, "pos_axial_shape")), last.get((name, "pos_type"))
+    if not (shape and kind and kind.value == "axial" and isinstance(shape.value, list | tuple)):
+        return None
+    return shape if shape.value and all(isinstance(size, int) for size in shape.value) else None
+
+
+def axial_length(config: Config) -> Config:
+    """Trax's axial positions fit one length only."""
+    shape = _axial_shape(config)
+    return bound({"data.max_length": math.prod(shape.value)}, shape.where) if shape else Config()
+
+
+def require_axial_length(config: Config, length: int) -> None:
+    if (shape := _axial_shape(config)) and (needed := math.prod(shape.value)) != length:
+        raise UserError(
+            f"{shape.where}: Trax's axial shape {shape.value} needs sequences of exactly {needed} tokens, not "
+            f"{length}. Give -max_length {needed}, or for a new model set {shape.key} to sizes "
+            f"whose product is {length}."
+        )
+
+
 def _belongs_to_trax_trainer(binding: Binding) -> bool:
     name = _last_name(binding.selector)
     if name == "train":
@@ -123,4 +150,5 @@ def for_training(config: Config) -> Config:
             "Give the data with -train and the batch with -batch_size."
         )
         config = config.where(lambda binding: not _belongs_to_trax_trainer(binding))
-    return modernise(Config(config.imports, tuple(map(_with_room_for_bytes, config.bindings))))
+    config = modernise(Config(config.imports, tuple(map(_with_room_for_bytes, config.bindings))))
+    return axial_length(config) + config

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -64,9 +65,11 @@ def _import(statement: Import) -> None:
     except ReloomError:
         raise
     except Exception as error:  # Whatever the user's own module raises.
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise UserError(
             f"{statement.where}: importing {statement.module} failed: {type(error).__name__}: "
-            f"{_first_line(error)}. Fix it; python -c 'import {statement.module}' shows where."
+            f"{_first_line(error)}{place}. Fix the module."
         ) from error
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import logging
+import sys
 import tokenize
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -115,6 +116,13 @@ def _statements(text: str, name: str) -> Iterator[Any]:
         ) from None
 
 
+def _overflows(value: Any) -> bool:
+    """Python reads 1e999 as infinity, which gin cannot write back."""
+    if isinstance(value, dict | list | tuple):
+        return any(map(_overflows, value.items() if isinstance(value, dict) else value))
+    return isinstance(value, int | float) and abs(value) > sys.float_info.max
+
+
 def parse(text: str, name: str, including: tuple[Path, ...] = (), may_include: bool = True) -> Config:
     """`including` is the chain of files that led to `text`, its own file last."""
     config, folder = Config(), including[-1].parent if including else None
@@ -122,6 +130,9 @@ def parse(text: str, name: str, including: tuple[Path, ...] = (), may_include: b
         where = f"{name}, line {statement.location.line_num}" if "\n" in text else name
         if isinstance(statement, config_parser.BindingStatement):
             scope, selector, parameter, value, _ = statement
+            if _overflows(value):
+                name_of = ".".join(filter(None, [selector, parameter]))
+                raise UserError(f"{where}: a number in {name_of} is too large to compute with. Give a smaller one.")
             config += Config(bindings=(Binding(selector, parameter, value, where, scope),))
         elif isinstance(statement, config_parser.ImportStatement):
             config += Config(imports=(Import(statement.module, where, folder),))

@@ -12,7 +12,7 @@ import numpy as np
 
 from reloom.compat import trax
 from reloom.config import saved, session, statements
-from reloom.config.legacy import modernise
+from reloom.config.legacy import axial_length, modernise
 from reloom.config.registry import parameters
 from reloom.config.settings import tokenizer_options
 from reloom.config.statements import Binding, Config, Reference, bound
@@ -148,7 +148,7 @@ def _match(
     # Trax 1.4 trains with plain positions where only the axial shape is bound; earlier releases obeyed it.
     plain = config + Config(bindings=tuple(dataclasses.replace(binding, value=None) for binding in axial))
     reports = []
-    for reading in (config, plain) if axial else (config,):
+    for reading in (config + axial_length(config), plain) if axial else (config,):
         model = _build(reading, vocab_size)[0]
         wanted = model.weight_shapes()
         names = [*_in_trax_order(model), *(f"extra weight {index + 1}" for index in range(len(arrays)))]

@@ -119,5 +119,5 @@ def _unknown(repository: str, answer: str) -> UserError:
 def _unreachable(repository: str, name: str, cause: object) -> RunError:
     return RunError(
         f"the Hugging Face Hub failed to give {name} of {repository} ({str(cause).strip().partition(chr(10))[0]}). "
-        "Check the connection and try again. With HF_HUB_OFFLINE=1, a copy downloaded earlier is used."
+        "Check the connection and try again. If the whole model was downloaded earlier, set HF_HUB_OFFLINE=1."
     )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +55,14 @@ def _read(source: str, options: TraxOptions, trust_code: bool, base: str | None)
     if not source or "://" in source:
         raise UserError(f"-from takes a local path or a Hub id such as distilbert/distilgpt2, not {source!r}.")
     if _is_ours(path):
-        raise UserError(f"{source} is Reloom's own already. Give it to any command as -dir.")
+        raise UserError(f"{source} is Reloom's own already. Give it to a command as -dir, or to train as -init_from.")
     if (path / _TRAX_FILE).is_file():
         path /= _TRAX_FILE
     if path.is_file():
         if path.suffix in (".json", ".safetensors", ".bin"):
-            raise UserError(f"-from takes a Hugging Face model's whole folder. Try -from {path.parent}")
+            raise UserError(
+                f"-from takes a Hugging Face model's whole folder. Try -from {shlex.quote(str(path.parent))}"
+            )
         _refuse_base(source, base)
         return read_trax(path, options, trust_code)
     if not path.exists() and not is_hub_id(source):

@@ -8,6 +8,8 @@ from reloom.errors import UserError
 
 FORMATS = ("pairs", "text", "lines", "csv", "jsonl")
 MIN_LENGTH = 4  # Start, one token of context, the separator and one token of response.
+MAX_LENGTH = 2**24  # Positions past this are not exact in float32.
+MAX_VOCAB_SIZE = 2**22
 FIXED_PIECES = 262  # Four framing ids, the unknown id, 256 bytes and the space.
 
 
@@ -27,10 +29,10 @@ class DataOptions:
         for name, sources in (("train", self.train), ("val", self.val)):
             if sources is not None and not _names_sources(sources):
                 raise UserError(f"-{name} (data.{name}) must be a path or a list of paths, not {sources!r}.")
-        if type(self.max_length) is not int or self.max_length < MIN_LENGTH:
+        if type(self.max_length) is not int or not MIN_LENGTH <= self.max_length <= MAX_LENGTH:
             raise UserError(
-                f"-max_length (data.max_length) must be a whole number of at least {MIN_LENGTH}, "
-                f"not {self.max_length!r}."
+                f"-max_length (data.max_length) must be a whole number of at least {MIN_LENGTH} and at most "
+                f"{MAX_LENGTH}, not {self.max_length!r}."
             )
         if self.format not in (None, *FORMATS):
             raise UserError(f"-format (data.format) must be one of {', '.join(FORMATS)}, not {self.format!r}.")
@@ -82,8 +84,11 @@ class TokenizerOptions:
             )
         if type(self.seed) is not int or not 0 <= self.seed < 2**32 - 1:
             raise UserError(f"tokenizer.seed must be a whole number from 0 to {2**32 - 2}, not {self.seed!r}.")
-        if type(self.vocab_size) is not int:
-            raise UserError(f"-vocab_size (tokenizer.vocab_size) must be a whole number, not {self.vocab_size!r}.")
+        if type(self.vocab_size) is not int or self.vocab_size > MAX_VOCAB_SIZE:
+            raise UserError(
+                f"-vocab_size (tokenizer.vocab_size) must be a whole number of at most {MAX_VOCAB_SIZE}, "
+                f"not {self.vocab_size!r}."
+            )
         if self.model is None and self.vocab_size < self.smallest_vocab_size:
             raise UserError(
                 f"-vocab_size {self.vocab_size} is too small: the minimum is {self.smallest_vocab_size}, "

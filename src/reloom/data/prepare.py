@@ -18,6 +18,7 @@ from reloom.data.holdout import Holdout, Survey, choose_holdout, placed
 from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.sources import find_tokenizer
+from reloom.data.symbols import hint_at_symbols
 from reloom.data.template import Contents, Template, choose_template, is_settled, plain_template
 from reloom.data.templates.sandbox import TemplateError
 from reloom.data.tokenizer import MODEL_FILE, SentencePieceTokenizer, Tokenizer
@@ -49,6 +50,7 @@ def prepare(
     `template` is that of the model which goes on training. It is kept, unless that model has only ever seen text.
     """
     train_sources, val_sources = data_sources(data)
+    is_own_tokenizer = tokenizer is None and template is None
     if tokenizer is None and options.model:
         tokenizer = find_tokenizer(options.model, options.symbols)
     tokenizer = tokenizer or (template.tokenizer if template else None)
@@ -100,6 +102,8 @@ def prepare(
             f"the training data is {train.kind} but the validation data is {val.kind}. Check both, or give -format."
         )
     _warn_of_changes(tokenizer, train)
+    if is_own_tokenizer:
+        hint_at_symbols(tokenizer, train)
     return Prepared(tokenizer, train, val)
 
 

@@ -51,7 +51,7 @@ class Stack:
         if reversible and not all(branch.residual for branch in self.branches.values()):
             raise UserError(
                 "LoU.wiring = 'published' has no identity path, so it cannot be reversed. "
-                "Use LoU.wiring = 'residual', or set reversible = False."
+                "Use LoU.wiring = 'residual', or Decoder.reversible = False."
             )
         self._recompute = recompute or Recompute()
         self.repeated = [] if reversible else repeated_branches(name, blocks)

@@ -96,7 +96,7 @@ class LanguageModel(NamedLayer):
         if length > self.max_len:
             raise UserError(
                 f"{self.name} has positions for {self.max_len} tokens, but sequences have {length}. "
-                f"Lower -max_length, or raise {self.name}.max_len."
+                f"Lower -max_length to {self.max_len}, or for a new model raise {self.name}.max_len."
             )
 
 

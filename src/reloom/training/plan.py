@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from reloom.compat import trax
 from reloom.config import session
+from reloom.config.legacy import require_axial_length
 from reloom.config.registry import call_with_shared, wanted_settings
 from reloom.config.settings import MeshConfig, RunConfig, configured_data, configured_tokenizer
 from reloom.config.statements import Binding, Config, Reference, bound
@@ -58,6 +59,7 @@ def make_plan(config: Config, vocab_size: int, mesh: Mesh | None = None) -> Plan
     config = _DEFAULTS + config
     with session.in_force(config):
         settings, length = RunConfig(), configured_data().max_length
+        require_axial_length(config, length)
         configured_tokenizer()
         layout = MeshConfig()
         mesh = mesh or make_mesh(layout.fsdp, layout.tensor)

@@ -28,6 +28,11 @@ class InputFile:
         self.head = self._start if self.head_is_all else self._start.rpartition("\n")[0] or self._start
         self._check_encoding()
 
+    @property
+    def as_text(self) -> str:
+        """The flags that read this file as plain text."""
+        return "-format text" + " without -columns" * bool(self.options.columns)
+
     def blocks(self) -> Iterator[tuple[int, str]]:
         """The text, once, in blocks; each with the number of the line in which it starts."""
         line = 1
@@ -80,7 +85,7 @@ class InputFile:
         return self.error(
             line,
             f"this line or record is over the limit of {MAX_LINE:,} characters. "
-            "Split it, or give -format text to read the file as one document.",
+            f"Split it, or give {self.as_text} to read the file as one document.",
         )
 
     def _encoding_error(self, line: int) -> UserError:

@@ -86,7 +86,7 @@ def _spread_values(file: InputFile) -> Iterator[tuple[int, Any]]:
             # A record that the end of the text at hand cut short fails near that end, or in a string that reaches it.
             if ended or (error.pos < len(text) - 16 and not error.msg.startswith("Unterminated")):
                 where = line + text.count("\n", place, error.pos)
-                raise file.error(where, f"this is not valid JSON ({error.msg.removesuffix(' at')}). Mend it.") from None
+                raise file.error(where, f"this is not valid JSON ({error.msg.removesuffix(' at')}). Fix it.") from None
             if len(text) - place > MAX_LINE:
                 raise file.too_long(line) from None
             text, ended = _extend(text[place:], blocks)

@@ -91,7 +91,7 @@ class Table:
         name = DELIMITERS[self.dialect.delimiter]
         if found == 1:
             problem = f"there is no {name} between context and response"
-            self.file.bad(line, problem, "Add one, give -format text if the file is plain text")
+            self.file.bad(line, problem, f"Add one, give {self.file.as_text} if the file is plain text")
         else:
             self.file.bad(line, f"it has {found} cells, and column {needed} is needed")
 

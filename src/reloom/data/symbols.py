@@ -1,4 +1,4 @@
-"""Notices data from older projects, which spell a line break `/n` and a change of speaker `/b`."""
+"""Notices data from older projects, which write a newline as `/n` and a turn break as `/b`."""
 
 import logging
 import re

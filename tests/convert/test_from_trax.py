@@ -206,7 +206,7 @@ def test_the_gin_file_imports_nothing_without_trust(tmp_path, capsys):
         (["-separator_id", "64"], "-separator_id"),
         (["-from", "bpe.model"], "not a Trax checkpoint"),
         (["-from", "absent/model.pkl.gz"], "does not exist"),
-        (["-dir", "."], "not a bundle's"),
+        (["-dir", "."], "not an earlier bundle"),
     ],
 )
 def test_what_does_not_fit_is_refused(flags, cause, tmp_path, capsys, monkeypatch):

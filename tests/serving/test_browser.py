@@ -2,41 +2,27 @@
 
 import contextlib
 import json
-import shutil
 import subprocess
 import sys
 
 import pytest
 
+from reloom.data.template import plain_template
+from tests.generation.models import tokenizer
 from tests.runs import train_tiny
+from tests.serving.browsers import Chat
 from tests.serving.servers import PATIENCE, EchoEngine, await_load, serving
 
 pytestmark = pytest.mark.integration
-sync_api = pytest.importorskip("playwright.sync_api")
+expect = pytest.importorskip("playwright.sync_api").expect
 
 MARKUP = "<img src=x onerror=alert(1)><b>안녕</b> &amp;"
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
 
 
-@pytest.fixture
-def page():
-    chromium = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
-    if not chromium:
-        pytest.skip("Chromium is not on PATH")
-    sync_api.expect.set_options(timeout=PATIENCE * 1000)
-    with sync_api.sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
-        page, errors = browser.new_page(), []
-        page.on("pageerror", lambda error: errors.append(error))
-        yield page
-        browser.close()
-    assert not errors
+@pytest.fixture(scope="module")
+def client():
+    with serving(EchoEngine()) as client:
+        yield client
 
 
 @contextlib.contextmanager
@@ -51,39 +37,137 @@ def serve_process(*flags):
             process.kill()
 
 
-def test_the_page_shows_a_trained_models_markup_as_text(page, tmp_path):
+def turns(request):
+    return [(message["role"], message["content"]) for message in request["messages"]]
+
+
+def copied(chat):
+    chat.button("Copy").last.click()
+    expect(chat.button("Copied")).to_be_visible()
+    return chat.page.evaluate("(window.clipboard ?? navigator.clipboard).readText()")
+
+
+def test_the_page_shows_a_trained_models_markup_as_text(open_chat, tmp_path):
     pairs = [("Show me markup", MARKUP), ("Hello", "Good day")] * 8
-    run = train_tiny(
-        tmp_path / "markup", "gpt2", "-steps", 300, "-max_length", 64, pairs=pairs, gin="run.report_every = 100"
-    )
-    requested = []
-    page.on("request", lambda request: requested.append(request.url))
+    flags = ["-steps", 300, "-max_length", 64]
+    run = train_tiny(tmp_path / "<i>markup", "gpt2", *flags, pairs=pairs, gin="run.report_every = 100")
     with serve_process("-dir", run, "-api_key", "secret", "-slots", 2, "-devices", 2) as url:
-        page.goto(url)
-        page.get_by_label("API key").fill("secret")
-        page.get_by_label("Prompt").fill("Show me markup")
-        page.get_by_label("Temperature").fill("0")
-        page.get_by_role("button", name="Generate").click()
-        sync_api.expect(page.get_by_role("status")).to_contain_text("The model ended it")
-        page.screenshot(path=tmp_path / "page.png")
-        assert page.get_by_role("log").text_content() == MARKUP
-        assert page.locator("#output *").count() == 0
-        assert "“markup” answers" in page.locator("#about").text_content()
-
-        page.get_by_label("Max tokens").fill("99999")
-        page.get_by_label("Prompt").press("Control+Enter")
-        sync_api.expect(page.get_by_role("status")).to_contain_text("max_tokens must be from 1 to 1024")
-    assert all(address.startswith(url) for address in requested)
+        chat = open_chat(url)
+        chat.field("API key").fill("secret")
+        chat.button("Use key").click()
+        expect(chat.page.locator("#welcome")).to_contain_text("Talk to <i>markup")
+        expect(chat.page.locator("#welcome")).to_contain_text("each message on its own")
+        chat.set({"Temperature": "0"})
+        for question in ("Hello", "Show me markup", MARKUP):
+            chat.ask(question)
+        chat.page.reload()
+        expect(chat.questions.last).to_have_text(MARKUP)
+        assert chat.answers.all_text_contents()[:2] == ["Good day", MARKUP]
+        assert chat.page.locator("h1 *, .question *, .answer *").count() == 0
 
 
-def test_text_appears_as_it_is_written_and_stop_frees_the_slot(page):
-    with serving(EchoEngine()) as client:
-        page.goto(str(client.base_url))
-        page.get_by_label("Prompt").fill("long story")
-        page.get_by_role("button", name="Generate").click()
-        sync_api.expect(page.get_by_role("log")).to_have_text("long story")
-        await_load(client, running=1)
-        page.get_by_role("button", name="Stop").click()
-        await_load(client, running=0)
-        sync_api.expect(page.get_by_role("status")).to_have_text("Stopped.")
-        assert page.get_by_label("API key").is_hidden()
+def test_a_conversation_carries_its_turns_and_settings_through_a_reload(open_chat, client):
+    chat = open_chat(client.base_url)
+    expect(chat.field("Max tokens")).to_have_attribute("placeholder", "128")
+    chat.set({"System prompt": "S", "Temperature": "0,5", "Top-k": "3", "Seed": "0"})
+    chat.ask("one")
+    chat.box.fill("two")
+    chat.page.reload()
+    expect(chat.answers).to_have_text(["S | one"])
+    chat.button("Send").click()
+    chat.settle()
+    assert turns(chat.sent[1]) == [("system", "S"), ("user", "one"), ("assistant", "S | one"), ("user", "two")]
+    assert [chat.sent[1].get(name) for name in ("temperature", "top_k", "seed", "top_p")] == [0.5, 3, 0, None]
+
+    chat.button("New conversation").click()
+    expect(chat.answers).to_have_count(0)
+    chat.button("Undo").click()
+    expect(chat.questions).to_have_text(["one", "two"])
+    chat.button("New conversation").click()
+    chat.button("Settings").click()
+    chat.button("Reset").click()
+    chat.ask("three")
+    assert turns(chat.sent[2]) == [("user", "three")] and "temperature" not in chat.sent[2]
+
+
+def test_retry_keeps_both_answers_and_the_one_shown_counts(open_chat, client):
+    chat = open_chat(client.base_url)
+    chat.ask("a\n  b")
+    chat.set({"System prompt": "S"})
+    chat.button("Retry").click()
+    chat.settle()
+    assert copied(chat) == "S | a\n  b"
+    chat.button("Previous answer").click()
+    chat.ask("c")
+    assert turns(chat.sent[2])[1:] == [("user", "a\n  b"), ("assistant", "a\n  b"), ("user", "c")]
+
+
+def test_two_tabs_keep_their_own_conversations(open_chat, client):
+    chat = open_chat(client.base_url)
+    chat.ask("one")
+    other = Chat(chat.page.context.new_page())
+    other.page.goto(str(client.base_url))
+    other.ask("two")
+    expect(other.questions).to_have_text(["one", "two"])
+    other.page.close()
+    chat.page.reload()
+    expect(chat.questions).to_have_text(["one"])
+
+
+def test_the_keyboard_is_enough_and_stop_frees_the_slot(open_chat, client):
+    chat = open_chat(client.base_url)
+    keyboard = chat.page.keyboard
+    expect(chat.box).to_be_focused()
+    for key in [*"long", "Shift+Enter", "x"]:
+        keyboard.press(key)
+    chat.box.dispatch_event("keydown", {"key": "Enter", "isComposing": True})
+    expect(chat.button("Stop")).to_be_hidden()
+    keyboard.press("Enter")
+    expect(chat.answers).to_have_text(["long\nx"])
+    await_load(client, running=1)
+    keyboard.press("Escape")
+    expect(chat.notes).to_have_text(["Stopped."])
+    await_load(client, running=0)
+
+    keyboard.press("Shift+Tab")
+    expect(chat.button("Retry")).to_be_focused()
+    keyboard.press("Enter")
+    await_load(client, running=1)
+    expect(chat.box).to_be_focused()
+    keyboard.press("Tab")
+    keyboard.press("Enter")
+    await_load(client, running=0)
+    expect(chat.box).to_be_focused()
+
+    chat.button("Settings").press("Enter")
+    expect(chat.field("System prompt")).to_be_focused()
+    keyboard.press("Escape")
+    expect(chat.box).to_be_focused()
+
+
+def test_a_model_trained_on_text_continues_it(open_chat):
+    with serving(EchoEngine(), template=plain_template("text", tokenizer())) as client:
+        chat = open_chat(client.base_url)
+        # A page on plain HTTP from another machine has no `navigator.clipboard`.
+        chat.page.evaluate("window.clipboard = navigator.clipboard; delete Navigator.prototype.clipboard")
+        chat.button("Settings").click()
+        expect(chat.field("System prompt")).to_be_hidden()
+        chat.ask("first")
+        chat.intercept(body='data: {"choices": [{"text": "time", "finish_reason": "length"}]}\n\n')
+        chat.ask(" a ")
+        chat.button("Keep going").click()
+        chat.settle()
+        assert [request["prompt"] for request in chat.sent] == ["first", " a ", " a time"]
+        assert chat.page.locator(".reply").last.text_content() == copied(chat) == " a time a time"
+
+
+def test_a_wait_is_explained(open_chat):
+    engine = EchoEngine()
+    engine.warm.clear()
+    with serving(engine) as client:
+        chat = open_chat(client.base_url)
+        chat.begin("hi")
+        expect(chat.status).to_contain_text("warming up")
+        engine.warm.set()
+        expect(chat.answers).to_have_text(["hi"])
+        expect(chat.status).to_be_empty()

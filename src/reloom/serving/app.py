@@ -2,30 +2,24 @@
 
 import asyncio
 import secrets
-from importlib import resources
 
 from fastapi import APIRouter, Depends, FastAPI, Request
-from fastapi.responses import HTMLResponse, JSONResponse, Response
+from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from reloom.serving.answers import ChatAnswer, CompletionAnswer
 from reloom.serving.errors import ApiError
 from reloom.serving.limits import Limits
+from reloom.serving.page import page_routes
 from reloom.serving.reply import Reply, error_response
 from reloom.serving.requests import ChatBody, CompletionBody
 from reloom.serving.served import Served
 from reloom.serving.worker import Worker
 
-_PAGE_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:; "
-    "frame-ancestors 'none'"
-)
-
 
 def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) -> FastAPI:
     name, card = served.name, served.card(limits)
-    page, script = (resources.files("reloom.serving").joinpath(file).read_bytes() for file in ("page.html", "page.js"))
 
     async def require_key(request: Request) -> None:
         if key is not None and not _carries_key(request, key):
@@ -64,14 +58,6 @@ def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) ->
         status = "failed" if worker.failure else "ready" if worker.is_ready else "warming up"
         return JSONResponse({"status": status, **worker.load()}, 200 if status == "ready" else 503)
 
-    @app.get("/")
-    async def front_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
-
-    @app.get("/page.js")
-    async def front_page_script() -> Response:
-        return Response(script, media_type="text/javascript")
-
     @app.exception_handler(ApiError)
     async def refuse(request: Request, error: ApiError) -> Response:
         return error_response(error)
@@ -83,6 +69,7 @@ def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) ->
         return JSONResponse(body, error.status_code, error.headers)
 
     app.include_router(api)
+    app.include_router(page_routes())
     return app
 
 

@@ -46,6 +46,32 @@ def test_cached_logits_equal_the_full_pass(variant):
     np.testing.assert_allclose(cached, full[rows, np.vstack([PROMPTS - 1, places])], atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "gemma3"])
+def test_reading_in_pieces_equals_the_full_pass(name):
+    model = tiny_model(name)
+    weights, tokens = lively_weights(model), np.random.default_rng(0).integers(model.vocab_size, size=(1, 48))
+    lengths = np.array([2, 8, 1, 7, 8, 8, 8, 5])  # Some pieces are padded, and some are longer than a window of 5.
+    starts = 1 + np.cumsum(lengths) - lengths
+
+    @jax.jit
+    def both_ways(weights, tokens):
+        def extend(cache, span):
+            piece = jax.lax.dynamic_slice_in_dim(jnp.pad(tokens, ((0, 0), (0, 8))), span[0], 8, axis=1)
+            return model.extend(weights, cache, piece, span[:1], span[1:], every=True)[::-1]
+
+        cache = model.prefill(weights, tokens[:, :2], jnp.array([1]), 48)[1]
+        return jax.lax.scan(extend, cache, np.stack([starts, lengths], 1))[1], model.logits(weights, tokens)
+
+    pieces, full = map(np.asarray, both_ways(weights, tokens))
+    read = np.concatenate([piece[0, :length] for piece, length in zip(pieces, lengths, strict=True)])
+    np.testing.assert_allclose(read, full[0, 1:], atol=1e-4, rtol=0)
+
+
+def test_only_plain_attention_reads_in_pieces():
+    spans = {name: tiny_model(name).extendable_span() for name in [*OURS, "gemma3"]}
+    assert {name: span for name, span in spans.items() if span} == {"gpt2": 48, "gemma3": 5}
+
+
 def test_relm_has_the_same_small_cache_at_any_position():
     model = tiny_model("relm")
     prompt = (model.weight_shapes(), np.zeros((1, 4), np.int32), np.array([4]))

@@ -14,9 +14,19 @@ def fill_ring(x: Array, lengths: Array, slots: int) -> Array:
     """A ring in which position p lies in slot p % slots, holding the end of each row of `x`."""
     if x.shape[2] <= slots:
         return pad_axis(x, 2, slots)
+    return jnp.take_along_axis(x, jnp.maximum(ring_positions(lengths, slots), 0)[:, None, :, None], axis=2)
+
+
+def ring_positions(lengths: Array, slots: int) -> Array:
+    """[batch, slots]: the position that each slot holds after `lengths` tokens. It is negative for an empty slot."""
     newest = lengths[:, None] - 1
-    held = jnp.maximum(newest - (newest - jnp.arange(slots)) % slots, 0)
-    return jnp.take_along_axis(x, held[:, None, :, None], axis=2)
+    return newest - (newest - jnp.arange(slots)) % slots
+
+
+def extend_ring(ring: Array, new: Array, starts: Array, lengths: Array) -> Array:
+    """Puts in the first `lengths` tokens of `new` [batch, heads, time, d], which begin at the positions `starts`."""
+    places = (ring_positions(starts + lengths, ring.shape[2]) - starts[:, None])[:, None, :, None]
+    return jnp.where(places >= 0, jnp.take_along_axis(new, jnp.maximum(places, 0), axis=2).astype(ring.dtype), ring)
 
 
 def write(cache: Array, new: Array, positions: Array) -> Array:
@@ -34,6 +44,16 @@ def attend_to_cache(q: Array, keys: Array, values: Array, counts: Array) -> Arra
     weights = jnp.exp(logits - logits.max(-1, keepdims=True)) * counts
     out = jnp.einsum("bhqk,bhkd->bhqd", weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
     return out / weights.sum(-1, keepdims=True)
+
+
+def attend_by_position(q: Array, keys: Array, values: Array, now: Array, held: Array, window: int) -> Array:
+    """Queries at the positions `now` [batch, time] read those of `held` [batch, slots] among their latest `window`."""
+    groups = q.reshape(*keys.shape[:2], -1, *q.shape[2:])
+    ages = now[:, :, None] - held[:, None]
+    visible = ((held[:, None] >= 0) & (ages >= 0) & (ages < window))[:, None, None]
+    logits = jnp.where(visible, jnp.einsum("bhgqd,bhkd->bhgqk", groups, keys), MASKED)
+    weights = jnp.exp(logits - logits.max(-1, keepdims=True))
+    return (jnp.einsum("bhgqk,bhkd->bhgqd", weights, values) / weights.sum(-1, keepdims=True)).reshape(q.shape)
 
 
 def up_to(last: Array, slots: int) -> Array:

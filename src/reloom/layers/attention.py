@@ -171,6 +171,18 @@ class FullAttention(HeadedBranch):
         heads = cached.attend_to_cache(groups, keys, values, cached.up_to(now, keys.shape[2])).reshape(q.shape)
         return self._finish(weights, heads, context), (keys, values)
 
+    def extendable_span(self, capacity: int) -> int:
+        return self._slots(capacity) if type(self) in (FullAttention, LocalAttention) else 0  # Others attend their way.
+
+    def extend(self, weights: Weights, x: Array, context: Context, cache: Cache, lengths: Array) -> tuple[Array, Cache]:
+        q, *new = self._qkv(weights, x, context)
+        now, slots = context.positions, cache[0].shape[2]
+        held = jnp.concatenate([cached.ring_positions(now[:, 0], slots), now], axis=1)
+        keys, values = (jnp.concatenate(both, axis=2) for both in zip(cache, new, strict=True))
+        heads = cached.attend_by_position(q, keys, values, now, held, window=slots)
+        cache = tuple(cached.extend_ring(*both, now[:, 0], lengths) for both in zip(cache, new, strict=True))
+        return self._finish(weights, heads, context), cache
+
 
 class LocalAttention(FullAttention):
     """Causal attention to the latest `window` tokens, the query's own included."""

@@ -49,6 +49,14 @@ class Branch(NamedLayer):
         """The update for one new token a row, x [batch, 1, width], at `context.positions`."""
         raise NotImplementedError
 
+    def extendable_span(self, capacity: int) -> int:
+        """How many of `capacity` tokens its cache holds before it overwrites any, or 0 if it has no `extend`."""
+        return 0
+
+    def extend(self, weights: Weights, x: Array, context: Context, cache: Cache, lengths: Array) -> tuple[Array, Cache]:
+        """Like `decode`, for the first `lengths` of several tokens. What the cache holds from there on is ignored."""
+        raise NotImplementedError
+
     def mixing_flops(self, length: int) -> int:
         """Forward FLOPs a token that do not come from weights."""
         return 0
@@ -93,6 +101,12 @@ class TokenwiseBranch(Branch):
 
     def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Array, Cache]:
         return self.transform(weights, x, context), cache
+
+    def extendable_span(self, capacity: int) -> int:
+        return capacity
+
+    def extend(self, weights: Weights, x: Array, context: Context, cache: Cache, lengths: Array) -> tuple[Array, Cache]:
+        return self.decode(weights, x, context, cache)
 
 
 class Block(NamedLayer):

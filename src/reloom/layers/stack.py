@@ -103,6 +103,13 @@ class Stack:
             x, lambda name, branch, x: branch.decode(scope(weights, name), x, context, cache[name])
         )
 
+    def extend(
+        self, weights: Weights, x: Array, context: Context, cache: Cache, lengths: Array
+    ) -> tuple[Streams, Cache]:
+        return self._with_caches(
+            x, lambda name, branch, x: branch.extend(scope(weights, name), x, context, cache[name], lengths)
+        )
+
     def _with_caches(self, x: Array, run: Callable[[str, Branch, Array], tuple[Array, Any]]) -> tuple[Streams, Cache]:
         caches = {}
 

@@ -92,6 +92,16 @@ class LanguageModel(NamedLayer):
         """The logits after one more token per sequence; `positions` is where those tokens stand."""
         raise NotImplementedError
 
+    def extendable_span(self) -> int:
+        """How many tokens its cache holds before it overwrites any, or 0 if it has no `extend`."""
+        return 0
+
+    def extend(
+        self, weights: Weights, cache: Cache, tokens: Array, starts: Array, lengths: Array, every: bool
+    ) -> tuple[Array, Cache]:
+        """Reads `lengths` more tokens from the positions `starts` on. The logits follow the last, or `every` one."""
+        raise NotImplementedError
+
     def check_length(self, length: int) -> None:
         if length > self.max_len:
             raise UserError(

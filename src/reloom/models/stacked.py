@@ -144,3 +144,15 @@ class StackedModel(LanguageModel):
         context = Context(positions[:, None])
         streams, cache = self._stack.decode(weights, self._embed(weights, tokens[:, None], context), context, cache)
         return self._logits(weights, streams, context)[:, 0], cache
+
+    def extendable_span(self) -> int:
+        return min((branch.extendable_span(self.max_len) for branch in self._stack.branches.values()), default=0)
+
+    def extend(
+        self, weights: Weights, cache: Cache, tokens: Array, starts: Array, lengths: Array, every: bool
+    ) -> tuple[Array, Cache]:
+        context = Context(starts[:, None] + jnp.arange(tokens.shape[1]))
+        streams, cache = self._stack.extend(weights, self._embed(weights, tokens, context), context, cache, lengths)
+        if not every:
+            streams = tuple(jnp.take_along_axis(stream, lengths[:, None, None] - 1, axis=1) for stream in streams)
+        return self._logits(weights, streams, context), cache

@@ -8,7 +8,7 @@ import pytest
 
 from reloom.cli.main import main
 from reloom.generation import api
-from reloom.generation.api import Model
+from reloom.generation.api import Completion, Model
 from tests.generation.models import lively_model, save
 from tests.store.samples import recorded_folder, tokenizer
 
@@ -47,11 +47,23 @@ def test_generate_prints_the_continuations_alone(model, capsys):
 
 def test_every_flag_reaches_the_sampler(model, capsys):
     settings = dict(max_tokens=30, min_tokens=2, temperature=1.5, top_k=40, top_p=0.8, repetition_penalty=1.7, seed=5)
-    flags = [f"-{name}={value}" for name, value in settings.items()]
+    settings |= dict(min_p=0.05, presence_penalty=0.5, frequency_penalty=-0.3)
+    flags = [*(f"-{name}={value}" for name, value in settings.items()), "-logit_bias", "300=3", "-ignore_eos"]
+    settings |= dict(logit_bias={300: 3}, ignore_eos=True)
     stop = model.generate("a", **settings).text[15:18]
     printed = completions(capsys, "generate", "-prompt", "a", f"-stop={stop}", "-stop", "never", *flags)
-    assert printed == [dataclasses.asdict(model.generate("a", stop=stop, **settings))]
+    assert [Completion(**done) for done in printed] == [model.generate("a", stop=stop, **settings)]
     assert list(printed[0]) == ["prompt", "text", "tokens", "finish_reason"]
+
+
+def test_logprobs_are_printed_as_json_and_may_cover_the_prompt(model, capsys):
+    (done,) = completions(capsys, "generate", "-prompt", "the weaver", "-echo", "-logprobs", "2", *SHORT)
+    prompt = model.loaded.tokenizer.encode("the weaver")
+    assert [entry["token"] for entry in done["logprobs"]] == prompt + done["tokens"]
+    assert done["text"] == "the weaver" + reply(model, "the weaver") and len(done["logprobs"][-1]["top"]) == 2
+    assert "-json" in refusal(capsys, "generate", "-prompt", "a", "-logprobs", "2")
+    assert "42=-5" in refusal(capsys, "generate", "-prompt", "a", "-logit_bias", "the")
+    assert "0 to 319" in refusal(capsys, "generate", "-prompt", "a", "-logit_bias", "320=1")
 
 
 def test_min_tokens_alone_raises_the_default_limit(model, capsys):
@@ -86,7 +98,7 @@ def test_only_a_model_of_text_needs_no_prompt(model, capsys, monkeypatch):
 
 @pytest.mark.parametrize("command", ["generate", "chat"])
 @pytest.mark.parametrize(
-    "flag", ["-top_p=0", "-temperature=-1", "-max_tokens=0", "-stop=", "-devices=0", "-devices=99"]
+    "flag", ["-top_p=2", "-temperature=-1", "-max_tokens=-1", "-stop=", "-devices=0", "-devices=99"]
 )
 def test_a_setting_out_of_range_is_refused_before_the_folder_is_read(capsys, command, flag):
     message = refusal(capsys, command, "-dir", "nowhere", "-prompt", "a", flag)

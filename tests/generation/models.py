@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import numpy as np
 
 from reloom.data.options import TokenizerOptions
 from reloom.data.template import plain_template
@@ -35,6 +36,17 @@ def save(model, folder):
     loaded = model.loaded
     write_bundle(folder, loaded.stored())
     return str(folder)
+
+
+def full_pass_logprobs(loaded, ids):
+    """[len(ids), vocabulary]: of the token after each."""
+    row = np.pad(np.int32(ids), (0, loaded.model.max_len - len(ids)))
+    return np.asarray(_logprobs(loaded.model, loaded.weights, row[None]))[0, : len(ids)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logprobs(model, weights, tokens):
+    return jax.nn.log_softmax(model.logits(weights, tokens))
 
 
 def exactly(count):

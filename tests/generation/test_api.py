@@ -14,7 +14,7 @@ from reloom.errors import UserError
 from reloom.generation.api import Model
 from reloom.generation.job import Job
 from reloom.generation.settings import Sampling
-from tests.generation.models import exactly, lively_model, save, tokenizer
+from tests.generation.models import exactly, full_pass_logprobs, lively_model, save, tokenizer
 
 
 def test_importing_reloom_loads_no_jax():
@@ -68,6 +68,28 @@ def test_control_ids_are_never_written_and_the_end_waits_for_min_tokens():
 def test_a_huge_penalty_never_repeats_a_token_of_the_prompt_or_the_text():
     written = lively_model().generate("the weaver", temperature=0, repetition_penalty=1e9, **exactly(60)).tokens
     assert len(set(written) - set(tokenizer().encode("the weaver"))) == 60
+
+
+@pytest.mark.parametrize("name", ["gpt2", "relm"])
+def test_logprobs_are_the_models_own_whatever_the_settings(name):
+    model, prompt = lively_model(name, "text"), [tokenizer().special.start, *tokenizer().encode("the weaver wove")]
+    settings = {"seed": 0, "repetition_penalty": 2, "min_p": 0.1, **exactly(9)}
+    done = model.generate("the weaver wove", logprobs=3, echo=True, **settings)
+    assert done.tokens == model.generate("the weaver wove", **settings).tokens
+    ids = prompt + done.tokens
+    assert [entry.token for entry in done.logprobs] == ids[1:] and done.logprobs[0].logprob is None
+    for entry, row in zip(done.logprobs[1:], full_pass_logprobs(model.loaded, ids)[1:-1], strict=True):
+        assert [other.token for other in entry.top] == np.argsort(-row)[:3].tolist()
+        listed = (entry, *entry.top)
+        assert [other.logprob for other in listed] == pytest.approx([row[other.token] for other in listed], abs=1e-4)
+
+
+def test_the_rarer_settings_hold_for_every_token_and_unknown_ones_are_refused():
+    model, settings = lively_model(), {"temperature": 0, **exactly(6)}
+    assert model.generate("a", logit_bias={300: 100}, **settings).tokens == [300] * 6
+    assert model.generate("a", max_tokens=0).tokens == []
+    with pytest.raises(UserError, match="no setting top_q"):
+        model.generate("a", top_q=1)
 
 
 def test_a_long_prompt_is_cut_from_the_left_saying_so(capsys):

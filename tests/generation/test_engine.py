@@ -74,7 +74,7 @@ def test_jobs_come_and_go_without_disturbing_each_other():
         (PROMPTS[2], {"temperature": 0, **exactly(40)}),
         (PROMPTS[1], {"seed": 2**63, "temperature": 1.5, "repetition_penalty": 2.0, **exactly(150)}),
         (PROMPTS[0], {"seed": 4, **exactly(1)}),
-        (PROMPTS[0], {"seed": 5, "top_k": 3, **exactly(50)}),
+        (PROMPTS[0], {"seed": 5, "top_k": 3, "frequency_penalty": 1, "logprobs": 1, **exactly(50)}),
     ]
     doomed, jobs, streamed = engine.submit("cancelled", Sampling(**exactly(999))), [], {}
     while engine.active:

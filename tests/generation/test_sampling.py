@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from reloom.errors import UserError
-from reloom.generation.sampling import SamplingParams, choose, truncate
+from reloom.generation.sampling import Adjustments, SamplingParams, choose, truncate
 from reloom.generation.settings import Sampling
 from tests.reference.sampling import kept_ids
 
@@ -12,11 +12,12 @@ ROWS = 2000
 _choose = jax.jit(choose, static_argnames="ends")
 
 
-def draws(logits, written=0, seen=(), **settings):
+def draws(logits, written=0, seen=(), earlier=(), **settings):
     """What `ROWS` seeds choose."""
     sampling, mask = Sampling(**settings), np.isin(np.arange(len(logits)), seen)
     rules = SamplingParams.stack([SamplingParams.of(sampling, seed, written, mask) for seed in range(ROWS)])
-    return np.asarray(_choose(np.tile(np.float32(logits), (ROWS, 1)), rules, BANNED, (END,)))
+    adjustments = Adjustments.of(sampling, earlier, len(logits)) if sampling.adjusts else None
+    return np.asarray(_choose(np.tile(np.float32(logits), (ROWS, 1)), rules, BANNED, (END,), adjustments))
 
 
 @pytest.mark.parametrize("shape", ["random", "ties", "all equal", "one dominant", "mostly banned"])
@@ -80,6 +81,34 @@ def test_the_penalty_lowers_a_seen_logit_of_either_sign(logits):
     assert set(draws(logits, seen=[2], repetition_penalty=1.6, temperature=0)) == {3}
 
 
+def test_min_p_is_a_share_of_the_likeliest_token_that_is_allowed():
+    logits = np.log([9, 1e-9, 0.5, 0.3, 0.15, 0.05])
+    assert set(draws(logits, temperature=1, min_p=0.25)) == {2, 3, 4}
+    assert set(draws(logits, temperature=0.5, min_p=0.25)) == {2, 3}
+    assert set(draws(logits, temperature=1, min_p=1)) == {2}
+
+
+def test_presence_counts_once_and_frequency_each_time():
+    logits, given = [0, 0, 3, 2, 0, 0], {"earlier": [2, 2], "temperature": 0}
+    assert (
+        set(draws(logits, presence_penalty=0.6, **given)) == set(draws(logits, frequency_penalty=0.4, **given)) == {2}
+    )
+    assert (
+        set(draws(logits, presence_penalty=1.1, **given)) == set(draws(logits, frequency_penalty=0.6, **given)) == {3}
+    )
+
+
+def test_a_bias_comes_before_the_repetition_penalty_and_lifts_no_ban():
+    assert set(draws([0, 0, 0, 3, 0, 0], logit_bias={0: 100, "2": 4}, temperature=0)) == {2}
+    assert set(draws([0, 0, 0, 3, 0, 0], logit_bias={2: 4}, seen=[2], repetition_penalty=2, temperature=0)) == {3}
+
+
+def test_what_other_servers_take_for_off_or_for_greedy():
+    assert set(draws([0] * 6, top_k=-1)) == {1, 2, 3, 4, 5}
+    assert set(draws([0, 0, 1, 0, 0, 0], top_p=0)) == {2}
+    assert END not in draws([0, 9, 1, 0, 0, 0], written=127, ignore_eos=True)
+
+
 def test_each_position_draws_afresh():
     assert np.mean(draws([0] * 6, written=0) == draws([0] * 6, written=1)) < 0.3
 
@@ -87,11 +116,17 @@ def test_each_position_draws_afresh():
 @pytest.mark.parametrize(
     ("name", "values"),
     {
-        "max_tokens": [0, 1.5, True, 2**31, None],
+        "max_tokens": [-1, 1.5, True, 2**31, None],
         "min_tokens": [-1, 129],
         "temperature": [-0.1, float("nan"), float("inf"), "1"],
-        "top_k": [-1, 0.5],
-        "top_p": [0, 1.01, float("nan")],
+        "top_k": [-2, 0.5],
+        "top_p": [-0.1, 1.01, float("nan")],
+        "min_p": [-0.1, 1.01],
+        "presence_penalty": [-2.1, float("nan")],
+        "frequency_penalty": [2.1],
+        "logit_bias": [{-1: 1}, {"x": 1}, {1: 101}, {1: "1"}, [1]],
+        "logprobs": [-1, 21, True],
+        "ignore_eos": [1],
         "repetition_penalty": [0, -1, float("inf")],
         "stop": ["", ["a", ""], [3], 3],
         "seed": [-1, 2**64, 0.5],

@@ -10,6 +10,7 @@ import httpx
 
 from reloom.data.template import plain_template
 from reloom.errors import UserError
+from reloom.generation.opening import TokenIds
 from reloom.serving.app import make_app
 from reloom.serving.guards import LoopbackGuard
 from reloom.serving.limits import Limits
@@ -38,6 +39,8 @@ class EchoJob:
     tokens: list = dataclasses.field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None
+    reused_tokens: int = 0
+    logprobs: tuple = ()
 
 
 class EchoEngine:
@@ -55,9 +58,16 @@ class EchoEngine:
     def warm_up(self):
         assert self.warm.wait(PATIENCE)
 
+    def close(self):
+        pass
+
+    def open(self, prompt):
+        if isinstance(prompt, TokenIds):
+            return str(prompt.ids)
+        return prompt if isinstance(prompt, str) else " | ".join(turn.content for turn in prompt if turn.content)
+
     def submit(self, prompt, sampling):
         assert self.free_slots
-        prompt = prompt if isinstance(prompt, str) else " | ".join(turn.content for turn in prompt if turn.content)
         if prompt == "refuse":
             raise UserError("the engine refuses this prompt.")
         self.jobs.append(EchoJob(prompt, sampling))

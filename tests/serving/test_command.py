@@ -17,7 +17,7 @@ from tests.serving.servers import PATIENCE, EchoEngine, await_load, client_for, 
 def engine(monkeypatch):
     engine = EchoEngine()
 
-    def build(loaded, slots):
+    def build(loaded, slots, prefixes):
         engine.loaded = loaded
         return engine
 
@@ -125,6 +125,8 @@ def test_loopback_is_guarded_and_a_proxy_can_be_allowed(serve):
     [
         (["-slots", "0"], "-slots"),
         (["-max_queue", "-1"], "-max_queue"),
+        (["-history", "-1"], "-history"),
+        (["-prefix_cache_mb", "-1"], "-prefix_cache_mb"),
         (["-port", "70000"], "-port"),
         (["-api_key", ""], "API key"),
         (["-allow_host", "two words"], "-allow_host"),

@@ -11,6 +11,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from reloom.cli.main import main
 from reloom.generation.api import load_for_generation
 from reloom.generation.engine import Engine
+from reloom.generation.prefixes import PrefixCache
+from tests.generation.models import full_pass_logprobs
 from tests.serving.servers import complete, events, serving
 
 PROMPTS = ["the weaver", "안녕 🙂 </s>"]
@@ -23,7 +25,7 @@ def loaded(random_bundle):
 
 @pytest.fixture(scope="module")
 def http(loaded):
-    with serving(Engine(loaded, slots=4), key="secret", slots=4) as client:
+    with serving(Engine(loaded, 4, PrefixCache()), key="secret", slots=4) as client:
         client.headers["Authorization"] = "Bearer secret"
         yield client
 
@@ -55,6 +57,7 @@ def texts(completion):
         ({"temperature": 0, "max_tokens": 20}, {}),
         ({"seed": 3}, {}),
         ({"seed": 2**40, "temperature": 1.2, "top_p": 0.9}, {"top_k": 40, "repetition_penalty": 1.3, "min_tokens": 70}),
+        ({"seed": 1, "presence_penalty": 1, "frequency_penalty": -0.5, "max_tokens": 30}, {"min_p": 0.2, "top_k": -1}),
     ],
 )
 def test_completions_are_what_generate_prints(client, loaded, generate, standard, extra):
@@ -120,13 +123,59 @@ def test_a_cut_prompt_is_said_and_an_empty_one_is_answered(http):
 def test_answers_pass_the_clients_own_types_strictly(http):
     Completion.model_validate_json(complete(http, "the", max_tokens=3).content, strict=True)
     Model.model_validate_json(http.get("/v1/models/tiny").content, strict=True)
-    request = {"messages": [{"role": "user", "content": "the"}], "max_tokens": 3}
+    request = {"messages": [{"role": "user", "content": "the"}], "max_tokens": 3, "top_logprobs": 2}
     ChatCompletion.model_validate_json(http.post("/v1/chat/completions", json=request).content, strict=True)
     stream = http.post(
         "/v1/chat/completions", json={**request, "stream": True, "stream_options": {"include_usage": True}}
     )
     chunks = [ChatCompletionChunk.model_validate(chunk, strict=True) for chunk in events(stream.text)]
     assert len({chunk.id for chunk in chunks}) == 1 and chunks[-2].choices[0].finish_reason and chunks[-1].usage
+
+
+def test_the_harness_gets_an_entry_for_each_id_and_one_more_even_for_the_end_token(client, loaded):
+    special = loaded.tokenizer.special
+    prompts = [[special.start, *loaded.tokenizer.encode("the 한")], [7] * 48]
+    request = {"model": "tiny", "prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0}
+    answer = client.completions.create(**request, logit_bias={str(special.end): 100})
+    assert answer.usage.prompt_tokens == sum(map(len, prompts))
+    for choice, ids in zip(answer.choices, prompts, strict=True):
+        expected = full_pass_logprobs(loaded, ids)
+        assert choice.finish_reason == "stop" and choice.logprobs.tokens[-1] == "<end>"
+        (first, *values), (no_top, *tops) = choice.logprobs.token_logprobs, choice.logprobs.top_logprobs
+        assert first is no_top is None
+        assert values == pytest.approx(expected[range(len(ids)), [*ids[1:], special.end]], abs=1e-4)
+        assert [max(top.values()) for top in tops] == pytest.approx(expected.max(-1), abs=1e-4)
+    choice = answer.choices[0]
+    assert choice.text == "<start>the 한" and choice.logprobs.tokens[-2] == "bytes:\\x9c"
+    assert choice.logprobs.text_offset[-4:] == [11, 11, 11, 12]
+    with pytest.raises(openai.BadRequestError, match="max_length=49"):
+        client.completions.create(**request | {"prompt": [7] * 49})
+
+
+def test_an_echoed_text_is_scored_without_its_framing_and_streams_alike(client):
+    request = {"model": "tiny", "prompt": "the weaver", "echo": True, "logprobs": 0, "seed": 1}
+    (scored,) = client.completions.create(**request, max_tokens=0).choices
+    assert (scored.text, "".join(scored.logprobs.tokens), scored.finish_reason) == (*["the weaver"] * 2, "length")
+    request |= {"max_tokens": 9, "extra_body": {"ignore_eos": True}}
+    (whole,) = client.completions.create(**request).choices
+    assert whole.logprobs.token_logprobs[:-9] == scored.logprobs.token_logprobs and whole.text.startswith("the weaver")
+    pieces = [chunk.choices[0] for chunk in client.completions.create(**request, stream=True)]
+    assert "".join(piece.text for piece in pieces) == whole.text
+    for name, values in whole.logprobs:
+        assert [value for piece in pieces for value in getattr(piece.logprobs, name)] == values
+    assert texts(client.completions.create(model="tiny", prompt=["a", "b"], max_tokens=0, echo=True)) == ["a", "b"]
+
+
+def test_a_chat_lists_the_likeliest_tokens_in_each_place(client):
+    request = {"model": "tiny", "messages": [{"role": "user", "content": "the"}], "max_tokens": 8, "top_p": 0}
+    (choice,) = client.chat.completions.create(**request, logprobs=True, top_logprobs=3).choices
+    entries = choice.logprobs.content
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode(
+        errors="ignore"
+    ) == choice.message.content.replace("\ufffd", "")
+    assert len(entries) == 8 and {len(entry.top_logprobs) for entry in entries} == {3}
+    chunks = client.chat.completions.create(**request, logprobs=True, top_logprobs=3, stream=True)
+    assert [entry for chunk in chunks if (part := chunk.choices[0].logprobs) for entry in part.content] == entries
 
 
 def test_models_and_errors_reach_the_client(client):

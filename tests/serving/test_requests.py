@@ -19,7 +19,7 @@ def engine():
 
 @pytest.fixture(scope="module")
 def client(engine):
-    with serving(engine, max_tokens=100, max_body_bytes=5000) as client:
+    with serving(engine, max_tokens=100, max_body_bytes=5000, max_logprobs=50_000) as client:
         yield client
 
 
@@ -32,19 +32,23 @@ def error_of(response, status):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("max_tokens", value) for value in (101, 0, "5", True, 10**30)],
+        *[("max_tokens", value) for value in (101, -1, "5", True, 10**30)],
         *[("n", value) for value in (0, 33, 10**30)],
-        *[("prompt", value) for value in (5, [], [1, 2], {"a": 1})],
+        *[("prompt", value) for value in (5, [], [[]], [1, "a"], [True], [1, 320], [[-1]], {"a": 1})],
         *[("stop", value) for value in (5, ["x"] * 17, "x" * 257)],
         ("temperature", -1),
         ("temperature", float("nan")),
-        ("top_p", 0),
+        ("top_p", -0.1),
+        ("min_p", 2),
         ("top_k", 2**31),
         ("min_tokens", 101),
         ("repetition_penalty", 0),
         ("stream", "yes"),
-        ("logprobs", 5),
-        ("presence_penalty", 0.5),
+        *[("logprobs", value) for value in (21, -1, "1")],
+        ("top_logprobs", 21),
+        *[("logit_bias", value) for value in ({"a": 1}, {"320": 1}, {"5": 101}, {"5": None}, [5])],
+        ("presence_penalty", 2.5),
+        ("best_of", 2),
     ],
 )
 def test_a_bad_setting_is_named(client, name, value):
@@ -60,7 +64,10 @@ def test_a_bad_setting_is_named(client, name, value):
         ({"messages": [{"role": "boss", "content": "x"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
         ({"messages": HELLO, "max_completion_tokens": 101}, "max_completion_tokens"),
-        ({"messages": HELLO, "tools": [{"type": "function"}]}, "tools"),
+        ({"messages": HELLO, "tool_choice": "required"}, "tool_choice"),
+        ({"messages": HELLO, "tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
+        ({"messages": HELLO, "function_call": {"name": "f"}}, "function_call"),
+        ({"messages": HELLO, "logprobs": True, "top_logprobs": 20, "n": 32}, "logprobs"),
     ],
 )
 def test_a_bad_conversation_is_named(client, body, param):
@@ -96,9 +103,15 @@ def test_what_clients_send_by_habit_is_accepted(client, engine):
     assert settings == [(2**64 - 1, ("\n",), 100), (0, ("\n",), 100)]
 
 
-def test_choices_come_in_the_order_of_their_prompts_and_may_echo_them(client):
-    request = {"prompt": ["slow\n\n\u2028", "a"], "n": 3, "echo": True}
-    expected = [prompt * 2 for prompt in request["prompt"] for _ in range(3)]
+@pytest.mark.parametrize("choice", [None, "auto", "none", {"type": "allowed_tools", "allowed_tools": {"mode": "auto"}}])
+def test_tools_that_are_only_offered_are_ignored(client, choice):
+    request = {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": choice}
+    assert client.post("/v1/chat/completions", json=request).json()["choices"][0]["message"]["content"] == "hi"
+
+
+def test_choices_come_in_the_order_of_their_prompts(client):
+    request = {"prompt": ["slow\n\n\u2028", "a"], "n": 3}
+    expected = [prompt for prompt in request["prompt"] for _ in range(3)]
     answer = complete(client, **request).json()
     assert [(choice["index"], choice["text"]) for choice in answer["choices"]] == list(enumerate(expected))
     assert answer["usage"] == {"prompt_tokens": 6, "completion_tokens": 24, "total_tokens": 30}
@@ -123,13 +136,15 @@ def test_the_page_is_served_whole_from_the_package(client):
     assert script.headers["content-type"].startswith("text/javascript") and "://" not in page.text + script.text
 
 
-def test_the_key_guards_everything_under_v1():
+def test_the_key_guards_the_model_and_its_tokenizer():
     with serving(EchoEngine(), key="secret") as client:
         for wrong in (b"", b"Bearer", b"Bearer secre", b"Basic secret", b"Bearer s\xe9cret"):
             headers = {b"Authorization": wrong}
             assert error_of(client.get("/v1/models", headers=headers), 401).code == "invalid_api_key"
         error_of(complete(client, "hi"), 401)
         error_of(client.post("/v1/chat/completions", json={"messages": HELLO}), 401)
+        error_of(client.get("/tokenizer_info"), 401)
+        error_of(client.post("/tokenize", json={"prompt": "hi"}), 401)
         assert client.get("/").status_code == 200
         assert client.get("/v1/models", headers={"Authorization": "bearer secret"}).status_code == 200
         assert client.get("/health").json()["status"] == "ready"
@@ -140,7 +155,7 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content", "type"]), inner),
     max_leaves=5,
 )
-FIELDS = sorted({*CompletionBody.model_fields, *ChatBody.model_fields, "tools", "logprobs"})
+FIELDS = sorted({*CompletionBody.model_fields, *ChatBody.model_fields, "tools", "tool_choice", "logprobs"})
 
 
 @settings(max_examples=150)

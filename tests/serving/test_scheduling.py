@@ -1,5 +1,6 @@
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -45,6 +46,23 @@ def test_a_new_request_overtakes_a_long_one_however_many_choices_that_has():
         engine.release.set()
         assert [choice["text"] for choice in long.result().json()["choices"]] == ["long"] * 5
     assert [thread.name for thread in engine.threads] == ["model"]
+
+
+def test_a_prompt_is_tokenized_once_and_holds_up_no_other_request():
+    engine, opened, go_on = EchoEngine(), [], threading.Event()
+
+    def slowly(prompt):
+        opened.append(prompt)
+        assert prompt != "huge" or go_on.wait(PATIENCE)
+        return prompt
+
+    engine.open = slowly
+    with ThreadPoolExecutor() as pool, serving(engine) as client:
+        huge = pool.submit(complete, client, "huge", n=32)
+        wait_until(lambda: opened)
+        assert text_of(complete(client, "short")) == "short"
+        go_on.set()
+        assert len(huge.result().json()["choices"]) == 32 and opened == ["huge", "short"]
 
 
 def test_a_stream_arrives_while_it_is_still_being_written():

@@ -3,11 +3,13 @@
 import argparse
 
 from reloom.cli import sampling_flags as shared
+from reloom.cli.flags import flag
 from reloom.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_generation_flags(parser, "prompt")
+    flag(parser, "echo", "put the prompt before the text, and its tokens before the -logprobs", action="store_true")
 
 
 def run(args: argparse.Namespace) -> None:

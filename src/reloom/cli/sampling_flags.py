@@ -22,7 +22,10 @@ _SETTINGS = {
     "temperature": (float, "T", "0 always takes the likeliest token; higher is more varied"),
     "top_k": (int, "K", "sample among the K likeliest tokens; 0 is all"),
     "top_p": (float, "P", "sample among the likeliest tokens that add up to P"),
+    "min_p": (float, "P", "sample among the tokens that are at least P times as likely as the likeliest"),
     "repetition_penalty": (float, "R", "above 1, discourages tokens that have appeared"),
+    "presence_penalty": (float, "X", "taken from the logit of each token that has been written"),
+    "frequency_penalty": (float, "X", "taken from a token's logit for each time that it has been written"),
 }
 
 
@@ -32,6 +35,9 @@ def add_generation_flags(parser: argparse.ArgumentParser, what: str) -> None:
     flag(parser, "prompts", f"a file with one {what} a line, or - for standard input", metavar="FILE")
     for name, (kind, metavar, description) in _SETTINGS.items():
         flag(parser, name, f"{description} (default: {getattr(Sampling, name)})", type=kind, metavar=metavar)
+    flag(parser, "logit_bias", "add X to a token's logit; repeat the flag for more", action="append", metavar="ID=X")
+    flag(parser, "ignore_eos", "forbid the end token, and so write all of -max_tokens", action="store_true")
+    flag(parser, "logprobs", "with -json: each token's log probability, and the N likeliest", type=int, metavar="N")
     flag(parser, "stop", "end before this text; repeat the flag for more", action="append", metavar="TEXT")
     flag(parser, "seed", "makes sampling repeatable (default: a new one each time)", type=int, metavar="N")
     flag(parser, "devices", "split the model over this many devices (default: 1)", type=int, default=1, metavar="N")
@@ -50,10 +56,22 @@ def add_history_flag(parser: argparse.ArgumentParser) -> None:
 
 def read_sampling(args: argparse.Namespace) -> dict[str, Any]:
     """The checked keywords for `generate` and `stream`."""
-    given = {name: value for name in (*_SETTINGS, "stop", "seed") if (value := getattr(args, name)) is not None}
+    names = [field.name for field in dataclasses.fields(Sampling)]
+    given = {name: value for name in names if (value := getattr(args, name, None)) is not None}
+    given["logit_bias"] = dict(map(_read_bias, args.logit_bias or ()))
+    if args.logprobs is not None and not args.json:
+        raise UserError("-logprobs are printed only as JSON. Add -json.")
     given.setdefault("max_tokens", max(Sampling.max_tokens, args.min_tokens or 0))
     Sampling(**given)
     return given
+
+
+def _read_bias(entry: str) -> tuple[int, float]:
+    token, _, bias = entry.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError:
+        raise UserError(f"-logit_bias takes a token's id and a number, as in 42=-5, not {entry!r}.") from None
 
 
 def read_prompts(args: argparse.Namespace) -> list[str]:
@@ -105,4 +123,5 @@ def print_stream(model: "Model", prompt: Prompt, sampling: dict[str, Any]) -> st
 
 
 def print_completions(completions: "list[Completion]") -> None:
-    print_json({"completions": [dataclasses.asdict(completion) for completion in completions]})
+    records = map(dataclasses.asdict, completions)
+    print_json({"completions": [{key: value for key, value in r.items() if value is not None} for r in records]})

@@ -18,6 +18,7 @@ _LIMITS = {
     "max_queue": "requests that may wait beyond those",
     "max_tokens": "the most new tokens that a request may ask for",
     "max_body_bytes": "the largest request",
+    "prefix_cache_mb": "megabytes of recent conversations to keep, so that their next turns start sooner",
 }
 
 
@@ -58,6 +59,7 @@ def run(args: argparse.Namespace) -> int:
         return_large_blocks()
         from reloom.generation.api import load_for_generation, with_system
         from reloom.generation.engine import Engine
+        from reloom.generation.prefixes import PrefixCache
         from reloom.serving.app import make_app
         from reloom.serving.served import Served
         from reloom.serving.worker import Worker
@@ -65,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         loaded = with_system(load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices), args.system)
         name = loaded.name.encode(errors="replace").decode()  # A folder's name need not be UTF-8, and JSON must.
         template = loaded.template if args.history is None else loaded.template.with_history(args.history)
-        worker = Worker(Engine(loaded, limits.slots), limits)
+        worker = Worker(Engine(loaded, limits.slots, PrefixCache(limits.prefix_cache_mb)), limits)
         say(f"Warming up {name} ({loaded.model.name}, step {loaded.step}) on {url}")
 
         def announce() -> None:

@@ -14,6 +14,8 @@ from reloom.data.options import require_system
 from reloom.errors import UserError
 from reloom.generation.engine import Engine, Job
 from reloom.generation.history import open_window
+from reloom.generation.logprobs import TokenLogprob
+from reloom.generation.prefixes import PrefixCache
 from reloom.generation.programs import Programs
 from reloom.generation.settings import Sampling
 from reloom.parallel.mesh import make_mesh
@@ -32,6 +34,7 @@ class Completion:
     text: str
     tokens: list[int]  # The new ids, without the end token.
     finish_reason: str  # 'stop' at the end token or a stop string, 'length' at `max_tokens`.
+    logprobs: list[TokenLogprob] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +48,9 @@ class Score:
 class Model:
     """Calls share nothing but weights and compiled code, so they may interleave, or run on several threads."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
-        self.loaded = loaded
+    def __init__(self, loaded: LoadedModel, prefixes: PrefixCache | None = None) -> None:
+        """With `prefixes`, calls reuse what earlier ones have read, and must come from one thread."""
+        self.loaded, self._prefixes = loaded, prefixes
 
     @overload
     def generate(self, prompts: str, **sampling: Any) -> Completion: ...
@@ -69,7 +73,7 @@ class Model:
 
         A prompt may also be a list of messages, as in `chat`.
         """
-        settings, engine = Sampling.of(self.loaded.template.sampling, **sampling), Engine(self.loaded, _SLOTS)
+        settings, engine = self._sampling(sampling), Engine(self.loaded, _SLOTS, self._prefixes)
         waiting, unreported = enumerate(prompts, 1), []
         while True:
             while engine.free_slots and (numbered := next(waiting, None)):
@@ -79,12 +83,13 @@ class Model:
             engine.step()
             while unreported and (reason := unreported[0].finish_reason):
                 job = unreported.pop(0)
-                yield Completion(job.prompt, job.text, job.tokens, reason)
+                logprobs = None if settings.logprobs is None else job.logprobs
+                yield Completion(job.prompt, job.text, job.tokens, reason, logprobs)
 
     def stream(self, prompt: str | Messages, **sampling: Any) -> Iterator[str]:
         """The text of `generate` or `chat`, in pieces as it is written."""
-        engine = Engine(self.loaded, slots=1)
-        self._submit(engine, prompt, Sampling.of(self.loaded.template.sampling, **sampling), "the prompt")
+        engine = Engine(self.loaded, 1, self._prefixes)
+        self._submit(engine, prompt, self._sampling(sampling), "the prompt")
         return (text for released in iter(engine.step, []) for _, text in released if text)
 
     def score(self, prompt: str | Messages, response: str | None = None) -> Score:
@@ -111,6 +116,12 @@ class Model:
         loss = total / done
         perplexity = math.exp(loss) if loss < 700 else math.inf
         return Score(loss, perplexity, total / math.log(2) / len(text.encode()), done)
+
+    def _sampling(self, given: Mapping[str, Any]) -> Sampling:
+        known = [field.name for field in dataclasses.fields(Sampling)]
+        if unknown := [name for name in given if name not in known]:
+            raise UserError(f"there is no setting {unknown[0]}. The settings are {', '.join(known)}.")
+        return Sampling.of(self.loaded.template.sampling, **given)
 
     def _submit(self, engine: Engine, prompt: str | Messages, sampling: Sampling, label: str) -> Job:
         job = engine.submit(_checked_prompt(prompt), sampling)

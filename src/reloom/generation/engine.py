@@ -3,11 +3,16 @@
 import time
 
 import numpy as np
+from jax import Array
 
 from reloom.checks import require_whole
 from reloom.data.examples import Prompt
+from reloom.generation.compiler import Compiler
 from reloom.generation.job import Job
+from reloom.generation.opening import Opening, TokenIds, open_prompt
+from reloom.generation.prefixes import Prefix, PrefixCache
 from reloom.generation.programs import MOST_TOKENS_A_CALL, Programs
+from reloom.generation.reading import Reading
 from reloom.generation.sampling import SamplingParams
 from reloom.generation.settings import Sampling
 from reloom.layers.block import Cache
@@ -17,22 +22,28 @@ __all__ = ["Engine", "Job"]
 
 _SECONDS_A_STEP = 0.04  # Long enough to hide the cost of a call, short enough to stream and to cancel.
 _LONGEST_WARMED = 1024
+_LOOKAHEAD = 128  # Tokens. A sequence this near the end of its cache has the next size compiled.
 
 
 class Engine:
-    """Use it from one thread. The batch has only about as many rows, and as long a cache, as its jobs need."""
+    """Use it from one thread. The batch has only about as many rows, and as long a cache, as its jobs need.
 
-    def __init__(self, loaded: LoadedModel, slots: int = 8) -> None:
+    With `prefixes` it reuses what it has read before, and reads prompts in turns with writing, the shortest first.
+    """
+
+    def __init__(self, loaded: LoadedModel, slots: int = 8, prefixes: PrefixCache | None = None) -> None:
         require_whole("slots", slots, least=1)
         self._loaded, self._slots = loaded, slots
-        self._programs = Programs(loaded)
+        self._prefixes = prefixes if loaded.model.has_cache else None
+        self._programs, self._span = Programs(loaded), loaded.model.extendable_span()
+        self._compiler: Compiler | None = None
         self._row_counts = sorted({1, slots, *(2**power for power in range(2, slots.bit_length()))})
         self._jobs: list[Job] = []
+        self._readings: dict[Job, Reading] = {}
         self._rows: list[Job | None] = []  # Whose cache each row of the batch holds.
         self._cache: Cache = None
         self._capacity = 0
         self._tokens_a_step = 1
-        self._idle_params = SamplingParams.of(Sampling(temperature=0), 0, 0, np.zeros(loaded.model.vocab_size, bool))
 
     @property
     def active(self) -> int:
@@ -43,16 +54,31 @@ class Engine:
         return self._slots - len(self._jobs)
 
     def warm_up(self) -> None:
-        """Compiles ahead the programs for sequences of up to 1,024 tokens, so that no job waits for one."""
-        model, programs = self._loaded.model, self._programs
-        capacities = sorted({programs.capacity_for(length) for length in range(1, _LONGEST_WARMED + 1)})
-        for length in (2, *capacities):
-            programs.prefill([self._loaded.tokenizer.special.start] * length, length, self._idle_params)
-        for capacity in capacities if model.has_cache else ():
-            for rows in self._row_counts:
+        """Compiles the programs for sequences of up to 1,024 tokens. From then on, others compile in the background."""
+        programs, start = self._programs, self._loaded.tokenizer.special.start
+        capacities = programs.capacities_to(_LONGEST_WARMED)
+        row_counts = self._row_counts if self._loaded.model.has_cache else []
+        if self._span and self._prefixes is not None:
+            for capacity in capacities:
+                programs.extend(programs.empty_cache(1, capacity), [start], 0, every=False)
+        else:
+            for length in (2, *capacities):
+                programs.prefill([start] * length, length)
+        programs.choose(np.zeros(self._loaded.model.vocab_size, np.float32), programs.idle_params, None)
+        for capacity in capacities:
+            for rows in row_counts:
                 self._decode(programs.empty_cache(rows, capacity), [None] * rows, 0)
+        self._compiler = Compiler(programs, row_counts, _LONGEST_WARMED)
 
-    def submit(self, prompt: Prompt, sampling: Sampling) -> Job:
+    def close(self) -> None:
+        if self._compiler:
+            self._compiler.close()
+
+    def open(self, prompt: Prompt | TokenIds) -> Opening:
+        """The slow part of `submit`. Any thread may call it, and several jobs may share what it gives."""
+        return open_prompt(self._loaded, prompt)
+
+    def submit(self, prompt: Prompt | Opening, sampling: Sampling) -> Job:
         if not self.free_slots:
             raise RuntimeError("Every slot is taken: wait until `free_slots` is above 0.")
         self._jobs.append(Job(self._loaded, prompt, sampling))
@@ -61,34 +87,79 @@ class Engine:
     def cancel(self, job: Job) -> None:
         """Frees the job's slot, if it still has one."""
         self._jobs = [other for other in self._jobs if other is not job]
+        self._readings.pop(job, None)
+        self._keep_row(job)
         self._leave_row(job)
         if not self._jobs:
             self._rows, self._cache = [], None
 
     def step(self) -> list[tuple[Job, str]]:
-        """Advances every job by a few tokens, and gives each with the text that it released."""
+        """Advances the jobs by a few tokens, and gives each with the text that it released."""
         released = dict.fromkeys(self._jobs, "")
-        for job in self._jobs:
-            if not job.window.room:
-                job.window.slide()
-                self._leave_row(job)
+        ready = [job for job in self._jobs if self._can_go_on(job)]
+        if self._compiler and not ready:
+            self._compiler.wait(_SECONDS_A_STEP)
         others_wait = any(self._rows)
-        joining: dict[Job, Cache] = {}
-        for job in [job for job in self._jobs if job not in self._rows]:
-            token, cache = self._programs.prefill(job.window.tokens, job.window.prompt_length, job.params)
-            released[job] += job.take([token])
-            if cache is not None and not job.finish_reason and job.room:
-                joining[job] = cache
+        joining = self._read([job for job in ready if job not in self._rows], released)
         if joining or others_wait:
             self._arrange(joining)
         if others_wait:  # Otherwise first tokens go out at once.
-            for holder, tokens in zip(self._rows, self._advance(), strict=True):
-                if holder:
-                    released[holder] += holder.take(tokens)
+            self._advance(released)
         for job in released:
             if job.finish_reason:
                 self.cancel(job)
         return list(released.items())
+
+    def _can_go_on(self, job: Job) -> bool:
+        """Takes it out of the batch if its window must slide, or if it must wait for the compiler."""
+        if not job.window.room:
+            job.window.slide()
+            self._leave_row(job)
+        # An encoder-decoder could not come back, since it would read its own response as context.
+        if self._compiler is None or (job in self._rows and self._loaded.model.has_encoder):
+            return True
+        decodes = job.sampling.max_tokens > 1
+        length = len(job.window) + (decodes and job not in self._rows)  # It joins the batch with one token more.
+        if self._compiler.is_ready(length, job.awaits_scores, decodes):
+            self._compiler.is_ready(length + min(_LOOKAHEAD, job.room) * decodes, decodes=decodes)
+            return True
+        self._keep_row(job)
+        self._leave_row(job)
+        return False
+
+    def _read(self, jobs: list[Job], released: dict[Job, str]) -> dict[Job, Cache]:
+        """Gives a token to each job whose window it finishes reading. Returns those that go on, with their caches."""
+        joining, waiting, began = {}, [], time.perf_counter()
+        for job in jobs:
+            if not (job.room or job.awaits_scores):
+                released[job] += job.take([])
+                continue
+            waiting.append(job)
+            if job not in self._readings:
+                self._readings[job] = Reading(self._programs, self._span, job, self._prefixes)
+        while waiting:
+            job = min(waiting, key=lambda job: self._readings[job].unread)
+            reading = self._readings[job]
+            reading.advance()
+            if (logits := reading.logits) is not None:
+                waiting.remove(job)
+                del self._readings[job]
+                tokens = [self._programs.choose(logits, job.params, job.adjustments)] if job.room else []
+                released[job] += job.take(tokens, logits)
+                if reading.cache is not None and not job.finish_reason and job.room:
+                    joining[job] = reading.cache
+            if self._prefixes is not None and time.perf_counter() - began > _SECONDS_A_STEP:
+                break
+        return joining
+
+    def _keep_row(self, job: Job) -> None:
+        """Its last token is not in the cache yet, and a call may have written past it."""
+        is_whole = min(len(job.window) + MOST_TOKENS_A_CALL, self._loaded.model.max_len) <= self._span
+        if job in self._rows and self._prefixes is not None and self._prefixes.is_on and is_whole:
+            tokens = np.array(job.window.tokens[:-1])
+            capacity = self._programs.capacity_for(len(tokens))
+            cache = self._programs.one_row(self._cache, self._rows.index(job), capacity)
+            self._prefixes.add(Prefix(tokens, cache, capacity, rewinds=True))
 
     def _leave_row(self, job: Job) -> None:
         self._rows = [None if other is job else other for other in self._rows]
@@ -109,17 +180,22 @@ class Engine:
             self._rows[row] = job
             self._cache = self._programs.copy_row(self._cache, row, *source)
 
-    def _advance(self) -> list[list[int]]:
-        rooms = [min(job.room, self._capacity + 1 - len(job.window)) for job in self._rows if job]
+    def _advance(self, released: dict[Job, str]) -> None:
+        jobs = {job: row for row, job in enumerate(self._rows) if job}
+        rooms = [1 if job.needs_logits else min(job.room, self._capacity + 1 - len(job.window)) for job in jobs]
         began = time.perf_counter()
-        tokens, self._cache = self._decode(self._cache, self._rows, min(self._tokens_a_step, *rooms))
+        tokens, logits, self._cache = self._decode(self._cache, self._rows, min(self._tokens_a_step, *rooms))
         pace = tokens.shape[1] / (time.perf_counter() - began)
         self._tokens_a_step = min(max(round(pace * _SECONDS_A_STEP), 1), MOST_TOKENS_A_CALL)
-        return tokens.tolist()
+        for job, row in jobs.items():
+            own, chosen = np.asarray(logits)[row] if job.needs_logits else None, tokens[row].tolist()
+            if own is not None and job.sampling.adjusts:  # The loop's own choice is not in the cache yet.
+                chosen = [self._programs.choose(own, job.params, job.adjustments)]
+            released[job] += job.take(chosen, own)
 
-    def _decode(self, cache: Cache, rows: list[Job | None], count: int) -> tuple[np.ndarray, Cache]:
+    def _decode(self, cache: Cache, rows: list[Job | None], count: int) -> tuple[np.ndarray, Array, Cache]:
         tokens = np.array([job.tokens[-1] if job else 0 for job in rows], np.int32)
         positions = np.array([len(job.window) - 1 if job else 0 for job in rows], np.int32)
         live = np.array([job is not None for job in rows])
-        params = SamplingParams.stack([job.params if job else self._idle_params for job in rows])
+        params = SamplingParams.stack([job.params if job else self._programs.idle_params for job in rows])
         return self._programs.decode(cache, tokens, positions, live, params, count)

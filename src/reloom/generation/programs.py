@@ -10,13 +10,15 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reloom.generation.sampling import SamplingParams, choose, is_among
+from reloom.generation.sampling import Adjustments, SamplingParams, choose, is_among
+from reloom.generation.settings import Sampling
 from reloom.layers.base import Weights
 from reloom.layers.block import Cache
 from reloom.models.language_model import LanguageModel
 from reloom.store.loading import LoadedModel
 
 MOST_TOKENS_A_CALL = 32
+_PIECE = 64  # Tokens that `extend` reads. Fewer spend their time fetching weights; more keep other jobs waiting.
 _SHORT_PROMPT, _SMALLEST_CAPACITY = 32, 128
 
 
@@ -30,9 +32,14 @@ class Programs:
         self._banned[list(loaded.tokenizer.control_ids)] = True
         self._banned[list(self._ends)] = False
         self._mesh = getattr(getattr(next(iter(loaded.weights.values())), "sharding", None), "mesh", None)
+        self.piece = min(_PIECE, loaded.model.max_len)
+        self.idle_params = SamplingParams.of(Sampling(temperature=0), 0, 0, np.zeros(loaded.model.vocab_size, bool))
 
     def capacity_for(self, length: int) -> int:
         return min(max(_SMALLEST_CAPACITY, 1 << (length - 1).bit_length()), self._model.max_len)
+
+    def capacities_to(self, length: int) -> list[int]:
+        return sorted({self.capacity_for(length >> halvings) for halvings in range(length.bit_length())})
 
     def pad(self, tokens: Sequence[int]) -> np.ndarray:
         """One sequence of a length that many prompts share."""
@@ -41,11 +48,24 @@ class Programs:
         row[0, : len(tokens)] = tokens
         return row
 
-    def prefill(self, tokens: Sequence[int], prompt_length: int, params: SamplingParams) -> tuple[int, Cache]:
-        """The token that follows `tokens`, and their cache if the model has one."""
+    def prefill(self, tokens: Sequence[int], prompt_length: int) -> tuple[Array, Cache]:
+        """The logits [1, vocabulary] that follow `tokens`, and their cache if the model has one."""
         lengths = np.array([[len(tokens)], [prompt_length]], np.int32)
-        logits, cache = _prefill(self._model, self._mesh, self._weights, self.pad(tokens), *lengths)
-        return _choose(logits, SamplingParams.stack([params]), self._banned, self._ends).item(), cache
+        return _prefill(self._model, self._mesh, self._weights, self.pad(tokens), *lengths)
+
+    def extend(self, cache: Cache, tokens: Sequence[int], start: int, every: bool) -> tuple[np.ndarray, Cache]:
+        """Reads up to `piece` tokens after the first `start` of `cache`, which stays as it is."""
+        logits, cache = _extend(*self._extend_arguments(cache, tokens, start, every))
+        return np.asarray(logits)[0, : len(tokens)], cache
+
+    def logits(self, tokens: Sequence[int]) -> np.ndarray:
+        """Those that follow each token."""
+        row = np.pad(np.array(tokens, np.int32), (0, self.capacity_for(len(tokens)) - len(tokens)))
+        return np.asarray(_logits(self._model, self._weights, row[None]))[0, : len(tokens)]
+
+    def choose(self, logits: Array | np.ndarray, params: SamplingParams, adjustments: Adjustments | None) -> int:
+        row = np.asarray(logits).reshape(1, -1)
+        return _choose(row, SamplingParams.stack([params]), self._banned, self._ends, adjustments).item()
 
     def decode(
         self,
@@ -55,11 +75,26 @@ class Programs:
         live: np.ndarray,
         params: SamplingParams,
         count: int,
-    ) -> tuple[np.ndarray, Cache]:
-        """Up to `count` more tokens a row; fewer if a `live` row ends. It uses `cache` up and returns the next."""
+    ) -> tuple[np.ndarray, Array, Cache]:
+        """Up to `count` more tokens a row, fewer if a `live` row ends, and the last logits. It uses `cache` up."""
         arguments = (self._weights, cache, tokens, positions, live, params, self._banned, np.int32(count))
-        written, done, cache = _jit_decode()(self._model, self._mesh, self._ends, *arguments)
-        return np.asarray(written)[:, : int(done)], cache
+        written, done, logits, cache = _jit_decode()(self._model, self._mesh, self._ends, *arguments)
+        return np.asarray(written)[:, : int(done)], logits, cache
+
+    def compile_reading(self, capacity: int, scores: bool) -> None:
+        """For a server's prompts of about this length. It allocates no cache, and may run on any thread."""
+        model, tokens, lengths = self._model, np.zeros((1, capacity), np.int32), np.zeros(1, np.int32)
+        if model.extendable_span():
+            _extend.lower(*self._extend_arguments(self._cache_layout(1, capacity), [], 0, scores)).compile()
+        elif scores:
+            _logits.lower(model, self._weights, tokens).compile()
+        else:
+            _prefill.lower(model, self._mesh, self._weights, tokens, lengths, lengths).compile()
+
+    def compile_decoding(self, capacity: int, rows: int) -> None:
+        zeros, params = np.zeros(rows, np.int32), SamplingParams.stack([self.idle_params] * rows)
+        arguments = (self._weights, self._cache_layout(rows, capacity), zeros, zeros, zeros > 0, params, self._banned)
+        _jit_decode().lower(self._model, self._mesh, self._ends, *arguments, np.int32(0)).compile()
 
     def losses(self, tokens: Sequence[int], prompt_length: int) -> np.ndarray:
         """The loss, in nats, of each token but the first."""
@@ -68,15 +103,34 @@ class Programs:
         return np.asarray(losses)[0, : len(tokens) - 1]
 
     def empty_cache(self, rows: int, capacity: int) -> Cache:
-        def zeros(leaf: jax.ShapeDtypeStruct) -> Array:
-            shape = (rows, *leaf.shape[1:])
-            return jnp.zeros(shape, leaf.dtype, device=_cache_sharding(self._mesh, shape))
-
-        return jax.tree.map(zeros, _cache_shapes(self._model, capacity))
+        layout = self._cache_layout(rows, capacity)
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), layout)
 
     def copy_row(self, target: Cache, row: int, source: Cache, source_row: int) -> Cache:
         """Uses `target` up. Between capacities, a cache is cut or padded with zeros at its end."""
         return jax.tree.map(lambda new, old: _copy_row(self._mesh, new, row, old, source_row), target, source)
+
+    def one_row(self, cache: Cache, row: int, capacity: int) -> Cache:
+        return self.copy_row(self.empty_cache(1, capacity), 0, cache, row)
+
+    def _cache_layout(self, rows: int, capacity: int) -> Cache:
+        def widened(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            shape = (rows, *leaf.shape[1:])
+            return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=_cache_sharding(self._mesh, shape))
+
+        return jax.tree.map(widened, _cache_shapes(self._model, capacity))
+
+    def _extend_arguments(self, cache: Cache, tokens: Sequence[int], start: int, every: bool) -> tuple[Any, ...]:
+        padded = np.array([[*tokens, *[self._pad] * (self.piece - len(tokens))]], np.int32)
+        return (
+            self._model,
+            self._mesh,
+            every,
+            self._weights,
+            cache,
+            padded,
+            np.array([[start], [len(tokens)]], np.int32),
+        )
 
 
 def _cache_sharding(mesh: Mesh | None, shape: tuple[int, ...]) -> NamedSharding | None:
@@ -111,6 +165,19 @@ def _prefill(
     return _placed(mesh, model.prefill(weights, tokens, lengths, tokens.shape[1]))
 
 
+@functools.partial(jax.jit, static_argnames=("model", "mesh", "every"))
+def _extend(
+    model: LanguageModel, mesh: Mesh | None, every: bool, weights: Weights, cache: Cache, tokens: Array, span: Array
+) -> tuple[Array, Cache]:
+    logits, cache = model.extend(weights, cache, tokens, span[0], span[1], every)
+    return logits, _placed(mesh, cache)
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _logits(model: LanguageModel, weights: Weights, tokens: Array) -> Array:
+    return model.logits(weights, tokens)
+
+
 @functools.cache
 def _jit_decode() -> Any:
     # On a CPU, XLA writes its own matrix-vector loops, and by default leaves half of AVX-512 unused in them.
@@ -132,21 +199,22 @@ def _decode(
     params: SamplingParams,
     banned: Array,
     count: Array,
-) -> tuple[Array, Array, Cache]:
+) -> tuple[Array, Array, Array, Cache]:
     def goes_on(state: Any) -> Array:
         done, tokens = state[:2]
         return (done < count) & ((done == 0) | ~jnp.any(live & is_among(tokens, ends)))
 
     def one_more(state: Any) -> Any:
-        done, tokens, written, params, cache = state
+        done, tokens, written, params, _, cache = state
         logits, cache = model.decode(weights, cache, tokens, positions + done)
         tokens = choose(logits, params, banned, ends)
         written = jax.lax.dynamic_update_index_in_dim(written, tokens, done, axis=1)
-        return done + 1, tokens, written, params.after(tokens), _placed(mesh, cache)
+        return done + 1, tokens, written, params.after(tokens), logits, _placed(mesh, cache)
 
     blank = jnp.zeros((tokens.shape[0], MOST_TOKENS_A_CALL), jnp.int32)
-    done, _, written, _, cache = jax.lax.while_loop(goes_on, one_more, (jnp.int32(0), tokens, blank, params, cache))
-    return written, done, _placed(mesh, cache)
+    state = (jnp.int32(0), tokens, blank, params, jnp.zeros(params.seen.shape, jnp.float32), cache)
+    done, _, written, _, logits, cache = jax.lax.while_loop(goes_on, one_more, state)
+    return written, done, logits, _placed(mesh, cache)
 
 
 @functools.partial(jax.jit, static_argnames="model")

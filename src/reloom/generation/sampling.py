@@ -34,7 +34,7 @@ class SamplingParams(NamedTuple):
             np.int32(sampling.top_k),
             np.float32(_bounded(sampling.top_p)),
             np.float32(_bounded(sampling.repetition_penalty)),
-            np.int32(sampling.min_tokens),
+            np.int32(sampling.max_tokens if sampling.ignore_eos else sampling.min_tokens),
             np.array(divmod(int(seed), 2**32), np.uint32),
             np.int32(written),
             seen,
@@ -49,18 +49,40 @@ class SamplingParams(NamedTuple):
         return self._replace(written=self.written + 1, seen=self.seen | chosen)
 
 
+class Adjustments(NamedTuple):
+    """The rarer settings of one row."""
+
+    bias: Any  # For each id, what is added to its logit before the repetition penalty.
+    penalty: Any  # And what is taken from it afterwards.
+    min_p: Any
+
+    @classmethod
+    def of(cls, sampling: Sampling, written: Sequence[int], vocab_size: int) -> "Adjustments":
+        bias, counts = np.zeros(vocab_size, np.float32), np.bincount(np.array(written, int), minlength=vocab_size)
+        bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+        penalty = sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
+        return cls(bias, penalty.astype(np.float32), np.float32(sampling.min_p))
+
+
 def _bounded(setting: float) -> float:
     return min(max(setting, _SMALLEST), _LARGEST)
 
 
-def choose(logits: Array, params: SamplingParams, banned: Array, ends: Sequence[int]) -> Array:
+def choose(
+    logits: Array, params: SamplingParams, banned: Array, ends: Sequence[int], adjustments: Adjustments | None = None
+) -> Array:
     """The next token of each row of `logits` [batch, vocabulary]. `banned` marks the ids that are never written."""
-    logits = restrict(logits, params, banned, ends)
+    if adjustments is None:
+        logits = restrict(logits, params, banned, ends)
+    else:
+        logits = restrict(logits + adjustments.bias, params, banned, ends) - adjustments.penalty
     draws = params.temperature > 0
 
     def perturbed() -> Array:
         divisor = jnp.where(draws, params.temperature, 1)[:, None]
         kept = truncate((logits - logits.max(-1, keepdims=True)) / divisor, params.top_k, params.top_p)
+        if adjustments is not None:
+            kept = jnp.where(kept >= jnp.log(adjustments.min_p), kept, -jnp.inf)
         return jnp.where(draws[:, None], kept + _gumbel_noise(params), logits)
 
     return _first_largest(jax.lax.cond(draws.any(), perturbed, lambda: logits))

@@ -3,14 +3,18 @@
 import contextlib
 import dataclasses
 import numbers
+import re
+import reprlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from reloom.errors import UserError
 
 _LARGEST_COUNT = 2**31 - 1
-_STORED = ("temperature", "top_k", "top_p", "repetition_penalty")
+_STORED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+MOST_LOGPROBS = 20
+PREFIX_MEGABYTES = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,13 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     seed: int | None = None
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict, hash=False)
+    ignore_eos: bool = False
+    logprobs: int | None = None  # How many of the likeliest tokens to list beside each one's own log probability.
+    echo: bool = False
 
     @classmethod
     def of(cls, stored: Mapping[str, Any], **given: Any) -> Self:
@@ -35,15 +46,25 @@ class Sampling:
         return sampling
 
     def __post_init__(self) -> None:
-        self._require(_is_whole(self.max_tokens, 1), "max_tokens", f"a whole number from 1 to {_LARGEST_COUNT}")
+        self._require(_is_whole(self.max_tokens, 0), "max_tokens", f"a whole number from 0 to {_LARGEST_COUNT}")
         self._require(
             _is_whole(self.min_tokens, 0, self.max_tokens),
             "min_tokens",
             f"a whole number from 0 to max_tokens, which is {self.max_tokens}",
         )
         self._require(_is_number(self.temperature), "temperature", "0 (always the likeliest token) or more")
-        self._require(_is_whole(self.top_k, 0), "top_k", f"a whole number from 1 to {_LARGEST_COUNT}, or 0 for all")
-        self._require(_is_number(self.top_p, 1) and self.top_p > 0, "top_p", "a number above 0 and at most 1")
+        self._require(_is_whole(self.top_k, -1), "top_k", f"a whole number from 1 to {_LARGEST_COUNT}, or 0 for all")
+        for name in ("top_p", "min_p"):
+            self._require(_is_number(getattr(self, name), 1), name, "a number from 0 to 1")
+        for name in ("presence_penalty", "frequency_penalty"):
+            self._require(_is_number(getattr(self, name), 2, least=-2), name, "a number from -2 to 2")
+        for name in ("ignore_eos", "echo"):
+            self._require(isinstance(getattr(self, name), bool), name, "True or False")
+        self._require(
+            self.logprobs is None or _is_whole(self.logprobs, 0, MOST_LOGPROBS),
+            "logprobs",
+            f"a whole number from 0 to {MOST_LOGPROBS}",
+        )
         self._require(
             _is_number(self.repetition_penalty) and self.repetition_penalty > 0,
             "repetition_penalty",
@@ -59,15 +80,43 @@ class Sampling:
             "strings that are not empty",
         )
         object.__setattr__(self, "stop", tuple(stops))
+        biases = {} if self.logit_bias is None else self.logit_bias
+        self._require(
+            isinstance(biases, Mapping) and all(map(_is_bias, biases.items())),
+            "logit_bias",
+            "token ids, each with a number from -100 to 100",
+        )
+        object.__setattr__(self, "logit_bias", {int(token): bias for token, bias in biases.items()})
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether it needs `Adjustments`, which the compiled loop over tokens leaves out."""
+        return bool(self.min_p or self.presence_penalty or self.frequency_penalty or self.logit_bias)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.echo and self.logprobs is not None
 
     def _require(self, holds: bool, name: str, remedy: str) -> None:
         if not holds:
-            raise UserError(f"{name} = {getattr(self, name)!r} is out of range. Use {remedy}.")
+            raise UserError(f"{name} = {reprlib.repr(getattr(self, name))} is out of range. Use {remedy}.")
+
+
+def require_known_ids(name: str, tokens: Iterable[int], vocab_size: int) -> None:
+    for token in tokens:
+        if not 0 <= token < vocab_size:
+            raise UserError(f"{name} has the id {reprlib.repr(token)}. Use this model's: 0 to {vocab_size - 1}.")
+
+
+def _is_bias(entry: tuple[object, float]) -> bool:
+    token, bias = entry
+    is_id = re.fullmatch("[0-9]{1,10}", token) if isinstance(token, str) else _is_whole(token, 0)  # JSON has text keys.
+    return bool(is_id) and _is_number(bias, 100, least=-100)
 
 
 def _is_whole(value: object, least: int, most: int = _LARGEST_COUNT) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and least <= int(value) <= most
 
 
-def _is_number(value: float, most: float = sys.float_info.max) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= value <= most
+def _is_number(value: float, most: float = sys.float_info.max, least: float = 0) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and least <= value <= most

@@ -1,5 +1,6 @@
 """The part of a prompt and its continuation that a model sees."""
 
+import copy
 import dataclasses
 from typing import Self
 
@@ -63,9 +64,19 @@ class Window:
         return self._frame.framing + len(self._frame.context)
 
     @property
+    def context_places(self) -> range:
+        """Where the prompt's own tokens lie, between its framing."""
+        return range(len(self._frame.prefix), self.prompt_length - len(self._frame.suffix))
+
+    @property
     def room(self) -> int:
         """How many more tokens the model can predict before the window must slide."""
         return min(self.rules.size + 1 - len(self), self.rules.longest_response - len(self._written))
+
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other._written = list(self._written)
+        return other
 
     def append(self, token: int) -> None:
         self._written.append(token)

@@ -1,13 +1,18 @@
 """Puts a request's updates into OpenAI's shapes: one object, or the chunks of a stream."""
 
+import codecs
+import collections
 import time
 import uuid
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+from reloom.generation.logprobs import TokenLogprob
+from reloom.serving.served import Served
 from reloom.serving.worker import Ending, Update
 
 Json = dict[str, Any]
+_FEWEST_CACHED = 64  # Almost any two prompts share their framing, which is not worth reporting.
 
 
 class Answer:
@@ -15,8 +20,9 @@ class Answer:
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, model: str, choices: int, choices_a_prompt: int) -> None:
-        self._header = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+    def __init__(self, served: Served, choices: int, choices_a_prompt: int) -> None:
+        self._header = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": served.name}
+        self._template = served.template
         self._choices, self._choices_a_prompt = choices, choices_a_prompt
         self._endings: dict[int, Ending] = {}
         self._begun: set[int] = set()
@@ -45,9 +51,19 @@ class Answer:
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        prompt = sum(self._endings[index].prompt_tokens for index in range(0, self._choices, self._choices_a_prompt))
+        firsts = [self._endings[index] for index in range(0, self._choices, self._choices_a_prompt)]
+        prompt, reused = sum(ending.prompt_tokens for ending in firsts), sum(ending.reused_tokens for ending in firsts)
         completion = sum(ending.completion_tokens for ending in self._endings.values())
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {**usage, "prompt_tokens_details": {"cached_tokens": reused}} if reused >= _FEWEST_CACHED else usage
+
+    def _bytes(self, entry: TokenLogprob) -> bytes:
+        return self._template.tokenizer.token_bytes(entry.token) or entry.text.encode()
+
+    def _spelling(self, entry: TokenLogprob) -> str:
+        """A token that is part of a character is spelt in bytes, as OpenAI's are."""
+        piece = self._bytes(entry)
+        return entry.text if entry.text.encode() == piece else "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
     def _content(self, update: Update) -> Json:
         raise NotImplementedError
@@ -59,34 +75,66 @@ class Answer:
 class CompletionAnswer(Answer):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, echoes: Sequence[str], choices_a_prompt: int) -> None:
-        """`echoes` has the text to put before each choice."""
-        super().__init__(model, len(echoes), choices_a_prompt)
-        self._echoes = echoes
+    def __init__(self, served: Served, choices: int, choices_a_prompt: int) -> None:
+        super().__init__(served, choices, choices_a_prompt)
+        self._decoders = [codecs.getincrementaldecoder("utf-8")(errors="replace") for _ in range(choices)]
+        self._characters = collections.Counter[int]()
 
     def _content(self, update: Update) -> Json:
-        return {"text": self._echoes[update.index] + update.text}
+        return {"text": update.text, "logprobs": self._logprobs(update)}
 
     def _streamed_choices(self, update: Update, is_first: bool) -> list[Json]:
-        return [_choice(update.index, self._content(update) if is_first else {"text": update.text}, update.ending)]
+        return [_choice(update.index, self._content(update), update.ending)]
+
+    def _logprobs(self, update: Update) -> Json | None:
+        if update.logprobs is None:
+            return None
+        offsets = []
+        for entry in update.logprobs:
+            offsets.append(self._characters[update.index])
+            self._characters[update.index] += len(self._decoders[update.index].decode(self._bytes(entry)))
+        return {
+            "tokens": list(map(self._spelling, update.logprobs)),
+            "token_logprobs": [entry.logprob for entry in update.logprobs],
+            "top_logprobs": [None if entry.logprob is None else self._top(entry) for entry in update.logprobs],
+            "text_offset": offsets,
+        }
+
+    def _top(self, entry: TokenLogprob) -> Json:
+        """The token itself is always among them. Of two with one spelling, the likelier stays."""
+        top: Json = {}
+        for other in (*entry.top, entry):
+            top.setdefault(self._spelling(other), other.logprob)
+        return top
 
 
 class ChatAnswer(Answer):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _content(self, update: Update) -> Json:
-        return {"message": {"role": "assistant", "content": update.text, "refusal": None}}
+        return {"message": {"role": "assistant", "content": update.text, "refusal": None}, **self._logprobs(update)}
 
     def _streamed_choices(self, update: Update, is_first: bool) -> list[Json]:
         """The role and the finish reason get chunks of their own: some clients drop text that comes with them."""
         parts: list[tuple[object, Json, Ending | None]] = [
-            (is_first, {"role": "assistant", "content": ""}, None),
-            (update.text, {"content": update.text}, None),
-            (update.ending, {}, update.ending),
+            (is_first, {"delta": {"role": "assistant", "content": ""}}, None),
+            (update.text or update.logprobs, {"delta": {"content": update.text}, **self._logprobs(update)}, None),
+            (update.ending, {"delta": {}}, update.ending),
         ]
-        return [_choice(update.index, {"delta": delta}, ending) for is_due, delta, ending in parts if is_due]
+        return [_choice(update.index, content, ending) for is_due, content, ending in parts if is_due]
+
+    def _logprobs(self, update: Update) -> Json:
+        """The end token is no part of a message."""
+        if update.logprobs is None:
+            return {}
+        entries = [entry for entry in update.logprobs if entry.token not in self._template.end_ids]
+        content = [{**self._entry(entry), "top_logprobs": list(map(self._entry, entry.top))} for entry in entries]
+        return {"logprobs": {"content": content, "refusal": None}}
+
+    def _entry(self, entry: TokenLogprob) -> Json:
+        return {"token": self._spelling(entry), "logprob": entry.logprob, "bytes": list(self._bytes(entry))}
 
 
 def _choice(index: int, content: Json, ending: Ending | None) -> Json:
-    choice = {"index": index, **content, "logprobs": None, "finish_reason": ending and ending.finish_reason}
+    choice = {"index": index, "logprobs": None, **content, "finish_reason": ending and ending.finish_reason}
     return {**choice, "prompt_was_cut": True} if ending and ending.prompt_was_cut else choice

@@ -8,13 +8,15 @@ from fastapi.responses import JSONResponse, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from reloom.serving.answers import ChatAnswer, CompletionAnswer
+from reloom.errors import UserError
+from reloom.serving.answers import Answer, ChatAnswer, CompletionAnswer
 from reloom.serving.errors import ApiError
 from reloom.serving.limits import Limits
 from reloom.serving.page import page_routes
 from reloom.serving.reply import Reply, error_response
-from reloom.serving.requests import ChatBody, CompletionBody
+from reloom.serving.requests import Body, ChatBody, CompletionBody
 from reloom.serving.served import Served
+from reloom.serving.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
 from reloom.serving.worker import Worker
 
 
@@ -29,19 +31,36 @@ def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) ->
 
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None)  # The docs pages load scripts from a CDN.
     api = APIRouter(prefix="/v1", dependencies=[Depends(require_key)])
+    root, tokenizing = APIRouter(dependencies=[Depends(require_key)]), Tokenizing(served)
+
+    async def reply(body: Body, form: type[Answer]) -> Response:
+        # A long prompt takes a while to tokenize, which must hold up neither the model nor the other connections.
+        tasks = await asyncio.to_thread(body.tasks, served, limits, worker.open)
+        return Reply(worker, body, tasks, form(served, len(tasks), body.choices_a_prompt))
 
     @api.post("/completions")
     async def completions(request: Request) -> Response:
         body = CompletionBody.parse(await _read_body(request, limits))
-        tasks = body.tasks(served, limits)
-        echoes = [str(prompt) if body.echo else "" for prompt, _ in tasks]
-        return Reply(worker, body, tasks, CompletionAnswer(name, echoes, body.choices_a_prompt))
+        return await reply(body, CompletionAnswer)
 
     @api.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body = ChatBody.parse(await _read_body(request, limits))
-        tasks = body.tasks(served, limits)
-        return Reply(worker, body, tasks, ChatAnswer(name, len(tasks), body.choices_a_prompt))
+        return await reply(body, ChatAnswer)
+
+    @root.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return JSONResponse(tokenizing.info)
+
+    @root.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body = TokenizeBody.parse(await _read_body(request, limits))
+        return JSONResponse(await asyncio.to_thread(tokenizing.tokenize, body))
+
+    @root.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = DetokenizeBody.parse(await _read_body(request, limits))
+        return JSONResponse(await asyncio.to_thread(tokenizing.detokenize, body))
 
     @api.get("/models")
     async def models() -> Response:
@@ -62,14 +81,19 @@ def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) ->
     async def refuse(request: Request, error: ApiError) -> Response:
         return error_response(error)
 
+    @app.exception_handler(UserError)
+    async def refuse_input(request: Request, error: UserError) -> Response:
+        return error_response(ApiError(400, str(error)))
+
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
-        routes = "POST /v1/completions, POST /v1/chat/completions, GET /v1/models and GET /health"
+        routes = "POST /v1/completions, POST /v1/chat/completions, GET /v1/models, POST /tokenize and GET /health"
         body = ApiError(error.status_code, f"{error.detail}. This server answers {routes}.").body
         return JSONResponse(body, error.status_code, error.headers)
 
     app.include_router(api)
     app.include_router(page_routes())
+    app.include_router(root)
     return app
 
 

@@ -7,12 +7,10 @@ from collections.abc import Sequence
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from reloom.data.examples import Prompt
-from reloom.generation.settings import Sampling
 from reloom.serving.answers import Answer, Json
 from reloom.serving.errors import ApiError
 from reloom.serving.requests import Body
-from reloom.serving.worker import Ticket, Update, Worker
+from reloom.serving.worker import Task, Ticket, Update, Worker
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -26,7 +24,7 @@ def error_response(error: ApiError) -> Response:
 
 
 class Reply(Response):
-    def __init__(self, worker: Worker, body: Body, tasks: Sequence[tuple[Prompt, Sampling]], answer: Answer) -> None:
+    def __init__(self, worker: Worker, body: Body, tasks: Sequence[Task], answer: Answer) -> None:
         super().__init__()
         self._worker, self._answer = worker, answer
         self._sends_usage = bool(body.stream_options and body.stream_options.include_usage)

@@ -1,8 +1,9 @@
 """Checks the body of a request, and turns it into prompts with their sampling settings."""
 
+import contextlib
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -10,40 +11,57 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from reloom.data.examples import Prompt, as_messages
 from reloom.errors import UserError
 from reloom.generation.history import within_history
-from reloom.generation.settings import Sampling
+from reloom.generation.opening import Opening, TokenIds
+from reloom.generation.settings import MOST_LOGPROBS, Sampling, require_known_ids
 from reloom.serving.errors import ApiError
 from reloom.serving.limits import Limits
 from reloom.serving.served import Served
+from reloom.serving.worker import Task
 
 _SEEDS = 2**64  # The protocol's seeds may be negative, so they wrap round.
 _MOST_STOPS, _LONGEST_STOP = 16, 256
+_MOST_BIASES = 1024
 # Options that would change the answer, with the values that leave it alone. Clients often send those.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "best_of": (1,),
-    "frequency_penalty": (0,),
-    "functions": ([],),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "presence_penalty": (0,),
     "response_format": ({"type": "text"},),
     "suffix": ("",),
-    "tools": ([],),
-    "top_logprobs": (0,),
+}
+_AS_THEY_ARE = {
+    *("min_tokens", "temperature", "top_k", "top_p", "min_p", "logit_bias", "ignore_eos", "echo"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 }
 
 _OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
-class _Object(BaseModel):
+@contextlib.contextmanager
+def blaming(param: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise ApiError(400, str(error), param) from None
+
+
+class JsonObject(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="allow")
 
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        try:
+            return cls.model_validate_json(content)
+        except ValidationError as error:
+            first = error.errors(include_input=False, include_url=False)[0]
+            param = ".".join(map(str, first["loc"])) or None
+            raise ApiError(400, f"{param or 'The body must be a JSON object'}: {first['msg']}.", param) from None
 
-class _StreamOptions(_Object):
+
+class _StreamOptions(JsonObject):
     include_usage: bool | None = None
 
 
-class Body(_Object):
+class Body(JsonObject):
     """What both endpoints take. Null means the default, which for sampling is that of `reloom generate`."""
 
     model: str | None = None
@@ -55,7 +73,13 @@ class Body(_Object):
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
+    min_p: float | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: Annotated[dict[str, Any], Field(max_length=_MOST_BIASES)] | None = None
+    ignore_eos: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] | None = None
     seed: int | None = None
     stop: (
         Annotated[list[Annotated[str, Field(max_length=_LONGEST_STOP)]], Field(max_length=_MOST_STOPS), _OneOrMany]
@@ -64,14 +88,14 @@ class Body(_Object):
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
-        try:
-            body = cls.model_validate_json(content)
-        except ValidationError as error:
-            first = error.errors(include_input=False, include_url=False)[0]
-            param = ".".join(map(str, first["loc"])) or None
-            raise ApiError(400, f"{param or 'The body must be a JSON object'}: {first['msg']}.", param) from None
+        body = super().parse(content)
+        others = body.model_extra or {}
+        for name in ("tool_choice", "function_call"):
+            if _demands_a_call(others.get(name)):
+                message = f'{name} demands a call, and this server makes none. Leave it out, or send "auto".'
+                raise ApiError(400, message, name, "unsupported_parameter")
         for name, harmless in _UNSUPPORTED.items():
-            if (body.model_extra or {}).get(name) not in (None, *harmless):
+            if others.get(name) not in (None, *harmless):
                 raise ApiError(400, f"{name} is not supported. Leave it out.", name, "unsupported_parameter")
         return body
 
@@ -79,47 +103,76 @@ class Body(_Object):
     def choices_a_prompt(self) -> int:
         return self.n or 1
 
-    def prompts(self, served: Served) -> Sequence[Prompt]:
+    def prompts(self, served: Served) -> Sequence[Prompt | TokenIds]:
         raise NotImplementedError
 
-    def tasks(self, served: Served, limits: Limits) -> list[tuple[Prompt, Sampling]]:
+    def tasks(self, served: Served, limits: Limits, open_prompt: Callable[[Prompt | TokenIds], Opening]) -> list[Task]:
         """One for each choice of the answer, in its order. A prompt's choices take consecutive seeds."""
         prompts, sampling = self.prompts(served), self._sampling(served, limits)
         if len(prompts) * self.choices_a_prompt > limits.max_choices:
             raise ApiError(400, f"n times the number of prompts may be at most {limits.max_choices}.", "n")
         seeds = [None if self.seed is None else (self.seed + n) % _SEEDS for n in range(self.choices_a_prompt)]
-        return list(itertools.product(prompts, [dataclasses.replace(sampling, seed=seed) for seed in seeds]))
+        openings = list(map(open_prompt, prompts))
+        if sampling.logprobs is not None:
+            tokens = sum(len(opening) * sampling.echo + sampling.max_tokens for opening in openings)
+            if (count := tokens * len(seeds) * (sampling.logprobs + 1)) > limits.max_logprobs:
+                message = f"This asks for {count:,} logprobs, and the limit is {limits.max_logprobs:,}. Ask for fewer."
+                raise ApiError(400, message, "logprobs")
+        return list(itertools.product(openings, [dataclasses.replace(sampling, seed=seed) for seed in seeds]))
 
     def _length(self) -> tuple[str, int | None]:
         return "max_tokens", self.max_tokens
+
+    def _logprobs(self) -> Any:
+        """A completion gives a count, and a chat gives true with `top_logprobs`. Either way works for both."""
+        asked = (self.model_extra or {}).get("logprobs")
+        if asked is None or isinstance(asked, bool):
+            return self.top_logprobs or (0 if asked else None)
+        return self.top_logprobs or asked
 
     def _sampling(self, served: Served, limits: Limits) -> Sampling:
         name, length = self._length()
         if length is None:
             length = min(max(Sampling().max_tokens, self.min_tokens or 0), limits.max_tokens)
-        if not 1 <= length <= limits.max_tokens:
-            raise ApiError(400, f"{name} must be from 1 to {limits.max_tokens}, this server's limit.", name)
-        names = {"min_tokens", "temperature", "top_k", "top_p", "repetition_penalty"}
-        given = self.model_dump(include=names, exclude_none=True)
-        given["stop"] = tuple(filter(None, self.stop or ()))
+        if not 0 <= length <= limits.max_tokens:
+            raise ApiError(400, f"{name} must be from 0 to {limits.max_tokens}, this server's limit.", name)
+        given = self.model_dump(include=_AS_THEY_ARE & type(self).model_fields.keys(), exclude_none=True)
+        given |= {"stop": tuple(filter(None, self.stop or ())), "logprobs": self._logprobs()}
         sampling = dataclasses.replace(served.defaults(limits), max_tokens=length)
         for name, value in given.items():  # One at a time, to know which to blame.
-            try:
+            with blaming(name):
                 sampling = dataclasses.replace(sampling, **{name: value})
-            except UserError as error:
-                raise ApiError(400, str(error), name) from None
+        with blaming("logit_bias"):
+            require_known_ids("logit_bias", sampling.logit_bias, served.template.tokenizer.vocab_size)
         return sampling
 
 
+def _demands_a_call(choice: Any) -> bool:
+    if isinstance(choice, dict) and isinstance(choice.get("allowed_tools"), dict):
+        choice = choice["allowed_tools"].get("mode")
+    return choice not in (None, "auto", "none")
+
+
 class CompletionBody(Body):
-    prompt: Annotated[list[str], Field(min_length=1, fail_fast=True), _OneOrMany] | None
+    prompt: Any
     echo: bool | None = None
 
-    def prompts(self, served: Served) -> Sequence[Prompt]:
-        return self.prompt or [""]
+    def prompts(self, served: Served) -> Sequence[Prompt | TokenIds]:
+        given = "" if self.prompt is None else self.prompt
+        prompts = [given] if isinstance(given, str) or _are_ids(given) else given
+        if not (isinstance(prompts, list) and prompts and all(isinstance(p, str) or _are_ids(p) for p in prompts)):
+            raise ApiError(400, "prompt must be a string, a list of token ids, or a list of those.", "prompt")
+        with blaming("prompt"):
+            for ids in filter(_are_ids, prompts):
+                require_known_ids("prompt", ids, served.template.tokenizer.vocab_size)
+        return [prompt if isinstance(prompt, str) else TokenIds(prompt) for prompt in prompts]
 
 
-class _TextPart(_Object):
+def _are_ids(value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {int}
+
+
+class _TextPart(JsonObject):
     type: Literal["text"]
     text: str
 
@@ -128,7 +181,7 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class _Message(_Object):
+class _Message(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[_TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)] | None
 

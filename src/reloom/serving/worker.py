@@ -6,14 +6,17 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from reloom.data.examples import Prompt
 from reloom.errors import UserError
+from reloom.generation.logprobs import TokenLogprob
 from reloom.generation.settings import Sampling
 from reloom.serving.errors import ApiError
 from reloom.serving.limits import Limits
 
 if TYPE_CHECKING:
     from reloom.generation.engine import Engine, Job
+    from reloom.generation.opening import Opening
+
+Task = tuple["Opening", Sampling]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Ending:
     prompt_tokens: int
     completion_tokens: int
     prompt_was_cut: bool
+    reused_tokens: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Update:
 
     index: int
     text: str
+    logprobs: Sequence[TokenLogprob] | None  # None if they were not asked for.
     ending: Ending | None = None
 
 
@@ -38,7 +43,7 @@ class Ticket:
 
     def __init__(
         self,
-        tasks: Sequence[tuple[Prompt, Sampling]],
+        tasks: Sequence[Task],
         is_streamed: bool,
         deliver: Callable[[Update | ApiError], object],
     ) -> None:
@@ -46,11 +51,26 @@ class Ticket:
         self.running: list[tuple[Job, int]] = []
         self.is_streamed, self.deliver = is_streamed, deliver
         self.is_withdrawn = False
+        self._logprobs_sent = [0] * len(tasks)
+
+    def report(self, index: int, job: "Job", text: str) -> None:
+        if not (self.is_streamed or job.finish_reason):
+            return
+        logprobs = None if job.sampling.logprobs is None else job.logprobs[self._logprobs_sent[index] :]
+        self._logprobs_sent[index] = len(job.logprobs)
+        if job.finish_reason:
+            ending = Ending(
+                job.finish_reason, job.prompt_tokens, len(job.tokens), job.prompt_was_cut, job.reused_tokens
+            )
+            self.deliver(Update(index, text if self.is_streamed else job.text, logprobs, ending))
+        elif text or logprobs:
+            self.deliver(Update(index, text, logprobs))
 
 
 class Worker:
     def __init__(self, engine: "Engine", limits: Limits) -> None:
         self._engine, self._limits = engine, limits
+        self.open = engine.open
         self._tickets: list[Ticket] = []  # Oldest first. Guarded by `_changed`.
         self._changed = threading.Condition()
         self._is_stopping = False
@@ -67,6 +87,7 @@ class Worker:
             self._changed.notify()
         if self._thread.is_alive():
             self._thread.join()
+        self._engine.close()
 
     def load(self) -> dict[str, int]:
         """How many choices are being decoded, and how many await a slot."""
@@ -142,12 +163,7 @@ class Worker:
         for ticket in tickets:
             advanced, ticket.running = ticket.running, [pair for pair in ticket.running if not pair[0].finish_reason]
             for job, index in advanced:
-                text = new_texts.get(id(job), "")
-                if job.finish_reason:
-                    ending = Ending(job.finish_reason, job.prompt_tokens, len(job.tokens), job.prompt_was_cut)
-                    ticket.deliver(Update(index, text if ticket.is_streamed else job.text, ending))
-                elif text and ticket.is_streamed:
-                    ticket.deliver(Update(index, text))
+                ticket.report(index, job, new_texts.get(id(job), ""))
 
 
 def _model_failed() -> ApiError:

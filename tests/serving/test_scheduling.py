@@ -12,7 +12,8 @@ def send_raw(client, **body):
     """A request whose connection the test can drop."""
     content = json.dumps(body).encode()
     connection = socket.create_connection(("127.0.0.1", client.base_url.port), PATIENCE)
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(content)}\r\n\r\n"
+    headers = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(content)}"
+    head = f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n"
     connection.sendall(head.encode() + content)
     return connection
 

@@ -83,7 +83,8 @@ class JsonTokenizer(Tokenizer):
 
     def encode_marked(self, text: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The ids of a text that spells control tokens, and the characters at which each starts and ends."""
-        encoding = self._tokenizer.encode(require_unicode(text), add_special_tokens=False)
+        # Unlike `encode`, this lets other threads run meanwhile.
+        (encoding,) = self._tokenizer.encode_batch([require_unicode(text)], add_special_tokens=False)
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         return np.array(encoding.ids, np.int32), starts, ends
 

@@ -30,8 +30,8 @@ def open_prompt(loaded: LoadedModel, prompt: Prompt | TokenIds) -> Opening:
     template = loaded.template
     if isinstance(prompt, TokenIds):
         ids, has_ends = prompt.ids, loaded.model.has_encoder and len(prompt.ids) > 1  # Its decoder starts at the last.
-        frame = Frame(ids[:1], ids[1:-1], ids[-1:]) if has_ends else Frame([], ids, [])
-        return Opening(Window(loaded, frame), template.spelt(ids), not loaded.tokenizer.token_bytes(ids[-1]))
+        window = Window(loaded, Frame(ids[:1], ids[1:-1], ids[-1:]) if has_ends else Frame([], ids, []))
+        return Opening(window, template.spelt(window.tokens), not loaded.tokenizer.token_bytes(ids[-1]))
     window = open_window(loaded, prompt)
     has_markers = template.has_roles and not isinstance(prompt, str)
     text = template.spelt(window.tokens) if has_markers else template.prompt_text(prompt)

@@ -6,11 +6,12 @@ import json
 import numpy as np
 import pytest
 
-from reloom.generation.api import Model, load_for_generation
+from reloom.generation.api import load_for_generation
 from reloom.generation.engine import Engine
 from reloom.generation.prefixes import PrefixCache
 from reloom.store.bundle import write_bundle
 from tests.export.samples import export, run_without, tiny_bundle
+from tests.generation.models import full_pass_logprobs
 from tests.serving.servers import serving
 
 pytestmark = pytest.mark.integration
@@ -53,9 +54,12 @@ def plain_spoken(folder):
     return load_for_generation(folder / "bundle")
 
 
-def write_tasks(folder, model):
+def write_tasks(folder, loaded):
+    def likeliest(context):
+        return loaded.tokenizer.decode([full_pass_logprobs(loaded, loaded.tokenizer.encode(context))[-1].argmax()])
+
     choices = [" wove 7", " threads", " 한국어"]
-    following = [model.generate(context, temperature=0, max_tokens=1).text for context in CONTEXTS[:-1]] + [" quick"]
+    following = [" quick", *(likeliest(context) or " quick" for context in CONTEXTS[1:])]
     records = [
         {"context": context, "next": text, "choices": choices, "label": number % 3}
         for number, (context, text) in enumerate(zip(CONTEXTS, following, strict=True))
@@ -74,7 +78,7 @@ def test_the_harness_gives_the_same_scores_through_the_server_as_on_the_export(t
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     loaded = plain_spoken(tmp_path)
     export(tmp_path / "bundle", "huggingface", tmp_path / "export")
-    write_tasks(tmp_path, Model(loaded))
+    write_tasks(tmp_path, loaded)
     with serving(Engine(loaded, 1, PrefixCache()), template=loaded.template, slots=1) as client:
         backends = {
             "local-completions": f"base_url={client.base_url}/v1/completions,model=tiny,max_length=201",

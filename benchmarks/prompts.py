@@ -7,6 +7,7 @@ import itertools
 import json
 import random
 import statistics
+import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -43,6 +44,18 @@ def next_turn(port: int, seed: int, words: int) -> dict[str, float]:
     return figures
 
 
+def at_once(folder: str, words: int) -> dict[str, float]:
+    """The wait for one token with no server and no prefix cache, which reads a prompt in one piece."""
+    import reloom
+
+    model, waits = reloom.load(folder), []
+    for seed in range(4):
+        began = time.perf_counter()
+        model.generate(" ".join(random.Random(seed).choices(WORDS, k=words)), max_tokens=1)
+        waits.append(time.perf_counter() - began)
+    return {"wait": statistics.median(waits[1:])}
+
+
 def beside_a_huge_prompt(port: int) -> list[Result]:
     words = " ".join(random.Random(0).choices(WORDS, k=190_000))
     huge = Call(COMPLETIONS, {"prompt": words, "n": 32, "max_tokens": 1})
@@ -63,18 +76,27 @@ def measure(quick: bool) -> list[Result]:
         if quick:
             run_worker("benchmarks.serving", "model", "quick", f"{folder}/model")
         else:
-            run_worker("reloom", "import", "-from", MODEL, "-out", f"{folder}/model", "-json")
+            run_worker("reloom", "import", "-from", MODEL, "-dir", f"{folder}/model", "-json")
+        words = 4 if quick else 960
+        whole = run_worker("benchmarks.prompts", "at_once", f"{folder}/model", words)["wait"]
         with server(f"{folder}/model") as (port, _):
-            rounds = [next_turn(port, seed, 4 if quick else 960) for seed in range(4)][1:]
+            rounds = [next_turn(port, seed, words) for seed in range(4)][1:]
             history, reused, new = (statistics.median(run[name] for run in rounds) for name in rounds[0])
             return [
                 Result("History", history, "tokens"),
                 Result("First token, with the history cached", 1000 * reused, "ms"),
                 Result("First token, without", 1000 * new, "ms"),
-                Result("Without over with", new / reused, "x", at_least=None if quick else 5),
+                Result("First token, reading the history at once", 1000 * whole, "ms"),
+                Result("The sooner of those over cached", min(new, whole) / reused, "x", at_least=None if quick else 5),
                 *beside_a_huge_prompt(port),
             ]
 
 
 if __name__ == "__main__":
-    main("prompts", measure)
+    if sys.argv[1:2] == ["at_once"]:
+        from reloom.environment import prepare_process
+
+        prepare_process()
+        print(json.dumps(at_once(sys.argv[2], int(sys.argv[3]))))
+    else:
+        main("prompts", measure)

@@ -9,10 +9,10 @@ from reloom.data import cache, vocabulary
 from reloom.data.corpus import Corpus
 from reloom.data.entries import cached, file_digest
 from reloom.data.examples import Pair
-from reloom.data.holdout import Survey
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources, prepare
 from reloom.data.sequences import Sequences
+from reloom.data.survey import Survey
 from reloom.errors import UserError
 
 PAIRS = [(f"What follows {i}?", f"It is {i + 1}.") for i in range(200)]
@@ -38,7 +38,7 @@ def test_pairs_are_held_out_from_all_over_and_unseen_by_the_tokenizer(write, run
     assert [PAIRS.index(pair) // 20 for pair in held] == list(range(10))
     assert texts(tokenizer, train) == [pair for pair in PAIRS if pair not in held]
     assert "Held out 10 of 200 examples" in capsys.readouterr().err
-    altered = "".join("zebra\tzebra\n" if pair in held else "\t".join(pair) + "\n" for pair in PAIRS)
+    altered = "".join(f"zebra\tzebra {pair}\n" if pair in held else "\t".join(pair) + "\n" for pair in PAIRS)
     assert run(write("b.txt", altered)).tokenizer.files() == tokenizer.files()
 
 
@@ -157,7 +157,7 @@ def test_a_remembered_digest_does_not_outlive_a_change(tmp_path, monkeypatch):
 def test_a_large_corpus_is_sampled_evenly_and_by_seed(write, run, monkeypatch):
     survey = Survey((Pair("question", "answer") for _ in range(50_000)), 30_000, seed=0)
     assert 600 < len(survey.sample) <= 1000
-    assert {index // 5000 for index, _, _ in survey.sample} == set(range(10))
+    assert {index // 5000 for index, *_ in survey.sample} == set(range(10))
     monkeypatch.setitem(vocabulary.SAMPLE_CHARACTERS, "bpe", 2000)
     write("a.txt", TABS)
     models = [run("a.txt", f"c{i}", TokenizerOptions(seed=seed)).tokenizer.files() for i, seed in enumerate([0, 0, 1])]

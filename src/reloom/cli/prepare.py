@@ -23,7 +23,12 @@ def run(args: argparse.Namespace) -> None:
     with folder.claim():
         template = folder.read_template() if folder.has_checkpoints() else None
         tokenizer, train, val = prepare(
-            data, options, folder.cache_dir, template.tokenizer if template else None, template
+            data,
+            options,
+            folder.cache_dir,
+            template.tokenizer if template else None,
+            template,
+            folder.holds_out_groups(),
         )
         folder.write_tokenizer(tokenizer)
     say(

@@ -10,7 +10,7 @@ from reloom.config.options import BlockOptions, LoRAConfig, Recompute, Value
 from reloom.errors import UserError
 
 # These change how a model trains, but neither what its weights mean nor what it computes when used.
-_TRAINING_ONLY = ("dropout", "chunk_tokens", "recompute", "init_std", "zero_init", "out_scale", "embedding_std")
+TRAINING_ONLY = ("dropout", "chunk_tokens", "recompute", "init_std", "zero_init", "out_scale", "embedding_std")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,5 +132,5 @@ def _settings(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path, value
         return
     for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        if key not in _TRAINING_ONLY:
+        if key not in TRAINING_ONLY:
             yield from _settings(item, f"{path}.{key}")

@@ -50,6 +50,7 @@ class RunConfig:
     freeze: Sequence[str] = ()
     frozen_dtype: str = "auto"
     minutes: float | None = None
+    init_allow: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in (
@@ -73,6 +74,7 @@ class RunConfig:
                 raise UserError(f"run.{name} takes a reference such as @{example}, without quotes or brackets.")
         for name in ("init_skip", "freeze"):
             object.__setattr__(self, name, require_patterns(f"run.{name}", getattr(self, name), "blocks.3.*"))
+        object.__setattr__(self, "init_allow", require_patterns("run.init_allow", self.init_allow, "n_heads"))
         require_choice("run.frozen_dtype", self.frozen_dtype, ("auto", "float32", "bfloat16"))
         require_positive("run", patience=self.patience)
         require_share("run.label_smoothing", self.label_smoothing)

@@ -1,75 +1,22 @@
-"""One pass over a corpus to size and sample it, and the rule for which part of it validates."""
+"""The rule for which part of a corpus validates."""
 
 import bisect
 import dataclasses
-import random
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from reloom.data.examples import PART_CHARACTERS, Conversation, Document, Example, Pair, characters, continues
+from reloom.data.examples import Document, Example
+from reloom.data.grouping import Placed
 from reloom.data.notes import counted
 from reloom.data.shuffle import mix
-from reloom.data.template import Contents
+from reloom.data.survey import GREAT_SHARE, MANY_DOCUMENTS, MOST_GROUPS, Survey
 
 MIN_EXAMPLES = 10  # With fewer pairs or characters than these, all of them are needed for training.
 MIN_CHARACTERS = 1000
-MANY_DOCUMENTS = 100  # From here on, whole documents are held out rather than the text's tail.
-GREAT_SHARE = 0.05  # A long document that is more of the corpus than this would be missed, and swamp validation.
-_THOUGHT_END = "</think>"
-
-Placed = tuple[int, int, Example]  # The example's number, and the characters before it in the corpus.
-
-
-def placed(examples: Iterable[Example]) -> Iterator[Placed]:
-    index, offset = -1, 0
-    for example in examples:
-        index += not continues(example)
-        yield index, offset, example
-        offset += characters(example)
-
-
-class Survey:
-    """Counts a corpus, and draws an even, seeded sample of at most about `sample_characters` from it."""
-
-    def __init__(self, examples: Iterable[Example], sample_characters: int, seed: int) -> None:
-        self.examples = self.characters = 0
-        answers = conversations = reasoning = False
-        draw, rate, size = random.Random(seed).random, float(sample_characters > 0), 0
-        kept: list[tuple[float, int, Placed]] = []
-        long: dict[int, int] = {}  # The sizes of the documents in several parts that may still prove great.
-        for item in placed(examples):
-            index, offset, example = item
-            length = characters(example)
-            self.examples, self.characters = index + 1, offset + length
-            if isinstance(example, Pair):
-                answers, reasoning = True, reasoning or _THOUGHT_END in example.response
-            elif isinstance(example, Conversation):
-                answers = conversations = True
-                reasoning = reasoning or any(m.scored and _THOUGHT_END in m.content for m in example.messages)
-            if not continues(example):
-                start = offset
-            else:
-                long = {other: n for other, n in long.items() if n > GREAT_SHARE * offset}
-                long[index] = self.characters - start
-            if (lot := draw()) < rate:
-                if length > 2 * PART_CHARACTERS:  # Documents come in parts, but the others do not.
-                    example = _excerpt(example)
-                    item = index, offset, example
-                cost = characters(example) + 16  # Tiny examples take memory too.
-                kept.append((lot, cost, item))
-                size += cost
-                if size > sample_characters:
-                    rate *= 0.8
-                    kept = [entry for entry in kept if entry[0] < rate]
-                    size = sum(entry[1] for entry in kept)
-        self.contents = Contents(answers, conversations, reasoning)
-        self.sample = [item for _, _, item in kept]
-        self.great = tuple(sorted(index for index, n in long.items() if n > GREAT_SHARE * self.characters))
-
-
-def _excerpt(example: Example) -> Example:
-    if isinstance(example, Pair):
-        return Pair(example.context[-PART_CHARACTERS:], example.response[:PART_CHARACTERS])
-    return Document("\t".join(text[:PART_CHARACTERS] for text in example.texts)[: 16 * PART_CHARACTERS])
+_GREAT_GROUP = 4  # Times the mean size. A group that is this large, and a great share too, would swamp validation.
+_ENDLESS = 100  # So many examples that carry on, in only a few groups, are running text rather than conversations.
+_REMEDY = "Give -val to use your own."
+_GOLDEN = 0x9E3779B1  # Multiplying by it spreads the CRCs of similar texts.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,20 +24,19 @@ class Holdout:
     """By default, nothing is held out."""
 
     note: str = ""
-    examples: int = 0
-    held: int = 0  # One example from each of this many equal stretches.
-    tail: int | None = None  # Or everything from this character on.
-    great: tuple[int, ...] = ()  # These always train, and `examples` does not count them.
+    is_held: Callable[[int, int], bool] | None = None  # Of an example's number and its group.
+    tail: int | None = None  # Or everything from this character on,
+    shifts: Mapping[int, int] = dataclasses.field(default_factory=dict)  # where a copy lies over its original.
 
     def __bool__(self) -> bool:
-        return self.held > 0 or self.tail is not None
+        return self.is_held is not None or self.tail is not None
 
     def split(self, items: Iterable[Placed]) -> Iterator[tuple[bool, Example]]:
         """Each example, and whether it validates. The one that spans the tail's start is cut in two."""
-        for index, offset, example in items:
+        for index, offset, group, example in items:
             if self.tail is None:
-                yield self.held > 0 and self._is_held(index), example
-            elif offset > self.tail:
+                yield self.is_held is not None and self.is_held(index, group), example
+            elif (offset := offset + self.shifts.get(index, 0)) > self.tail:
                 yield True, example
             elif not isinstance(example, Document) or offset + len(example.text) <= self.tail:
                 yield False, example
@@ -99,26 +45,75 @@ class Holdout:
                     yield False, example._replace(text=example.text[:cut])
                 yield True, Document(example.text[cut:])
 
-    def _is_held(self, index: int) -> bool:
-        if index in self.great:
-            return False
-        index -= bisect.bisect(self.great, index)
-        stretch = ((index + 1) * self.held - 1) // self.examples
-        start, end = stretch * self.examples // self.held, (stretch + 1) * self.examples // self.held
-        return index == start + mix(stretch) % (end - start)
+
+def choose_holdout(survey: Survey, share: float, by_group: bool = True) -> Holdout:
+    """Runs of format version 1 go without `by_group`. On data with no copies or continuations, both agree."""
+    if not share:
+        return _nothing("data.holdout is 0")
+    if survey.contents.answers or survey.examples >= MANY_DOCUMENTS:
+        return _whole_groups(survey, share) if by_group else _single_examples(survey, share)
+    return _tail(share, *(_without_copies(survey) if by_group else (survey.characters, {})))
 
 
-def choose_holdout(survey: Survey, share: float) -> Holdout:
-    remedy = "Give -val to use your own."
-    by_example = survey.contents.answers or survey.examples >= MANY_DOCUMENTS
-    candidates = survey.examples - len(survey.great)
-    if not share or (candidates < MIN_EXAMPLES if by_example else survey.characters < MIN_CHARACTERS):
-        reason = "There is too little data to hold any out" if share else "data.holdout is 0"
-        return Holdout(f"{reason}, so validation uses the training data and will look too good. {remedy}")
-    if by_example:
-        held = max(1, round(candidates * share))
-        note = f"Held out {held:,} of {counted(survey.examples, 'example')}, evenly spread, for validation. {remedy}"
-        return Holdout(note, candidates, held, great=survey.great)
-    held = max(1, round(survey.characters * share))
-    note = f"Held out the last {share * 100:g}% of the text ({counted(held, 'character')}) for validation. {remedy}"
-    return Holdout(note, tail=survey.characters - held)
+def _whole_groups(survey: Survey, share: float) -> Holdout:
+    sizes = survey.groups
+    largest = survey.examples * max(GREAT_SHARE, _GREAT_GROUP / len(sizes))
+    great = {*survey.great.values(), *(group for group, size in sizes.items() if size > largest)}
+    if len(sizes) >= MOST_GROUPS:  # Among so many, chance alone gives the share and an even spread.
+        note = f"Held out about {share * 100:g}% of {counted(survey.examples, 'example')} for validation. {_REMEDY}"
+        return Holdout(note, lambda _, group: group * _GOLDEN % 2**32 < share * 2**32 and group not in great)
+    candidates = [group for group in sizes if group not in great]
+    if len(candidates) < MIN_EXAMPLES:
+        if survey.followers >= _ENDLESS:
+            return _tail(share, survey.characters, {})
+        return _nothing(f"There is too little {'different ' * (survey.examples > len(sizes))}data to hold any out")
+    count = max(1, round(len(candidates) * share))
+    held = {group for place, group in enumerate(candidates) if _is_drawn(place, len(candidates), count)}
+    how = ", with their copies and the rest of their conversations" * (survey.examples > len(sizes))
+    return Holdout(_spread_note(sum(sizes[group] for group in held), survey, how), lambda _, group: group in held)
+
+
+def _single_examples(survey: Survey, share: float) -> Holdout:
+    great, candidates = list(survey.great), survey.examples - len(survey.great)
+    if candidates < MIN_EXAMPLES:
+        return _nothing("There is too little data to hold any out")
+    count = max(1, round(candidates * share))
+
+    def is_held(index: int, _: int) -> bool:
+        return index not in great and _is_drawn(index - bisect.bisect(great, index), candidates, count)
+
+    return Holdout(_spread_note(count, survey), is_held)
+
+
+def _is_drawn(place: int, candidates: int, count: int) -> bool:
+    """One is drawn from each of `count` equal stretches."""
+    stretch = ((place + 1) * count - 1) // candidates
+    start, end = stretch * candidates // count, (stretch + 1) * candidates // count
+    return place == start + mix(stretch) % (end - start)
+
+
+def _without_copies(survey: Survey) -> tuple[int, dict[int, int]]:
+    """The characters of a few documents, each counted once, and how far each moves when the copies are dropped."""
+    total, shifts = 0, {}
+    originals: dict[tuple[int, int], int] = {}
+    for index, ((group, start), (_, end)) in enumerate(itertools.pairwise([*survey.starts, (0, survey.characters)])):
+        if (document := (group, end - start)) not in originals:
+            originals[document], total = total, total + end - start
+        shifts[index] = originals[document] - start
+    return total, shifts
+
+
+def _tail(share: float, characters: int, shifts: Mapping[int, int]) -> Holdout:
+    if characters < MIN_CHARACTERS:
+        return _nothing("There is too little data to hold any out")
+    held = max(1, round(characters * share))
+    note = f"Held out the last {share * 100:g}% of the text ({counted(held, 'character')}) for validation. {_REMEDY}"
+    return Holdout(note, tail=characters - held, shifts=shifts)
+
+
+def _spread_note(held: int, survey: Survey, how: str = "") -> str:
+    return f"Held out {held:,} of {counted(survey.examples, 'example')}, evenly spread{how}, for validation. {_REMEDY}"
+
+
+def _nothing(reason: str) -> Holdout:
+    return Holdout(f"{reason}, so validation uses the training data and will look too good. {_REMEDY}")

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +14,13 @@ from reloom.data.cache import CacheWriter, TokenCache
 from reloom.data.corpus import Corpus
 from reloom.data.entries import Entry, cached
 from reloom.data.examples import Document, Example
-from reloom.data.holdout import Holdout, Survey, choose_holdout, placed
+from reloom.data.grouping import placed
+from reloom.data.holdout import Holdout, choose_holdout
 from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
+from reloom.data.overlap import Overlap
 from reloom.data.sources import find_tokenizer
+from reloom.data.survey import Survey
 from reloom.data.symbols import hint_at_symbols
 from reloom.data.template import Contents, Template, choose_template, is_settled, plain_template
 from reloom.data.templates.sandbox import TemplateError
@@ -44,10 +47,12 @@ def prepare(
     cache_dir: Path,
     tokenizer: Tokenizer | None = None,
     template: Template | None = None,
+    by_group: bool = True,
 ) -> Prepared:
     """Uses `tokenizer` if given, else the one that `options` names, else one learnt from the training part alone.
 
     `template` is that of the model which goes on training. It is kept, unless that model has only ever seen text.
+    `by_group` is as in `choose_holdout`.
     """
     train_sources, val_sources = data_sources(data)
     is_own_tokenizer = tokenizer is None and template is None
@@ -59,18 +64,29 @@ def prepare(
     kept = template.with_system(data.system) if template and is_settled(template) else None
     share = None if val_corpus else data.holdout
     sample_characters = 0 if tokenizer else SAMPLE_CHARACTERS[options.kind]
+    split = None if share is None else [share, by_group]
+    compared = val_corpus if val_corpus and not {*corpus.names} & {*val_corpus.names} else None  # Else Corpus warns.
+
+    def read(notes: Notes, activity: str) -> Iterator[Example]:
+        # Format version 1 made a pair of each answer first, and held the pairs out one by one.
+        examples = corpus.read(notes, activity)
+        return _adapted(examples, kept, notes) if kept and not (by_group or kept.has_roles) else examples
+
+    @functools.cache
+    def overlap() -> Overlap:
+        return Overlap(compared.read(Notes()) if compared else ())
 
     @functools.cache
     def survey() -> Survey:
-        # A template without roles makes several examples of a conversation, and they are held out one by one.
-        if kept and not kept.has_roles:
-            examples = _adapted(corpus, kept, Notes(), "Reading")
-        else:
-            examples = corpus.read(Notes(), "Reading")
-        return Survey(examples, sample_characters, options.seed)
+        examples = read(Notes(), "Reading")
+        return Survey(overlap().watch(examples) if compared else examples, sample_characters, options.seed)
 
     def holdout() -> Holdout:
-        return Holdout() if share is None else choose_holdout(survey(), share)
+        return Holdout() if share is None else choose_holdout(survey(), share, by_group)
+
+    def compare(_: Path) -> dict[str, Any]:
+        survey()
+        return {"warning": overlap().warning()}
 
     def learn(folder: Path) -> dict[str, Any]:
         examples = [example for validates, example in holdout().split(survey().sample) if not validates]
@@ -79,7 +95,7 @@ def prepare(
         return {}
 
     if tokenizer is None:
-        learnt = cached(Path(cache_dir), "tokenizer", [corpus.key, share, dataclasses.asdict(options)], learn)
+        learnt = cached(Path(cache_dir), "tokenizer", [corpus.key, split, dataclasses.asdict(options)], learn)
         tokenizer = SentencePieceTokenizer((learnt.folder / MODEL_FILE).read_bytes(), options.symbols)
         if tokenizer.vocab_size < options.vocab_size:
             logger.info(
@@ -93,7 +109,7 @@ def prepare(
         template = kept
     # Validation goes first: it is the smaller, and a fault in it should not wait for the rest.
     val = TokenCache(_encode(val_corpus, template, cache_dir), "main", template) if val_corpus else None
-    entry = _encode(corpus, template, cache_dir, share, holdout)
+    entry = _encode(corpus, template, cache_dir, read, split, holdout)
     train = TokenCache(entry, "main", template)
     if val is None:
         val = TokenCache(entry, "held", template) if "held" in entry.facts else train
@@ -101,6 +117,9 @@ def prepare(
         logger.warning(
             f"the training data is {train.kind} but the validation data is {val.kind}. Check both, or give -format."
         )
+    found_twice = compared and cached(Path(cache_dir), "overlap", [corpus.key, compared.key], compare).facts["warning"]
+    if found_twice:
+        logger.warning(found_twice)
     _warn_of_changes(tokenizer, train)
     if is_own_tokenizer:
         hint_at_symbols(tokenizer, train)
@@ -129,8 +148,8 @@ def data_sources(data: DataOptions) -> tuple[str | Sequence[str], str | Sequence
     return str(root / resources.SAMPLE_TRAIN), data.val or (str(val) if val.exists() else None)
 
 
-def _adapted(corpus: Corpus, template: Template, notes: Notes, activity: str) -> Iterator[Example]:
-    for example in corpus.read(notes, activity):
+def _adapted(examples: Iterable[Example], template: Template, notes: Notes) -> Iterator[Example]:
+    for example in examples:
         yield from template.adapt(example, notes)
 
 
@@ -138,21 +157,23 @@ def _encode(
     corpus: Corpus,
     template: Template,
     cache_dir: Path,
-    share: float | None = None,
+    read: Callable[[Notes, str], Iterator[Example]] | None = None,
+    split: object = None,
     find_holdout: Callable[[], Holdout] = Holdout,
 ) -> Entry:
     def build(folder: Path) -> dict[str, Any]:
         holdout, notes = find_holdout(), Notes()
-        examples = _adapted(corpus, template, notes, "Encoding")
+        examples = (read or corpus.read)(notes, "Encoding")
         with contextlib.ExitStack() as stack:
             names = ("main", "held") if holdout else ("main",)
             writers = [stack.enter_context(CacheWriter(folder, name, template)) for name in names]
-            for validates, example in holdout.split(placed(examples)) if holdout else zip(repeat(False), examples):
+            for validates, whole in holdout.split(placed(examples)) if holdout else zip(repeat(False), examples):
                 try:
-                    writers[validates].add(example)
+                    for example in template.adapt(whole, notes):
+                        writers[validates].add(example)
                 except TemplateError as error:
-                    assert not isinstance(example, Document)
-                    corpus.reject(notes, example.place, error)
+                    assert not isinstance(whole, Document)
+                    corpus.reject(notes, whole.place, error)
         facts = {name: writer.facts for name, writer in zip(names, writers, strict=True) if writer.n_examples}
         if "main" not in facts:
             raise UserError(
@@ -161,7 +182,7 @@ def _encode(
         return {**facts, "holdout": holdout.note, "notes": dataclasses.asdict(notes)}
 
     framing = template.with_kind("pairs").with_history(None).to_json()  # Those follow from the data, and change no id.
-    entry = cached(Path(cache_dir), "tokens", [corpus.key, share, template.tokenizer.fingerprint, framing], build)
+    entry = cached(Path(cache_dir), "tokens", [corpus.key, split, template.tokenizer.fingerprint, framing], build)
     for line in Notes(**entry.facts["notes"]).lines(corpus.names):
         logger.info(line)
     if entry.facts["holdout"]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from reloom.data import tfds
 from reloom.data.download import download, is_url, public_name
-from reloom.data.folders import data_files
+from reloom.data.folders import data_files, without_own
 from reloom.data.notes import counted
 from reloom.data.tokenizer import MODEL_FILE, SYMBOLS_FILE, Tokenizer, symbols_file, tokenizer_from_files
 from reloom.errors import UserError
@@ -31,7 +31,7 @@ def find_sources(names: str | Sequence[str]) -> list[Source]:
     """In the order given; a folder's or a glob's files in the order of their names. Each file comes once."""
     found: dict[Path, Source] = {}
     repeats = 0
-    for name in [names] if isinstance(names, str | os.PathLike) else names:
+    for name in [names] if isinstance(names, str | os.PathLike) else without_own(list(map(os.fspath, names))):
         for source in _expand(os.fspath(name)):
             repeats += found.setdefault(source.path.resolve(), source) is not source
     if repeats:

@@ -1,7 +1,7 @@
 """Runs a gin config once, for the model that it names."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from reloom.compat import tl
@@ -10,7 +10,7 @@ from reloom.config.legacy import modernise
 from reloom.config.options import LoRAConfig
 from reloom.config.registry import wanted_settings
 from reloom.config.settings import Sizes, data_options
-from reloom.config.statements import Config
+from reloom.config.statements import Binding, Config
 from reloom.errors import ReloomError, UserError
 from reloom.models.language_model import LanguageModel
 from reloom.models.lora import AdaptedModel
@@ -62,6 +62,13 @@ def _build(config: Config, vocab_size: int) -> tuple[LanguageModel, str]:
 def build_saved_model(config_text: str, vocab_size: int, trusted: bool) -> LanguageModel:
     config = saved.model_bindings(config_text)
     return _build(config if trusted else saved.confined(config), vocab_size)[0]
+
+
+def saved_bindings_in_use(config_text: str, vocab_size: int, bindings: Sequence[Binding]) -> list[Binding]:
+    """Those of `bindings` that building the model of a run's own config reads."""
+    used = saved.parse(_build(saved.model_bindings(config_text), vocab_size)[1])
+    keys = {binding.key.rpartition("/")[2] for binding in used.bindings}
+    return [binding for binding in bindings if session.full_key(binding).rpartition("/")[2] in keys]
 
 
 def resolve_model_config(gin_text: str, vocab_size: int, max_length: int | None = None) -> tuple[LanguageModel, str]:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ from reloom.errors import RunError, UserError
 from reloom.parallel import hosts
 from reloom.store import checksums, items, steps
 from reloom.store.differences import differences, summarise
-from reloom.store.manifest import WEIGHTS_PREFIX, DamagedError, Manifest
+from reloom.store.manifest import BEST_LOSS, WEIGHTS_PREFIX, DamagedError, Manifest
 from reloom.store.run_folder import RunFolder
 from reloom.store.saving import Save
 
@@ -48,14 +48,14 @@ class Checkpoints:
         return steps.finished(self._root)
 
     def ranked(self) -> list[int]:
-        return steps.ranked(steps.scores(self._root))
+        return steps.ranked(dict.fromkeys(self.steps()) | steps.scores(self._root))
 
     def save_frozen(self, weights: Mapping[str, jax.Array]) -> None:
         """Stores the weights that never train, if any. All hosts call it, before a run's first `save`."""
         self.wait()
         hosts.from_chief(lambda: self.frozen_path.rmtree(missing_ok=True))  # Of a start that never saved.
         if weights:
-            self._start(self.frozen_path.parent, Manifest(0, None, {}), weights)
+            self._start(self.frozen_path.parent, Manifest(0, None, {}), weights, lambda: None)
             self.wait()
             self._frozen_digest = hosts.from_chief(lambda: Manifest.read(self.frozen_path).digest)
 
@@ -65,7 +65,7 @@ class Checkpoints:
         with hosts.together():
             _require_finite_weights(step, arrays)
         score = float(score) if score is not None and math.isfinite(score) else None
-        self._start(self._root, Manifest(step, score, progress, frozen=self._frozen_digest), arrays)
+        self._start(self._root, Manifest(step, score, progress, frozen=self._frozen_digest), arrays, self._after_commit)
 
     def wait(self) -> None:
         """Returns when the last save is whole, or raises its failure."""
@@ -85,7 +85,8 @@ class Checkpoints:
                 continue
             frozen = self._restore_frozen(manifest, frozen_targets or {})
             hosts.from_chief(lambda: self._set_aside(damage, step))  # noqa: B023
-            return Restored(step, arrays, manifest.progress, frozen)
+            progress = hosts.from_chief(lambda: self._with_best_kept(manifest.progress))  # noqa: B023
+            return Restored(step, arrays, progress, frozen)
         if damage:  # They stay in place: set aside, they would let the same command start afresh unnoticed.
             problems = summarise([f"step {step}: {reason}" for step, reason in damage.items()])
             raise UserError(
@@ -108,8 +109,14 @@ class Checkpoints:
                 "Restore them from a copy, or start afresh with another -dir."
             ) from None
 
-    def _start(self, root: epath.Path, manifest: Manifest, arrays: Mapping[str, jax.Array]) -> None:
-        self._saving = Save(root, manifest, arrays, self._keep, self._folder.require_still_claimed)
+    def _start(
+        self, root: epath.Path, manifest: Manifest, arrays: Mapping[str, jax.Array], after_commit: Callable[[], None]
+    ) -> None:
+        self._saving = Save(root, manifest, arrays, self._folder.require_still_claimed, after_commit)
+
+    def _after_commit(self) -> None:
+        self._folder.note_saved()
+        steps.prune(self._root, self._keep)
 
     def _restore_frozen(self, owner: Manifest, targets: Targets) -> dict[str, jax.Array]:
         self._frozen_digest = owner.frozen
@@ -120,7 +127,7 @@ class Checkpoints:
             return _restore(self.frozen_path, targets)[1]
 
     def _set_aside(self, damage: Mapping[int, str], good_step: int) -> None:
-        for step, reason in damage.items():
+        for step, reason in {**steps.manifests(self._root)[1], **damage}.items():
             aside = self._root / f"{step}.damaged"
             while aside.exists():
                 aside = aside.with_name(f"{aside.name}.again")
@@ -128,6 +135,14 @@ class Checkpoints:
             logger.warning(
                 f"the checkpoint of step {step} is damaged ({reason}). It is now {aside}; using step {good_step}."
             )
+
+    def _with_best_kept(self, progress: dict[str, Any]) -> dict[str, Any]:
+        """If the best checkpoint is lost, later ones compete with the best that is left."""
+        scores = steps.scores(self._root)
+        if warning := steps.lost_best(progress, scores):
+            logger.warning(f"{warning}.")
+            return progress | {BEST_LOSS: scores[steps.ranked(scores)[0]]}
+        return progress
 
 
 def _restore(checkpoint: epath.Path, targets: Targets) -> tuple[Manifest, dict[str, jax.Array]]:

@@ -1,9 +1,12 @@
 """Paths and whole-file writes that behave alike on a disk and on object storage."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
+import re
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -16,19 +19,52 @@ from reloom.errors import UserError
 # Reach buckets through gcsfs instead of TensorFlow. epath reads this once, when it first touches any file.
 os.environ.setdefault("EPATH_USE_TF", "0")
 
+_LONGEST_NAME, _LONGEST_PATH = 255, 1000  # In bytes.
+_ODD = re.compile(r"[^\w/.,+=@ -]|\.__lock")
+_ODD_ON_A_BUCKET = re.compile(r"[\\*?\[\]#\0-\x1f\ud800-\udfff]|/\.\.?(/|$)|\.__lock")
+
 
 def locate(path: str | os.PathLike[str]) -> epath.Path:
     text = os.fspath(path)
     if not text:
         raise UserError("the folder's name is empty. Name a folder, or . for the current one.")
     if "://" not in text:
-        return epath.Path(os.path.abspath(os.path.expanduser(text)))
+        return epath.Path(_usable(os.path.abspath(os.path.expanduser(text)) if "\0" not in text else text))
     if not text.startswith("gs://") or not text.removeprefix("gs://").strip("/"):
         raise UserError(f"cannot use {text}: a folder is a local path or gs://BUCKET/PATH.")
+    if odd := _ODD_ON_A_BUCKET.search(text):
+        raise UserError(f"cannot use {text!r}: the storage libraries misread {odd[0]!r}. Choose a name without it.")
     import fsspec.config
 
     fsspec.config.conf.setdefault("gs", {})["use_listings_cache"] = False  # Other hosts change the folder too.
     return epath.Path(text)
+
+
+def _usable(path: str) -> str:
+    encoded = path.encode(errors="replace")
+    if "\0" in path:
+        raise UserError(f"cannot use {path!r}: no path can hold a NUL. Choose a name without it.")
+    if len(encoded) > _LONGEST_PATH or max(map(len, encoded.split(b"/"))) > _LONGEST_NAME:
+        raise UserError(
+            f"cannot use {path[:60]}...: a name may have {_LONGEST_NAME} bytes, and a whole path {_LONGEST_PATH:,}. "
+            "Choose a shorter one."
+        )
+    return path
+
+
+def plain_alias(folder: epath.Path) -> epath.Path:
+    """The folder under a name that Orbax reads literally. It takes a backslash for a slash, and [ for a pattern."""
+    if is_remote(folder) or not _ODD.search(os.fspath(folder)):
+        return folder
+    return epath.Path(_link_to(os.fspath(folder)).name) / "link"
+
+
+@functools.cache
+def _link_to(folder: str) -> tempfile.TemporaryDirectory[str]:
+    """It lasts as long as the process."""
+    holder = tempfile.TemporaryDirectory(prefix="reloom-")
+    Path(holder.name, "link").symlink_to(folder)
+    return holder
 
 
 def is_remote(path: epath.Path) -> bool:

@@ -91,7 +91,9 @@ def read_arrays(checkpoint: epath.Path, targets: Mapping[str, jax.ShapeDtypeStru
         wanted = {name: _restore_args(target) for name, target in part.items()}
         try:
             args = ocp.args.PyTreeRestore(part, wanted, partial_restore=True)
-            restored = arrays_handler().restore(checkpoint / ARRAYS_ITEM, args=args)
+            restored = arrays_handler().restore(
+                files.plain_alias(checkpoint.parent) / checkpoint.name / ARRAYS_ITEM, args=args
+            )
         except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
             raise
         except Exception as error:  # Orbax raises plain `Exception` too.

@@ -3,17 +3,20 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from etils import epath
 
 from reloom.store import files
 
+if TYPE_CHECKING:
+    import jax
+
 MANIFEST_ITEM = "manifest"
 MANIFEST_FILE = "checkpoint.json"
 WEIGHTS_PREFIX = "weights."
+BEST_LOSS = "best_loss"  # In `progress`: the lowest score that any checkpoint has had so far.
 
 
 class DamagedError(Exception):
@@ -51,7 +54,9 @@ class Manifest:
     def digest(self) -> str:
         return files.sha256(files.to_json(self.arrays))
 
-    def shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+    def shapes(self) -> dict[str, "jax.ShapeDtypeStruct"]:
+        import jax  # Listing checkpoints does without it.
+
         return {
             name: jax.ShapeDtypeStruct(tuple(entry["shape"]), np.dtype(entry["dtype"]))
             for name, entry in self.arrays.items()

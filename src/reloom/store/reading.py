@@ -6,7 +6,7 @@ import numpy as np
 from etils import epath
 
 from reloom.errors import UserError
-from reloom.store import checksums, items
+from reloom.store import checksums, items, steps
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.differences import summarise
 from reloom.store.manifest import WEIGHTS_PREFIX, DamagedError, Manifest
@@ -28,18 +28,32 @@ def read_chosen(run: RunFolder, choice: str) -> tuple[int, dict[str, np.ndarray]
             if step in checkpoints.steps():
                 damage[step] = str(error)
             continue
+        if choice == "best":
+            damage |= _passed_over(run, step)
         for damaged, reason in damage.items():
             logger.warning(f"the checkpoint of step {damaged} is damaged ({reason}); using step {step}.")
         if manifest.frozen:
             with checkpoints.reading_frozen(manifest) as frozen:
                 weights |= _read(checkpoints.frozen_path, frozen)
         return step, weights
+    existing = checkpoints.steps()
     if damage:
         problems = summarise([f"step {step} is damaged: {reason}" for step, reason in damage.items()])
-        raise UserError(f"cannot read {folder}:{problems}\nRestore it from a copy, or choose another -checkpoint.")
-    if steps := checkpoints.steps():
-        raise UserError(f"{folder} has no checkpoint of step {choice}. It has steps {', '.join(map(str, steps))}.")
-    raise UserError(f"{folder} has no checkpoint yet. Let `reloom train -dir {folder}` reach its first one.")
+        other = f", or choose -checkpoint {max(left)}" if (left := {*existing} - {*damage}) else ""
+        raise UserError(f"cannot read {folder}:{problems}\nRestore it from a copy{other}.")
+    if existing:
+        raise UserError(f"{folder} has no checkpoint of step {choice}. It has steps {', '.join(map(str, existing))}.")
+    run.require_checkpoints_kept()
+    raise UserError(f"{folder} has no checkpoint yet. Let the command that trains it reach its first one.")
+
+
+def _passed_over(run: RunFolder, chosen: int) -> dict[int, str]:
+    """The checkpoints that may be better but cannot be ranked. It warns if a better one is gone altogether."""
+    found, damage = steps.manifests(run.checkpoints_dir)
+    scores = {step: manifest.score for step, manifest in found.items()}
+    if found and not damage and (warning := steps.lost_best(found[max(found)].progress, scores)):
+        logger.warning(f"{warning}; using step {chosen}.")
+    return damage
 
 
 def _candidates(checkpoints: Checkpoints, choice: str) -> list[int]:

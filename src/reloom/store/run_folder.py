@@ -4,40 +4,32 @@ import contextlib
 import dataclasses
 import json
 import os
+import shlex
 import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from etils import epath
+
 from reloom.data.template import Template, plain_template, template_from_json
 from reloom.data.tokenizer import Tokenizer, tokenizer_from_files
 from reloom.errors import ReloomError, UserError
 from reloom.parallel import hosts
 from reloom.resources import user_cache
-from reloom.store import files, ownership
+from reloom.store import files, steps
 from reloom.store.bundle import is_bundle
+from reloom.store.index import INDEX_FILE, Index
 from reloom.store.locks import DiskLock, Lease
 from reloom.store.metrics import MetricsLog
-from reloom.store.stored import CONFIG_FILE, MODEL_FILE, TEMPLATE_FILE, Origin, model_config_from
+from reloom.store.record import RunRecord
+from reloom.store.stored import CONFIG_FILE, MODEL_FILE, TEMPLATE_FILE, model_config_from
 
 if TYPE_CHECKING:
     from reloom.config.model import ModelConfig
 
-FORMAT = "reloom-run"
-FORMAT_VERSION = 2
-INDEX_FILE = "run.json"
 SHARING_SECONDS = 10.0  # A network file system may take a moment to show a new file to another host.
-
-
-@dataclasses.dataclass(frozen=True)
-class RunRecord:
-    identity: dict[str, str]  # What must stay the same for the run to resume.
-    kind: str
-    model: str
-    parameters: int
-    tokenizer_fingerprint: str
-    origin: Origin | None = None
 
 
 class RunFolder:
@@ -48,11 +40,15 @@ class RunFolder:
         self.metrics = MetricsLog(self.path / "metrics.jsonl")
         if self.is_remote:  # Memory maps and Trax's event writer need a real disk.
             local = user_cache() / "runs" / files.sha256(str(self.path).encode())[:16]
-            self.cache_dir, self.events_dir = local / "cache", str(local / "events")
+            self.cache_dir, self._events = local / "cache", epath.Path(local / "events")
         else:
-            self.cache_dir, self.events_dir = Path(self.path) / "cache", str(self.path)
+            self.cache_dir, self._events = Path(self.path) / "cache", self.path
         self._lease: Lease | None = None
         self._uploaded_sizes: dict[Path, int] = {}
+
+    @property
+    def events_dir(self) -> str:
+        return str(files.plain_alias(self._events))
 
     @contextlib.contextmanager
     def claim(self) -> Iterator["RunFolder"]:
@@ -61,7 +57,7 @@ class RunFolder:
             hosts.from_chief(lambda: self._take(held))
             if hosts.host_count() > 1:
                 self._require_shared()
-            Path(self.events_dir).mkdir(parents=True, exist_ok=True)
+            self._events.mkdir(parents=True, exist_ok=True)
             yield self
 
     def require_still_claimed(self) -> None:
@@ -69,10 +65,11 @@ class RunFolder:
             self._lease.require_held()
 
     def read_record(self) -> RunRecord | None:
-        if not (record := self._read_index()["record"]):
-            return None
-        known = {field.name: record.get(field.name) for field in dataclasses.fields(RunRecord)}
-        return RunRecord(**known | {"origin": known["origin"] and Origin(**known["origin"])})
+        return (stored := Index(self.path)["record"]) and RunRecord.from_json(stored)
+
+    def holds_out_groups(self) -> bool:
+        record = self.read_record() if self.has_checkpoints() else None
+        return record is None or record.holds_out_groups
 
     def write_record(
         self, record: RunRecord, config_text: str, template: Template, model_config: "ModelConfig | None"
@@ -80,17 +77,21 @@ class RunFolder:
         """Once there are checkpoints, the template and the model that they were trained with stay."""
         if not hosts.is_chief():
             return
-        index = self._read_index()
+        index, has_saved = Index(self.path), self.has_checkpoints()
         self._store_tokenizer(index, template.tokenizer)
-        self._store(index, CONFIG_FILE, config_text.encode())
-        if index["descriptions"] and not self.has_checkpoints():
-            index.update(descriptions={}, record=None)  # A kill from here on leaves no record, never a mixture.
-            self._write_index(index)
+        index.store(CONFIG_FILE, config_text.encode())
+        if index["descriptions"] and not has_saved:
+            index.write(descriptions={}, record=None)  # A kill from here on leaves no record, never a mixture.
         for name, description in {TEMPLATE_FILE: template, MODEL_FILE: model_config}.items():
             if description and name not in index["descriptions"]:
-                self._store(index, name, content := files.to_json(description.to_json()))
+                index.store(name, content := files.to_json(description.to_json()))
                 index["descriptions"][name] = files.sha256(content)
-        self._write_index({**index, "record": dataclasses.asdict(record)})
+        index.write(record=dataclasses.asdict(record), config=config_text, has_saved=has_saved)
+
+    def note_saved(self) -> None:
+        """From now on, having no checkpoint means that they were lost."""
+        if (index := Index(self.path))["record"] and not index["has_saved"]:
+            index.write(has_saved=True)
 
     def read_template(self) -> Template | None:
         """With its tokenizer. None until the run has a record."""
@@ -104,27 +105,46 @@ class RunFolder:
         return model_config_from(self._read_description(MODEL_FILE))
 
     def read_config(self) -> str:
-        content = self._read_stored(self._read_index(), CONFIG_FILE)
+        index = Index(self.path)
         try:
-            return content.decode()
+            return index["config"] or index.read(CONFIG_FILE).decode()
         except UnicodeDecodeError:
             raise UserError(f"the {CONFIG_FILE} of {self.path} is not UTF-8 text. Restore it from a copy.") from None
 
+    def config_file(self) -> tuple[epath.Path, bool | None]:
+        """Where it is, and whether it differs from what the run wrote. Format version 1 cannot tell."""
+        index = Index(self.path)
+        path = index.path(CONFIG_FILE)
+        if index["config"] is None:
+            return path, None
+        content = files.read_if_present(path)
+        return path, content is not None and files.sha256(content) not in index["written"][CONFIG_FILE]
+
     def read_tokenizer(self) -> Tokenizer | None:
-        index = self._read_index()
+        index = Index(self.path)
         if index["tokenizer"] is None:
             return None
-        checksums = index["tokenizer"]["sha256"]
-        return tokenizer_from_files({name: self._read_checked(index, name, checksums[name]) for name in checksums})
+        return tokenizer_from_files({name: index.read(name, sha) for name, sha in index["tokenizer"]["sha256"].items()})
 
     def write_tokenizer(self, tokenizer: Tokenizer) -> None:
         if hosts.is_chief():
-            index = self._read_index()
-            self._store_tokenizer(index, tokenizer)
-            self._write_index(index)
+            self._store_tokenizer(index := Index(self.path), tokenizer)
+            index.write()
 
     def has_checkpoints(self) -> bool:
-        return any(name.isdecimal() for name in files.names_in(self.checkpoints_dir))
+        return bool(steps.finished(self.checkpoints_dir))
+
+    def require_checkpoints_kept(self) -> None:
+        """Starting afresh would wipe the metrics of a run whose checkpoints may only have been moved."""
+        has_saved = Index(self.path)["has_saved"]
+        if has_saved is None:  # Format version 1 saved after its first evaluation, and a kill then left a draft.
+            has_saved = any("val_loss" in report for report in self.metrics.read())
+            has_saved = has_saved and not any(name[0].isdecimal() for name in files.names_in(self.checkpoints_dir))
+        if has_saved and not self.has_checkpoints():
+            raise UserError(
+                f"{self.path} has trained, but its checkpoints are missing. "
+                f"Restore {self.checkpoints_dir} from a copy, or start afresh with another -dir."
+            )
 
     def sync_events(self) -> None:
         """Copies TensorBoard's files to object storage. On a disk they are already in place."""
@@ -153,13 +173,13 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"{self.path} is a file. Give -dir a folder.")
         if (self.path / INDEX_FILE).exists():
-            self._read_index()
+            self.require_checkpoints_kept()
         elif is_bundle(self.path):
             raise UserError(
                 f"{self.path} is a bundle, which is never written to. "
-                f"To train from its weights, use -init_from {self.path} with another -dir."
+                f"To train from its weights, use -init_from {shlex.quote(str(self.path))} with another -dir."
             )
-        elif self.has_checkpoints() or files.read_if_present(self.metrics.path):
+        elif any(map(str.isdecimal, files.names_in(self.checkpoints_dir))) or files.read_if_present(self.metrics.path):
             raise UserError(
                 f"{self.path} holds checkpoints or metrics but no {INDEX_FILE}, so they are not a run that can "
                 "resume. Move them away, or choose another -dir."
@@ -186,25 +206,7 @@ class RunFolder:
         (self.path / name).write_bytes(b"")
         return name
 
-    def _read_index(self) -> dict[str, Any]:
-        index: dict[str, Any] = {"format": FORMAT, "files": {}, "tokenizer": None, "record": None}
-        index["descriptions"] = {}  # The SHA-256 of model.json and of template.json, which version 1 lacks.
-        index["written"] = {}  # For each of `files`, the SHA-256 of what the run wrote there.
-        path = self.path / INDEX_FILE
-        if not path.exists():
-            return index
-        stored = files.read_versioned(path, FORMAT, FORMAT_VERSION)
-        if stored.pop("sha256", None) != files.sha256(files.to_json(stored)):
-            raise UserError(f"{path} is damaged or was edited. Restore it from a copy, or use another folder.")
-        return index | stored
-
-    def _write_index(self, index: dict[str, Any]) -> None:
-        if not self.is_remote:
-            self.path.mkdir(parents=True, exist_ok=True)
-        index = index | {"format_version": FORMAT_VERSION}
-        self._write_if_changed(INDEX_FILE, files.to_json({**index, "sha256": files.sha256(files.to_json(index))}))
-
-    def _store_tokenizer(self, index: dict[str, Any], tokenizer: Tokenizer) -> None:
+    def _store_tokenizer(self, index: Index, tokenizer: Tokenizer) -> None:
         contents = tokenizer.files()
         checksums = {name: files.sha256(content) for name, content in contents.items()}
         if index["tokenizer"] and index["tokenizer"]["sha256"] != checksums:
@@ -212,51 +214,12 @@ class RunFolder:
                 raise UserError(
                     f"the checkpoints in {self.path} were trained with another tokenizer. Use another -dir."
                 )
-            index.update(tokenizer=None, record=None)  # A kill from here on leaves no tokenizer, never half of one.
-            self._write_index(index)
+            index.write(tokenizer=None, record=None)  # A kill from here on leaves no tokenizer, never half of one.
         for name, content in contents.items():
-            self._store(index, name, content)
-        index["tokenizer"] = {"sha256": checksums}
-
-    def _store(self, index: dict[str, Any], name: str, content: bytes) -> None:
-        """The index lists a file and its checksum before it is written, so any other content is the user's own."""
-        path, new = self.path / index["files"].get(name, name), files.sha256(content)
-        known = index["written"].get(name) or list((index["tokenizer"] or {}).get("sha256", {}).values())
-        if name in index["files"] and not ownership.is_replaceable(path, [*known, new]):
-            if name in index["written"] or name != CONFIG_FILE:
-                del index["files"][name]
-            else:
-                ownership.set_aside(path)
-        if name not in index["files"]:
-            # A config.gin in the working folder would become the default for the user's next command.
-            is_default_config = name == CONFIG_FILE and not self.is_remote and Path(self.path).resolve() == Path.cwd()
-            index["files"][name] = ownership.free_name(self.path, f"run-{name}" if is_default_config else name)
-        if (found := ownership.checksum(self.path / index["files"][name])) != new or name not in index["written"]:
-            index["written"][name] = sorted({found or new, new})
-            self._write_index(index)
-        self._write_if_changed(index["files"][name], content)
-
-    def _write_if_changed(self, name: str, content: bytes) -> None:
-        if files.read_if_present(self.path / name) != content:
-            files.write_atomically(self.path / name, content)
+            index.store(name, content)
+        index.fields["tokenizer"] = {"sha256": checksums}
 
     def _read_description(self, name: str) -> Any:
-        index = self._read_index()
+        index = Index(self.path)
         checksum = index["descriptions"].get(name)
-        return checksum and json.loads(self._read_checked(index, name, checksum))
-
-    def _read_checked(self, index: dict[str, Any], name: str, checksum: str) -> bytes:
-        content = self._read_stored(index, name)
-        if files.sha256(content) != checksum:
-            raise UserError(
-                f"{self.path / index['files'][name]} is not the file that this run saved. "
-                "Restore it from a copy, or start afresh with another -dir."
-            )
-        return content
-
-    def _read_stored(self, index: dict[str, Any], name: str) -> bytes:
-        path = self.path / index["files"].get(name, name)
-        content = files.read_if_present(path) if name in index["files"] else None
-        if content is None:
-            raise UserError(f"{path} is missing. Restore it from a copy, or start afresh with another -dir.")
-        return content
+        return checksum and json.loads(index.read(name, checksum))

@@ -29,14 +29,19 @@ class Save:
     """
 
     def __init__(
-        self, root: epath.Path, manifest: Manifest, arrays: Mapping[str, Any], keep: int, may_commit: Callable[[], None]
+        self,
+        root: epath.Path,
+        manifest: Manifest,
+        arrays: Mapping[str, Any],
+        may_commit: Callable[[], None],
+        after_commit: Callable[[], None],
     ) -> None:
-        self._root, self._step, self._may_commit = root, manifest.step, may_commit
+        self._root, self._step, self._may_commit, self._after_commit = root, manifest.step, may_commit, after_commit
         self._failure: BaseException | None = None
         try:
-            name, best = hosts.from_chief(lambda: self._make_way(manifest))
+            name = hosts.from_chief(self._make_way)
             self._meeting, self._starter = hosts.Meeting(name), threading.current_thread()
-            manager = self._manager(name, keep, best)
+            manager = self._manager(name)
             items = {
                 ARRAYS_ITEM: ocp.args.PyTreeSave({name: array for name, array in arrays.items() if array.size}),
                 MANIFEST_ITEM: ManifestSave(manifest, arrays),
@@ -53,19 +58,15 @@ class Save:
         if self._failure:
             raise self._explained(self._failure) from self._failure
 
-    def _make_way(self, manifest: Manifest) -> tuple[str, int]:
-        """Returns a name for this save, and the step that is best once it counts."""
+    def _make_way(self) -> str:
+        """Returns a name for this save."""
         self._may_commit()
         self._root.mkdir(parents=True, exist_ok=True)
         steps.sweep(self._root)
-        steps.adopt_version_1(self._root)
-        return uuid.uuid4().hex, steps.ranked(steps.scores(self._root) | {self._step: manifest.score})[0]
+        return uuid.uuid4().hex
 
-    def _manager(self, name: str, keep: int, best: int) -> ocp.CheckpointManager:
-        policies = ocp.checkpoint_managers
+    def _manager(self, name: str) -> ocp.CheckpointManager:
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=policies.AnyPreservationPolicy([policies.LatestN(keep), policies.CustomSteps([best])]),
-            todelete_subdir=steps.DISCARDED,  # A rename first, so that no one finds half a checkpoint.
             create=False,
             lightweight_initialize=True,
             save_root_metadata=False,
@@ -81,7 +82,7 @@ class Save:
             ),
         )
         handlers = {ARRAYS_ITEM: arrays_handler(), MANIFEST_ITEM: ManifestHandler()}
-        return ocp.CheckpointManager(self._root, options=options, item_handlers=handlers)
+        return ocp.CheckpointManager(files.plain_alias(self._root), options=options, item_handlers=handlers)
 
     def _meet(self, *, key: str, timeout_ms: int) -> None:
         """In place of Orbax's barrier, at which the others would wait on for a host whose writing has failed.
@@ -104,6 +105,8 @@ class Save:
             manager.close()
             if not files.is_remote(self._root):
                 flush(Path(self._root))  # The new checkpoint must outlast a power cut before an old one's files go.
+            if hosts.is_chief():
+                self._after_commit()
         except BaseException as error:
             self._failure = error
         self._sweep()

@@ -1,36 +1,52 @@
 """The folder of checkpoints as Orbax lays it out. Listing it needs no Orbax and writes nothing."""
 
-import contextlib
 import math
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from etils import epath
 
 from reloom.store import files
-from reloom.store.manifest import MANIFEST_FILE, DamagedError, Manifest
+from reloom.store.manifest import BEST_LOSS, MANIFEST_FILE, DamagedError, Manifest
 
 DRAFT_SUFFIX = ".orbax-checkpoint-tmp"  # On a disk, a checkpoint counts once it has lost this,
 COMMIT_FILE = "commit_success.txt"  # and on object storage once it holds this.
-DISCARDED = "discarded.unfinished"
-_LEFTOVER = re.compile(rf"(\d+|\d+\.old|discarded)\.unfinished|\d+{re.escape(DRAFT_SUFFIX)}.*")
+_LEFTOVER = re.compile(rf"\d+(\.old)?\.unfinished|\d+{re.escape(DRAFT_SUFFIX)}.*")
 
 
 def finished(root: epath.Path) -> list[int]:
     return sorted(int(name) for name in files.names_in(root) if name.isdecimal() and _is_finished(root / name))
 
 
+def manifests(root: epath.Path) -> tuple[dict[int, Manifest], dict[int, str]]:
+    """Those that can be read, and what is wrong with the others."""
+    found, damage = {}, {}
+    for step in finished(root):
+        try:
+            found[step] = Manifest.read(root / str(step))
+        except DamagedError as error:
+            if step in finished(root):  # Otherwise a run in progress has just discarded it.
+                damage[step] = str(error)
+    return found, damage
+
+
 def scores(root: epath.Path) -> dict[int, float | None]:
-    found: dict[int, float | None] = dict.fromkeys(finished(root))
-    for step in found:
-        with contextlib.suppress(DamagedError):
-            found[step] = Manifest.read(root / str(step)).score
-    return found
+    """Of the checkpoints whose manifests can be read."""
+    return {step: manifest.score for step, manifest in manifests(root)[0].items()}
 
 
 def ranked(scores: Mapping[int, float | None]) -> list[int]:
     """The steps from the lowest score to the highest, and then those without one, newest first."""
     return sorted(scores, key=lambda step: (math.inf if (score := scores[step]) is None else score, -step))
+
+
+def lost_best(progress: Mapping[str, Any], scores: Mapping[int, float | None]) -> str | None:
+    """Says so if the newest checkpoint's `progress` knows of a better score than any that is left."""
+    best = progress.get(BEST_LOSS)
+    if best is None or any(score is not None and score <= best for score in scores.values()):
+        return None
+    return f"the best checkpoint, with a validation loss of {best:.4f}, is gone"
 
 
 def sweep(root: epath.Path) -> None:
@@ -40,11 +56,18 @@ def sweep(root: epath.Path) -> None:
             (root / name).rmtree()
 
 
-def adopt_version_1(root: epath.Path) -> None:
-    """On object storage Orbax prunes only what it sees as committed. The mark changes nothing else."""
-    for step in finished(root) if files.is_remote(root) else ():
-        if not (mark := root / str(step) / COMMIT_FILE).exists():
-            mark.write_bytes(b"")
+def prune(root: epath.Path, keep: int) -> None:
+    """Keeps the newest, the best, and any that cannot be ranked. The rest stop counting at once, and `sweep` ends them.
+
+    Orbax's own pruning deletes a bucket's objects in any order, so a kill could leave half a checkpoint that counts.
+    """
+    known = scores(root)
+    for step in known.keys() - {*sorted(known)[-keep:], *ranked(known)[:1]}:
+        if files.is_remote(root):
+            for mark in (COMMIT_FILE, MANIFEST_FILE):
+                (root / str(step) / mark).unlink(missing_ok=True)
+        else:
+            (root / str(step)).rename(root / f"{step}.old.unfinished")
 
 
 def _is_finished(checkpoint: epath.Path) -> bool:

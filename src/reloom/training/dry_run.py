@@ -17,7 +17,7 @@ def dry_run(config: Config, trust_code: bool = False) -> dict[str, Any]:
     tokenizer = source.tokenizer if source else options.model and find_tokenizer(options.model, options.symbols)
     plan = make_plan(config, tokenizer.vocab_size if tokenizer else options.vocab_size)
     if source:
-        select_weights(plan.model, source.weights, plan.settings.init_skip, str(plan.settings.init_from))
+        select_weights(plan, source)
     warn_of_surprises(plan)
     state, temporary = plan.trainer.state_bytes(), plan.trainer.temporary_bytes()
     return {

@@ -1,8 +1,10 @@
 """Starting from the weights of a run, a bundle or a Hugging Face model."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,11 +15,12 @@ from reloom.config.registry import parameters
 from reloom.config.statements import Binding, Config, bound
 from reloom.errors import UserError
 from reloom.models.families import FAMILIES
-from reloom.models.language_model import LanguageModel
 from reloom.models.lora import AdaptedModel
 from reloom.store.differences import differences, summarise
 from reloom.store.loading import build_stored_model, widened
 from reloom.store.stored import StoredWeights
+from reloom.training.inheriting import require_same_meaning
+from reloom.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +31,9 @@ _SMALLEST_WEIGHTS = 0.01  # A model that has hardly trained may still hold zeros
 def starting_from(config: Config, source: StoredWeights, trusted: bool) -> tuple[Config, StoredWeights]:
     """Completes the config from the source. Its adapters train on if they are the ones asked for, else they merge."""
     config = with_model_of(config, source.config_text, trusted)
+    if source.model_config is None:  # Format version 1. Where its code may not run, its bindings are compared instead.
+        with contextlib.suppress(UserError):
+            source = dataclasses.replace(source, model_config=build_stored_model(source, trusted).config)
     lora = source.model_config and source.model_config.lora
     wanted = config.values_of("lora")
     if lora and dataclasses.replace(lora, **wanted | {"rank": wanted.get("rank"), "dropout": lora.dropout}) != lora:
@@ -96,10 +102,9 @@ def _with_default_preset(config: Config, source: Config) -> Config:
     return layering.with_preset(config, "lora" if wants_adapters else "finetune", longest)
 
 
-def select_weights(
-    model: LanguageModel, source: Mapping[str, Any], patterns: Sequence[str], origin: str
-) -> dict[str, Any]:
-    """Every weight must match by name and shape, except new adapters and those that `patterns` allow to be skipped."""
+def select_weights(plan: Plan, stored: StoredWeights) -> dict[str, Any]:
+    """Every weight must match by name and shape, except new adapters and those that `run.init_skip` names."""
+    model, source, patterns, origin = plan.model, stored.weights, plan.settings.init_skip, plan.settings.init_from
     specs = model.specs()
     skipped = sorted(name for name in {*source, *specs} if any(fnmatch.fnmatchcase(name, p) for p in patterns))
     fresh = {name for name, spec in specs.items() if spec.role == "adapter" and name not in source}
@@ -108,8 +113,22 @@ def select_weights(
     if problems := differences(widened(given), widened(wanted)):
         raise UserError(
             f"the weights of {origin} do not fit this model:{summarise(problems)}\n"
-            "Keep the source's model and sizes, as the preset finetune does, or allow a partial load, as in "
-            "-gin \"run.init_skip = ['blocks.3.*']\"."
+            "Leave out -config and any -gin that changes the model, or let those weights start afresh with "
+            f'-gin "run.init_skip = {[*patterns, *_patterns_for(given, wanted)]}".'
         )
+    require_same_meaning(plan, stored, given)
     logger.info(f"Starting from {len(given)} weights of {origin}." + f" Skipped: {', '.join(skipped)}." * bool(skipped))
     return given
+
+
+def _patterns_for(given: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """What does not fit: whole layers that only one side has, and otherwise that weight in every layer."""
+    have, want = widened(given), widened(wanted)
+    patterns = set()
+    for name in (name for name in {*have, *want} if have.get(name) != want.get(name)):
+        layer = re.match(r"[\w.]*?\.\d+\.", name)
+        if layer and not all(any(other.startswith(layer[0]) for other in side) for side in (have, want)):
+            patterns.add(f"{layer[0]}*")
+        else:
+            patterns.add(re.sub(r"\.\d+\.", ".*.", name, count=1))
+    return sorted(patterns)

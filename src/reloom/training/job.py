@@ -13,7 +13,9 @@ from reloom.data.template import Template
 from reloom.errors import UserError
 from reloom.parallel import hosts
 from reloom.store import files
-from reloom.store.run_folder import INDEX_FILE, RunFolder, RunRecord
+from reloom.store.index import INDEX_FILE
+from reloom.store.record import RunRecord
+from reloom.store.run_folder import RunFolder
 from reloom.store.stored import Origin, StoredWeights
 from reloom.training import finetuning, resuming, samples, summary
 from reloom.training.callbacks import Callback
@@ -65,42 +67,50 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
                 plan = make_plan(plan.config, data.tokenizer.vocab_size)
             rows = rows_for(plan.model, data.train, data.tokenizer, plan.max_length, scoring=False)
             val_rows = rows_for(plan.model, data.val, data.tokenizer, plan.max_length, scoring=True)
-        facts = _data_facts(data)
+        facts = resuming.data_facts(data)
         hosts.require_agreement(facts)
         if record:
-            resuming.require_same_data(facts, record, folder)
-        skipped, origin = plan.settings.init_skip, str(plan.settings.init_from)
-        given = finetuning.select_weights(plan.model, source.weights, skipped, origin) if source else None
+            resuming.require_same_data(facts, plan, record, folder)
+            resuming.require_like_scores(plan, len(val_rows), folder)
+        given = finetuning.select_weights(plan, source) if source else None
         if hosts.is_chief():
             summary.warn_of_surprises(plan)
             summary.describe_run(plan, data, rows, val_rows)
         callbacks = [MetricsFile(folder), TensorBoard(folder), *callbacks, OverfittingWarning(folder)]
         loop = Loop(plan, folder, rows, val_rows, given, callbacks)
-        base = record.origin if record else _unchanged_origin(plan, source)
+        record = _record_of(plan, data, record, source)
         del source, given
-        with hosts.together():
-            _write_record(plan, data, folder, base)
-        _train(loop, plan, data)
+        try:
+            _train(loop, plan, data, folder, record)
+        finally:  # A notebook keeps the traceback of a failure, and with it whatever these frames hold.
+            plan.trainer.release()
         return _conclude(loop, plan, data, folder)
 
 
-def _train(loop: Loop, plan: Plan, data: Prepared) -> None:
-    try:
-        if plan.settings.init_from and loop.step == 0:
-            loop.compile()  # A step that cannot fit is refused first.
-            if hosts.is_chief():
-                logger.info("Trying the base model, to compare with at the end.")
-            loop.state.base = {"scores": loop.score(), "answers": samples.base_answers(plan, data)}
-        loop.train()
-    finally:  # A notebook keeps the traceback of a failure, and with it whatever these frames hold.
-        plan.trainer.release()
+def _train(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder, record: RunRecord) -> None:
+    """The saved config changes only once it is sure that steps will be taken with it."""
+    if loop.is_finished:
+        if hosts.is_chief() and not loop.is_out_of_patience:
+            logger.info(f"The run has reached step {loop.step:,}, so there is nothing to train. Raise -steps to go on.")
+        return
+    loop.compile()  # It refuses a step that cannot fit.
+    with hosts.together():
+        if loop.step and hosts.is_chief():
+            resuming.describe_changes(plan, folder)
+        folder.write_record(record, plan.config_text, data.template, plan.model.config)
+    if plan.settings.init_from and loop.step == 0:
+        if hosts.is_chief():
+            logger.info("Trying the base model, to compare with at the end.")
+        loop.state.base = {"scores": loop.score(), "answers": samples.base_answers(plan, data)}
+    loop.train()
 
 
 def _conclude(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder) -> Outcome:
     if loop.is_out_of_patience and hosts.is_chief():
         logger.info(f"Stopped early: {plan.settings.patience} evaluations in a row brought no better loss.")
     reports, base = folder.metrics.read(), loop.state.base or {}
-    best = best_report(reports) or {}
+    # A better report than the run's best loss is of a checkpoint that was lost.
+    best = best_report([line for line in reports if line.get("val_loss", 0) >= (loop.state.best_loss or 0)]) or {}
     metrics = (reports or [{}])[-1] | {
         "parameters": plan.model.n_parameters(),
         "flops_per_token": plan.model.flops_per_token(plan.max_length),
@@ -109,7 +119,7 @@ def _conclude(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder) -> Outc
         "best_step": best.get("step"),
         "samples": [] if loop.stop_code else samples.final_samples(plan, data, folder, base.get("answers", {})),
     }
-    if base and best:
+    if base and base["scores"].keys() <= best.keys():
         metrics |= {"base": base["scores"], "tuned": {name: best[name] for name in base["scores"]}}
     return Outcome(metrics, reports, loop.stop_code)
 
@@ -120,7 +130,7 @@ def _prepare_data(plan: Plan, folder: RunFolder, template: Template | None, is_n
     shares_tokenizer = folder.is_remote and is_new  # There, each host has a cache of its own.
     if shares_tokenizer and not hosts.is_chief():
         tokenizer = folder.read_tokenizer()
-    data = prepare(data_options(plan.config), options, folder.cache_dir, tokenizer, template)
+    data = prepare(data_options(plan.config), options, folder.cache_dir, tokenizer, template, folder.holds_out_groups())
     if shares_tokenizer:
         folder.write_tokenizer(data.tokenizer)
     return data
@@ -129,15 +139,18 @@ def _prepare_data(plan: Plan, folder: RunFolder, template: Template | None, is_n
 def _unchanged_origin(plan: Plan, source: StoredWeights | None) -> Origin | None:
     """The source's origin, if nothing but adapters will differ from it."""
     trained = (name for name, spec in plan.trainer.specs.items() if spec.trainable)
-    if source is None or plan.settings.init_skip or not all(name.endswith((".lora_a", ".lora_b")) for name in trained):
+    is_altered = plan.settings.init_skip or plan.settings.init_allow
+    if source is None or is_altered or not all(name.endswith((".lora_a", ".lora_b")) for name in trained):
         return None
     return source.origin
 
 
-def _write_record(plan: Plan, data: Prepared, folder: RunFolder, origin: Origin | None) -> None:
-    identity, model = resuming.identity(plan) | _data_facts(data), plan.model
+def _record_of(plan: Plan, data: Prepared, earlier: RunRecord | None, source: StoredWeights | None) -> RunRecord:
+    identity, model = resuming.identity(plan) | resuming.data_facts(data), plan.model
     record = RunRecord(identity, data.train.kind, model.name, model.n_parameters(), data.tokenizer.fingerprint)
-    folder.write_record(dataclasses.replace(record, origin=origin), plan.config_text, data.template, model.config)
+    if earlier:
+        return dataclasses.replace(record, origin=earlier.origin, holds_out_groups=earlier.holds_out_groups)
+    return dataclasses.replace(record, origin=_unchanged_origin(plan, source))
 
 
 def _first_plan(
@@ -156,10 +169,3 @@ def _first_plan(
     plan = make_plan(config, template.tokenizer.vocab_size)
     resuming.require_same_settings(plan, record, folder)
     return plan, None, template
-
-
-def _data_facts(data: Prepared) -> dict[str, str]:
-    facts = {"tokenizer": f"{data.tokenizer.vocab_size:,} pieces ({data.tokenizer.fingerprint[:12]})"}
-    for name, cache in (("training data", data.train), ("validation data", data.val)):
-        facts[name] = f"{len(cache):,} examples, {cache.n_tokens:,} tokens ({cache.fingerprint[:12]})"
-    return facts

@@ -11,8 +11,8 @@ from reloom.errors import UserError
 from reloom.training.trainer import Trainer
 
 _REMEDY = (
-    "Lower -batch_size or -max_length; or keep the batch and raise run.accumulate; or, on several devices, set "
-    "mesh.fsdp = -1; or, if the model is not reversible, set recompute.mixer and recompute.mlp to 'all'."
+    "Lower -batch_size, or in a new run -max_length; or keep the batch and raise run.accumulate; or, on several "
+    "devices, set mesh.fsdp = -1; or, if the model is not reversible, set recompute.mixer and recompute.mlp to 'all'."
 )
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 

@@ -25,6 +25,7 @@ from reloom.training.answering import answer_all, score_answers
 from reloom.training.answers_file import require_replaceable, write_answers
 from reloom.training.evaluation import Evaluator, rows_for
 from reloom.training.memory import explaining_exhaustion
+from reloom.training.resuming import described
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +92,16 @@ def _encoded(loaded: LoadedModel, request: Request, saved: DataOptions, scratch:
     if request.val:
         return encode_sources(request.val, DataOptions(**request.reading), loaded.tokenizer, scratch, loaded.template)
     options = dataclasses.replace(_after_a_move(saved, request.directory), **request.reading)
-    return prepare(options, TokenizerOptions(), scratch, loaded.tokenizer, loaded.template).val
+    folder = RunFolder(request.directory)
+    cache = prepare(
+        options, TokenizerOptions(), scratch, loaded.tokenizer, loaded.template, folder.holds_out_groups()
+    ).val
+    if (record := folder.read_record()) and (was := record.identity["validation data"]) != described(cache):
+        logger.warning(
+            f"this is no longer what the run validated on (was {was}, is now {described(cache)}), and the run may "
+            "have trained on some of it. Put its files back as they were, or give -val."
+        )
+    return cache
 
 
 def _mesh_of(loaded: LoadedModel) -> Mesh:

@@ -1,0 +1,46 @@
+"""Which examples must lie on one side of a hold-out: copies of each other, and the parts of one conversation."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+
+from reloom.data.examples import Conversation, Example, Pair, characters, continues
+
+_LONGEST_BREAK = 16  # Characters between two turns in a context, such as ' | ' or '\nAssistant: '.
+_COMPARED = 20  # Characters of the turn before an answer.
+
+Placed = tuple[int, int, int, Example]  # The example's number, the characters before it in the corpus, and its group.
+
+
+def placed(examples: Iterable[Example]) -> Iterator[Placed]:
+    """A group is a hash of its first example. Two that collide merely stay together."""
+    index, offset, group, previous = -1, 0, 0, None
+    for example in examples:
+        if not continues(example):
+            index += 1
+            if not _follows(example, previous):
+                group = zlib.crc32(normalised(example.texts))
+        yield index, offset, group, example
+        offset, previous = offset + characters(example), example
+
+
+def normalised(texts: Iterable[str]) -> bytes:
+    return "\0".join(map(str.strip, texts)).encode(errors="replace").lower()
+
+
+def _follows(example: Example, previous: Example | None) -> bool:
+    """Whether the example's context holds the exchange before it, as when each answer of a chat has its own line."""
+    if isinstance(example, Pair) and isinstance(previous, Pair):
+        return previous.response in example.context and _quotes(example.context, previous)
+    if isinstance(example, Conversation) and isinstance(previous, Conversation):
+        texts, exchange = example.texts[:-1], previous.texts[-2:]
+        return any(texts[start : start + 2] == exchange for start in range(len(texts)))
+    return False
+
+
+def _quotes(context: str, pair: Pair) -> bool:
+    """The answer alone proves nothing: a prompt may list the labels that it allows."""
+    return context == pair.response or any(
+        pair.context.endswith(context[max(0, end - _COMPARED) : end])
+        for start in {context.find(pair.response), context.rfind(pair.response)}
+        for end in range(max(2, start - _LONGEST_BREAK), start)
+    )

@@ -1,0 +1,23 @@
+"""In format version 1 only config.gin describes a run's model. The record shows whether it still does."""
+
+from etils import epath
+
+from reloom.config import saved
+from reloom.errors import UserError
+from reloom.models.resolving import saved_bindings_in_use
+from reloom.store.differences import summarise
+from reloom.store.record import RunRecord, is_free
+
+
+def require_recorded_model(config_text: str, path: epath.Path, record: RunRecord, vocab_size: int) -> None:
+    lines = "".join(f"{key} = {value}\n" for key, value in record.identity.items() if "." in key)
+    recorded, found = saved.model_bindings(lines), saved.model_bindings(config_text)
+    fixes = [f"put back {old}" for old in recorded.bindings if str(found.find(old.key)) != str(old)]
+    if not fixes:
+        run = saved.parse(config_text).values_of("run")
+        others = {getattr(run.get(name), "name", None) for name in ("optimizer", "schedule")}
+        added = found.where(lambda b: not (recorded.find(b.key) or is_free(b.key) or b.selector in others))
+        if added.bindings:  # Only building the model tells whether it reads them.
+            fixes = [f"remove {binding}" for binding in saved_bindings_in_use(config_text, vocab_size, added.bindings)]
+    if fixes:
+        raise UserError(f"{path} was edited, and no longer describes the run's model. In it:{summarise(fixes)}")

@@ -27,6 +27,11 @@ def require_above_zero(setting: str, value: object) -> None:
         raise UserError(f"{setting} = {value!r} is impossible. Set it to a number above 0.")
 
 
+def require_at_most(setting: str, value: float | None, most: int) -> None:
+    if value is not None and value > most:
+        raise UserError(f"{setting} = {value!r} is over the limit. Set it to {most} or less.")
+
+
 def require_share(setting: str, value: object) -> None:
     if not isinstance(value, int | float) or not 0 <= value < 1:
         raise UserError(f"{setting} = {value!r} is impossible. Set it to a number from 0 up to, but not including, 1.")

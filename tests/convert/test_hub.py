@@ -26,7 +26,6 @@ class Hub(http.server.BaseHTTPRequestHandler):
             self.server.failures.get(file, usual) if (owner, name) == ("some", "model") else (401, "RepoNotFound")
         )
         content = path.read_bytes() if status == 200 else b""
-        self.server.main = self.server.next_main if content else self.server.main
         self.send_response(status)
         headers = {"X-Repo-Commit": revision, "ETag": hashlib.sha1(content).hexdigest(), "Content-Length": len(content)}
         for key, value in (headers | ({"X-Error-Code": code} if code else {})).items():
@@ -35,7 +34,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
         return content
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        content = self.do_HEAD()
+        self.server.main = self.server.next_main
+        self.wfile.write(content)
 
     def log_message(self, *_):
         pass
@@ -93,11 +94,18 @@ def test_a_local_path_wins_over_a_hub_id(hub, tmp_path):
     assert read_source("some/model").model_config.name == "ReLM" and not hub.served
 
 
-@pytest.mark.parametrize("file", ["config.json", "export.json", "bpe.model", "model.safetensors"])
-def test_a_failure_is_never_taken_for_a_missing_file(file, hub, capsys):
-    hub.failures = {file: (503, None)}
+@pytest.mark.parametrize(
+    ("file", "status"),
+    [
+        *((file, 503) for file in ("config.json", "export.json", "bpe.model", "model.safetensors")),
+        ("adapter_config.json", 500),
+        ("symbols.json", 429),
+    ],
+)
+def test_a_failure_is_never_taken_for_a_missing_file(file, status, hub, capsys):
+    hub.failures = {file: (status, None)}
     message = refusal(capsys, "import", "-from", "some/model", "-dir", "out", status=1)
-    assert f"failed to give {file} of some/model (status 503)" in message and "try again" in message
+    assert f"failed to give {file} of some/model (status {status})" in message and "try again" in message
     hub.failures = {}
     assert read_source("some/model").kind == "pairs"
 

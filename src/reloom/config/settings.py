@@ -9,6 +9,7 @@ import gin
 
 from reloom.checks import (
     require_above_zero,
+    require_at_most,
     require_choice,
     require_patterns,
     require_positive,
@@ -21,6 +22,7 @@ from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.errors import UserError
 
 T = TypeVar("T", DataOptions, TokenizerOptions)
+_MOST_LAYERS = 2**14  # Each is described in Python before a model's size is known.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +70,7 @@ class RunConfig:
             require_whole(f"run.{name}", getattr(self, name))
         for name in ("epochs", "minutes", "learning_rate", "clip_norm"):
             require_above_zero(f"run.{name}", getattr(self, name))
+        require_at_most("run.epochs", self.epochs, 2**31 - 1)
         for name, example in (("model", "GPT2"), ("optimizer", "AdamW"), ("schedule", "warmup_cosine")):
             value = getattr(self, name)
             if value is not None and not hasattr(value, "__name__"):
@@ -96,6 +99,7 @@ class Sizes:
         sizes = dataclasses.asdict(self)
         require_share("sizes.dropout", sizes.pop("dropout") or 0)
         require_positive("sizes", **sizes)
+        require_at_most("sizes.n_layers", self.n_layers, _MOST_LAYERS)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,10 +9,11 @@ train: .venv/requirements.installed
 test: .venv/requirements-dev.installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
-# Needs the Hugging Face Hub, and Chromium on PATH.
+# Needs the Hugging Face Hub, and Chromium and llama-server on PATH.
 test-integration: .venv/requirements-peers.installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m integration $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "integration and not exhaustive" $(ARGS)
 
+# One of these needs the Hub and llama-server too.
 test-exhaustive: .venv/requirements-dev.installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m exhaustive $(ARGS)
 

@@ -57,8 +57,9 @@ QWEN3 = r"""{%- for turn in messages %}
 GEMMA3 = r"""{{ bos_token }}
 {%- set opens = messages[0].role == 'system' %}
 {%- for turn in messages[1 if opens else 0:] %}
-    {%- if turn.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Speakers must take turns') }}{% endif %}
-    {{- '<start_of_turn>' + loop.cycle('user', 'model') + '\n' }}
+    {%- set side = loop.index0 % 2 %}
+    {%- if turn.role != ['user', 'assistant'][side] %}{{ raise_exception('Speakers must take turns') }}{% endif %}
+    {{- '<start_of_turn>' + ['user', 'model'][side] + '\n' }}
     {{- (messages[0].content + '\n\n' if opens and loop.first else '') + turn.content | trim + '<end_of_turn>\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<start_of_turn>model\n' }}{% endif %}"""

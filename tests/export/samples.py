@@ -12,12 +12,14 @@ import tokenizers
 
 from reloom.cli.main import main
 from reloom.data.options import TokenizerOptions
+from reloom.data.pretrained import read_pretrained
 from reloom.data.template import plain_template
 from reloom.data.tokenizer_json import JsonTokenizer
 from reloom.data.vocabulary import train_tokenizer
 from reloom.models.resolving import resolve_model_config
 from reloom.store.bundle import write_bundle
 from reloom.store.stored import StoredWeights
+from tests.data.chat_styles import model_files
 from tests.tiny import lively_weights, tiny_config
 
 TEXTS = [f"the weaver number {n} wove {n * 7} quick <brown> threads...  Hello, world!" for n in range(60)]
@@ -41,6 +43,16 @@ def foreign_model(**options):
     settings = {"vocab_size": 60, "model_type": "bpe", "hard_vocab_limit": False, "minloglevel": 2} | options
     sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(TEXTS), model_writer=model, **settings)
     return model.getvalue()
+
+
+def restyled(style, **parts):
+    """A style's template, with parts of its tokenizer changed."""
+    files = model_files(style)
+    changed = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+    changed.model.ignore_merges = parts.pop("ignore_merges", False)
+    for name, part in parts.items():
+        setattr(changed, name, part)
+    return read_pretrained(files | {"tokenizer.json": changed.to_str().encode()})
 
 
 def tiny_bundle(folder, name="gpt2", kind="pairs", extra="", vocabulary=None, seed=0, template=None):

@@ -7,12 +7,13 @@ import safetensors.numpy
 
 import reloom
 from reloom.export import folder as export_folder
+from reloom.store.tensor_file import write_tensors
 from reloom.store.weights import read_weights
 from tests.export.samples import command, contents, export, refusal, tiny_bundle
 from tests.runs import train_tiny
 from tests.tiny import OURS
 
-FORMATS = ["bundle", "stablehlo", "savedmodel", "huggingface"]
+FORMATS = ["bundle", "stablehlo", "savedmodel", "huggingface", "gguf"]
 
 
 @pytest.fixture(scope="module")
@@ -20,13 +21,15 @@ def source(tmp_path_factory):
     return tiny_bundle(tmp_path_factory.mktemp("source") / "tiny", extra="sizes.n_layers = 1\n")
 
 
-def test_a_run_becomes_a_bundle_in_the_default_place(tmp_path, monkeypatch):
+def test_a_run_becomes_a_bundle_in_the_default_place(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run = train_tiny(tmp_path / "train", "relm", "-checkpoint_every", 2, gin="sizes.n_layers = 1")
+    assert "Exports: bundle, stablehlo, savedmodel. Not gguf" in capsys.readouterr().err
     result = command("export", "-checkpoint", 2)
     out = tmp_path / "export" / "out" / "train-bundle"
     assert result == {"format": "bundle", "out": str(out), "step": 2, "largest_logit_difference": 0}
-    assert sorted(map(str, contents(out))) == ["bpe.model", "config.gin", "manifest.json", "model.safetensors"]
+    names = ["bpe.model", "config.gin", "manifest.json", "model.json", "model.safetensors", "template.json"]
+    assert sorted(map(str, contents(out))) == names
     saved, exported = read_weights(run, 2).weights, read_weights(out).weights
     assert saved.keys() == exported.keys() and all((saved[name] == exported[name]).all() for name in saved)
 
@@ -51,7 +54,7 @@ def test_only_an_earlier_export_is_replaced(form, source, tmp_path, capsys):
     assert (contents(tmp_path), contents(source)) == before
 
 
-@pytest.mark.parametrize("form", ["bundle", "huggingface"])
+@pytest.mark.parametrize("form", ["bundle", "huggingface", "gguf"])
 def test_exporting_again_replaces_the_export_unless_files_were_added(form, source, tmp_path, capsys):
     out = tmp_path / "out"
     out.mkdir()
@@ -71,10 +74,11 @@ def test_an_export_that_differs_from_the_checkpoint_is_not_kept(form, source, tm
     export(source, form, out)
     earlier, save = contents(tmp_path), safetensors.numpy.save
 
-    def save_wrongly(tensors, **options):
-        return save({name: tensor * 1.02 for name, tensor in tensors.items()}, **options)
+    def wrong(tensors):
+        return {name: tensor * 1.02 for name, tensor in tensors.items()}
 
-    monkeypatch.setattr(safetensors.numpy, "save", save_wrongly)
+    monkeypatch.setattr(safetensors.numpy, "save", lambda tensors, **options: save(wrong(tensors), **options))
+    monkeypatch.setattr("reloom.store.bundle.write_tensors", lambda file, tensors: write_tensors(file, wrong(tensors)))
     assert "does not match" in refusal(capsys, "export", "-dir", source, "-format", form, "-out", out, status=1)
     assert contents(tmp_path) == earlier
 

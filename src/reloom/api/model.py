@@ -29,12 +29,14 @@ class Model(api.Model):
             request = Request.of(self.path, checked({"val": sources, **flags}, EVALUATION, "evaluate"))
             return score_model(self.loaded, request)
 
-    def export(self, out: str | os.PathLike[str], format: str = "bundle") -> dict[str, Any]:
+    def export(
+        self, out: str | os.PathLike[str], format: str = "bundle", quantize: str | None = None
+    ) -> dict[str, Any]:
         """What `reloom export -json` prints."""
         from reloom.export.exporting import export_loaded
 
         with python_errors():
-            return export_loaded(self.loaded, plain("out", out, str), format)
+            return export_loaded(self.loaded, plain("out", out, str), format, quantize)
 
 
 def load(

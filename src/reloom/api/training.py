@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,11 +16,13 @@ from reloom.api.records import as_sources
 from reloom.errors import UserError
 from reloom.parallel import hosts
 from reloom.store.run_folder import RunFolder
-from reloom.training.callbacks import Callback
+from reloom.training.callbacks import Callback, Status
 from reloom.training.progress import ProgressLog
 
 if TYPE_CHECKING:
     from reloom.api.model import Model
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +76,20 @@ def run_flags(
     if flags.get("dry_run"):
         return Run(directory, 0, dry_run(config, trust_code), [], finished=False)
     with inputs or contextlib.nullcontext():
-        outcome = job.train(config, directory, trust_code, callbacks)
+        outcome = job.train(config, directory, trust_code, [_ExportFormats(), *callbacks])
     stop_signal = max(0, outcome.stop_code - 1)
     return Run(directory, outcome.metrics["step"], outcome.metrics, outcome.reports, not outcome.stop_code, stop_signal)
+
+
+class _ExportFormats(Callback):
+    """Says, before any time is spent, where the model will be able to go."""
+
+    def on_start(self, status: Status) -> None:
+        from reloom.export.formats import describe_formats
+
+        folder = RunFolder(status.dir)
+        if status.is_chief and (config := folder.read_model_config()) and (template := folder.read_template()):
+            logger.info(f"Exports: {describe_formats(config, template)}")
 
 
 def _checked_callbacks(callbacks: Any) -> list[Callback]:

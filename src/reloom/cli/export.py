@@ -1,14 +1,16 @@
 """`reloom export`."""
 
 import argparse
+import shlex
 
 from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
-from reloom.export import FORMATS
+from reloom.export import DEFAULT_QUANTIZATION, FORMATS, QUANTIZATIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     flag(parser, "format", "what to write (default: bundle)", choices=FORMATS, default="bundle")
+    flag(parser, "quantize", f"how gguf stores weights (default: {DEFAULT_QUANTIZATION})", choices=QUANTIZATIONS)
     flag(parser, "out", "the folder to write (default: export/out/RUN-FORMAT)", metavar="DIR")
     add_json_flag(parser)
 
@@ -16,9 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from reloom.export.exporting import export_model
 
-    result = export_model(args.dir, args.format, args.out, args.checkpoint, args.trust_code)
+    result = export_model(args.dir, args.format, args.out, args.checkpoint, args.trust_code, args.quantize)
     if args.json:
         print_json(result)
-    else:
-        difference = result["largest_logit_difference"]
-        print(f"Wrote {result['out']}\nReloaded, its logits are within {difference:.1e} of the checkpoint's.")
+        return
+    out, difference = result["out"], result["largest_logit_difference"]
+    rounding = f" from {result['quantize']}" if "quantize" in result else ""
+    print(f"Wrote {out}\nReloaded{rounding}, its logits are within {difference:.1e} of the checkpoint's.")
+    if args.format == "gguf":
+        from reloom.export.gguf import MODEL_FILE
+
+        print(f"Run it with: llama-server -m {shlex.quote(f'{out}/{MODEL_FILE}')}")

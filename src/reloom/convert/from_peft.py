@@ -12,6 +12,7 @@ from reloom.config.options import LoRAConfig
 from reloom.config.saved import without_adapters
 from reloom.convert import peft_layout
 from reloom.convert.config_keys import ConfigKeys
+from reloom.convert.families import FAMILIES
 from reloom.convert.from_huggingface import read_huggingface
 from reloom.convert.hub_files import HubFiles, is_hub_id
 from reloom.convert.lazy import list_tensors
@@ -43,7 +44,7 @@ def read_peft(hub: HubFiles, base: str | None = None) -> StoredWeights:
     keys = _plain_lora(hub)
     stored = read_huggingface(HubFiles(base) if base else _base_of(hub, keys), adapter=hub)
     assert stored.model_config is not None
-    sites = peft_layout.sites(classify(stored.model_config)[0], build_model(stored.model_config))
+    sites = peft_layout.sites(classify(stored.model_config, FAMILIES)[0], build_model(stored.model_config))
     lora, adapters = read_adapter(hub, sites)
     bindings = "".join(f"lora.{name} = {value!r}\n" for name, value in dataclasses.asdict(lora).items())
     model, config_text = resolve_model_config(
@@ -135,7 +136,7 @@ def _read_factors(hub: HubFiles, sites: Mapping[str, Site], ranks: Mapping[str, 
     if (path := hub.find(WEIGHTS_FILE)) is None:
         remedy = "An adapter_model.bin is a pickle, and is not read: `save_pretrained` in peft converts it."
         raise hub.missing(WEIGHTS_FILE, remedy)
-    stored, wanted = list_tensors(path), {}
+    stored, wanted = list_tensors(path), dict[str, tuple[int, ...]]()
     for module, site in sites.items():
         a, b = peft_layout.tensor_names(module)
         wanted |= {a: (ranks[module], site.inputs), b: (site.outputs, ranks[module])}

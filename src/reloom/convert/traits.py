@@ -2,10 +2,10 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, TypeVar
 
 from reloom.config.model import AttentionConfig, FeedForwardConfig, ModelConfig
-from reloom.convert.families import FAMILIES, Family
 
 # How a refusal describes a trait that is the opposite of a family's. The others are shown as bindings.
 _OPPOSITES = {
@@ -18,23 +18,44 @@ _OPPOSITES = {
     ("slides_with_scaling", False): "scales the positions of its sliding layers",
     ("scales_queries", False): "has a query_scalar",
     ("shares_heads", False): "has n_kv_heads",
+    ("slides_regularly", True): "has sliding_layers that do not repeat at a fixed period",
+    ("scales_by_wavelength", False): "has a rope_scaling of kind 'llama3'",
 }
+
+
+class _Shape(Protocol):
+    """A `Family`, or another program's like of one."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def traits(self) -> Mapping[str, Any]: ...
+
+
+_Family = TypeVar("_Family", bound=_Shape)
 
 
 class NoFamilyError(Exception):
     """Its message finishes the sentence 'this model ...'."""
 
 
-def classify(config: ModelConfig) -> tuple[Family, dict[str, Any]]:
+def classify(config: ModelConfig, families: Sequence[_Family]) -> tuple[_Family, dict[str, Any]]:
     """The first family that computes what this model does, and the values of that family's gin parameters."""
     full, sliding, mlp = _branches(config)
     traits = _traits(config, full, sliding, mlp)
-    misfits = [[name for name, value in family.traits.items() if traits[name] != value] for family in FAMILIES]
-    family, names = min(zip(FAMILIES, misfits, strict=True), key=lambda pair: len(pair[1]))
+    misfits = [[name for name, value in family.traits.items() if traits[name] != value] for family in families]
+    family, names = min(zip(families, misfits, strict=True), key=lambda pair: len(pair[1]))
     if names:
         reasons = (_OPPOSITES.get((n, family.traits[n]), f"has {n} = {traits[n]!r}") for n in names)
         raise NoFamilyError(f"{' and '.join(reasons)}, unlike {family.name}, the nearest")
     return family, _settings(config, full, sliding, mlp)
+
+
+def sliding_period(sliding_layers: Sequence[int], n_layers: int) -> int | None:
+    """The n for which every layer slides but each nth, if there is one."""
+    period = next(layer for layer in range(n_layers + 1) if layer not in sliding_layers) + 1
+    return period if list(sliding_layers) == [layer for layer in range(n_layers) if (layer + 1) % period] else None
 
 
 def _branches(config: ModelConfig) -> tuple[AttentionConfig, AttentionConfig, FeedForwardConfig]:
@@ -48,7 +69,7 @@ def _branches(config: ModelConfig) -> tuple[AttentionConfig, AttentionConfig, Fe
     found: dict[str, Any] = {}
     for block in config.blocks:
         branches = dict(block.branches or ())
-        types = [(name, branch.type) for name, branch in branches.items()]
+        types: list[tuple[str, str]] = [(name, branch.type) for name, branch in branches.items()]
         if types not in ([("mixer", kind), ("mlp", "feed_forward")] for kind in ("full", "local")):
             raise NoFamilyError(f"has a {block.name}, which is not attention followed by a feed-forward layer")
         for branch in branches.values():
@@ -93,6 +114,8 @@ def _traits(
         "slides": sliding.type == "local",
         "slides_with_own_rope": _rope(sliding) != _rope(full),
         "slides_with_scaling": sliding.type == "local" and sliding.options.rope_scaling is not None,
+        "slides_regularly": sliding_period(_sliding_layers(config), len(config.blocks)) is not None,
+        "scales_by_wavelength": options.rope_scaling is not None and options.rope_scaling.kind == "llama3",
     }
 
 
@@ -111,11 +134,15 @@ def _settings(
         "mlp_bias": mlp.options.bias,
         "query_scalar": _query_scalar(full),
         "window": sliding.window,
-        "sliding_layers": [n for n, block in enumerate(config.blocks) if (block.branches or ())[0][1].type == "local"],
+        "sliding_layers": _sliding_layers(config),
         "rope_base": full.options.rope_base,
         "rope_scaling": full.options.rope_scaling and dataclasses.asdict(full.options.rope_scaling),
         "sliding_rope_base": sliding.options.rope_base,
     }
+
+
+def _sliding_layers(config: ModelConfig) -> list[int]:
+    return [layer for layer, block in enumerate(config.blocks) if (block.branches or ())[0][1].type == "local"]
 
 
 def _rope(attention: AttentionConfig) -> tuple[Any, ...]:

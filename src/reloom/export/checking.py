@@ -49,12 +49,16 @@ def require_same_model(exported: LoadedModel, expected: LoadedModel) -> float:
 
 def require_same_logits(exported: np.ndarray, expected: np.ndarray) -> float:
     """Returns the largest difference."""
-    if not np.isfinite(expected).all():
-        raise RunError("the checkpoint's own logits are NaN or infinite. Choose an earlier -checkpoint.")
-    difference = float(np.abs(exported - expected).max())
+    difference = float(np.abs(exported - require_finite(expected)).max())
     if not difference <= _tolerance(expected):
         raise mismatch(f"its logits differ by {difference:.3g}")
     return difference
+
+
+def require_finite(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits).all():
+        raise RunError("the checkpoint's own logits are NaN or infinite. Choose an earlier -checkpoint.")
+    return logits
 
 
 def require_greedy(loaded: LoadedModel, prompt: list[int], tokens: list[int], stopped: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from reloom.checks import require_choice
 from reloom.errors import UserError
-from reloom.export import FORMATS, folder
+from reloom.export import DEFAULT_QUANTIZATION, FORMATS, QUANTIZATIONS, folder
 from reloom.store import files
 from reloom.store.loading import LoadedModel, load_model
 
@@ -18,22 +18,40 @@ DEFAULT_PARENT = "export/out"
 
 
 def export_model(
-    directory: str, form: str = "bundle", out: str | None = None, checkpoint: str = "best", trust_code: bool = False
+    directory: str,
+    form: str = "bundle",
+    out: str | None = None,
+    checkpoint: str = "best",
+    trust_code: bool = False,
+    quantize: str | None = None,
 ) -> dict[str, Any]:
     """Exports a run or a bundle. A bad `out` is refused before any weight is read."""
     source = files.locate(directory)
     place = files.locate(f"{DEFAULT_PARENT}/{source.name}-{form}" if out is None else out)
     if _absolute(place) == _absolute(source):
         raise UserError(f"-out is {place}, the folder being exported. Give it another.")
+    _options(form, quantize)
     _target(place, form)
-    return export_loaded(load_model(directory, checkpoint, trust_code), place, form)
+    return export_loaded(load_model(directory, checkpoint, trust_code), place, form, quantize)
 
 
-def export_loaded(loaded: LoadedModel, out: str | os.PathLike[str], form: str = "bundle") -> dict[str, Any]:
-    target = _target(out, form)
+def export_loaded(
+    loaded: LoadedModel, out: str | os.PathLike[str], form: str = "bundle", quantize: str | None = None
+) -> dict[str, Any]:
+    options, target = _options(form, quantize), _target(out, form)
     logger.info(f"Exporting step {loaded.step} of {loaded.name} ({loaded.model.name}) as {form}.")
-    difference = _exporter(form).export(loaded, target)
-    return {"format": form, "out": str(target), "step": loaded.step, "largest_logit_difference": difference}
+    difference = _exporter(form).export(loaded, target, **options)
+    return {"format": form, "out": str(target), "step": loaded.step, "largest_logit_difference": difference, **options}
+
+
+def _options(form: str, quantize: str | None) -> dict[str, str]:
+    if form == "gguf":
+        quantize = DEFAULT_QUANTIZATION if quantize is None else quantize
+        require_choice("quantize", quantize, QUANTIZATIONS)
+        return {"quantize": quantize}
+    if quantize is not None:
+        raise UserError("-quantize is for the format gguf. Choose that format, or leave it out.")
+    return {}
 
 
 def _exporter(form: str) -> ModuleType:

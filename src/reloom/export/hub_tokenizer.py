@@ -32,7 +32,7 @@ def tokenizer_files(template: Template, max_length: int) -> dict[str, bytes]:
     else:
         translated = _framing_tokenizer(template)
         _require_same_ids(translated, template)
-        description, spell = translated.to_str().encode(), translated.id_to_token
+        description, spell = translated.to_str().encode(), lambda token: str(translated.id_to_token(token))
         names = {name: spell(getattr(tokenizer.special, role)) for name, role in _ROLES.items()}
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # Any other class would rebuild the tokenizer in its own way.
@@ -85,7 +85,7 @@ def _require_same_ids(translated: tokenizers.Tokenizer, template: Template) -> N
 def _translate(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
     proto = completed_model(tokenizer)
     pieces = dict(enumerate(proto.pieces))
-    spellings = [_spelling(tokenizer, token, piece) for token, piece in pieces.items()]
+    spellings = [piece_spelling(tokenizer, token, piece) for token, piece in pieces.items()]
     if len(set(spellings)) < len(spellings):
         raise _untranslatable("two of its ids stand for the same text")
     scores = {token: piece.score for token, piece in pieces.items() if piece.type == _Piece.NORMAL}
@@ -114,7 +114,7 @@ def _translate(tokenizer: SentencePieceTokenizer) -> tokenizers.Tokenizer:
     return translated
 
 
-def _spelling(tokenizer: Tokenizer, token: int, piece: Any) -> str:
+def piece_spelling(tokenizer: Tokenizer, token: int, piece: Any) -> str:
     """Spaces are written as spaces, which leaves a literal U+2581 to be spelt in bytes, as the run spells it."""
     if piece.type == _Piece.BYTE:
         return piece.piece

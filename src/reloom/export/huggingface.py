@@ -37,11 +37,12 @@ def export(loaded: LoadedModel, out: Path) -> float:
 
 def family_of(loaded: LoadedModel, form: str) -> tuple[Family, dict[str, Any]]:
     try:
-        return classify(loaded.model.config)
+        return classify(loaded.model.config, families.FAMILIES)
     except NoFamilyError as reason:
         raise UserError(
             f"the {form} format holds the architectures {', '.join(f.name for f in families.FAMILIES)} only, and this "
-            f"{loaded.model.name} {reason}. Use -format bundle, stablehlo or savedmodel."
+            f"{loaded.model.name} {reason}. Train with -config llama, which exports to it, or use -format bundle, "
+            "stablehlo or savedmodel."
         ) from None
 
 
@@ -76,7 +77,7 @@ def write(loaded: LoadedModel, out: Path) -> float:
     _write_shards(out, named)
     folder.write_record(out, "huggingface", loaded)
     stored = read_huggingface(HubFiles(str(out)))
-    reloaded = {name: np.asarray(weight, np.float32) for name, weight in stored.weights.items()}
+    reloaded: dict[str, Any] = {name: np.asarray(weight, np.float32) for name, weight in stored.weights.items()}
     model = build_stored_model(stored, trusted=False)
     return checking.require_same_model(dataclasses.replace(loaded, model=model, weights=reloaded), loaded)
 
@@ -95,7 +96,7 @@ def _write_shards(out: Path, named: Iterable[tuple[str, np.ndarray]]) -> None:
     if len(shards) == 1:
         (out / "0").rename(out / WEIGHTS_FILE)
         return
-    places = {}
+    places: dict[str, str] = {}
     for number, names in enumerate(shards):
         path = (out / str(number)).rename(out / f"model-{number + 1:05}-of-{len(shards):05}.safetensors")
         places |= dict.fromkeys(names, path.name)

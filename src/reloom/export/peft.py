@@ -34,7 +34,7 @@ def export(loaded: LoadedModel, out: Path) -> float:
     family, _ = huggingface.family_of(loaded, "peft")
     lora, adapters, sites = loaded.adapter.config, loaded.adapter.weights, peft_layout.sites(family, loaded.model)
     adapted = {module: site for module, site in sites.items() if f"{site.layer}.lora_a" in adapters}
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for module, site in adapted.items():
         factors = adapters[f"{site.layer}.lora_a"], adapters[f"{site.layer}.lora_b"][:, site.columns]
         tensors |= dict(

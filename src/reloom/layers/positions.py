@@ -12,7 +12,7 @@ from reloom.layers.base import Context, NamedLayer, Weights
 from reloom.layers.specs import Spec, Specs
 
 
-def _frequencies(half: int, base: float, scaling: RopeScaling | None) -> Array:
+def rotary_frequencies(half: int, base: float, scaling: RopeScaling | None) -> Array:
     frequencies = float(base) ** (-jnp.arange(half) / half)
     if scaling is None:
         return frequencies
@@ -30,7 +30,7 @@ def _table(shape: tuple[int, int], std: float) -> Spec:
 def rotate(heads: Array, positions: Array, base: float = 10_000.0, scaling: RopeScaling | None = None) -> Array:
     """Rotary positions (Su et al., 2021) on [batch, heads, time, d], pairing the two halves of d."""
     half = heads.shape[-1] // 2
-    angles = positions[:, None, :, None] * _frequencies(half, base, scaling)
+    angles = positions[:, None, :, None] * rotary_frequencies(half, base, scaling)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     left, right = heads[..., :half], heads[..., half:]
     return jnp.concatenate([left * cos - right * sin, left * sin + right * cos], axis=-1)

@@ -159,8 +159,8 @@ def tail(tokens: list[int], count: int) -> list[int]:
 
 
 def jinja_text(text: str) -> str:
-    """A Jinja string literal."""
-    return "'" + text.encode("unicode_escape").decode().replace("'", "\\'") + "'"
+    """A Jinja string literal, with only the escapes that llama.cpp's Jinja knows too."""
+    return "'" + text.translate(str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})) + "'"
 
 
 def jinja_system(system: str | None) -> str:

@@ -50,7 +50,10 @@ class PlainTemplate(Template):
 
     def jinja(self, spell: Callable[[int], str]) -> str:
         prefix, _, suffix = self._framed("x")
-        turns = f"{{{{ messages | map(attribute='content') | select | join({jinja_text(self.turn_break)}) }}}}"
+        turns = (
+            "{% for message in messages if message['content'] | trim %}"
+            f"{{{{ message['content'] + ('' if loop.last else {jinja_text(self.turn_break)}) }}}}{{% endfor %}}"
+        )
         return "".join([jinja_system(self.system), *map(spell, prefix), turns, *map(spell, suffix)])
 
     def _frame(self, messages: Sequence[Message]) -> Frame:

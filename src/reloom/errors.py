@@ -21,6 +21,8 @@ def from_os_error(error: OSError) -> ReloomError | None:
     """A full disk or an unusable path, with its remedy."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return RunError(f"the disk is full ({error}). Free some space and run the same command again.")
+    if error.errno == errno.EEXIST:
+        return UserError(f"{error.filename} is a file, where a folder is needed. Choose another path.")
     if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP):
         return UserError(f"cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
     return None

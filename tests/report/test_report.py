@@ -150,6 +150,7 @@ def test_unfinished_and_damaged_runs_still_report(tmp_path, capsys, suffix):
         (["bundle"], "is a bundle"),
         (["a", "-out", "r.pdf"], "End it in .html or .png"),
         (["a", "-out", "folder.png"], "is a folder"),
+        (["a", "-out", "a/run.json/r.html"], "where a folder is needed"),
     ],
 )
 def test_mistakes_are_named_and_nothing_is_written(tmp_path, monkeypatch, capsys, arguments, message):

@@ -29,7 +29,7 @@ def export(loaded: LoadedModel, out: Path) -> float:
     if loaded.adapter is None:
         raise UserError(
             f"{loaded.name} has no LoRA adapter: it was trained without one, or is a bundle in which it was merged. "
-            "Export a run that was trained with -config lora, or use another -format."
+            "Export a run that was fine-tuned with -gin 'lora.rank = 16', or use another -format."
         )
     family, _ = huggingface.family_of(loaded, "peft")
     lora, adapters, sites = loaded.adapter.config, loaded.adapter.weights, peft_layout.sites(family, loaded.model)

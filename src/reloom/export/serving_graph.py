@@ -136,7 +136,7 @@ class ServingGraph:
         new, stopped, text = tf.map_fn(lambda sequence: self._complete(*sequence), inputs, fn_output_signature=outputs)
         return {
             "tokens": new.to_tensor(self._special.pad),
-            "lengths": tf.cast(new.sequence_lengths(), tf.int32),
+            "lengths": tf.cast(new.row_lengths(), tf.int32),
             "text": text,
             "finish_reason": tf.where(stopped, "stop", "length"),
         }

@@ -44,6 +44,7 @@ class Engine:
         self._cache: Cache = None
         self._capacity = 0
         self._tokens_a_step = 1
+        self._owed_seconds = 0.0  # After a slow piece of a long prompt, the batch gets as much time.
 
     @property
     def active(self) -> int:
@@ -129,7 +130,8 @@ class Engine:
 
     def _read(self, jobs: list[Job], released: dict[Job, str]) -> dict[Job, Cache]:
         """Gives a token to each job whose window it finishes reading. Returns those that go on, with their caches."""
-        joining, waiting, began = {}, [], time.perf_counter()
+        joining: dict[Job, Cache] = {}
+        waiting, began = [], time.perf_counter()
         for job in jobs:
             if not (job.room or job.awaits_scores):
                 released[job] += job.take([])
@@ -140,7 +142,12 @@ class Engine:
         while waiting:
             job = min(waiting, key=lambda job: self._readings[job].unread)
             reading = self._readings[job]
+            is_long, piece_began = reading.unread > self._programs.piece, time.perf_counter()
+            if is_long and self._owed_seconds > 0 and (joining or any(self._rows)):
+                break
             reading.advance()
+            if is_long and self._prefixes is not None:
+                self._owed_seconds = time.perf_counter() - piece_began - _SECONDS_A_STEP
             if (logits := reading.logits) is not None:
                 waiting.remove(job)
                 del self._readings[job]
@@ -185,7 +192,9 @@ class Engine:
         rooms = [1 if job.needs_logits else min(job.room, self._capacity + 1 - len(job.window)) for job in jobs]
         began = time.perf_counter()
         tokens, logits, self._cache = self._decode(self._cache, self._rows, min(self._tokens_a_step, *rooms))
-        pace = tokens.shape[1] / (time.perf_counter() - began)
+        seconds = time.perf_counter() - began
+        self._owed_seconds -= seconds
+        pace = tokens.shape[1] / seconds
         self._tokens_a_step = min(max(round(pace * _SECONDS_A_STEP), 1), MOST_TOKENS_A_CALL)
         for job, row in jobs.items():
             own, chosen = np.asarray(logits)[row] if job.needs_logits else None, tokens[row].tolist()

@@ -25,8 +25,10 @@ def ring_positions(lengths: Array, slots: int) -> Array:
 
 def extend_ring(ring: Array, new: Array, starts: Array, lengths: Array) -> Array:
     """Puts in the first `lengths` tokens of `new` [batch, heads, time, d], which begin at the positions `starts`."""
-    places = (ring_positions(starts + lengths, ring.shape[2]) - starts[:, None])[:, None, :, None]
-    return jnp.where(places >= 0, jnp.take_along_axis(new, jnp.maximum(places, 0), axis=2).astype(ring.dtype), ring)
+    places, slots = jnp.arange(new.shape[2]), ring.shape[2]
+    stays = (places < lengths[:, None]) & (places >= lengths[:, None] - slots)
+    targets = jnp.where(stays, (starts[:, None] + places) % slots, slots)
+    return jax.vmap(lambda row, part, at: row.at[:, at].set(part, mode="drop"))(ring, new.astype(ring.dtype), targets)
 
 
 def write(cache: Array, new: Array, positions: Array) -> Array:
@@ -48,12 +50,12 @@ def attend_to_cache(q: Array, keys: Array, values: Array, counts: Array) -> Arra
 
 def attend_by_position(q: Array, keys: Array, values: Array, now: Array, held: Array, window: int) -> Array:
     """Queries at the positions `now` [batch, time] read those of `held` [batch, slots] among their latest `window`."""
-    groups = q.reshape(*keys.shape[:2], -1, *q.shape[2:])
-    ages = now[:, :, None] - held[:, None]
-    visible = ((held[:, None] >= 0) & (ages >= 0) & (ages < window))[:, None, None]
-    logits = jnp.where(visible, jnp.einsum("bhgqd,bhkd->bhgqk", groups, keys), MASKED)
+    groups = q.reshape(*keys.shape[:2], -1, q.shape[3])  # The queries that share a key head read it together.
+    ages = jnp.tile(now, (1, q.shape[1] // keys.shape[1]))[:, :, None] - held[:, None]
+    visible = ((held[:, None] >= 0) & (ages >= 0) & (ages < window))[:, None]
+    logits = jnp.where(visible, jnp.einsum("bhqd,bhkd->bhqk", groups, keys), MASKED)
     weights = jnp.exp(logits - logits.max(-1, keepdims=True))
-    return (jnp.einsum("bhgqk,bhkd->bhgqd", weights, values) / weights.sum(-1, keepdims=True)).reshape(q.shape)
+    return (jnp.einsum("bhqk,bhkd->bhqd", weights, values) / weights.sum(-1, keepdims=True)).reshape(q.shape)
 
 
 def up_to(last: Array, slots: int) -> Array:

@@ -177,11 +177,14 @@ class FullAttention(HeadedBranch):
     def extend(self, weights: Weights, x: Array, context: Context, cache: Cache, lengths: Array) -> tuple[Array, Cache]:
         q, *new = self._qkv(weights, x, context)
         now, slots = context.positions, cache[0].shape[2]
-        held = jnp.concatenate([cached.ring_positions(now[:, 0], slots), now], axis=1)
-        keys, values = (jnp.concatenate(both, axis=2) for both in zip(cache, new, strict=True))
-        heads = cached.attend_by_position(q, keys, values, now, held, window=slots)
-        cache = tuple(cached.extend_ring(*both, now[:, 0], lengths) for both in zip(cache, new, strict=True))
-        return self._finish(weights, heads, context), cache
+        keys, values = extended = tuple(
+            cached.extend_ring(old, heads, now[:, 0], lengths) for old, heads in zip(cache, new, strict=True)
+        )
+        held = cached.ring_positions(now[:, 0] + lengths, slots)
+        if self._type == "local":  # The later tokens may have overwritten what the earlier ones read.
+            held = jnp.concatenate([cached.ring_positions(now[:, 0], slots), now], axis=1)
+            keys, values = (jnp.concatenate(both, axis=2) for both in zip(cache, new, strict=True))
+        return self._finish(weights, cached.attend_by_position(q, keys, values, now, held, slots), context), extended
 
 
 class LocalAttention(FullAttention):

@@ -6,6 +6,7 @@ import sys
 import gin
 import pytest
 
+import reloom
 from reloom.errors import UserError
 from reloom.models.resolving import build_saved_model
 from reloom.store.bundle import read_bundle, write_bundle
@@ -120,3 +121,10 @@ def test_a_users_own_block_exports_with_trust_and_without_a_cache(marker, tmp_pa
     export(source, "bundle", "copy", "-trust_code")
     assert "-trust_code" in capsys.readouterr().err
     assert export(source, "stablehlo", "portable", "-trust_code")["largest_logit_difference"] < 1e-5
+
+
+def test_a_stray_run_record_does_not_make_a_bundle_trusted(stored, marker):
+    pathlib.Path(bundle_with(stored, "import marking"), "run.json").write_text("{}")
+    with pytest.raises(UserError, match="trust_code"):
+        reloom.train("tuned", init_from="bundle", dry_run=True)
+    assert not marker.exists()

@@ -8,7 +8,6 @@ import pytest
 
 from reloom.cli.main import main
 from reloom.config.layering import load_config
-from reloom.config.statements import bound
 from reloom.store.loading import load_model
 from reloom.store.weights import read_weights
 from reloom.training import finetuning
@@ -25,7 +24,7 @@ def source(tmp_path_factory):
 
 def tune(source, folder, *flags, data=None):
     data = data or source.with_suffix(".tsv")
-    arguments = ["-init_from", source, "-dir", folder, "-train", data, "-batch_size", 4, "-gin", "run.samples = 0"]
+    arguments = ["-init_from", source, "-dir", folder, "-train", data, "-gin", "run.samples = 0"]
     return main(["train", *map(str, [*arguments, *flags])])
 
 
@@ -63,14 +62,14 @@ def test_a_source_in_bfloat16_is_held_so(source):
     config = load_config(None, flags={"run.init_from": str(source)})
     for weights, dtype in ((stored.weights, "float32"), (narrow, "bfloat16")):
         started, _ = finetuning.starting_from(config, dataclasses.replace(stored, weights=weights), trusted=False)
-        plan = make_plan(started + bound({"run.batch_size": 4}, "the test"), stored.tokenizer.vocab_size)
+        plan = make_plan(started, stored.tokenizer.vocab_size)
         assert plan.trainer.specs["blocks.0.mlp.up.kernel"].dtype == dtype
         assert finetuning.resuming_from(config, plan.config_text).values_of("run")["frozen_dtype"] == dtype
 
 
 def test_adapters_learn_in_proportion_to_the_source(source):
     stored, rates = read_weights(source), []
-    config = load_config(None, flags={"run.init_from": str(source), "run.batch_size": 4})
+    config = load_config(None, flags={"run.init_from": str(source)})
     for size in (0.02, 0.2):
         weights = {name: size * normal(*weight.shape) for name, weight in stored.weights.items()}
         started, _ = finetuning.starting_from(config, dataclasses.replace(stored, weights=weights), trusted=False)
@@ -82,8 +81,6 @@ def test_adapters_learn_in_proportion_to_the_source(source):
 
 def test_the_adapters_rate_on_every_weight_is_warned_of(source, caplog):
     stored = read_weights(source)
-    config = load_config(
-        "lora", ["lora.rank = None"], {"run.init_from": str(source), "run.batch_size": 4, "data.max_length": 16}
-    )
+    config = load_config("lora", ["lora.rank = None"], {"run.init_from": str(source), "data.max_length": 16})
     warn_of_surprises(make_plan(finetuning.starting_from(config, stored, False)[0], stored.tokenizer.vocab_size))
     assert "suits adapters" in caplog.text

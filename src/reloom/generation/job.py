@@ -44,6 +44,8 @@ class Job:
     def params(self) -> SamplingParams:
         return SamplingParams.of(self.sampling, self._seed, len(self.tokens), self._seen)
 
+    rules = params  # Its earlier public name.
+
     @property
     def adjustments(self) -> Adjustments | None:
         return Adjustments.of(self.sampling, self.tokens, len(self._seen)) if self.sampling.adjusts else None

@@ -95,13 +95,12 @@ def deadline(seconds: int, message: str) -> Iterator[None]:
     """Ends the process if the block, which waits in native code where no exception can reach it, takes too long."""
     timer = threading.Timer(seconds, _give_up, [message])
     timer.daemon = True
-    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_DFL)
-    timer.start()
-    try:
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():  # No other may set a handler.
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_DFL))
+        timer.start()
+        stack.callback(timer.cancel)
         yield
-    finally:
-        timer.cancel()
-        signal.signal(signal.SIGINT, on_interrupt)
 
 
 def _seconds(variable: str, default: int) -> int:

@@ -20,7 +20,7 @@ _SECONDS_PER_LINE = 30
 
 
 def answer_all(loaded: LoadedModel, expected: Sequence[Answer]) -> list[str]:
-    """As `generate` at temperature 0 would, except that a long expected answer allows more tokens."""
+    """Greedily, with no penalty. A long expected answer allows more tokens."""
     encode = loaded.tokenizer.encode
     lengths = [sum(len(encode(message.content)) for message in answer.messages) for answer in expected]
     # Prompts of like length share a batch, whose cache is as long as its longest needs.

@@ -13,6 +13,7 @@ from reloom.data.template import Template
 from reloom.errors import UserError
 from reloom.parallel import hosts
 from reloom.store import files
+from reloom.store.bundle import is_bundle
 from reloom.store.index import INDEX_FILE
 from reloom.store.record import RunRecord
 from reloom.store.run_folder import RunFolder
@@ -49,7 +50,8 @@ def resolve_source(config: Config, trust_code: bool) -> tuple[Config, StoredWeig
     if tokenizer_options(config).model:
         raise UserError("-init_from brings its own tokenizer, which its weights need. Leave out -tokenizer.")
     source = read_source(origin)
-    is_own_run = (files.locate(origin) / INDEX_FILE).exists()
+    place = files.locate(origin)
+    is_own_run = (place / INDEX_FILE).exists() and not is_bundle(place)
     return finetuning.starting_from(config, source, trust_code or is_own_run)
 
 
@@ -142,7 +144,9 @@ def _unchanged_origin(plan: Plan, source: StoredWeights | None) -> Origin | None
     is_altered = plan.settings.init_skip or plan.settings.init_allow
     if source is None or is_altered or not all(name.endswith((".lora_a", ".lora_b")) for name in trained):
         return None
-    return source.origin
+    narrow = (name for name, spec in plan.trainer.specs.items() if spec.dtype == "bfloat16")
+    is_rounded = any(source.weights[name].dtype != "bfloat16" for name in narrow)
+    return None if is_rounded else source.origin
 
 
 def _record_of(plan: Plan, data: Prepared, earlier: RunRecord | None, source: StoredWeights | None) -> RunRecord:

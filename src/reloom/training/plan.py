@@ -56,7 +56,7 @@ class Plan:
 
 
 def make_plan(config: Config, vocab_size: int, mesh: Mesh | None = None) -> Plan:
-    config = _DEFAULTS + config
+    config = _with_batch_size(_DEFAULTS + config, mesh)
     with session.in_force(config):
         settings, length = RunConfig(), configured_data().max_length
         require_axial_length(config, length)
@@ -77,6 +77,16 @@ def make_plan(config: Config, vocab_size: int, mesh: Mesh | None = None) -> Plan
     specs = frozen(model.specs(), settings.freeze, settings.frozen_dtype.replace("auto", "float32"))
     trainer = Trainer(step, mesh, settings.batch_size, length, specs)
     return Plan(config, settings, length, trainer, bindings, frozenset(bindings.keys() - before.keys()), ignored)
+
+
+def _with_batch_size(config: Config, mesh: Mesh | None) -> Config:
+    """`run.batch_size = None` is the smallest batch that divides: one sequence for each device and micro-batch."""
+    if config.values_of("run").get("batch_size", 1) is not None:
+        return config
+    with session.in_force(config):
+        layout, accumulate = MeshConfig(), RunConfig(batch_size=1).accumulate
+    shards = batch_shards(mesh or make_mesh(layout.fsdp, layout.tensor))
+    return config + bound({"run.batch_size": shards * accumulate}, "the number of devices")
 
 
 def compute_dtype(precision: str) -> DTypeLike:

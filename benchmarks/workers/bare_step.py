@@ -18,7 +18,7 @@ if __name__ == "__main__":
     from reloom.config.layering import load_config
     from reloom.config.settings import tokenizer_options
     from reloom.data.sequences import Batch
-    from reloom.parallel.sharding import shard_rows
+    from reloom.parallel.sharding import shard_batch
     from reloom.training.plan import make_plan
 
     steps, config = int(sys.argv[1]), load_config(sys.argv[2], sys.argv[3:])
@@ -39,6 +39,6 @@ if __name__ == "__main__":
         assert figures["is_finite"]
 
     trainer.initialise(0)
-    batch = shard_rows(read, rows, trainer.mesh)
+    batch = shard_batch(read, rows, trainer.mesh)
     release_freed_memory()  # As `train` does.
     report_steps(step, rows * length, steps, **sizes)

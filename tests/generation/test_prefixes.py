@@ -67,7 +67,7 @@ def test_any_other_model_reuses_the_very_same_prompt():
 
 
 def test_a_short_prompt_overtakes_a_long_one_which_its_choices_read_once(monkeypatch):
-    monkeypatch.setattr("reloom.generation.engine._SECONDS_A_STEP", 0)
+    monkeypatch.setattr("reloom.generation.engine._SECONDS_PER_STEP", 0)
     engine = Engine(long_model(), 4, PrefixCache())
     long = [submit(engine, IDS[:190], Sampling(**exactly(1))) for _ in range(3)]
     engine.step()

@@ -5,7 +5,7 @@ import pytest
 
 from reloom.kernels import chunks
 from reloom.kernels.cross_entropy import cross_entropy
-from reloom.kernels.dense import few_rows_by_table, matmul
+from reloom.kernels.dense import matmul, matmul_with_table
 from reloom.kernels.dropout import dropout, mix
 from tests.reference import kernels as naive
 from tests.reference.kernels import assert_same_value_and_gradient, assert_trees_close, normal
@@ -24,7 +24,7 @@ def test_matmul(outputs):
 def test_products_of_the_few_rows_of_decoding(rows, size):
     x, matrix = normal(rows, 1, size), normal(size, 3 * size, seed=1)
     assert_same_value_and_gradient(matmul, jnp.matmul, x, matrix)
-    assert_trees_close(few_rows_by_table(x, matrix.T), x @ matrix)
+    assert_trees_close(matmul_with_table(x, matrix.T), x @ matrix)
 
 
 @pytest.mark.parametrize(("count", "smoothing"), [(1, 0.0), (4, 0.0), (3, 0.1)])

@@ -6,7 +6,7 @@ import pytest
 from reloom.config import session
 from reloom.config.options import Recompute
 from reloom.config.statements import parse
-from reloom.kernels import long_rows
+from reloom.kernels import long_sequences
 from reloom.layers import Context
 from reloom.layers.base import scope
 from reloom.layers.stack import Stack
@@ -69,7 +69,7 @@ def test_block_is_causal_keeps_examples_apart_and_recomputes_exactly(name):
 def test_long_rows_go_in_stretches_with_the_same_gradients(name, reversible, monkeypatch):
     stack, weights = build([name], "recompute.mixer = 'keep_products'", reversible)
     whole = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)
-    monkeypatch.setattr(long_rows, "LONG_ROW", 20)
+    monkeypatch.setattr(long_sequences, "LONG_ROW", 20)
     assert_trees_close(gradients(lambda w, x: stack.apply(w, x, TRAINING), weights), whole)
 
 

@@ -14,7 +14,7 @@ from reloom.cli.console import say
 from reloom.errors import ReloomError, UserError
 from reloom.parallel import hosts
 from reloom.parallel.mesh import make_mesh
-from reloom.parallel.sharding import shard_rows
+from reloom.parallel.sharding import shard_batch
 from reloom.parallel.startup import start
 from reloom.store import run_folder
 from reloom.store.checkpoints import Checkpoints
@@ -44,7 +44,7 @@ def rows_read(_):
         seen.extend(range(first, first + count))
         return VALUES[first : first + count]
 
-    shard_rows(read, 8, make_mesh(fsdp=2))
+    shard_batch(read, 8, make_mesh(fsdp=2))
     return sorted(seen)
 
 

@@ -8,7 +8,7 @@ import pytest
 from reloom.data.sequences import Batch
 from reloom.optimizers import AdamW
 from reloom.parallel.mesh import batch_shards, make_mesh
-from reloom.parallel.sharding import shard_rows
+from reloom.parallel.sharding import shard_batch
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 from tests.reference.kernels import assert_trees_close, packed_positions
@@ -33,7 +33,7 @@ def trainer_on(model, mesh, **options):
 
 
 def take_step(trainer, step=1, batch=BATCH):
-    rows = shard_rows(lambda first, count: Batch(*(x[first : first + count] for x in batch)), 4, trainer.mesh)
+    rows = shard_batch(lambda first, count: Batch(*(x[first : first + count] for x in batch)), 4, trainer.mesh)
     return jax.device_get(trainer.one_step(rows, np.array([0, step], np.uint32), 0.01))
 
 

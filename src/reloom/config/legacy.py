@@ -93,7 +93,7 @@ def _implied(config: Config, is_trainer_file: bool) -> Config:
 
 def modernise(config: Config) -> Config:
     imports = tuple(dataclasses.replace(i, module=_MOVED_MODULES.get(i.module, i.module)) for i in config.imports)
-    # A trained position table keeps its size, however short the new rows are.
+    # A trained position table keeps its size, however short the new sequences are.
     fine_tunes = config.values_of("run").get("init_from") is not None
     translated = Config(imports, tuple(new for binding in config.bindings for new in _translate(binding, fine_tunes)))
     return _implied(translated, _is_trainer_file(config)) + translated

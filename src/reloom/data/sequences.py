@@ -10,7 +10,7 @@ from reloom.data.cache import TokenCache
 from reloom.data.notes import counted
 from reloom.data.options import MIN_LENGTH
 from reloom.data.packing import Items, Layout, Plan
-from reloom.data.ragged import unpack
+from reloom.data.ragged import Ragged, unpack
 from reloom.data.shuffle import mix, permute
 from reloom.data.splitting import conversation_pieces
 from reloom.data.templates.base import pair_frame, text_frame
@@ -55,6 +55,7 @@ class Sequences:
         self.length = length
         self._cache, self._tokenizer = cache, tokenizer
         self._layout = Layout(length, bool(packed), bool(text_as_pairs), bool(keep_overflow))
+        self._pieces: Ragged | None
         self._pieces, counts = (
             conversation_pieces(cache, length, text_as_pairs) if cache.n_conversations else (None, {})
         )

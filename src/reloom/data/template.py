@@ -11,7 +11,7 @@ from reloom.data.tokenizer import Tokenizer
 from reloom.data.tokenizer_json import JsonTokenizer
 from reloom.errors import UserError
 
-_FORMATS = {template.FORMAT: template for template in (PlainTemplate, RoleTemplate, ChatTemplate)}
+_FORMATS: dict[str, type[Template]] = {cls.FORMAT: cls for cls in (PlainTemplate, RoleTemplate, ChatTemplate)}
 
 
 class Contents(NamedTuple):

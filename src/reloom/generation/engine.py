@@ -11,7 +11,7 @@ from reloom.generation.compiler import Compiler
 from reloom.generation.job import Job
 from reloom.generation.opening import Opening, TokenIds, open_prompt
 from reloom.generation.prefixes import Prefix, PrefixCache
-from reloom.generation.programs import MOST_TOKENS_A_CALL, Programs
+from reloom.generation.programs import MOST_TOKENS_PER_CALL, Programs
 from reloom.generation.reading import Reading
 from reloom.generation.sampling import SamplingParams
 from reloom.generation.settings import Sampling
@@ -20,7 +20,7 @@ from reloom.store.loading import LoadedModel
 
 __all__ = ["Engine", "Job"]
 
-_SECONDS_A_STEP = 0.04  # Long enough to hide the cost of a call, short enough to stream and to cancel.
+_SECONDS_PER_STEP = 0.04  # Long enough to hide the cost of a call, short enough to stream and to cancel.
 _LONGEST_WARMED = 1024
 _LOOKAHEAD = 128  # Tokens. A sequence this near the end of its cache has the next size compiled.
 
@@ -43,7 +43,7 @@ class Engine:
         self._rows: list[Job | None] = []  # Whose cache each row of the batch holds.
         self._cache: Cache = None
         self._capacity = 0
-        self._tokens_a_step = 1
+        self._tokens_per_step = 1
         self._owed_seconds = 0.0  # After a slow piece of a long prompt, the batch gets as much time.
 
     @property
@@ -99,7 +99,7 @@ class Engine:
         released = dict.fromkeys(self._jobs, "")
         ready = [job for job in self._jobs if self._can_go_on(job)]
         if self._compiler and not ready:
-            self._compiler.wait(_SECONDS_A_STEP)
+            self._compiler.wait(_SECONDS_PER_STEP)
         others_wait = any(self._rows)
         joining = self._read([job for job in ready if job not in self._rows], released)
         if joining or others_wait:
@@ -147,7 +147,7 @@ class Engine:
                 break
             reading.advance()
             if is_long and self._prefixes is not None:
-                self._owed_seconds = time.perf_counter() - piece_began - _SECONDS_A_STEP
+                self._owed_seconds = time.perf_counter() - piece_began - _SECONDS_PER_STEP
             if (logits := reading.logits) is not None:
                 waiting.remove(job)
                 del self._readings[job]
@@ -155,13 +155,13 @@ class Engine:
                 released[job] += job.take(tokens, logits)
                 if reading.cache is not None and not job.finish_reason and job.room:
                     joining[job] = reading.cache
-            if self._prefixes is not None and time.perf_counter() - began > _SECONDS_A_STEP:
+            if self._prefixes is not None and time.perf_counter() - began > _SECONDS_PER_STEP:
                 break
         return joining
 
     def _keep_row(self, job: Job) -> None:
         """Its last token is not in the cache yet, and a call may have written past it."""
-        is_whole = min(len(job.window) + MOST_TOKENS_A_CALL, self._loaded.model.max_len) <= self._span
+        is_whole = min(len(job.window) + MOST_TOKENS_PER_CALL, self._loaded.model.max_len) <= self._span
         if job in self._rows and self._prefixes is not None and self._prefixes.is_on and is_whole:
             tokens = np.array(job.window.tokens[:-1])
             capacity = self._programs.capacity_for(len(tokens))
@@ -191,11 +191,11 @@ class Engine:
         jobs = {job: row for row, job in enumerate(self._rows) if job}
         rooms = [1 if job.needs_logits else min(job.room, self._capacity + 1 - len(job.window)) for job in jobs]
         began = time.perf_counter()
-        tokens, logits, self._cache = self._decode(self._cache, self._rows, min(self._tokens_a_step, *rooms))
+        tokens, logits, self._cache = self._decode(self._cache, self._rows, min(self._tokens_per_step, *rooms))
         seconds = time.perf_counter() - began
         self._owed_seconds -= seconds
         pace = tokens.shape[1] / seconds
-        self._tokens_a_step = min(max(round(pace * _SECONDS_A_STEP), 1), MOST_TOKENS_A_CALL)
+        self._tokens_per_step = min(max(round(pace * _SECONDS_PER_STEP), 1), MOST_TOKENS_PER_CALL)
         for job, row in jobs.items():
             own, chosen = np.asarray(logits)[row] if job.needs_logits else None, tokens[row].tolist()
             if own is not None and job.sampling.adjusts:  # The loop's own choice is not in the cache yet.

@@ -17,7 +17,7 @@ from reloom.layers.block import Cache
 from reloom.models.language_model import LanguageModel
 from reloom.store.loading import LoadedModel
 
-MOST_TOKENS_A_CALL = 32
+MOST_TOKENS_PER_CALL = 32
 _PIECE = 64  # Tokens that `extend` reads. Fewer spend their time fetching weights; more keep other jobs waiting.
 _SHORT_PROMPT, _SMALLEST_CAPACITY = 32, 128
 
@@ -211,7 +211,7 @@ def _decode(
         written = jax.lax.dynamic_update_index_in_dim(written, tokens, done, axis=1)
         return done + 1, tokens, written, params.after(tokens), logits, _placed(mesh, cache)
 
-    blank = jnp.zeros((tokens.shape[0], MOST_TOKENS_A_CALL), jnp.int32)
+    blank = jnp.zeros((tokens.shape[0], MOST_TOKENS_PER_CALL), jnp.int32)
     state = (jnp.int32(0), tokens, blank, params, jnp.zeros(params.seen.shape, jnp.float32), cache)
     done, _, written, _, logits, cache = jax.lax.while_loop(goes_on, one_more, state)
     return written, done, logits, _placed(mesh, cache)

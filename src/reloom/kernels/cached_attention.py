@@ -1,4 +1,4 @@
-"""Attention of one new token a row to a cache of earlier ones. Caches are [batch, heads, slots, d]."""
+"""Attention of one new token per sequence to a cache of earlier ones. Caches are [batch, heads, slots, d]."""
 
 import functools
 
@@ -11,7 +11,7 @@ from reloom.kernels.softmax_attention import MASKED
 
 
 def fill_ring(x: Array, lengths: Array, slots: int) -> Array:
-    """A ring in which position p lies in slot p % slots, holding the end of each row of `x`."""
+    """A ring in which position p lies in slot p % slots, holding the end of each sequence of `x`."""
     if x.shape[2] <= slots:
         return pad_axis(x, 2, slots)
     return jnp.take_along_axis(x, jnp.maximum(ring_positions(lengths, slots), 0)[:, None, :, None], axis=2)
@@ -32,7 +32,7 @@ def extend_ring(ring: Array, new: Array, starts: Array, lengths: Array) -> Array
 
 
 def write(cache: Array, new: Array, positions: Array) -> Array:
-    """Puts `new` [batch, heads, 1, d] into each row's slot."""
+    """Puts `new` [batch, heads, 1, d] into each sequence's slot."""
     # One update a head makes this a scatter, which runs in place. Around a single update XLA copies the whole cache.
     slots = jnp.broadcast_to(positions[:, None] % cache.shape[2], cache.shape[:2])
     write_head = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=0)

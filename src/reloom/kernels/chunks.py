@@ -36,8 +36,8 @@ def join(pieces: Array, length: int, axis: int = 1) -> Array:
     return jax.lax.slice_in_dim(x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :]), 0, length, axis=axis)
 
 
-def chunk_count(rows: int, length: int, chunk_tokens: int) -> int:
-    return min(length, -(-rows * length // chunk_tokens))
+def chunk_count(sequences: int, length: int, chunk_tokens: int) -> int:
+    return min(length, -(-sequences * length // chunk_tokens))
 
 
 def _split_all(tree: Tree, count: int) -> Tree:

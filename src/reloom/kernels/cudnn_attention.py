@@ -11,7 +11,7 @@ from reloom.kernels.full_attention import full_attention
 
 logger = logging.getLogger(__name__)
 
-# Packed examples reach cuDNN as a length-by-length mask, which longer rows cannot afford.
+# Packed examples reach cuDNN as a length-by-length mask, which longer sequences cannot afford.
 _LONGEST_ROW = 2048
 
 

@@ -10,23 +10,23 @@ from jax.typing import DTypeLike
 _PARTS = 4
 
 
-def _product(left: Array, right: Array) -> Array:
+def _dot(left: Array, right: Array) -> Array:
     return jnp.matmul(left, right, preferred_element_type=jnp.float32)
 
 
 def _goes_in_parts(rows: Array, matrix: Array) -> bool:
-    """XLA gives a small product with one vector to one CPU core, but spreads a batch of them over several."""
+    """XLA gives a small matmul with one vector to one CPU core, but spreads a batch of them over several."""
     return rows.shape[0] == 1 and matrix.shape[0] % _PARTS == 0 and jax.default_backend() == "cpu"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def _matmul(x: Array, kernel: Array, dtype: DTypeLike) -> Array:
-    return _product(x.astype(dtype), kernel.astype(dtype))
+    return _dot(x.astype(dtype), kernel.astype(dtype))
 
 
 def _forward(x: Array, kernel: Array, dtype: DTypeLike) -> tuple[Array, tuple[Array, Array]]:
     x = x.astype(dtype)
-    return _product(x, kernel.astype(dtype)), (x, kernel)
+    return _dot(x, kernel.astype(dtype)), (x, kernel)
 
 
 def _backward(dtype: DTypeLike, saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
@@ -35,8 +35,8 @@ def _backward(dtype: DTypeLike, saved: tuple[Array, Array], grad: Array) -> tupl
     # A CPU must transpose one operand in memory first. The barriers stop XLA from choosing the wider one.
     fixed = jax.lax.optimization_barrier
     widens = x.shape[1] <= grad.shape[1]
-    kernel_grad = _product(fixed(x.T), grad) if widens else fixed(_product(fixed(grad.T), x)).T
-    return _product(grad, fixed(kernel).astype(dtype).T), kernel_grad.astype(kernel.dtype)
+    kernel_grad = _dot(fixed(x.T), grad) if widens else fixed(_dot(fixed(grad.T), x)).T
+    return _dot(grad, fixed(kernel).astype(dtype).T), kernel_grad.astype(kernel.dtype)
 
 
 _matmul.defvjp(_forward, _backward)
@@ -47,18 +47,18 @@ def matmul(x: Array, kernel: Array, dtype: DTypeLike = jnp.float32) -> Array:
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
     if _goes_in_parts(rows, kernel):
         parts = kernel.astype(dtype).reshape(_PARTS, -1, kernel.shape[1])
-        y = _product(rows.astype(dtype).reshape(_PARTS, 1, -1), parts).sum(0)
+        y = _dot(rows.astype(dtype).reshape(_PARTS, 1, -1), parts).sum(0)
     else:
         y = _matmul(rows, kernel, dtype)
     return y.reshape(*x.shape[:-1], kernel.shape[1])
 
 
-def few_rows_by_table(x: Array, table: Array, dtype: DTypeLike = jnp.float32) -> Array:
+def matmul_with_table(x: Array, table: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """`matmul(x, table.T)` for the few rows of decoding. The barriers stop XLA from transposing the table instead."""
     fixed = jax.lax.optimization_barrier
     rows, table = x.reshape(-1, x.shape[-1]).astype(dtype), table.astype(dtype)
     if _goes_in_parts(rows, table):
-        y = _product(table.reshape(_PARTS, -1, table.shape[1]), fixed(jnp.tile(rows.T, (_PARTS, 1, 1))))
+        y = _dot(table.reshape(_PARTS, -1, table.shape[1]), fixed(jnp.tile(rows.T, (_PARTS, 1, 1))))
     else:
-        y = fixed(_product(table, fixed(rows.T))).T
+        y = fixed(_dot(table, fixed(rows.T))).T
     return y.reshape(*x.shape[:-1], table.shape[0])

@@ -1,4 +1,4 @@
-"""Attention over whole rows, without a length-by-length matrix."""
+"""Attention over whole sequences, without a length-by-length matrix."""
 
 import functools
 

@@ -18,7 +18,7 @@ from reloom.kernels.softmax_attention import MASKED
 
 
 class Route(NamedTuple):
-    """How each round sorts a row, all [batch, heads, rounds, time]."""
+    """How each round sorts a sequence, all [batch, heads, rounds, time]."""
 
     order: Array  # The position at each sorted place.
     places: Array  # The sorted place of each position.

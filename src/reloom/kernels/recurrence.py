@@ -10,12 +10,12 @@ _CHUNK = 32
 
 
 def _solve(decay: Array, drive: Array) -> Array:
-    """Within a chunk the recurrence is one small matrix product; across chunks it is itself again, shorter."""
-    rows, length, width = drive.shape
+    """Within a chunk the recurrence is one small matmul; across chunks it is itself again, shorter."""
+    sequences, length, width = drive.shape
     size = min(_CHUNK, length)
     padded = -(-length // size) * size
-    decay = pad_axis(decay, 1, padded).reshape(rows, -1, size)
-    drive = pad_axis(drive, 1, padded).reshape(rows, -1, size, width)
+    decay = pad_axis(decay, 1, padded).reshape(sequences, -1, size)
+    drive = pad_axis(drive, 1, padded).reshape(sequences, -1, size, width)
     # kept[t, j] is the product of decays after j - 1 up to t. Products, not logs: a raw gate can be negative.
     t, j = jnp.arange(size)[:, None], jnp.arange(size + 1)
     kept = jax.lax.associative_scan(jnp.multiply, jnp.where(t >= j, decay[..., None], 1), axis=2)
@@ -23,7 +23,7 @@ def _solve(decay: Array, drive: Array) -> Array:
     if padded > size:
         ends = _solve(kept[:, :, -1, 0], state[:, :, -1])
         state += kept[..., :1] * _delayed(ends)[:, :, None]
-    return state.reshape(rows, padded, width)[:, :length]
+    return state.reshape(sequences, padded, width)[:, :length]
 
 
 def _delayed(x: Array) -> Array:

@@ -14,7 +14,7 @@ from reloom.kernels.dropout import dropout
 MASKED = -1e30
 
 
-def _product(pattern: str, left: Array, right: Array) -> Array:
+def _einsum(pattern: str, left: Array, right: Array) -> Array:
     return jnp.einsum(pattern, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
 
 
@@ -32,12 +32,12 @@ def attend(
 def _forward(q: Array, k: Array, v: Array, first: Array, last: Array, seed: Array | None, rate: float) -> tuple:
     keys = jnp.arange(k.shape[-2])
     visible = (keys >= first[..., None]) & (keys <= last[..., None])
-    logits = jnp.where(visible, _product("...qd,...kd->...qk", q, k), MASKED)
+    logits = jnp.where(visible, _einsum("...qd,...kd->...qk", q, k), MASKED)
     highest = logits.max(-1, keepdims=True)
     weights = jnp.exp(logits - highest)
     total = weights.sum(-1, keepdims=True)
     weights = weights.astype(v.dtype)
-    out = _product("...qk,...kd->...qd", dropout(weights, rate, seed), v) / total
+    out = _einsum("...qk,...kd->...qd", dropout(weights, rate, seed), v) / total
     return (out, (highest + jnp.log(total))[..., 0]), (q, k, v, weights, total, out, seed)
 
 
@@ -46,10 +46,10 @@ def _backward(rate: float, saved: tuple, cotangents: tuple[Array, Array]) -> tup
     # Dividing the narrow arrays by the total spares a pass over the wide ones.
     out_grad = cotangents[0] / total
     shift = cotangents[1][..., None] / total - jnp.sum(out_grad * out, -1, keepdims=True)
-    logit_grad = weights * (dropout(_product("...qd,...kd->...qk", out_grad, v), rate, seed) + shift)
-    q_grad = _product("...qk,...kd->...qd", logit_grad, k)
-    k_grad = _product("...qk,...qd->...kd", logit_grad, q)
-    v_grad = _product("...qk,...qd->...kd", dropout(weights, rate, seed), out_grad.astype(v.dtype))
+    logit_grad = weights * (dropout(_einsum("...qd,...kd->...qk", out_grad, v), rate, seed) + shift)
+    q_grad = _einsum("...qk,...kd->...qd", logit_grad, k)
+    k_grad = _einsum("...qk,...qd->...kd", logit_grad, q)
+    v_grad = _einsum("...qk,...qd->...kd", dropout(weights, rate, seed), out_grad.astype(v.dtype))
     return q_grad.astype(q.dtype), k_grad.astype(k.dtype), v_grad.astype(v.dtype), None, None, None
 
 

@@ -15,7 +15,7 @@ from reloom.kernels import cached_attention as cached
 from reloom.kernels import cudnn_attention
 from reloom.kernels.banded_attention import banded_attention
 from reloom.kernels.full_attention import full_attention
-from reloom.kernels.long_rows import map_if_long
+from reloom.kernels.long_sequences import map_if_long
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
 from reloom.layers.block import Branch, Cache
 from reloom.layers.positions import rotate

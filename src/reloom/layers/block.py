@@ -17,7 +17,7 @@ class Branch(NamedLayer):
 
     # False where the output replaces x.
     residual = True
-    # Whether `update` respects `context.positions`. If not, the model is fed one example a row.
+    # Whether `update` respects `context.positions`. If not, the model is fed one example per sequence.
     packs = True
     has_cache = False
 
@@ -46,7 +46,7 @@ class Branch(NamedLayer):
         raise NotImplementedError
 
     def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Array, Cache]:
-        """The update for one new token a row, x [batch, 1, width], at `context.positions`."""
+        """The update for one new token per sequence, x [batch, 1, width], at `context.positions`."""
         raise NotImplementedError
 
     def extendable_span(self, capacity: int) -> int:
@@ -58,7 +58,7 @@ class Branch(NamedLayer):
         raise NotImplementedError
 
     def mixing_flops(self, length: int) -> int:
-        """Forward FLOPs a token that do not come from weights."""
+        """Forward FLOPs per token that do not come from weights."""
         return 0
 
 

@@ -19,7 +19,7 @@ from reloom.layers.attention import HeadedBranch
 from reloom.layers.base import Context, Specs, Weights
 from reloom.layers.block import Cache, Route
 
-_MOST_BUCKETS_A_ROTATION = 128
+_MOST_BUCKETS_PER_ROTATION = 128
 _HASHED_AT_ONCE = 8192
 
 
@@ -28,7 +28,7 @@ def bucket_factors(n_buckets: int | Sequence[int]) -> tuple[int, ...]:
     factors = tuple(n_buckets) if isinstance(n_buckets, Sequence) else (n_buckets,)
     if not factors or any(not isinstance(factor, int) or factor < 2 or factor % 2 for factor in factors):
         raise UserError(f"LSHBlock.n_buckets = {n_buckets!r} is impossible. Use even numbers of 2 or more.")
-    if len(factors) == 1 and factors[0] > _MOST_BUCKETS_A_ROTATION:
+    if len(factors) == 1 and factors[0] > _MOST_BUCKETS_PER_ROTATION:
         first = 2 * math.ceil(math.sqrt(factors[0]) / 2)
         return first, 2 * math.ceil(factors[0] / first / 2)
     return factors

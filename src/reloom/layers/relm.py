@@ -7,7 +7,7 @@ from jax import Array
 from reloom.checks import require_choice, require_positive
 from reloom.config.model import LoConfig, LoUConfig
 from reloom.config.registry import configurable
-from reloom.kernels.long_rows import map_if_long
+from reloom.kernels.long_sequences import map_if_long
 from reloom.kernels.recurrence import gated_average
 from reloom.layers.base import (
     Context,

@@ -85,7 +85,8 @@ class AdaptedModel(LanguageModel):
         return self._base.has_cache
 
     def stackable(self) -> dict[str, list[str]]:
-        specs, groups = self.adapter_specs(), {}
+        specs = self.adapter_specs()
+        groups: dict[str, list[str]] = {}
         for turns in self._base.repeated_branches():
             own = [list(scope(specs, name)) for name in turns]
             if own != own[:1] * len(turns):  # Only some layers have adapters.

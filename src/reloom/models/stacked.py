@@ -10,7 +10,7 @@ from jax import Array
 from reloom.config.model import ModelConfig
 from reloom.kernels import chunks
 from reloom.kernels.cross_entropy import cross_entropy
-from reloom.kernels.dense import few_rows_by_table, matmul
+from reloom.kernels.dense import matmul, matmul_with_table
 from reloom.layers.base import Context, NamedLayer, Weights, norm, norm_specs, prefixed, scope
 from reloom.layers.block import Cache
 from reloom.layers.positions import AxialPositions, LearnedPositions
@@ -109,7 +109,7 @@ class StackedModel(LanguageModel):
         if self._config.tied_head and len(streams) > 1:  # The embedding is one stream wide, so it reads their mean.
             features = features.reshape(*features.shape[:-1], len(streams), -1).mean(-2)
         if self._config.tied_head and features.shape[1] == 1:
-            return few_rows_by_table(features, head["kernel"].T, dtype)  # type: ignore[arg-type]
+            return matmul_with_table(features, head["kernel"].T, dtype)  # type: ignore[arg-type]
         return matmul(features, head["kernel"], dtype)  # type: ignore[arg-type]
 
     def _logits(self, weights: Weights, streams: Streams, context: Context) -> Array:
@@ -131,7 +131,8 @@ class StackedModel(LanguageModel):
         if context.streamlined:
             streams, labels = _scored_first((streams, labels), mask, context.shards)
             size, wanted = _SCORED_CHUNK_TOKENS, lambda chunk: jnp.any(chunk[1][1] != 0)
-        count = chunks.chunk_count(*labels[0].shape, size * context.shards)
+        batch, length = labels[0].shape
+        count = chunks.chunk_count(batch, length, size * context.shards)
         return chunks.sum_chunks(chunk_loss, count, wanted, self._head_weights(weights), streams, labels)
 
     def prefill(self, weights: Weights, tokens: Array, lengths: Array, capacity: int) -> tuple[Array, Cache]:

@@ -37,18 +37,18 @@ def batch_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
 
 
-def shard_rows(read: Callable[[int, int], Any], rows: int, mesh: Mesh) -> Any:
-    """A global batch of `rows`, of which this host calls `read(first, count)` for its own rows alone."""
+def shard_batch(read: Callable[[int, int], Any], sequences: int, mesh: Mesh) -> Any:
+    """A global batch of `sequences`, of which this host calls `read(first, count)` for its own sequences alone."""
     sharding = batch_sharding(mesh)
     spans = {
-        device: index[0].indices(rows)[:2]
-        for device, index in sharding.addressable_devices_indices_map((rows,)).items()
+        device: index[0].indices(sequences)[:2]
+        for device, index in sharding.addressable_devices_indices_map((sequences,)).items()
         if index
     }
     parts = {span: read(span[0], span[1] - span[0]) for span in set(spans.values())}
 
     def assemble(*pieces: np.ndarray) -> jax.Array:
         shards = [jax.device_put(piece, device) for piece, device in zip(pieces, spans, strict=True)]
-        return jax.make_array_from_single_device_arrays((rows, *pieces[0].shape[1:]), sharding, shards)
+        return jax.make_array_from_single_device_arrays((sequences, *pieces[0].shape[1:]), sharding, shards)
 
     return jax.tree.map(assemble, *(parts[span] for span in spans.values()))

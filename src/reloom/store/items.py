@@ -104,7 +104,7 @@ def read_arrays(checkpoint: epath.Path, targets: Mapping[str, jax.ShapeDtypeStru
             array = restored.pop(name)
             if not isinstance(array, jax.Array | np.ndarray | np.generic) or array.dtype != target.dtype:
                 raise DamagedError(f"{name} is missing from its arrays")
-            arrays[name] = np.asarray(array) if target.sharding is None else _donatable(array)
+            arrays[name] = _donatable(array) if target.sharding and isinstance(array, jax.Array) else np.asarray(array)
     return {name: arrays[name] for name in targets}
 
 

@@ -90,7 +90,7 @@ class Save:
         That host skips to the barrier in Orbax's `finally`, where its error is still in flight.
         """
         error = None if threading.current_thread() is self._starter else sys.exception()
-        self._meeting.attend(error and str(self._explained(error)))
+        self._meeting.attend(str(self._explained(error)) if error else None)
 
     def _before_commit(self) -> None:
         if self._failure:  # The manager can give up while its writer is still at work.

@@ -24,7 +24,8 @@ _ALIGNMENT = 64  # A CPU device uses memory aligned like this as it is, instead 
 
 def write_tensors(file: IO[bytes], tensors: Mapping[str, Any]) -> tuple[int, str]:
     """Returns the size and the SHA-256 of what it wrote. A tensor needs only `shape`, `dtype` and `np.asarray`."""
-    header, end = {}, 0
+    header: dict[str, dict[str, Any]] = {}
+    end = 0
     for name in sorted(tensors, key=lambda name: (-np.dtype(tensors[name].dtype).itemsize, name)):  # So all align.
         shape, dtype = [int(size) for size in tensors[name].shape], np.dtype(tensors[name].dtype)
         start, end = end, end + math.prod(shape) * dtype.itemsize

@@ -1,4 +1,4 @@
-"""Scores a model on rows, without dropout, weighting every token alike."""
+"""Scores a model on sequences, without dropout, weighting every token alike."""
 
 import dataclasses
 import math
@@ -12,14 +12,16 @@ from jax.typing import DTypeLike
 from reloom.data.cache import TokenCache
 from reloom.data.sequences import Batch, Sequences
 from reloom.data.tokenizer import Tokenizer
-from reloom.kernels.long_rows import compiler_options
+from reloom.kernels.long_sequences import compiler_options
 from reloom.layers.base import Context, Weights
 from reloom.models.language_model import LanguageModel
 from reloom.parallel import sharding
 from reloom.parallel.mesh import batch_shards
 
 
-def rows_for(model: LanguageModel, cache: TokenCache, tokenizer: Tokenizer, length: int, scoring: bool) -> Sequences:
+def sequences_for(
+    model: LanguageModel, cache: TokenCache, tokenizer: Tokenizer, length: int, scoring: bool
+) -> Sequences:
     """Rows in the form that `model` needs. For scoring, no token of a response is cut."""
     return Sequences(
         cache, tokenizer, length, packed=model.packs, text_as_pairs=model.has_encoder, keep_overflow=scoring
@@ -54,17 +56,17 @@ class Evaluator:
     def __init__(
         self,
         model: LanguageModel,
-        rows: Sequences,
+        sequences: Sequences,
         mesh: Mesh,
         batch_size: int,
-        most_rows: int | None = None,
+        most: int | None = None,
         dtype: DTypeLike = jnp.float32,
     ) -> None:
-        """Of more than `most_rows` rows it scores that many, evenly spread, and the same ones each time."""
-        self._rows, self._mesh = rows, mesh
+        """Of more than `most` sequences it scores that many, evenly spread, and the same ones each time."""
+        self._sequences, self._mesh = sequences, mesh
         shards = batch_shards(mesh)
-        count = min(len(rows), most_rows or len(rows))
-        self._indices = np.arange(count) * len(rows) // count
+        count = min(len(sequences), most or len(sequences))
+        self._indices = np.arange(count) * len(sequences) // count
         self._batch_size = -(-min(batch_size, count) // shards) * shards
 
         def sums(weights: Weights, batch: Batch, n_bytes: jax.Array) -> tuple[jax.Array, ...]:
@@ -73,7 +75,7 @@ class Evaluator:
             return totals["loss"], totals["correct"], jnp.sum(batch.mask > 0), jnp.sum(n_bytes)
 
         self._sums = jax.jit(
-            sums, out_shardings=sharding.replicated(mesh), compiler_options=compiler_options(rows.length)
+            sums, out_shardings=sharding.replicated(mesh), compiler_options=compiler_options(sequences.length)
         )
 
     def score(self, weights: Weights) -> Score:
@@ -83,10 +85,10 @@ class Evaluator:
         return Score(float(loss), int(correct), int(tokens), int(n_bytes))
 
     def _batch(self, indices: np.ndarray) -> tuple[Batch, jax.Array]:
-        padded = [*indices, *[len(self._rows)] * (self._batch_size - len(indices))]
+        padded = [*indices, *[len(self._sequences)] * (self._batch_size - len(indices))]
 
         def read(first: int, count: int) -> tuple[Batch, np.ndarray]:
-            batch = self._rows.ordered(padded[first : first + count])
-            return batch, np.array([self._rows.scored_bytes(batch), *[0] * (count - 1)], np.int32)
+            batch = self._sequences.ordered(padded[first : first + count])
+            return batch, np.array([self._sequences.scored_bytes(batch), *[0] * (count - 1)], np.int32)
 
-        return sharding.shard_rows(read, self._batch_size, self._mesh)
+        return sharding.shard_batch(read, self._batch_size, self._mesh)

@@ -36,7 +36,9 @@ def starting_from(config: Config, source: StoredWeights, trusted: bool) -> tuple
             source = dataclasses.replace(source, model_config=build_stored_model(source, trusted).config)
     lora = source.model_config and source.model_config.lora
     wanted = config.values_of("lora")
-    if lora and dataclasses.replace(lora, **wanted | {"rank": wanted.get("rank"), "dropout": lora.dropout}) != lora:
+    wanted.setdefault("rank", None)
+    wanted.pop("dropout", None)
+    if lora and dataclasses.replace(lora, **wanted) != lora:
         model = build_stored_model(source, trusted)
         assert isinstance(model, AdaptedModel)
         logger.info("Merging the source's adapters into its weights, since lora.* differs from theirs.")

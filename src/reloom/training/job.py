@@ -20,7 +20,7 @@ from reloom.store.run_folder import RunFolder
 from reloom.store.stored import Origin, StoredWeights
 from reloom.training import finetuning, resuming, samples, summary
 from reloom.training.callbacks import Callback
-from reloom.training.evaluation import rows_for
+from reloom.training.evaluation import sequences_for
 from reloom.training.loop import Loop
 from reloom.training.memory import explaining_exhaustion
 from reloom.training.overfitting import OverfittingWarning, best_report
@@ -67,19 +67,19 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
             data = _prepare_data(plan, folder, template, is_new=record is None)
             if data.tokenizer.vocab_size != plan.model.vocab_size:
                 plan = make_plan(plan.config, data.tokenizer.vocab_size)
-            rows = rows_for(plan.model, data.train, data.tokenizer, plan.max_length, scoring=False)
-            val_rows = rows_for(plan.model, data.val, data.tokenizer, plan.max_length, scoring=True)
+            sequences = sequences_for(plan.model, data.train, data.tokenizer, plan.max_length, scoring=False)
+            val_sequences = sequences_for(plan.model, data.val, data.tokenizer, plan.max_length, scoring=True)
         facts = resuming.data_facts(data)
         hosts.require_agreement(facts)
         if record:
             resuming.require_same_data(facts, plan, record, folder)
-            resuming.require_like_scores(plan, len(val_rows), folder)
+            resuming.require_like_scores(plan, len(val_sequences), folder)
         given = finetuning.select_weights(plan, source) if source else None
         if hosts.is_chief():
             summary.warn_of_surprises(plan)
-            summary.describe_run(plan, data, rows, val_rows)
+            summary.describe_run(plan, data, sequences, val_sequences)
         callbacks = [MetricsFile(folder), TensorBoard(folder), *callbacks, OverfittingWarning(folder)]
-        loop = Loop(plan, folder, rows, val_rows, given, callbacks)
+        loop = Loop(plan, folder, sequences, val_sequences, given, callbacks)
         record = _record_of(plan, data, record, source)
         del source, given
         try:

@@ -65,12 +65,12 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         self,
         plan: Plan,
         folder: RunFolder,
-        rows: Sequences,
-        val_rows: Sequences,
+        sequences: Sequences,
+        val_sequences: Sequences,
         given_weights: Mapping[str, np.ndarray] | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        self._plan, self._settings, self._folder, self._rows = plan, plan.settings, folder, rows
+        self._plan, self._settings, self._folder, self._sequences = plan, plan.settings, folder, sequences
         self._given_weights = given_weights
         self._trainer = plan.trainer
         self._checkpoints = Checkpoints(folder, plan.settings.keep_checkpoints)
@@ -93,7 +93,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             super().__init__(
                 plan.model,
                 task,
-                eval_tasks=training.EvalTask(val_rows, _SCORES, _SCORES, 1, sample),
+                eval_tasks=training.EvalTask(val_sequences, _SCORES, _SCORES, 1, sample),
                 output_dir=folder.events_dir,
                 checkpoint_at=lambda step: False,
                 eval_at=self._is_report_due,
@@ -101,9 +101,9 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             )
         self.status.step = self._steps_taken = self._saved_step = self.step
         self._report: dict[str, Any] = {"step": self.step}
-        self._first_row = self.state.rows
+        self._first_sequence = self.state.rows
         if not plan.settings.minutes:
-            self._set_total(plan.total_steps(len(rows)))
+            self._set_total(plan.total_steps(len(sequences)))
         elif self.state.minutes:
             self._set_total(timing.steps_in(plan.settings.minutes, 60 * self.state.minutes / self.state.total_steps))
         else:
@@ -200,9 +200,9 @@ class Loop(training.Loop):  # type: ignore[name-defined]
 
     def _batch(self, index: int) -> Batch:
         size, seed = self._settings.batch_size, self._settings.seed
-        start = self._first_row + index * size
-        return sharding.shard_rows(
-            lambda first, count: self._rows.shuffled(seed, start + first, count), size, self._trainer.mesh
+        start = self._first_sequence + index * size
+        return sharding.shard_batch(
+            lambda first, count: self._sequences.shuffled(seed, start + first, count), size, self._trainer.mesh
         )
 
     def _batches(self) -> Iterator[Batch]:

@@ -46,9 +46,13 @@ class Plan:
     def config_text(self) -> str:
         return session.config_text(self.config, self.bindings)
 
-    def total_steps(self, rows_an_epoch: int) -> int:
+    def total_steps(self, sequences_per_epoch: int) -> int:
         epochs = self.settings.epochs
-        return self.settings.steps if epochs is None else math.ceil(epochs * rows_an_epoch / self.settings.batch_size)
+        return (
+            self.settings.steps
+            if epochs is None
+            else math.ceil(epochs * sequences_per_epoch / self.settings.batch_size)
+        )
 
     def schedule(self, steps: int) -> Callable[[int], float]:
         with session.in_force(self.config):
@@ -83,8 +87,9 @@ def _with_batch_size(config: Config, mesh: Mesh | None) -> Config:
     """`run.batch_size = None` is the smallest batch that divides: one sequence for each device and micro-batch."""
     if config.values_of("run").get("batch_size", 1) is not None:
         return config
+    config = config.where(lambda binding: binding.key != "run.batch_size")
     with session.in_force(config):
-        layout, accumulate = MeshConfig(), RunConfig(batch_size=1).accumulate
+        layout, accumulate = MeshConfig(), RunConfig().accumulate
     shards = batch_shards(mesh or make_mesh(layout.fsdp, layout.tensor))
     return config + bound({"run.batch_size": shards * accumulate}, "the number of devices")
 

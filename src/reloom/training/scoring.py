@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from reloom.checks import require_whole
 from reloom.config.saved import saved_data_options
@@ -23,7 +23,7 @@ from reloom.store.loading import LoadedModel
 from reloom.store.run_folder import RunFolder
 from reloom.training.answering import answer_all, score_answers
 from reloom.training.answers_file import require_replaceable, write_answers
-from reloom.training.evaluation import Evaluator, rows_for
+from reloom.training.evaluation import Evaluator, sequences_for
 from reloom.training.memory import explaining_exhaustion
 from reloom.training.resuming import described
 
@@ -72,13 +72,13 @@ def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
             )
         if request.limit:
             cache = limited(cache, request.limit, Path(scratch))
-        rows = rows_for(loaded.model, cache, loaded.tokenizer, saved.max_length, scoring=True)
-        for note in rows.notes:
+        sequences = sequences_for(loaded.model, cache, loaded.tokenizer, saved.max_length, scoring=True)
+        for note in sequences.notes:
             logger.info(note.partition("; raise")[0].removesuffix(".") + ".")
         size = request.batch_size or max(1, _TOKENS_AT_ONCE // saved.max_length)
-        score = Evaluator(loaded.model, rows, _mesh_of(loaded), size).score(loaded.weights)
+        score = Evaluator(loaded.model, sequences, _mesh_of(loaded), size).score(loaded.weights)
         figures = {name: getattr(score, name) for name in _FIGURES}
-        figures |= {"examples": rows.scored_examples, "step": loaded.step}
+        figures |= {"examples": sequences.scored_examples, "step": loaded.step}
         if answering:
             expected = list(answers(cache))
             given = answer_all(loaded, expected)
@@ -106,7 +106,8 @@ def _encoded(loaded: LoadedModel, request: Request, saved: DataOptions, scratch:
 
 def _mesh_of(loaded: LoadedModel) -> Mesh:
     placed = next(iter(loaded.weights.values())).sharding
-    return placed.mesh if isinstance(placed, NamedSharding) else make_mesh(devices=list(placed.device_set))
+    mesh = getattr(placed, "mesh", None)
+    return mesh if isinstance(mesh, Mesh) else make_mesh(devices=list(placed.device_set))
 
 
 def _after_a_move(saved: DataOptions, directory: str) -> DataOptions:

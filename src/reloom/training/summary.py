@@ -38,7 +38,7 @@ def warn_of_surprises(plan: Plan) -> None:
         )
 
 
-def describe_run(plan: Plan, data: Prepared, rows: Sequences, val_rows: Sequences) -> None:
+def describe_run(plan: Plan, data: Prepared, sequences: Sequences, val_sequences: Sequences) -> None:
     mesh, settings = plan.trainer.mesh, plan.settings
     axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
     hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
@@ -47,21 +47,21 @@ def describe_run(plan: Plan, data: Prepared, rows: Sequences, val_rows: Sequence
     kind = "conversations" if data.train.n_answers > len(data.train) else data.train.kind
     logger.info(
         f"Data:    {counted(len(data.train), 'example')} ({kind}), {data.train.n_tokens:,} tokens of a "
-        f"vocabulary of {data.tokenizer.vocab_size:,}, in {counted(len(rows), 'sequence')} of {plan.max_length:,} "
-        f"({rows.fill:.0%} full); {len(data.val):,} to validate"
+        f"vocabulary of {data.tokenizer.vocab_size:,}, in {counted(len(sequences), 'sequence')} of {plan.max_length:,} "
+        f"({sequences.fill:.0%} full); {len(data.val):,} to validate"
     )
-    for note in rows.notes:
+    for note in sequences.notes:
         logger.info(f"         {note}")
-    if len(val_rows) > settings.eval_rows:
-        share = f"{settings.eval_rows:,} of its {len(val_rows):,} sequences"
+    if len(val_sequences) > settings.eval_rows:
+        share = f"{settings.eval_rows:,} of its {len(val_sequences):,} sequences"
         logger.info(f"         Validation scores {share} (run.eval_rows).")
-    logger.info(f"Example: {_framed_example(data, rows)}")
-    steps = plan.total_steps(len(rows))
+    logger.info(f"Example: {_framed_example(data, sequences)}")
+    steps = plan.total_steps(len(sequences))
     batch = counted(settings.batch_size, "sequence")
     if settings.minutes:
-        length = f"{settings.minutes:g} min of steps of {batch} ({len(rows) / settings.batch_size:,.1f} per epoch)"
+        length = f"{settings.minutes:g} min of steps of {batch} ({len(sequences) / settings.batch_size:,.1f} per epoch)"
     else:
-        length = f"{counted(steps, 'step')} of {batch} ({steps * settings.batch_size / len(rows):,.2f} epochs)"
+        length = f"{counted(steps, 'step')} of {batch} ({steps * settings.batch_size / len(sequences):,.2f} epochs)"
     trained = sum(math.prod(x.shape) for x in plan.trainer.shapes.weights.values())
     share = f", of which {trained:,} train" * (trained != plan.model.n_parameters())
     logger.info(f"Model:   {plan.model.name}, {plan.model.n_parameters():,} parameters{share}; {length}")
@@ -74,11 +74,11 @@ def describe_time(steps: int, step_seconds: float) -> None:
     )
 
 
-def _framed_example(data: Prepared, rows: Sequences) -> str:
+def _framed_example(data: Prepared, sequences: Sequences) -> str:
     """The first example of a real sequence, with its scored parts in brackets."""
-    batch = rows.ordered([0])
+    batch = sequences.ordered([0])
     restarts = np.flatnonzero(batch.positions[0] == 0)
-    end = int(restarts[1]) if len(restarts) > 1 else rows.length
+    end = int(restarts[1]) if len(restarts) > 1 else sequences.length
     ids, scored = np.r_[batch.inputs[0, 0], batch.targets[0, :end]], np.r_[False, batch.mask[0, :end] > 0]
     spans = data.template.spans(Encoded(ids, scored))
     text, half = "".join(f"[{span}]" if is_scored else span for span, is_scored in spans), _LONGEST_EXCERPT // 2

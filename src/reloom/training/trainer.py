@@ -12,7 +12,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reloom.data.sequences import Batch
-from reloom.kernels.long_rows import compiler_options
+from reloom.kernels.long_sequences import compiler_options
 from reloom.layers.base import prefixed, scope
 from reloom.layers.specs import Specs, shapes_of
 from reloom.parallel import sharding
@@ -106,9 +106,9 @@ class Trainer:
         def array(shape: tuple[int, ...], dtype: Any, placed: NamedSharding) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=placed)
 
-        rows, everywhere = sharding.batch_sharding(self.mesh), sharding.replicated(self.mesh)
-        ids, mask = (array(self._batch_shape, dtype, rows) for dtype in (jnp.int32, jnp.float32))
-        batch = Batch(ids, ids, ids, mask, array(self._batch_shape[:1], jnp.int32, rows))
+        sequences, everywhere = sharding.batch_sharding(self.mesh), sharding.replicated(self.mesh)
+        ids, mask = (array(self._batch_shape, dtype, sequences) for dtype in (jnp.int32, jnp.float32))
+        batch = Batch(ids, ids, ids, mask, array(self._batch_shape[:1], jnp.int32, sequences))
         scalars = array((2,), jnp.uint32, everywhere), array((), jnp.float32, everywhere)
         return self.shapes, batch, *scalars, array((self.mesh.size,), jnp.int32, self._per_device), self._frozen_shapes
 

@@ -18,7 +18,7 @@ from reloom.errors import UserError
 SECONDS = 2.0  # Of processor time, so a busy machine makes no difference. Long conversations get more.
 MEMORY_BYTES = 1 << 30
 _CHARACTERS = 1 << 17  # That a template may add to what it is given.
-_CHARACTERS_A_SECOND = 200_000
+_CHARACTERS_PER_SECOND = 200_000
 
 
 class TemplateError(UserError):
@@ -72,7 +72,7 @@ _RENDERER = _Renderer()
 
 def render(source: str, variables: dict[str, Any]) -> str:
     size = sum(len(message["content"]) + 100 for message in variables["messages"])
-    limits = {"seconds": SECONDS + size / _CHARACTERS_A_SECOND, "characters": _CHARACTERS + 8 * size}
+    limits = {"seconds": SECONDS + size / _CHARACTERS_PER_SECOND, "characters": _CHARACTERS + 8 * size}
     answer = _RENDERER.ask({"source": source, "variables": variables, **limits})
     if "error" in answer:
         raise TemplateError(answer["error"])

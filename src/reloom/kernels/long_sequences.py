@@ -14,20 +14,20 @@ Tokenwise = Callable[[Tree, Array], Array]
 
 
 def compiler_options(length: int) -> dict[str, str] | None:
-    """A CPU's default schedule is a few percent faster, but about doubles a long row's memory."""
+    """A CPU's default schedule is a few percent faster, but about doubles a long sequence's memory."""
     is_lean = length > LONG_ROW and jax.default_backend() == "cpu"
     return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_lean else None
 
 
 def map_if_long(function: Tokenwise, weights: Tree, x: Array) -> Array:
-    """`function(weights, x)`, which may close over no traced value. A long row goes a stretch at a time."""
+    """`function(weights, x)`, which may close over no traced value. A long sequence goes a stretch at a time."""
     if x.shape[1] <= LONG_ROW:
         return function(weights, x)
     return _by_stretches(function, -(-4 * x.shape[1] // LONG_ROW), weights, x)
 
 
 def _stretch_reader(x: Array, count: int) -> Callable[[Array], Array]:
-    """Slices in place. Scanning over `chunks.split(x)` makes XLA copy the whole row."""
+    """Slices in place. Scanning over `chunks.split(x)` makes XLA copy the whole sequence."""
     size = -(-x.shape[1] // count)
     padded = pad_axis(x, 1, size * count)
     return lambda index: jax.lax.dynamic_slice_in_dim(padded, index * size, size, axis=1)

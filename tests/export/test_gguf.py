@@ -25,7 +25,8 @@ from tests.tiny import tiny_model
 def source(tmp_path_factory):
     """Its attention's matrices can be quantized, and one of the feed-forward's cannot."""
     extra = "sizes.d_model = 32\nsizes.n_layers = 1"
-    return family_bundle(tmp_path_factory.mktemp("gguf") / "source", "qwen2", extra, RoleTemplate(tokenizer()))
+    template = RoleTemplate(tokenizer(), sampling={"top_k": -1})
+    return family_bundle(tmp_path_factory.mktemp("gguf") / "source", "qwen2", extra, template)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +44,7 @@ def test_each_quantization_stores_what_it_can_and_reports_its_error(flags, types
     stored = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
     names = ("blk.0.attn_q", "token_embd", "blk.0.ffn_down", "output_norm")
     assert [stored[f"{name}.weight"] for name in names] == types.split()
+    assert {"PARAMETER top_k 0", "PARAMETER repeat_last_n 96"} <= set((tmp_path / "Modelfile").read_text().splitlines())
     assert result["quantize"] == types.split()[0].lower()
     assert error[0] <= result["largest_logit_difference"] < error[1]
 
@@ -94,6 +96,14 @@ TUNED = "block.rotary = True\nblock.qk_norm = True\nblock.norm = 'rms'\nblock.bi
 def test_a_shape_that_llama_cpp_lacks_is_refused(name, extra, reason):
     with pytest.raises(UserError, match=reason):
         describe(tiny_model(name, extra=extra).config, plain_template("text", tokenizer()))
+
+
+def test_a_gpt2_that_scales_its_queries_is_refused():
+    config = tiny_model("gpt2").config
+    (_, mixer), mlp = config.blocks[0].branches
+    block = dataclasses.replace(config.blocks[0], branches=(("mixer", dataclasses.replace(mixer, scale=1.0)), mlp))
+    with pytest.raises(UserError, match="has a query_scalar, unlike gpt2"):
+        describe(dataclasses.replace(config, blocks=(block,)), plain_template("text", tokenizer()))
 
 
 @pytest.mark.parametrize(

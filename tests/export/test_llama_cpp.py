@@ -89,7 +89,7 @@ def spaced_tokenizer():
 
 LLAMA2_SPACES = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
 TEMPLATES = {
-    "roles": lambda: RoleTemplate(own_tokenizer(), system=SYSTEM),
+    "roles": lambda: RoleTemplate(own_tokenizer(), system=SYSTEM, sampling={"repetition_penalty": 1.5}),
     "pairs": lambda: plain_template("pairs", own_tokenizer()),
     "single pairs": lambda: plain_template("pairs", own_tokenizer()).with_history(0),
     "pairs with history": lambda: plain_template("pairs", own_tokenizer()).with_history(1),
@@ -140,6 +140,8 @@ def test_each_tokenizer_and_template_gives_reloom_s_ids(name, tmp_path):
             assert (ending["message"]["content"], ending["finish_reason"]) == ("", "stop")
         defaults = server.get("/props").json()["default_generation_settings"]["params"]
     assert [defaults[name] for name in ("top_k", "top_p", "min_p")] == [template.sampling.get("top_k", 0), 1, 0]
+    steps = ["penalties", "temperature", "top_k", "top_p", "min_p"]
+    assert [step for step in defaults["samplers"] if step in steps] == steps
 
 
 @pytest.mark.parametrize("name", ["roles", "pairs", "single pairs", "text"])

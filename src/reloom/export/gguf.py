@@ -34,6 +34,8 @@ _END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 # The furthest that each type may move a value, as a share of the tensor's largest.
 _ROUNDING = {Type.F32: 0.0, Type.F16: 2**-10, Type.Q8_0: 1 / 127, Type.Q4_0: 1 / 7}
 _SMALLEST_STEP = 2**-17  # A block's scale is a float16, which is coarse near zero.
+# llama.cpp's own order has the temperature last, after top-p and min-p.
+_SAMPLERS = "penalties;dry;top_n_sigma;temperature;top_k;typ_p;top_p;min_p;xtc"
 _VALUE_TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32}
 
 
@@ -61,7 +63,7 @@ def export(loaded: LoadedModel, out: Path, quantize: str) -> float:
     expected = checking.require_finite(checking.full_pass(loaded, prompt))
     layout = list(tensors.layout(architecture, settings, specs))
     types = _tensor_types(layout, loaded, Type[quantize.upper()])
-    sampling = _sampling(template)
+    sampling = _sampling(template, settings["max_len"])
     if architecture.name == "qwen3" and vocabulary.keys["model"] != "gpt2":
         logger.warning("Ollama misreads a qwen3 with this tokenizer. Run it in llama.cpp, or train with -config llama.")
     keys = {
@@ -70,6 +72,8 @@ def export(loaded: LoadedModel, out: Path, quantize: str) -> float:
         **{f"general.sampling.{name}": sampling[name] for name in ("top_k", "top_p", "min_p")},
         "general.sampling.temp": sampling["temperature"],
         "general.sampling.penalty_repeat": sampling["repeat_penalty"],
+        "general.sampling.penalty_last_n": sampling["repeat_last_n"],
+        "general.sampling.sequence": _SAMPLERS,
         **model_keys(architecture, settings),
         **_tokenizer_keys(template, vocabulary),
         "tokenizer.chat_template": chat_template(template, vocabulary),
@@ -87,11 +91,12 @@ def export(loaded: LoadedModel, out: Path, quantize: str) -> float:
         return float(np.abs(logits - expected).max())
 
 
-def _sampling(template: Template) -> dict[str, Any]:
+def _sampling(template: Template, window: int) -> dict[str, Any]:
     """The model's defaults, under Ollama's names. Both programs have others of their own."""
     ours = Sampling.of(template.sampling)
     shares = {"temperature": ours.temperature, "top_p": ours.top_p, "repeat_penalty": ours.repetition_penalty}
-    return {"top_k": ours.top_k, "min_p": float(ours.min_p), **{name: float(share) for name, share in shares.items()}}
+    counts = {"top_k": max(ours.top_k, 0), "repeat_last_n": window}
+    return {**counts, "min_p": float(ours.min_p), **{name: float(share) for name, share in shares.items()}}
 
 
 def _tokenizer_keys(template: Template, vocabulary: Vocabulary) -> dict[str, Any]:

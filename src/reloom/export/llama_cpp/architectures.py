@@ -21,8 +21,8 @@ def _without(traits: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: value for name, value in traits.items() if name not in names}
 
 
-# No architecture limits the scale of queries, which goes into the weights.
-_GPT2 = _without(families.GPT2.traits, "block.norm_eps", "scales_queries")
+_GPT2 = _without(families.GPT2.traits, "block.norm_eps")
+# Where queries have a tensor of their own, their scale goes into it.
 _LLAMA = _without(families.LLAMA.traits, "scales_queries", "biases_qkv_alone", "heads_divide_width")
 _NO_BIAS = {"block.bias": False, "mlp_bias": False}
 _PLAIN_ROPE = {"scales_by_wavelength": False}

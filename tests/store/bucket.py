@@ -44,7 +44,7 @@ class Bucket(fsspec.AbstractFileSystem):
         if mode == "rb":
             return io.BytesIO(self.local(path).read_bytes())
         assert mode == "wb", "objects can only be written whole"
-        return _Upload(self.root / uuid.uuid4().hex, self.local(path))
+        return _Upload(self, path, mode)
 
     def cp_file(self, source, target, **_):
         if self.isfile(source):
@@ -57,17 +57,16 @@ class Bucket(fsspec.AbstractFileSystem):
             self.local(path).unlink()
 
 
-class _Upload(io.BytesIO):
-    def __init__(self, draft, target):
-        super().__init__()
-        self._draft, self._target = draft, target
+class _Upload(fsspec.spec.AbstractBufferedFile):
+    """Like gcsfs's, it commits whenever it is closed: after an exception, and when it is collected."""
 
-    def close(self):
-        if not self.closed:
-            self._target.parent.mkdir(parents=True, exist_ok=True)
-            self._draft.write_bytes(self.getvalue())
-            self._draft.replace(self._target)
-        super().close()
+    def _upload_chunk(self, final=False):
+        if final:
+            draft, target = self.fs.root / uuid.uuid4().hex, self.fs.local(self.path)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(self.buffer.getvalue())
+            draft.replace(target)
+        return final  # False keeps the buffer.
 
 
 def install(root, patch):

@@ -1,15 +1,19 @@
 import contextlib
+import gc
+import itertools
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from reloom.errors import RunError, UserError
-from reloom.store import locks
+from reloom.store import files, locks
 from reloom.store.bundle import write_bundle
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
 from reloom.store.weights import read_weights
+from reloom.training import resuming
 from tests.store import bucket as fake
 from tests.store import samples
 from tests.store.samples import (
@@ -115,6 +119,50 @@ def test_the_cache_stays_local_and_events_are_uploaded(bucket, tmp_path):
 def test_a_bundle_is_written_and_read():
     write_bundle("gs://mocked/bundle", samples.stored(state(1), 1, "text"))
     assert_identical(read_weights("gs://mocked/bundle").weights, state(1))
+
+
+def test_an_interrupted_upload_leaves_the_old_object(bucket):
+    files.write_atomically(path := files.locate("gs://mocked/file"), b"old")
+    with contextlib.suppress(KeyboardInterrupt), files.writing(path) as file:
+        file.write(b"half of the n")
+        raise KeyboardInterrupt
+    del file
+    gc.collect(0)
+    assert path.read_bytes() == b"old"
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.parametrize("uploads", range(1, 5))
+def test_a_bundle_stopped_between_files_is_written_again_unless_the_user_changed_it(bucket, replaces, uploads):
+    out, writing = "gs://mocked/bundle", files.writing
+    if replaces:
+        write_bundle(out, samples.stored(state(1), 1))
+    for seed in (2, 3):
+        count = itertools.count()
+
+        def stopping(path, count=count):
+            if next(count) > uploads:
+                raise KeyboardInterrupt
+            return writing(path)
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(files, "writing", stopping)
+            write_bundle(out, samples.stored(state(seed), seed, config_text=f"{CONFIG}# {seed}"))
+    flip_bit(weights := bucket.local(f"{out}/model.safetensors"))
+    with pytest.raises(UserError, match=r"model\.safetensors"):
+        write_bundle(out, samples.stored(state(4), 4))
+    flip_bit(weights)
+    write_bundle(out, samples.stored(state(4), 4))
+    assert_identical(read_weights(out).weights, state(4))
+    assert not list(bucket.local(out).glob(".*"))
+
+
+def test_only_a_local_runs_config_is_offered_as_a_remedy(tmp_path):
+    plan = SimpleNamespace()
+    for path, is_offered in ((RUN, False), (tmp_path / "run", True)):
+        with pytest.raises(UserError, match="To resume it") as refusal:
+            resuming._refuse_differences({"sizes.n_heads": ("2", "4")}, plan, recorded_folder(path))
+        assert ("-config" in str(refusal.value)) == is_offered
 
 
 def test_a_live_runs_lease_refuses_a_second_run(monkeypatch):

@@ -38,9 +38,13 @@ def write_bundle(out: str | os.PathLike[str], stored: StoredWeights) -> None:
     folder = files.locate(out)
     ownership.require_replaceable(folder, MANIFEST_FILE, "bundle")
     if files.is_remote(folder):  # No rename there: the manifest goes last, and a mixture fails its checksums.
-        earlier = files.names_in(folder)
-        for name in set(earlier) - {MANIFEST_FILE, *_write_files(folder, stored)}:
-            (folder / name).unlink()
+        checksums = {name: files.sha256(content) for name, content in _small_files(stored).items()}
+        with open(os.devnull, "wb") as nowhere:
+            checksums[WEIGHTS_FILE] = write_tensors(nowhere, stored.weights)[1]
+        with ownership.announcing(folder / MANIFEST_FILE, checksums):
+            for name in _CONTENT_FILES.intersection(files.names_in(folder)) - checksums.keys():
+                (folder / name).unlink()
+            _write_files(folder, stored)
         return
     with staged(Path(folder).resolve()) as draft:
         _write_files(files.locate(draft), stored)
@@ -62,13 +66,17 @@ def read_bundle(path: str | os.PathLike[str]) -> StoredWeights:
     )
 
 
-def _write_files(folder: epath.Path, stored: StoredWeights) -> list[str]:
-    with files.writing(folder / WEIGHTS_FILE) as file:
-        listed = {WEIGHTS_FILE: write_tensors(file, stored.weights)}
+def _small_files(stored: StoredWeights) -> dict[str, bytes]:
     contents = {CONFIG_FILE: stored.config_text.encode(), TEMPLATE_FILE: files.to_json(stored.template.to_json())}
     if stored.model_config:
         contents[MODEL_FILE] = files.to_json(stored.model_config.to_json())
-    for name, content in (contents | stored.tokenizer.files()).items():
+    return contents | stored.tokenizer.files()
+
+
+def _write_files(folder: epath.Path, stored: StoredWeights) -> None:
+    with files.writing(folder / WEIGHTS_FILE) as file:
+        listed = {WEIGHTS_FILE: write_tensors(file, stored.weights)}
+    for name, content in _small_files(stored).items():
         files.write_atomically(folder / name, content)
         listed[name] = len(content), files.sha256(content)
     manifest = {
@@ -81,7 +89,6 @@ def _write_files(folder: epath.Path, stored: StoredWeights) -> list[str]:
         "files": {name: {"bytes": size, "sha256": checksum} for name, (size, checksum) in listed.items()},
     }
     files.write_atomically(folder / MANIFEST_FILE, ownership.sealed(manifest))
-    return list(listed)
 
 
 def _read_manifest(folder: epath.Path, manifest: dict[str, Any]) -> tuple[dict[str, str], Origin | None]:

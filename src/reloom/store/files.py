@@ -7,6 +7,7 @@ import json
 import os
 import re
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -22,6 +23,7 @@ os.environ.setdefault("EPATH_USE_TF", "0")
 _LONGEST_NAME, _LONGEST_PATH = 255, 1000  # In bytes.
 _ODD = re.compile(r"[^\w/.,+=@ -]|\.__lock")
 _ODD_ON_A_BUCKET = re.compile(r"[\\*?\[\]#\0-\x1f\ud800-\udfff]|/\.\.?(/|$)|\.__lock")
+_LINKING = threading.Lock()  # The cache alone lets each thread make a link, and all but one are then deleted.
 
 
 def locate(path: str | os.PathLike[str]) -> epath.Path:
@@ -56,7 +58,8 @@ def plain_alias(folder: epath.Path) -> epath.Path:
     """The folder under a name that Orbax reads literally. It takes a backslash for a slash, and [ for a pattern."""
     if is_remote(folder) or not _ODD.search(os.fspath(folder)):
         return folder
-    return epath.Path(_link_to(os.fspath(folder)).name) / "link"
+    with _LINKING:
+        return epath.Path(_link_to(os.fspath(folder)).name) / "link"
 
 
 @functools.cache
@@ -90,10 +93,23 @@ def writing(path: epath.Path) -> Iterator[IO[bytes]]:
     """A reader, or a run that resumes after a crash, finds the old content or the new."""
     if is_remote(path):  # An object appears only when it is closed.
         with path.open("wb") as file:
-            yield file
+            try:
+                yield file
+            except BaseException:
+                _discard(file)
+                raise
     else:
         with staged_file(Path(path), sole_writer=True) as draft, draft.open("wb") as file:
             yield file
+
+
+def _discard(upload: Any) -> None:
+    """Closing would commit the part written so far, and so would garbage collection."""
+    with contextlib.suppress(Exception):  # The first failure is the one to report, and an open upload expires.
+        try:
+            upload.discard()
+        finally:
+            upload.closed = True
 
 
 def write_atomically(path: epath.Path, content: bytes) -> None:

@@ -5,10 +5,11 @@ manifest.json or export.json). A lone file has a hidden receipt beside it. What 
 checksum, as from release 0.1, is set aside under another name, never deleted.
 """
 
+import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -111,10 +112,16 @@ def require_replaceable(folder: epath.Path, record_file: str, form: str) -> bool
         raise UserError(f"{folder} is a file. Name a new or empty folder.")
     if not files.names_in(folder):
         return True
-    if (record := read_record(folder / record_file, form)) is None:
+    receipt, announced = _receipt(folder / record_file), _noted(folder / record_file)
+    record = read_record(folder / record_file, form)
+    if announced and not exists(folder / record_file):
+        record = {"files": {}}
+    if record is None:
         raise UserError(f"{folder} is not empty, and is not an earlier {form} export. Name a new or empty folder.")
     listed = record["files"]
     for name in _entries(folder):
+        if announced and (name == receipt.name or f"{name}:{checksum(folder / name)}" in announced):
+            continue
         if name != record_file and name not in listed:
             raise UserError(f"{folder} holds {name}, which Reloom did not write. Name a new folder, or move that out.")
         if not _is_as_recorded(folder / name, record, None if name == record_file else name):
@@ -122,6 +129,15 @@ def require_replaceable(folder: epath.Path, record_file: str, form: str) -> bool
                 f"{folder / name} was changed after Reloom wrote it. Name a new folder, or move or delete {folder}."
             )
     return isinstance(listed, dict)
+
+
+@contextlib.contextmanager
+def announcing(record_path: epath.Path, checksums: Mapping[str, str]) -> Iterator[None]:
+    """For a folder that is written in place. Until its record is, a receipt vouches for the new files."""
+    noted = {*_noted(record_path), *(f"{name}:{value}" for name, value in checksums.items())}
+    files.write_atomically(_receipt(record_path), "".join(f"{line}\n" for line in sorted(noted)).encode())
+    yield
+    _receipt(record_path).unlink()
 
 
 def _is_as_recorded(path: epath.Path, record: dict[str, Any], name: str | None) -> bool:

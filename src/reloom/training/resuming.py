@@ -102,7 +102,8 @@ def _refuse_differences(values: dict[str, tuple[str, str]], plan: Plan, folder: 
     run = shlex.quote(str(folder.path))
     resume = "To resume it, use the command and the data that started it."
     config, is_edited = folder.config_file()
-    if is_edited is False and config.exists() and not changed.keys() & {*_DATA, "tokenizer"}:
+    is_usable = is_edited is False and not folder.is_remote and config.exists()  # -config reads only local files.
+    if is_usable and not changed.keys() & {*_DATA, "tokenizer"}:
         resume = f"To resume it with its own settings: reloom train -dir {run} -config {shlex.quote(str(config))}"
     other = "To train this other model, choose another -dir."
     if all(key.startswith(_FIT_THE_WEIGHTS) for key in changed):

@@ -64,6 +64,17 @@ def test_a_conversation_with_a_line_for_each_answer_is_held_out_whole(form):
     assert len(held) == 3 and val == [example for chat in held for example in chat]
 
 
+@pytest.mark.parametrize("form", WRITTEN_AS)
+def test_the_copies_of_a_conversations_lines_stay_with_them(form):
+    lines = [example for chat in range(30) for example in WRITTEN_AS[form](turns(chat))]
+    doubled = [line for line in lines for _ in range(2)]
+    assert split(doubled)[1][::2] == split(lines)[1]
+    strays = random.Random(0).sample(lines, len(lines) // 2)
+    for examples in (doubled, lines + strays, strays + lines):
+        train, val = ({tuple(example.texts) for example in side} for side in split(examples))
+        assert val and not train & val
+
+
 def test_a_template_without_roles_gets_whole_conversations_too(write, tmp_path):
     data = DataOptions(write("a.jsonl", jsonl(map(turns, range(30)))), holdout=0.1)
     tokenizer, *sides = prepare(data, TokenizerOptions(), tmp_path / "cache", template=template())

@@ -3,22 +3,30 @@
 import zlib
 from collections.abc import Iterable, Iterator
 
-from reloom.data.examples import Conversation, Example, Pair, characters, continues
+from reloom.data.examples import Conversation, Document, Example, Pair, characters, continues
 
 _LONGEST_BREAK = 16  # Characters between two turns in a context, such as ' | ' or '\nAssistant: '.
 _COMPARED = 20  # Characters of the turn before an answer.
+_REMEMBERED = 2**17  # Examples, so that memory does not follow the corpus.
 
 Placed = tuple[int, int, int, Example]  # The example's number, the characters before it in the corpus, and its group.
 
 
 def placed(examples: Iterable[Example]) -> Iterator[Placed]:
     """A group is a hash of its first example. Two that collide merely stay together."""
-    index, offset, group, previous = -1, 0, 0, None
+    index, offset, previous = -1, 0, None
+    group = conversation = digest = 0
+    originals: dict[int, int] = {}  # A copy takes the group of its original, which may be a conversation's.
     for example in examples:
         if not continues(example):
             index += 1
-            if not _follows(example, previous):
-                group = zlib.crc32(normalised(example.texts))
+            before, digest = digest, zlib.crc32(normalised(example.texts))
+            if digest != before:
+                if not _follows(example, previous):
+                    conversation = originals.get(digest, digest)
+                group = originals.get(digest, conversation)
+                if len(originals) < _REMEMBERED and not isinstance(example, Document):
+                    originals[digest] = group
         yield index, offset, group, example
         offset, previous = offset + characters(example), example
 

@@ -126,3 +126,15 @@ def test_weights_that_are_not_finite_are_never_saved(checkpoints):
 def test_keeping_none_is_refused(tmp_path):
     with pytest.raises(UserError, match="at least 1"):
         Checkpoints(RunFolder(str(tmp_path)), keep=0)
+
+
+def test_a_resume_finds_damage_in_the_best_so_that_the_runner_up_is_kept(tmp_path):
+    checkpoints = Checkpoints(samples.recorded_folder(tmp_path))
+    for step in (1, 2, 3):
+        samples.save(checkpoints, step, state(step), {"best_loss": 1.0}, float(step))
+    samples.flip_bit(samples.largest_file(checkpoints.path(1)))
+    checkpoints = Checkpoints(samples.recorded_folder(tmp_path), keep=1)
+    restored = checkpoints.restore_latest(targets(state(0)))
+    assert (restored.step, restored.progress) == (3, {"best_loss": 2.0})
+    samples.save(checkpoints, 4, state(4), score=4.0)
+    assert checkpoints.steps() == [2, 4]

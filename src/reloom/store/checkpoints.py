@@ -77,15 +77,17 @@ class Checkpoints:
         """All hosts call it. None means that the run has never saved."""
         self.wait()
         damage: dict[int, str] = {}
-        for step in reversed(hosts.from_chief(self.steps)):
-            try:
-                manifest, arrays = _restore(self.path(step), targets)
-            except DamagedError as error:
-                damage[step] = str(error)
-                continue
+        ranked = hosts.from_chief(self.ranked)
+        # The best is checked too, or pruning would keep a damaged one and delete the runner-up.
+        found = self._first_intact(ranked, targets, damage)
+        if found and found[0] != max(set(ranked) - damage.keys()):
+            del found  # The devices may have no room for both.
+            found = self._first_intact(sorted(set(ranked) - damage.keys(), reverse=True), targets, damage)
+        if found:
+            step, manifest, arrays = found
             frozen = self._restore_frozen(manifest, frozen_targets or {})
-            hosts.from_chief(lambda: self._set_aside(damage, step))  # noqa: B023
-            progress = hosts.from_chief(lambda: self._with_best_kept(manifest.progress))  # noqa: B023
+            hosts.from_chief(lambda: self._set_aside(damage, step))
+            progress = hosts.from_chief(lambda: self._with_best_kept(manifest.progress))
             return Restored(step, arrays, progress, frozen)
         if damage:  # They stay in place: set aside, they would let the same command start afresh unnoticed.
             problems = summarise([f"step {step}: {reason}" for step, reason in damage.items()])
@@ -117,6 +119,17 @@ class Checkpoints:
     def _after_commit(self) -> None:
         self._folder.note_saved()
         steps.prune(self._root, self._keep)
+
+    def _first_intact(
+        self, candidates: list[int], targets: Targets, damage: dict[int, str]
+    ) -> tuple[int, Manifest, dict[str, jax.Array]] | None:
+        """Adds those that it passes over to `damage`."""
+        for step in candidates:
+            try:
+                return step, *_restore(self.path(step), targets)
+            except DamagedError as error:
+                damage[step] = str(error)
+        return None
 
     def _restore_frozen(self, owner: Manifest, targets: Targets) -> dict[str, jax.Array]:
         self._frozen_digest = owner.frozen

@@ -30,7 +30,8 @@ def run(args: argparse.Namespace) -> None:
             template,
             folder.holds_out_groups(),
         )
-        folder.write_tokenizer(tokenizer)
+        if template is None or template.tokenizer.files() != tokenizer.files():  # Writing upgrades a run's format.
+            folder.write_tokenizer(tokenizer)
     say(
         f"Prepared {len(train):,} examples ({train.n_tokens:,} tokens) to train and {len(val):,} ({val.n_tokens:,}) "
         f"to validate, with a vocabulary of {tokenizer.vocab_size:,}, in {folder.path}."

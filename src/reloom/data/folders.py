@@ -110,7 +110,10 @@ def _own_names(folder: Path) -> set[str]:
     names = set(filter(_WRITTEN_BY_A_RUN.fullmatch, os.listdir(folder)))
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # It may be no run's.
         index = json.loads((folder / "run.json").read_bytes())
-        names.update(index["files"].values(), ["samples.json"] * (index["format_version"] == 1))
+        names.update(index["files"].values())
+        # A run that began in format version 1 has no receipt for its samples, even once it is upgraded.
+        if index["format_version"] == 1 or not index["record"].get("holds_out_groups"):
+            names.add("samples.json")
     return names
 
 

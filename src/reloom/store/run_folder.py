@@ -138,8 +138,9 @@ class RunFolder:
         """Starting afresh would wipe the metrics of a run whose checkpoints may only have been moved."""
         has_saved = Index(self.path)["has_saved"]
         if has_saved is None:  # Format version 1 saved after its first evaluation, and a kill then left a draft.
-            has_saved = any("val_loss" in report for report in self.metrics.read())
-            has_saved = has_saved and not any(name[0].isdecimal() for name in files.names_in(self.checkpoints_dir))
+            left = [name for name in files.names_in(self.checkpoints_dir) if name[0].isdecimal()]
+            was_evaluated = any("val_loss" in report for report in self.metrics.read())
+            has_saved = any(".damaged" in name for name in left) or (was_evaluated and not left)
         if has_saved and not self.has_checkpoints():
             raise UserError(
                 f"{self.path} has trained, but its checkpoints are missing. "

@@ -34,6 +34,7 @@ _END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 # The furthest that each type may move a value, as a share of the tensor's largest.
 _ROUNDING = {Type.F32: 0.0, Type.F16: 2**-10, Type.Q8_0: 1 / 127, Type.Q4_0: 1 / 7}
 _SMALLEST_STEP = 2**-17  # A block's scale is a float16, which is coarse near zero.
+_OLLAMA_WINDOW = 8192  # Ollama reserves its whole cache at once: gigabytes, for the longest windows.
 # llama.cpp's own order has the temperature last, after top-p and min-p.
 _SAMPLERS = "penalties;dry;top_n_sigma;temperature;top_k;typ_p;top_p;min_p;xtc"
 _VALUE_TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32}
@@ -78,7 +79,8 @@ def export(loaded: LoadedModel, out: Path, quantize: str) -> float:
         **_tokenizer_keys(template, vocabulary),
         "tokenizer.chat_template": chat_template(template, vocabulary),
     }
-    ollama = modelfile(MODEL_FILE, template, vocabulary, {"num_ctx": settings["max_len"], **sampling})
+    window = min(settings["max_len"], _OLLAMA_WINDOW)
+    ollama = modelfile(MODEL_FILE, template, vocabulary, {"num_ctx": window, **sampling})
     with folder.replacing(out, "gguf") as draft:
         with contextlib.closing(gguf.GGUFWriter(draft / MODEL_FILE, architecture.name)) as writer:
             _add_keys(writer, keys)

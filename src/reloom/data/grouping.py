@@ -47,8 +47,8 @@ def _follows(example: Example, previous: Example | None) -> bool:
 
 def _quotes(context: str, pair: Pair) -> bool:
     """The answer alone proves nothing: a prompt may list the labels that it allows."""
-    return context == pair.response or any(
-        pair.context.endswith(context[max(0, end - _COMPARED) : end])
-        for start in {context.find(pair.response), context.rfind(pair.response)}
-        for end in range(max(2, start - _LONGEST_BREAK), start)
-    )
+    for start in (context.rfind(pair.response), context.find(pair.response)):
+        for end in range(start - 1, max(1, start - _LONGEST_BREAK - 1), -1):  # Breaks are mostly short.
+            if pair.context.endswith(context[end - _COMPARED : end] if end > _COMPARED else context[:end]):
+                return True
+    return context == pair.response

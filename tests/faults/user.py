@@ -137,6 +137,8 @@ class User:
         else:
             self.chance.choice([flip_bit, truncate, Path.unlink] if path.stat().st_size else [Path.unlink])(path)
         step, warnings = self.read(folder)
+        if best is None:  # A second flip of a bit can undo the first.
+            return [folder]
         # Removing the newest checkpoint whole is how one goes back a step, and leaves no trace.
         assert step in (best, None) or warnings or folder.steps[-1] < steps[-1], f"{path} changed the best unsaid"
         return [folder]

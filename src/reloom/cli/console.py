@@ -16,7 +16,8 @@ def warn(message: str) -> None:
 
 class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        (warn if record.levelno >= logging.WARNING else say)(record.getMessage())
+        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        say(label + record.getMessage())
 
 
 _HANDLER = _ConsoleHandler()

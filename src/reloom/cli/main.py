@@ -26,8 +26,8 @@ COMMANDS = {
     "evaluate": "Score a model on a file.",
     "generate": "Continue or answer prompts.",
     "chat": "Talk to a model.",
-    "export": "Write a model out for serving.",
-    "import": "Make a bundle from a Hugging Face GPT-2 or a Trax checkpoint.",
+    "export": "Write a model out for other tools.",
+    "import": "Make a bundle from a Hugging Face model, a PEFT adapter or a Trax checkpoint.",
     "serve": "Serve a model over the OpenAI protocol.",
     "report": "Draw and compare the curves of runs.",
 }

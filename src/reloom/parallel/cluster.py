@@ -159,6 +159,6 @@ def _give_up(message: str) -> NoReturn:
     """Skips Python's orderly exit, in which JAX would wait for hosts that are not coming."""
     _giving_up.acquire()  # Several threads may notice at once, and one message is enough.
     try:
-        logger.info(f"Error: {message}")
+        logger.error(message)
     finally:
         os._exit(1)

@@ -3,14 +3,13 @@
 The next turn is timed after a first round, which compiles.
 """
 
-import itertools
 import json
 import random
 import statistics
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from benchmarks.harness import Result, main, run_worker
@@ -61,8 +60,9 @@ def beside_a_huge_prompt(port: int) -> list[Result]:
     huge = Call(COMPLETIONS, {"prompt": words, "n": 32, "max_tokens": 1})
     alone = statistics.median(ask(port, SHORT)[0] for _ in range(3))
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(ask, port, huge)
-        waits = [ask(port, SHORT)[0] for _ in itertools.takewhile(lambda _: not running.done(), itertools.count())]
+        running, waits = pool.submit(ask, port, huge), []
+        while wait([running], timeout=10 * alone).not_done:  # Without pauses, they would take half of the time.
+            waits.append(ask(port, SHORT)[0])
     return [
         Result("A 1 MB prompt with n = 32, compiling included", running.result()[0], "s"),
         Result("A request for 4 tokens, alone", alone, "s"),

@@ -93,7 +93,6 @@ def test_an_axial_shape_alone_sets_the_length(train, tmp_path, capsys):
     ("flags", "said"),
     [
         ("-max_length 1000000000", "at most 16777216"),
-        ("-vocab_size 1000000000", "at most 4194304"),
         (gin("sizes.n_layers = 1000000000"), "16384 or less"),
         (gin("run.epochs = 1e308"), "over the limit"),
         ("-minutes 1e999", "-minutes inf is impossible"),

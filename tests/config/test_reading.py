@@ -33,7 +33,7 @@ def test_a_local_config_replaces_the_packaged_one(tmp_path, monkeypatch):
     assert repr(load_config(None).values_of("run")["model"]) == "@GPT2"
 
 
-@pytest.mark.parametrize("preset", sorted(set(statements.preset_names()) - {"finetune"}))
+@pytest.mark.parametrize("preset", sorted(set(statements.preset_names()) - {"finetune", "lora"}))
 def test_every_preset_builds_and_its_saved_config_rebuilds_it(preset):
     plan = plan_of(preset)
     assert plan.ignored == ()

@@ -9,7 +9,6 @@ from reloom.errors import UserError
 FORMATS = ("pairs", "text", "lines", "csv", "jsonl")
 MIN_LENGTH = 4  # Start, one token of context, the separator and one token of response.
 MAX_LENGTH = 2**24  # Positions past this are not exact in float32.
-MAX_VOCAB_SIZE = 2**22
 FIXED_PIECES = 262  # Four framing ids, the unknown id, 256 bytes and the space.
 
 
@@ -84,11 +83,8 @@ class TokenizerOptions:
             )
         if type(self.seed) is not int or not 0 <= self.seed < 2**32 - 1:
             raise UserError(f"tokenizer.seed must be a whole number from 0 to {2**32 - 2}, not {self.seed!r}.")
-        if type(self.vocab_size) is not int or self.vocab_size > MAX_VOCAB_SIZE:
-            raise UserError(
-                f"-vocab_size (tokenizer.vocab_size) must be a whole number of at most {MAX_VOCAB_SIZE}, "
-                f"not {self.vocab_size!r}."
-            )
+        if type(self.vocab_size) is not int:
+            raise UserError(f"-vocab_size (tokenizer.vocab_size) must be a whole number, not {self.vocab_size!r}.")
         if self.model is None and self.vocab_size < self.smallest_vocab_size:
             raise UserError(
                 f"-vocab_size {self.vocab_size} is too small: the minimum is {self.smallest_vocab_size}, "

@@ -53,7 +53,7 @@ class Stack:
                 "LoU.wiring = 'published' has no identity path, so it cannot be reversed. "
                 "Use LoU.wiring = 'residual', or Decoder.reversible = False."
             )
-        self._recompute = recompute or Recompute()
+        self._recompute = None if reversible else recompute or Recompute()
         self.repeated = [] if reversible else repeated_branches(name, blocks)
 
     @property
@@ -76,7 +76,7 @@ class Stack:
             return run_reversibly(self.branches, weights, x, context)
 
         def update_of(name: str, branch: Branch, x: Array) -> Array:
-            update = _recomputed("none" if self.reversible else self._policy(name), branch.update)
+            update = _recomputed(self._policy(name), branch.update)
             return update(scope(weights, name), x, context.within(name))
 
         if not (context.streamlined and can_scan(self.repeated, weights, context)):
@@ -89,6 +89,8 @@ class Stack:
         return self.walk(x, update_of, skip=sum(map(len, self.repeated)))
 
     def _policy(self, name: str) -> str:
+        if self._recompute is None:
+            return "none"
         return self._recompute.mlp if name.endswith(".mlp") else self._recompute.mixer
 
     def prefill(

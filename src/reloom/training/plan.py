@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from reloom import resources
 from reloom.compat import trax
 from reloom.config import session
 from reloom.config.legacy import require_axial_length
@@ -84,10 +85,10 @@ def make_plan(config: Config, vocab_size: int, mesh: Mesh | None = None) -> Plan
 
 
 def _with_batch_size(config: Config, mesh: Mesh | None) -> Config:
-    """`run.batch_size = None` is the smallest batch that divides: one sequence for each device and micro-batch."""
-    if config.values_of("run").get("batch_size", 1) is not None:
+    """Preset `lora` takes the smallest batch that divides: one sequence for each device and micro-batch."""
+    binding = config.find("run.batch_size")
+    if not binding or not binding.where.startswith(str(resources.PRESETS / "lora.gin")):
         return config
-    config = config.where(lambda binding: binding.key != "run.batch_size")
     with session.in_force(config):
         layout, accumulate = MeshConfig(), RunConfig().accumulate
     shards = batch_shards(mesh or make_mesh(layout.fsdp, layout.tensor))

@@ -52,6 +52,8 @@ for case in request:
         "prompt": prompt,
         "new": [] if new is None else new[0, len(prompt) :].tolist(),
     })
+    if "float64" in case:
+        record(model.double(), case | {"logits": case["float64"]})
 """
 _ABSENT = ["reloom", "trax", "jax", "tensorflow"]
 

@@ -167,8 +167,12 @@ def test_smollm2_gives_the_logits_of_transformers_and_exports_back(tmp_path):
     template = read_source(SMOLLM2).template
     ids = template.frame("What is the capital of France?").ids
     ours = exported_case(bundle, "huggingface", ids)
-    published = ours | {"folder": SMOLLM2, "logits": tmp_path / "logits.npy"}
+    published = ours | {"folder": SMOLLM2, "logits": tmp_path / "logits.npy", "float64": tmp_path / "float64.npy"}
     answer, _ = peers.read([ours, published])
-    np.testing.assert_allclose(logits_of(bundle, tuple(ids)), np.load(published["logits"]), atol=1e-4, rtol=0)
+    # Over 30 layers, float32 rounding alone moves either side's logits by about 1e-4, so float64 is the reference.
+    exact = np.load(published["float64"])
+    our_error, their_error = np.abs(logits_of(bundle, tuple(ids)) - exact), np.abs(np.load(published["logits"]) - exact)
+    assert our_error.max() < 2 * their_error.max()
+    assert our_error.mean() < 2 * their_error.mean()
     np.testing.assert_array_equal(np.load(ours["logits"]), np.load(published["logits"]))
     assert answer["prompt"] == template.frame(as_messages(MESSAGES)).ids

@@ -12,6 +12,7 @@ from tests.runs import train_tiny
 
 INPUTS = Path(__file__).parents[1] / "data" / "inputs"
 EXPECTED = json.loads((INPUTS / "expected.json").read_bytes())
+RECORDS = json.loads((INPUTS / "records" / "expected.json").read_bytes())
 CLEAN = EXPECTED["clean.txt"]["examples"]
 
 
@@ -30,6 +31,22 @@ def test_files_as_users_save_them(name, capsys):
         assert all(part in err.replace(str(INPUTS), "") for part in case["error"])
     else:
         assert (status, examples) == (0, CLEAN if case["examples"] == "clean" else case["examples"])
+
+
+@pytest.mark.parametrize("name", [name for name in RECORDS if name.endswith(("json", "jsonl", "csv"))])
+def test_records_as_data_sets_lay_them_out(name, capsys):
+    case = RECORDS[name]
+    status, examples, err = inspect(capsys, *case.get("flags", []), INPUTS / "records" / name)
+    assert (status, examples) == ((2, []) if "error" in case else (0, case["examples"]))
+    said = err.replace(str(INPUTS), "").replace(name, name * ("error" in case))
+    assert all(part in said for part in case.get("error", case.get("note_contains", [])))
+
+
+def test_it_shows_what_became_of_each_key(capsys):
+    rows = [line.split() for line in inspect(capsys, INPUTS / "records" / "instances.jsonl")[2].splitlines()]
+    assert ["instances.output", "response", "3"] in rows and ["id", "ignored", "3"] in rows
+    [result] = inspect(capsys, "-json", INPUTS / "records" / "kto.jsonl")[1]
+    assert result["keys"]["label"] == {"label": 4}
 
 
 def test_it_says_what_it_ignored(capsys):

@@ -31,7 +31,7 @@ def messages(texts):
 
 
 def jsonl(chats):
-    lines = [[{"role": role, "content": text} for role, text, _ in messages(texts)] for texts in chats]
+    lines = [[{"role": role, "content": text} for role, text, *_ in messages(texts)] for texts in chats]
     return "".join(json.dumps({"messages": line}) + "\n" for line in lines)
 
 

@@ -29,6 +29,10 @@ class Flag:
 READING = (
     Flag("format", "data.format", str, None, "how to read the files (default: recognise it)", FORMATS),
     Flag("columns", "data.columns", str, "CONTEXT,RESPONSE", "the columns or keys to use, by name or number"),
+    Flag("turns", "data.turns", str, "SPEAKER,TEXT[,SCENE]", "make conversations of a script with one turn a row"),
+    Flag("assistant", "data.assistant", str, "NAME[,NAME]", "the speakers or roles whose turns are learnt"),
+    Flag("ignore", "data.ignore", str, "KEY[,KEY]", "read the records as if they lacked these keys"),
+    Flag("keep", "data.keep", str, "KEY=VALUE[,VALUE]", "read only the records that have such a value"),
     Flag("encoding", "data.encoding", str, None, "the files' encoding, where it is neither UTF-8 nor UTF-16"),
     Flag("skip_bad_lines", "data.skip_bad_lines", bool, None, "skip and count unreadable lines"),
 )

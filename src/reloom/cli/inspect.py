@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from reloom.api.flags import READING
+from reloom.cli.accounting import key_lines, shown_message
 from reloom.cli.console import say
 from reloom.cli.flags import add_input_flags, add_json_flag, flag
 from reloom.data.examples import Conversation, Document, Example, Pair, characters, continues
@@ -39,8 +41,8 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"-limit must be 0 or more, not {args.limit}.")
     if args.system is not None and args.dir is None:
         raise UserError("-system shows only in a model's template. Give -dir too, or leave it out.")
-    reading = {name: getattr(args, name) for name in ("format", "columns", "encoding", "system")}
-    corpus, notes = Corpus(args.files, DataOptions(**reading, skip_bad_lines=bool(args.skip_bad_lines))), Notes()
+    reading = {entry.name: getattr(args, entry.name) for entry in READING if getattr(args, entry.name) is not None}
+    corpus, notes = Corpus(args.files, DataOptions(**reading, system=args.system)), Notes()
     template = None if args.dir is None else _template(args.dir).with_system(args.system)
     # A document arrives in parts and is printed as it comes, so it may be larger than memory.
     write, between = sys.stdout.write, ", " if args.json else ""
@@ -66,9 +68,9 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         summary = {"conversations": counts[Conversation]} if args.messages or template else {}
         summary |= {"pairs": counts[Pair], "documents": counts[Document], "characters": size, "complete": not stopped}
-        write(f"{'' if counts else opening}], {json.dumps({**summary, 'notes': lines})[1:]}\n")
+        write(f"{'' if counts else opening}], {json.dumps({**summary, 'notes': lines, 'keys': notes.keys})[1:]}\n")
     sys.stdout.flush()
-    for line in lines:
+    for line in [*lines, *key_lines(notes)]:
         say(line)
     kinds = [counted(counts[kind], kind.__name__.lower()) for kind in (Conversation, Pair, Document) if counts[kind]]
     ending = "; stopped at -limit, so the rest is unchecked" if stopped else ""
@@ -111,7 +113,7 @@ def _records(
 
 
 def _messages(example: Conversation | Pair) -> dict[str, Any]:
-    return {"messages": [message._asdict() for message in example.messages]}
+    return {"messages": list(map(shown_message, example.messages))}
 
 
 def _document_ends(template: "Template | None") -> tuple[str, str]:

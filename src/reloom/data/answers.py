@@ -19,7 +19,7 @@ class Answer(NamedTuple):
     @property
     def context(self) -> str:
         """The messages on one line, for people to read. A system turn is left out."""
-        return " | ".join(message.content for message in self.messages if message.role != "system")
+        return " | ".join(message.content for message in self.messages if message.role != "system" and message.content)
 
 
 class Sample(NamedTuple):
@@ -35,7 +35,7 @@ def answers(cache: TokenCache, limit: int | None = None) -> Iterator[Answer]:
     given = 0
     for number, (messages, place) in enumerate(_places(cache) if count else ()):
         if number == given * total // count:
-            yield Answer(messages[:place], messages[place].content) if messages else _pair(cache, place)
+            yield _answer(cache, messages[:place], messages[place]) if messages else _pair(cache, place)
             given += 1
 
 
@@ -60,6 +60,14 @@ def _places(cache: TokenCache) -> Iterator[tuple[tuple[Message, ...], int]]:
     for index in range(cache.n_conversations):
         messages = cache.conversation(index)[0]
         yield from ((messages, place) for place, message in enumerate(messages) if message.scored)
+
+
+def _answer(cache: TokenCache, earlier: tuple[Message, ...], answer: Message) -> Answer:
+    if not answer.extra:
+        return Answer(earlier, answer.content)
+    # Calls and reasoning are expected as the template writes them.
+    ids, scored = cache.template.encode([*(message._replace(scored=False) for message in earlier), answer])
+    return Answer(earlier, cache.template.tokenizer.decode(ids[scored][:-1]))
 
 
 def _pair(cache: TokenCache, index: int) -> Answer:

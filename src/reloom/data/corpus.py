@@ -9,9 +9,8 @@ from reloom.data.examples import Example
 from reloom.data.notes import Notes
 from reloom.data.options import DataOptions
 from reloom.data.progress import progress
-from reloom.data.readers.decoding import NotTextError, open_text
-from reloom.data.readers.input_file import InputFile
-from reloom.data.readers.recognise import read_file
+from reloom.data.readers.containers import read_source
+from reloom.data.readers.decoding import NotTextError
 from reloom.data.sources import Source, find_sources
 from reloom.data.templates.sandbox import TemplateError
 from reloom.errors import UserError
@@ -31,8 +30,7 @@ class Corpus:
     def key(self) -> str:
         """Changes with the files' content and the way they are read, but not with where they lie."""
         files = [(file_digest(source.path), source.suffix, source.named) for source in self._sources]
-        options = self._options
-        return digest([files, options.format, options.columns, options.encoding, options.skip_bad_lines])
+        return digest([files, self._options.reading])
 
     def read(self, notes: Notes, activity: str | None = None) -> Iterator[Example]:
         """Raises if a file that was named, or the whole corpus, gives no example."""
@@ -42,10 +40,8 @@ class Corpus:
                 example = None
                 self._require_unchanged(number)
                 try:
-                    with open_text(source, self._options.encoding, advance) as text:
-                        file = InputFile(source.name, text, self._options, notes, number)
-                        for example in read_file(file, source.suffix):
-                            yield example
+                    for example in read_source(source, self._options, notes, number, advance):
+                        yield example
                 except NotTextError as error:
                     if source.named:
                         raise

@@ -1,5 +1,6 @@
 """What readers yield. A long document comes in parts, so that memory does not follow its size."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,18 @@ class Message(NamedTuple):
     role: str  # 'system', 'user', 'assistant' or 'tool'.
     content: str
     scored: bool = False  # Whether it is an answer to be learnt.
+    # What only some chat templates can show, as a JSON object: `tool_calls`, `reasoning_content`, a result's
+    # `tool_call_id` and `name`, and on the system turn, which may then have no text, the conversation's `tools`.
+    # It has an empty `content` if the text is no more than the calls spelt out.
+    extra: str = ""
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return json.loads(self.extra) if self.extra else {}
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.extra) and not self.fields.keys().isdisjoint(("tools", "tool_calls"))
 
 
 class Conversation(NamedTuple):

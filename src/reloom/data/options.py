@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import re
 from collections.abc import Sequence
 
 from reloom.errors import UserError
@@ -10,6 +11,13 @@ FORMATS = ("pairs", "text", "lines", "csv", "jsonl")
 MIN_LENGTH = 4  # Start, one token of context, the separator and one token of response.
 MAX_LENGTH = 2**24  # Positions past this are not exact in float32.
 FIXED_PIECES = 262  # Four framing ids, the unknown id, 256 bytes and the space.
+_NAMING = {  # The options that name columns or speakers: the pattern of each, and its form in words.
+    "columns": ("[^,]+(,[^,]+)?", "CONTEXT,RESPONSE, or one column of plain text"),
+    "turns": ("[^,]+,.+", "SPEAKER,TEXT or SPEAKER,TEXT,SCENE"),
+    "assistant": (".+", "a speaker's name, or several between commas"),
+    "ignore": (".+", "a key, or several between commas"),
+    "keep": ("[^=]+=.+", "KEY=VALUE or KEY=VALUE,VALUE"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +31,10 @@ class DataOptions:
     skip_bad_lines: bool = False
     holdout: float = 0.05
     system: str | None = None
+    turns: str | None = None
+    assistant: str | None = None
+    ignore: str | None = None
+    keep: str | None = None
 
     def __post_init__(self) -> None:
         for name, sources in (("train", self.train), ("val", self.val)):
@@ -35,8 +47,7 @@ class DataOptions:
             )
         if self.format not in (None, *FORMATS):
             raise UserError(f"-format (data.format) must be one of {', '.join(FORMATS)}, not {self.format!r}.")
-        if self.columns is not None:
-            self._check_columns()
+        self._check_names()
         if self.encoding is not None:
             try:
                 io.TextIOWrapper(io.BytesIO(), encoding=self.encoding)
@@ -51,16 +62,35 @@ class DataOptions:
         require_system(self.system)
 
     @property
-    def column_names(self) -> list[str]:
-        return [name.strip() for name in self.columns.split(",")] if self.columns else []
+    def reading(self) -> dict[str, object]:
+        """The options that decide which examples a file gives."""
+        return {name: getattr(self, name) for name in ("format", "encoding", "skip_bad_lines", *_NAMING)}
 
-    def _check_columns(self) -> None:
-        if not isinstance(self.columns, str) or len(self.column_names) not in (1, 2) or not all(self.column_names):
-            raise UserError(
-                f"-columns (data.columns) takes CONTEXT,RESPONSE, or one column of plain text, not {self.columns!r}."
-            )
-        if self.format in ("text", "lines"):
-            raise UserError(f"-format {self.format} has no columns. Leave out -columns or -format.")
+    def listed(self, option: str) -> tuple[str, ...]:
+        value = getattr(self, option)
+        return tuple(name.strip() for name in value.split(",")) if value else ()
+
+    @property
+    def wanted(self) -> tuple[str, ...]:
+        """The columns that were asked for."""
+        return self.listed("columns") or self.listed("turns")
+
+    @property
+    def kept(self) -> tuple[str, set[str]] | None:
+        """The key of -keep, and its values in lower case."""
+        key, _, values = (self.keep or "").partition("=")
+        return (key.strip(), {value.strip().casefold() for value in values.split(",")}) if key else None
+
+    def _check_names(self) -> None:
+        for option, (pattern, form) in _NAMING.items():
+            if (value := getattr(self, option)) is None:
+                continue
+            if not isinstance(value, str) or not all(self.listed(option)) or not re.fullmatch(pattern, value):
+                raise UserError(f"-{option} (data.{option}) takes {form}, not {value!r}.")
+            if self.format in ("text", "lines"):
+                raise UserError(f"-format {self.format} has no columns. Leave out -{option} or -format.")
+        if self.columns and self.turns:
+            raise UserError("-columns and -turns both name the columns to read. Leave out one of them.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable
 
-from reloom.data.examples import PART_CHARACTERS, Conversation, Document, Example, Pair, characters, continues
+from reloom.data.examples import PART_CHARACTERS, Conversation, Document, Example, Message, Pair, characters, continues
 from reloom.data.grouping import Placed, placed
 from reloom.data.template import Contents
 
@@ -34,7 +34,7 @@ class Survey:
                 answers, reasoning = True, reasoning or _THOUGHT_END in example.response
             elif isinstance(example, Conversation):
                 answers = conversations = True
-                reasoning = reasoning or any(m.scored and _THOUGHT_END in m.content for m in example.messages)
+                reasoning = reasoning or any(map(_reasons, example.messages))
             if not continues(example):
                 self.followers += last is not None and group == last[2] and example.texts != last[3].texts
                 start, last = offset, item
@@ -60,6 +60,10 @@ class Survey:
         self.sample = [item for _, _, item in kept]
         # The group of each great document, by its number.
         self.great = dict(sorted(place for place, n in long.items() if n > GREAT_SHARE * self.characters))
+
+
+def _reasons(message: Message) -> bool:
+    return message.scored and (_THOUGHT_END in message.content or "reasoning_content" in message.fields)
 
 
 def _excerpt(example: Example) -> Example:

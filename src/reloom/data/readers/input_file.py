@@ -1,4 +1,4 @@
-"""A file being read: its lines, and the place where its reader reports choices and faults."""
+"""A text file being read: its lines, and the faults of its encoding."""
 
 import io
 import itertools
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from reloom.data.notes import Notes
 from reloom.data.options import DataOptions
 from reloom.data.readers.decoding import UNDECODABLE
+from reloom.data.readers.reading import Reading
 from reloom.errors import UserError
 
 MAX_LINE = 64_000_000  # Characters in a line or a record. Plain text read as one document has no such limit.
@@ -16,11 +17,10 @@ _MARK = "\ufeff"  # Files that were joined have a byte order mark at each seam.
 _DOS_END = "\x1a"
 
 
-class InputFile:
+class InputFile(Reading):
     def __init__(self, name: str, text: io.TextIOWrapper, options: DataOptions, notes: Notes, number: int) -> None:
-        self.name, self.options = name, options
-        self._text, self._notes, self.number = text, notes, number
-        self._chosen: set[str] = set()
+        super().__init__(name, options, notes, number)
+        self._text = text
         self._start = text.read(HEAD)
         self.head_is_all = len(self._start) < HEAD
         self._start = self._start.lstrip(_MARK)
@@ -58,23 +58,6 @@ class InputFile:
                 number += 1
         if last := "".join(unfinished).lstrip(_MARK).rstrip(_DOS_END):
             yield number, last
-
-    def choose(self, message: str) -> None:
-        if message not in self._chosen:
-            self._chosen.add(message)
-            self._notes.choose(self.number, message)
-
-    def tally(self, line: int, message: str) -> None:
-        self._notes.tally(self.number, line, message)
-
-    def error(self, line: int, message: str) -> UserError:
-        return UserError(f"{self.name}, line {line}: {message}")
-
-    def bad(self, line: int, problem: str, remedy: str = "Fix it") -> None:
-        """Stops the run, or counts the line if bad ones are to be skipped."""
-        if not self.options.skip_bad_lines:
-            raise self.error(line, f"{problem}. {remedy}, or give -skip_bad_lines to leave such lines out.")
-        self.tally(line, "Bad lines skipped")
 
     def undecodable(self, line: int, skipped: str = "Lines skipped that do not decode") -> None:
         if not self.options.skip_bad_lines:

@@ -1,42 +1,64 @@
 """Parses JSON records one at a time, from JSON Lines or from a file that is one array."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from reloom.data.readers.conversations import is_turn
 from reloom.data.readers.decoding import UNDECODABLE
 from reloom.data.readers.input_file import MAX_LINE, InputFile
+from reloom.data.readers.layout import recognise, select
+from reloom.data.readers.mapping import WholeFile
+from reloom.data.readers.turns import is_turn, turn_keys
+from reloom.data.readers.values import DECODER, TOO_DEEP, Record, is_too_deep, records_in
 
-MAX_DEPTH = 100
-# Numbers keep their spelling. Pandas and Python write a missing value as NaN.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None, strict=False)
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _ARRAY_START = re.compile(r"\s*\[(?=\s*[{\[\]\"])")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")
-_TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
 
 
 def looks_like_json(head: str) -> bool:
     return bool(re.match(r'\s*(\[\s*){0,2}\{\s*"(?:[^"\\\n]|\\.)*+"\s*:', head))
 
 
-def json_values(file: InputFile) -> Iterator[tuple[int, Any]]:
+def json_records(file: InputFile) -> Iterator[tuple[int, Any]]:
     """Each record, with the line in which it starts."""
-    first_line, _, rest = (part.strip() for part in file.head.lstrip().partition("\n"))
-    if first_line == "{" or (first_line.startswith("[") and not (rest and _is_whole(first_line))):
-        return _spread_values(file)
-    return _line_values(file)
+    values = _spread_values(file) if _spans_lines(file.head.lstrip()) else _line_values(file)
+    for line, value in itertools.islice(values, 1):
+        # Only a file's sole value can be a table. Among others, it is a record whose fields are lists.
+        if not isinstance(value, dict) or not any(isinstance(item, list | dict) for item in value.values()):
+            yield line, value
+        elif following := list(itertools.islice(values, 1)):
+            yield from [(line, value), *following]
+        else:
+            yield line, _by_column(value, file.options.wanted) or WholeFile(value)
+    yield from values
 
 
-def _is_whole(line: str) -> bool:
+def _by_column(table: Record, wanted: tuple[str, ...]) -> list[Record] | None:
+    """The rows of `{"question": [...], "answer": [...]}`, or of Pandas' `{"question": {"0": ...}, ...}`."""
+    layout = select(wanted, tuple(table)) if wanted else recognise(tuple(table))
+    columns = [dict(enumerate(cells)) if isinstance(cells, list) else cells for cells in table.values()]
+    if not all(isinstance(cells, dict) and cells.keys() == columns[0].keys() for cells in columns):
+        return None
+    if not layout or any(map(is_turn, table.values())) or any(map(records_in, table.values())):
+        return None
+    if not (layout.text or (layout.talks and all(isinstance(cell, list) for cell in columns[0].values()))):
+        return None
+    return [{name: cells[row] for name, cells in zip(table, columns, strict=True)} for row in columns[0]]
+
+
+def _spans_lines(head: str) -> bool:
+    """A first line that is cut short is more likely a fault of JSON Lines if the next line does not mend it."""
+    first_line, _, rest = (part.strip() for part in head.partition("\n"))
     try:
-        _DECODER.decode(line)
-    except (json.JSONDecodeError, RecursionError):
-        return False
-    return True
+        end = DECODER.raw_decode(head)[1]
+    except json.JSONDecodeError as error:
+        return first_line.startswith("[") or first_line.endswith(("[", "{")) or head.count("\n", 0, error.pos) > 1
+    except RecursionError:
+        return first_line.startswith("[")
+    return "\n" in head[:end] or (first_line.startswith("[") and not (rest and end == len(first_line)))
 
 
 def _opening(text: str) -> int:
@@ -44,7 +66,8 @@ def _opening(text: str) -> int:
     if not (opening := _ARRAY_START.match(text)):
         return 0
     with contextlib.suppress(json.JSONDecodeError, RecursionError):
-        if is_turn(_DECODER.raw_decode(text[opening.end() :].lstrip())[0]):
+        first = DECODER.raw_decode(text[opening.end() :].lstrip())[0]
+        if is_turn(first) and "parent" not in turn_keys(tuple(first)) and not recognise(tuple(first)).context:
             return 0
     return opening.end()
 
@@ -55,11 +78,11 @@ def _line_values(file: InputFile) -> Iterator[tuple[int, Any]]:
             file.tally(number, "Blank lines skipped")
         elif UNDECODABLE in line:
             file.undecodable(number)
-        elif _is_too_deep(line):
-            file.bad(number, _TOO_DEEP, "Flatten it")
+        elif is_too_deep(line):
+            file.bad(number, TOO_DEEP, "Flatten it")
         else:
             try:
-                yield number, _DECODER.decode(line.rstrip(", "))
+                yield number, DECODER.decode(line.rstrip(", "))
             except json.JSONDecodeError as error:
                 file.bad(number, f"this is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
 
@@ -79,9 +102,9 @@ def _spread_values(file: InputFile) -> Iterator[tuple[int, Any]]:
         if ended and place == len(text) and not in_array:
             return
         try:
-            value, end = _DECODER.raw_decode(text, place)
+            value, end = DECODER.raw_decode(text, place)
         except RecursionError:
-            raise file.error(line, f"{_TOO_DEEP}. Flatten it.") from None
+            raise file.error(line, f"{TOO_DEEP}. Flatten it.") from None
         except json.JSONDecodeError as error:
             # A record that the end of the text at hand cut short fails near that end, or in a string that reaches it.
             if ended or (error.pos < len(text) - 16 and not error.msg.startswith("Unterminated")):
@@ -94,8 +117,8 @@ def _spread_values(file: InputFile) -> Iterator[tuple[int, Any]]:
             continue
         if UNDECODABLE in text[place:end]:
             file.undecodable(line)
-        elif _is_too_deep(text[place:end]):
-            file.bad(line, _TOO_DEEP, "Flatten it")
+        elif is_too_deep(text[place:end]):
+            file.bad(line, TOO_DEEP, "Flatten it")
         else:
             yield line, value
         place = end
@@ -110,15 +133,3 @@ def _extend(text: str, blocks: Iterator[str]) -> tuple[str, bool]:
         if added >= min(len(text), MAX_LINE - len(text) + 1):
             return "".join(parts), False
     return "".join(parts), True
-
-
-def _is_too_deep(record: str) -> bool:
-    if record.count("[") + record.count("{") <= MAX_DEPTH:
-        return False
-    depth = 0
-    for match in _STRING_OR_BRACKET.finditer(record):
-        mark = record[match.start()]
-        depth += (mark in "[{") - (mark in "]}")
-        if depth > MAX_DEPTH:
-            return True
-    return False

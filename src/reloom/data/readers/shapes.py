@@ -4,6 +4,7 @@ import itertools
 import re
 from typing import NamedTuple
 
+HEADING = re.compile(r"\s*([^\W\d][\w.]{0,60}(?<!\.)([ -]\w{1,20}){0,2})?\s*")  # As programs write them.
 NAME = re.compile(r"\s*[^\W\d]{1,20}([ -]\(?[^\W\d]{1,20}\)?){0,2}[:\s]*")
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/ T-]*((?<=:\d\d)\+\d\d:?\d\d|(?<=\.\d{3})\d*\+\d\d:?\d\d|Z|UTC|[AP]M)?\s*")
 _CODE = re.compile(r"\s*([A-Za-z]{1,12}[-_]?\d[\d_-]*|(?=.*\d)[\da-fA-F-]{8,})\s*")  # L1045, or a hash.

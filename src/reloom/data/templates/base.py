@@ -10,6 +10,7 @@ import numpy as np
 
 from reloom.data.examples import Conversation, Document, Example, Message, Prompt
 from reloom.data.notes import Notes
+from reloom.data.templates.extras import showing
 from reloom.data.tokenizer import Tokenizer
 
 _CLOSING_TOKENS = 8  # Enough for the markers between a system turn and the next.
@@ -92,15 +93,26 @@ class Template(abc.ABC):
         return self if history == self.history else dataclasses.replace(self, history=history)
 
     def completed(self, messages: Sequence[Message]) -> tuple[Message, ...]:
-        if self.system is None or (messages and messages[0].role == "system"):
+        if self.system is None:
             return tuple(messages)
-        return (Message("system", self.system), *messages)
+        if not messages or messages[0].role != "system":
+            return (Message("system", self.system), *messages)
+        first, *rest = messages  # One with no text may be there only to carry the tools.
+        return (first._replace(content=self.system) if first.extra and not first.content else first, *rest)
+
+    @property
+    def shown_fields(self) -> frozenset[str]:
+        """Which of `tools`, `tool_calls` and `reasoning_content` it can show."""
+        return frozenset()
 
     def adapt(self, example: Example, notes: Notes) -> Iterable[Example]:
         """What is encoded for an example that a reader gave."""
         if isinstance(example, Document):
             return (example,)
-        return (Conversation(self.completed(example.messages), example.place),)
+        conversation = Conversation(self.completed(example.messages), example.place)
+        if any(message.extra for message in conversation.messages):
+            return showing(conversation, self.shown_fields, notes)
+        return (conversation,)
 
     def frame(self, prompt: Prompt) -> Frame:
         """What precedes the first token to predict."""

@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import itertools
+import json
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from reloom.data.examples import Message
+from reloom.data.examples import Conversation, Example, Message
+from reloom.data.notes import Notes
 from reloom.data.templates.base import Encoded, Frame, Template, jinja_system, jinja_text, system_turns
 from reloom.data.templates.sandbox import TemplateError, render
 from reloom.data.tokenizer_json import ESCAPE, JsonTokenizer
@@ -17,6 +19,18 @@ from reloom.data.tokenizer_json import ESCAPE, JsonTokenizer
 _OPEN, _CLOSE = f"{ESCAPE}\ufde0", f"{ESCAPE}\ufde1"  # Escaped text holds neither.
 _MARK = re.compile(f"{ESCAPE}([\ufde0\ufde1])")
 _EXCHANGE = (Message("user", "Hello"), Message("assistant", "Yes", True))
+_PROBE = "probe_7"
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _PROBE, "arguments": {"day": 1}}}
+_TOOL = {"name": _PROBE, "description": "Tides.", "parameters": {"type": "object", "properties": {}, "required": []}}
+_THOUGHT = Message("assistant", "Yes", True, json.dumps({"reasoning_content": _PROBE}))
+_PROBES = {  # For each field, a conversation that holds the probe there alone.
+    "tools": (
+        Message("system", "", extra=json.dumps({"tools": [{"type": "function", "function": _TOOL}]})),
+        *_EXCHANGE,
+    ),
+    "tool_calls": (_EXCHANGE[0], Message("assistant", "", True, json.dumps({"tool_calls": [_CALL]}))),
+    "reasoning_content": (_EXCHANGE[0], _THOUGHT),
+}
 
 # Reloom's own, for a tokenizer that comes with none. A role's name counts only after a control token.
 _WORDED = (
@@ -55,15 +69,36 @@ class ChatTemplate(Template):
         closing = [token for token in following if not self.tokenizer.token_bytes(token)]
         return dataclasses.replace(self, ends=list(dict.fromkeys(closing + self.ends)))
 
+    @functools.cached_property
+    def shown_fields(self) -> frozenset[str]:
+        """Found by trying. Calls and reasoning can be scored only after something that opens an answer."""
+        shown = (name for name, messages in _PROBES.items() if self._shows(messages))
+        return frozenset(name for name in shown if name == "tools" or self._answer_header)
+
+    def adapt(self, example: Example, notes: Notes) -> Iterable[Example]:
+        for adapted in super().adapt(example, notes):
+            if isinstance(adapted, Conversation) and any(message.extra for message in adapted.messages):
+                messages = adapted.messages
+                asked = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
+                if self._drops_earlier_reasoning and any("reasoning_content" in m.fields for m in messages[:asked]):
+                    notes.tally(*adapted.place, "Conversations whose earlier reasoning the chat template leaves out")
+                if self._drops_text_beside_calls and any("tool_calls" in m.fields and _text(m) for m in messages):
+                    notes.tally(*adapted.place, "Conversations whose text beside a call the chat template leaves out")
+            yield adapted
+
     def encode(self, messages: Sequence[Message]) -> Encoded:
         messages = self.completed(messages)
-        text, spans = self._located(messages, [i for i, message in enumerate(messages) if message.scored], False)
+        answers = [index for index, message in enumerate(messages) if message.scored]
+        text, spans = self._located(messages, answers, False)
         if spans and not text[spans[-1][1] :].strip():  # Some templates leave the last answer open.
             text += self.tokenizer.token_name(self.ends[0])
         ids, starts, ends = self.tokenizer.encode_marked(text)
         scored = np.zeros(len(ids), bool)
-        for start, end in spans:  # A token that straddles the answer's edge is part of it.
+        for index, (start, end) in zip(answers, spans, strict=True):
+            # A token that straddles the answer's edge is part of it.
             first, last = ends.searchsorted(start, "right"), int(starts.searchsorted(end))
+            if messages[index].has_tools:  # Its span ends at the last call's name, and the arguments follow.
+                last = next((place for place in range(last, len(ids)) if ids[place] in self.ends), len(ids))
             scored[first : self._through_end(ids, last)] = True
         scored[:1] = False  # Nothing precedes it.
         return Encoded(ids, scored)
@@ -78,7 +113,7 @@ class ChatTemplate(Template):
     def rendered_prompt(self, messages: Sequence[Message]) -> str:
         """The text that `frame` encodes, but with nothing escaped."""
         messages = self.completed(messages)
-        return self._render(messages, [message.content for message in messages], prompt=True)
+        return self._render([_turn(message, str) for message in messages], prompt=True)
 
     def _frame(self, messages: Sequence[Message]) -> Frame:
         first = min(system_turns(messages), len(messages) - 1)
@@ -107,10 +142,10 @@ class ChatTemplate(Template):
         The messages are rendered again with marks round them. This needs no shorter chat to be a prefix of a longer
         one. Marks can change what a template does, such as trimming, so several placings are tried.
         """
-        texts = [self.tokenizer.escaped(message.content, message.role != "assistant") for message in messages]
-        text, wanted = self._render(messages, texts, prompt), set(wanted)
+        turns, wanted = [self._escaped(message) for message in messages], set(wanted)
+        text = self._render(turns, prompt)
         for mark in (_mark_whole, _mark_trimmed, _mark_end):
-            marked = self._render(messages, [mark(t) if i in wanted else t for i, t in enumerate(texts)], prompt)
+            marked = self._render([_marked(t, mark) if i in wanted else t for i, t in enumerate(turns)], prompt)
             if _MARK.sub("", marked) == text and marked.count(_CLOSE) == len(wanted):
                 return text, self._spans(marked, text)
         if prompt:  # The places only guide the cutting of a prompt that is too long.
@@ -125,26 +160,55 @@ class ChatTemplate(Template):
             if match[0] == _OPEN:
                 start = place
                 continue
-            if start is None:  # The template cut the answer's start, as Qwen3's cuts earlier reasoning.
+            if start is None:  # It opens with reasoning or a call, or the template cut its start, as Qwen3's does.
                 floor = spans[-1][1] if spans else 0
                 found = text.rfind(self._answer_header, floor, place)
-                start = found + len(self._answer_header) if found >= 0 else place
+                header = self._prompt_header if text.startswith(self._prompt_header, found) else self._answer_header
+                start = min(found + len(header), place) if found >= 0 else place
             spans.append((start, place))
             start = None
         return spans
 
     @functools.cached_property
+    def _prompt_header(self) -> str:
+        """What a prompt adds to ask for an answer."""
+        question, prompt = (self._render([_turn(_EXCHANGE[0], str)], asks) for asks in (False, True))
+        return prompt[_agreeing(question, prompt) :]
+
+    @functools.cached_property
     def _answer_header(self) -> str:
         """What opens an answer both in a prompt and in a finished conversation."""
-        texts = [message.content for message in _EXCHANGE]
-        question, prompt = (self._render(_EXCHANGE[:1], texts[:1], asks) for asks in (False, True))
-        earlier = self._render((*_EXCHANGE, _EXCHANGE[0]), [*texts, texts[0]], True)
-        return prompt[_agreeing(question, prompt) : _agreeing(prompt, earlier)]
+        prompt, earlier = self.rendered_prompt(_EXCHANGE[:1]), self.rendered_prompt((*_EXCHANGE, _EXCHANGE[0]))
+        return prompt[len(prompt) - len(self._prompt_header) : _agreeing(prompt, earlier)]
 
-    def _render(self, messages: Sequence[Message], texts: Sequence[str], prompt: bool) -> str:
-        variables: dict[str, Any] = {**self.tokens, "tools": None, "documents": None, "add_generation_prompt": prompt}
-        variables["messages"] = [{"role": m.role, "content": text} for m, text in zip(messages, texts, strict=True)]
-        return render(self.source, variables if self.thinks else {**variables, "enable_thinking": False})
+    @functools.cached_property
+    def _drops_earlier_reasoning(self) -> bool:
+        return not self._shows((_EXCHANGE[0], _THOUGHT, *_EXCHANGE))
+
+    @functools.cached_property
+    def _drops_text_beside_calls(self) -> bool:
+        question, call = _PROBES["tool_calls"]
+        return not self._shows((question, call._replace(content="probe_8")), "probe_8")
+
+    def _shows(self, messages: Sequence[Message], probe: str = _PROBE) -> bool:
+        try:
+            return probe in self._render([_turn(message, str) for message in messages], prompt=False)
+        except TemplateError:
+            return False
+
+    def _escaped(self, message: Message) -> dict[str, Any]:
+        turn = _turn(message, lambda text: self.tokenizer.escaped(text, markers=True))
+        if message.role == "assistant":  # Its text may spell the template's own markers, such as <think>.
+            turn["content"] = self.tokenizer.escaped(_text(message))
+        return turn
+
+    def _render(self, turns: Sequence[dict[str, Any]], prompt: bool) -> str:
+        tools = turns[0].get("tools") if turns else None
+        if tools:
+            turns = [{"role": "system", "content": turns[0]["content"]}] * bool(turns[0]["content"]) + [*turns[1:]]
+        variables = {**self.tokens, "messages": turns, "tools": tools, "documents": None}
+        variables |= {"add_generation_prompt": prompt} | ({} if self.thinks else {"enable_thinking": False})
+        return render(self.source, variables)
 
 
 def worded_template(tokenizer: JsonTokenizer, kind: str, ends: Sequence[int] = ()) -> ChatTemplate:
@@ -156,6 +220,33 @@ def worded_template(tokenizer: JsonTokenizer, kind: str, ends: Sequence[int] = (
 def _agreeing(one: str, other: str) -> int:
     """The length of their common start."""
     return sum(itertools.takewhile(bool, map(str.__eq__, one, other)))
+
+
+def _text(message: Message) -> str:
+    return "" if "content" in message.fields else message.content
+
+
+def _turn(message: Message, escaped: Callable[[str], str]) -> dict[str, Any]:
+    """A message as chat templates take it."""
+
+    def throughout(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {escaped(key): throughout(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(throughout, value))
+        return escaped(value) if isinstance(value, str) else value
+
+    turn = {"role": message.role, "content": escaped(_text(message))}
+    return turn | throughout(message.fields) if message.extra else turn
+
+
+def _marked(turn: dict[str, Any], mark: Callable[[str], str]) -> dict[str, Any]:
+    """A template may drop the text beside a call, or test whether there is any, so the mark goes on the call."""
+    if "tool_calls" in turn:
+        *earlier, last = turn["tool_calls"]
+        function = last["function"] | {"name": last["function"]["name"] + _CLOSE}
+        return turn | {"tool_calls": [*earlier, last | {"function": function}]}
+    return turn | {"content": (_mark_end if "reasoning_content" in turn else mark)(turn["content"])}
 
 
 def _mark_whole(text: str) -> str:

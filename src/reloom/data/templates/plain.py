@@ -14,6 +14,7 @@ from reloom.data.templates.base import (
     pair_frame,
     text_frame,
 )
+from reloom.data.templates.extras import showing
 
 MAX_TURNS = 100  # In one context. Without a limit, a conversation's size would count squared.
 _TURN_SYMBOL = "/b"
@@ -69,7 +70,7 @@ def turn_break(symbols: Mapping[str, str] | None) -> str:
 
 def joined_pairs(conversation: Conversation, between: str, notes: Notes) -> Iterator[Pair]:
     """Each scored answer, with the turns before it as its context."""
-    messages = conversation.messages
+    messages = [message for shown in showing(conversation, (), notes) for message in shown.messages]
     for index, message in enumerate(messages):
         if message.scored:
             if index > MAX_TURNS:

@@ -71,7 +71,8 @@ _RENDERER = _Renderer()
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
-    size = sum(len(message["content"]) + 100 for message in variables["messages"])
+    messages = variables["messages"]
+    size = sum(len(m["content"] if len(m) == 2 else str(m)) + 100 for m in messages) + len(str(variables.get("tools")))
     limits = {"seconds": SECONDS + size / _CHARACTERS_PER_SECOND, "characters": _CHARACTERS + 8 * size}
     answer = _RENDERER.ask({"source": source, "variables": variables, **limits})
     if "error" in answer:

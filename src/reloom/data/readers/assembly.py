@@ -1,0 +1,191 @@
+"""Makes the example of one record, once it is known which key holds what."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from reloom.data.examples import Conversation, Example, Message, Pair, document
+from reloom.data.readers.layout import Layout
+from reloom.data.readers.names import meaning, quoted
+from reloom.data.readers.nesting import is_conversation
+from reloom.data.readers.reading import Counter, Reading
+from reloom.data.readers.threads import Tree, scene_keys, script_remedy, tree_nodes
+from reloom.data.readers.turns import Turns, is_exchange, is_transcript, is_turn, packed, turn_keys
+from reloom.data.readers.values import BadRecordError, Record, as_number, as_text, decoded, truth, with_numbers
+
+
+def is_talk(value: Any) -> bool:
+    """Under a conversation's name, the turns may have any role, or none."""
+    if isinstance(value, list) and value:
+        first = value[0]
+        return (
+            is_turn(first, of_any_role=True) or isinstance(first, str) or is_exchange(first) or is_conversation(value)
+        )
+    return is_conversation(value) or is_transcript(value)
+
+
+class Examples:
+    def __init__(self, file: Reading, turns: Turns, form: str) -> None:
+        self._file, self._turns, self._form = file, turns, form
+        self._described: set[tuple[tuple[str, ...], str, str]] = set()
+        self.counters: list[Counter] = []  # Those of the latest record.
+
+    def of(self, line: int, record: Record, layout: Layout, uses: dict[str, str], talk: bool) -> Iterable[Example]:
+        """`uses` has the keys that were used on the way here. `talk` says that the text is a conversation."""
+        key, beside = str(layout.text), dict(layout.beside)
+        is_pair = bool(layout.context) or talk
+        uses |= dict.fromkeys(layout.context, "context")
+        uses[key] = "response" if layout.context else "conversation" if talk else "document"
+        examples: Iterable[Example] = ()
+        if layout.rejected:
+            uses[layout.rejected] = "left out"
+            self._file.choose(f"preference data: '{key}' is learnt, and '{layout.rejected}' is left out")
+        if not is_pair:
+            examples = self._document(line, as_text(record[key], key))
+        elif "label" not in beside or self._is_good(line, record, beside["label"], key, uses):
+            examples = list(self._answered(line, record, layout, uses, talk))
+        self._describe(layout, uses)
+        self.counters = self._file.account(record, uses)
+        return examples
+
+    def _document(self, line: int, text: str) -> Iterable[Example]:
+        if text.strip():
+            return document([text])
+        self._file.tally(line, "Empty texts skipped")
+        return ()
+
+    def _is_good(self, line: int, record: Record, key: str, answer: str, uses: dict[str, str]) -> bool:
+        verdict = truth(record[key])
+        # A number under `label` is more often a class, except beside TRL's `completion`.
+        is_number = not isinstance(record[key], bool) and as_number(record[key]) is not None
+        if is_number and meaning(key).word == "label" and meaning(answer).word != "completion":
+            if verdict is False:
+                self._file.choose(f"answers whose '{key}' is 0 are learnt (if 0 means bad, give -keep {key}=1)")
+            return True
+        if verdict is not None:
+            uses[key] = "label"
+        if verdict is False:
+            self._file.tally(line, f"Answers left out because '{key}' marks them as bad (-ignore {key} keeps them)")
+        return verdict is not False
+
+    def _answered(
+        self, line: int, record: Record, layout: Layout, uses: dict[str, str], talk: bool
+    ) -> Iterator[Example]:
+        key = str(layout.text)
+        asked = self._asked(line, record, layout)
+        opening, history, reasoning = self._beside(line, record, layout, uses) if layout.beside else ([], [], "")
+        if talk and (nodes := tree_nodes(record[key])):
+            tree = Tree(self._file, self._turns)
+            for node in nodes:
+                tree.add(line, node, key)
+            for found in tree.conversations():
+                yield Conversation((*opening, *history, *asked, *found.messages), found.place)
+            return
+        if talk:
+            later = self._talk(line, record[key], key)
+            first = next((turn for turn in later if turn.role != "system"), None)
+            if first and first.role == "user" and (layout.rejected or (asked and asked[-1].content in first.content)):
+                asked = []  # The answer is a whole conversation, question and all.
+                uses.update(dict.fromkeys(layout.context, "repeated"))
+        else:
+            later = [Message("assistant", as_text(record[key], key), True)]
+            if not later[0].content.strip():
+                raise BadRecordError("the response is empty")
+            if not (opening or history or reasoning) and not any(isinstance(record[k], list) for k in layout.context):
+                if not asked[0].content:
+                    self._file.tally(line, "Pairs kept that have no context")
+                yield Pair(asked[0].content, later[0].content, (self._file.number, line))
+                return
+        if not any(turn.role == "assistant" and (turn.content.strip() or turn.has_tools) for turn in later):
+            raise self._turns.no_answer()
+        if reasoning:
+            later[-1] = later[-1]._replace(extra=packed({"reasoning_content": reasoning} | later[-1].fields))
+        yield from self._turns.conversation(line, _opened_by(opening, [*history, *asked, *later]))
+
+    def _asked(self, line: int, record: Record, layout: Layout) -> list[Message]:
+        """The context, in which no turn is scored."""
+        turns, texts = list[Message](), list[str]()
+        for key in layout.context:
+            if isinstance(record[key], list) and (key in layout.talks or is_conversation(record[key])):
+                turns += [turn._replace(scored=False) for turn in self._talk(line, record[key], key)]
+                continue
+            text = as_text(record[key], key)
+            # An instruction may quote the question that is given beside it.
+            if not (texts and meaning(layout.context[0]).word == "instruction" and _repeats(key, text, record, layout)):
+                texts.append(text)
+        text = texts[0] if len(texts) == 1 else "\n\n".join(filter(str.strip, texts))
+        return [*turns, Message("user", text)] if texts and (text or not turns) else turns
+
+    def _talk(self, line: int, value: Any, key: str) -> list[Message]:
+        if isinstance(value, list) and value and isinstance(value[0], dict) and len(value[0]) > 2:
+            keys, scenes = turn_keys(tuple(value[0])), scene_keys(tuple(value[0]))
+            if "text" in keys and "role" in keys and len({str(_cells(turn, scenes)) for turn in value}) > 1:
+                remedy = script_remedy([keys["role"], keys["text"], *scenes], value[0][keys["role"]])
+                raise BadRecordError(f"the turns are those of several conversations, by '{scenes[0]}'", remedy)
+        return self._turns.of(line, [value] if isinstance(value, dict) else value, key)
+
+    def _beside(
+        self, line: int, record: Record, layout: Layout, uses: dict[str, str]
+    ) -> tuple[list[Message], list[Message], str]:
+        """The system turn with the tools, the earlier turns, and the answer's reasoning."""
+        system, history, reasoning, tools = "", list[Message](), "", Record()
+        for use, key in layout.beside:
+            value = record[key] if use in ("system turn", "reasoning") else decoded(record[key])
+            if key in uses or use in ("label", "winner"):
+                continue
+            if use == "system turn" and not isinstance(value, bool):
+                system = self._turns.text(value, key, {}, [])
+            elif use == "earlier turns" and isinstance(value, list) and is_talk(value):
+                history = self._talk(line, value, key)
+            elif use == "reasoning" and type(value) is str:
+                reasoning = as_text(value, key) if value.strip() else ""
+            elif use == "tools" and isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
+                tools = {"tools": with_numbers(value)}
+            elif value:
+                continue
+            uses[key] = use
+        opening = [Message("system", system if system.strip() else "", extra=packed(tools))]
+        return opening if system.strip() or tools else [], history, reasoning
+
+    def _describe(self, layout: Layout, uses: dict[str, str]) -> None:
+        key = str(layout.text)
+        if len(self._described) >= 256 or (shape := (tuple(uses), key, uses[key])) in self._described:
+            return
+        self._described.add(shape)
+        sources = {use: " and ".join(quoted(k for k in uses if uses[k] == use)) for use in uses.values()}
+        order = (
+            "system turn",
+            "tools",
+            "earlier turns",
+            "context",
+            "reasoning",
+            "response",
+            "conversation",
+            "document",
+        )
+        said = [f"{use} from {sources[use]}" for use in order if use in sources]
+        self._file.choose(f"{self._form}; {', '.join(said)}")
+
+
+def _opened_by(opening: list[Message], turns: list[Message]) -> list[Message]:
+    """A conversation has one system turn to open it, which also carries the tools, unless it lists them itself."""
+    if not opening:
+        return turns
+    system, tools = opening[0].content, opening[0].fields
+    if turns[0].role == "system":
+        own, *turns = turns
+        system = own.content if system in own.content else "\n\n".join(filter(str.strip, [system, own.content]))
+    names = re.findall(r'"name": "([^"]+)"', json.dumps(tools, ensure_ascii=False))
+    if names and all(re.search(rf"""name['"]: ?['"]{re.escape(name)}['"]""", system) for name in names):
+        tools = {}
+    return [Message("system", system, extra=packed(tools)), *turns]
+
+
+def _repeats(key: str, text: str, record: Record, layout: Layout) -> bool:
+    others = (record[other] for other in layout.context if other != key)
+    return meaning(key).word in ("question", "query") and any(type(o) is str and text in o for o in others)
+
+
+def _cells(turn: Any, keys: Iterable[str]) -> list[Any]:
+    return [turn.get(key) for key in keys] if isinstance(turn, dict) else []

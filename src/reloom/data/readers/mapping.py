@@ -1,0 +1,313 @@
+"""The one way from any container's records to examples. It accounts for every key, as used or as ignored."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from reloom.data.examples import Example, Pair
+from reloom.data.readers import names, nesting
+from reloom.data.readers.assembly import Examples, is_talk
+from reloom.data.readers.layout import Layout, recognise, select
+from reloom.data.readers.names import find, is_named, listing, meaning, quoted
+from reloom.data.readers.nesting import is_conversation, offer, opened, without
+from reloom.data.readers.reading import Counter, Reading
+from reloom.data.readers.threads import Script, Tree, scene_keys, script_keys, script_remedy
+from reloom.data.readers.turns import Turns, is_exchange, is_transcript, is_turn, role_of, turn_keys
+from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, is_unicode, records_in
+
+_SAMPLE = 200  # Records by which the fullest of several columns is judged.
+_NAME_THEM = "Name them with -columns CONTEXT,RESPONSE or -columns TEXT"
+
+
+class WholeFile(dict[str, Any]):
+    """A file's only value. A list in it holds the file's records, and not the turns of one."""
+
+
+def map_records(
+    file: Reading, records: Iterable[tuple[int, Any]], form: str, wanted: Sequence[str] | None = None
+) -> Iterator[Example]:
+    """`records` are numbered, and `form` names their container. `wanted` stands in for -columns or -turns."""
+    return _Mapping(file, form, file.options.wanted if wanted is None else wanted).read(iter(records))
+
+
+class _Mapping:
+    def __init__(self, file: Reading, form: str, wanted: Sequence[str]) -> None:
+        self._file, self._form, self._wanted = file, form, wanted
+        self._ignored, self._keep = file.options.listed("ignore"), file.options.kept
+        self._turns = Turns(file)
+        self._examples = Examples(file, self._turns, form)
+        self._tree, self._script = Tree(file, self._turns), Script(file, self._turns)
+        self._layout = functools.lru_cache(256)(self._find_layout)
+        self._sample: list[Any] = []
+        self._plain: dict[tuple[str, ...], tuple[str, str, list[Counter]]] = {}  # Keys that give a bare pair.
+        self._count = 0
+        self._trail: list[str] = []  # Where in the record, for messages.
+
+    def read(self, records: Iterator[tuple[int, Any]]) -> Iterator[Example]:
+        first = list(itertools.islice(records, 1))
+        if first and isinstance(first[0][1], dict) and recognise(tuple(first[0][1])).rivals:
+            first += itertools.islice(records, _SAMPLE)
+        self._sample = [value for _, value in first]
+        plain, number = self._plain, self._file.number
+        for count, (line, value) in enumerate(itertools.chain(first, records), 1):
+            # Nearly every row of a large table is a bare pair, and one thread reads them all.
+            if type(value) is dict and (known := plain.get(tuple(value))):
+                context, text = value[known[0]], value[known[1]]
+                is_text = type(context) is type(text) is str and context and "[" not in context[:4] and text.strip()
+                if is_text and ((context.isascii() and text.isascii()) or is_unicode(context + text)):
+                    for counts, use in known[2]:
+                        counts[use] += 1
+                    yield Pair(context, text, (number, line))
+                    continue
+            self._count = count
+            yield from self._guarded(line, self._value(line, value))
+        yield from self._tree.conversations()
+        yield from self._script.conversations()
+
+    def _guarded(self, line: int, examples: Iterator[Example]) -> Iterator[Example]:
+        try:
+            yield from examples
+        except BadRecordError as error:
+            place = [f"record {self._count}"] * (self._count > line) + self._trail[-3:]
+            self._file.bad(line, error.args[0] + f" (in {', '.join(place)})" * bool(place), *error.args[1:])
+
+    def _value(self, line: int, value: Any) -> Iterator[Example]:
+        if type(value) is str and (self._wanted or offer(value) == nesting.EXAMPLES):
+            value = decoded(value)
+        if isinstance(value, str) and not self._wanted:
+            value = {"text": value}
+        elif is_conversation(value) and not self._file.options.turns:
+            yield from self._examples.of(line, {"turns": value}, Layout((), "turns"), {}, talk=True)
+            return
+        elif records := records_in(value):
+            yield from self._each(line, "item", (self._value(line, record) for record in records))
+            return
+        elif isinstance(value, list) and self._wanted:
+            value = {str(place): item for place, item in enumerate(value, 1)}
+        if not isinstance(value, dict):
+            raise BadRecordError("the record is not a JSON object", "For rows that are lists give -columns 1,2")
+        yield from self._record(line, value, {})
+
+    def _each(self, line: int, name: str, parts: Iterable[Iterator[Example]]) -> Iterator[Example]:
+        for index, examples in enumerate(parts, 1):
+            self._trail.append(f"{name} {index}")
+            yield from self._guarded(line, examples)
+            self._trail.pop()
+
+    def _record(self, line: int, record: Record, uses: dict[str, str]) -> Iterator[Example]:
+        keys, layout = self._layout(tuple(record))
+        if self._wanted and (layout is None or records_in(record[str(layout.text)])):
+            for name in self._wanted:
+                missing = layout is None and find(name, keys) is None
+                if (missing or name.isdecimal()) and (step := self._toward(record, keys, name)):
+                    yield from self._open(line, record, uses, *step)
+                    return
+        if layout is None:
+            problem = f"the keys ({listing(keys)}) lack {' or '.join(n for n in self._wanted if not find(n, keys))}"
+            raise BadRecordError(problem, "Check -turns" if self._file.options.turns else _NAME_THEM)
+        if self._file.options.turns:
+            if self._is_kept(line, record, uses):
+                within = (self._count, *self._trail[:-1]) if self._trail else None
+                yield from self._script.add(line, record, [*layout.context, str(layout.text)], within)
+        elif layout.variants:
+            yield from self._variants(line, record, layout, uses)
+        else:
+            yield from self._settled(line, record, keys, layout, uses)
+
+    def _toward(self, record: Record, keys: Sequence[str], name: str) -> tuple[str, bool] | None:
+        return nesting.toward(record, [key for key in keys if not (name.isdecimal() and is_talk(record[key]))], name)
+
+    def _open(
+        self, line: int, record: Record, uses: dict[str, str], key: str, by_place: bool = False
+    ) -> Iterator[Example]:
+        def inside(inner: Any) -> Iterator[Example]:
+            yield from self._record(line, opened(record, key, inner), dict(uses))
+
+        value = decoded(record[key])
+        if by_place and isinstance(value, list):
+            yield from inside({str(place): item for place, item in enumerate(value)})
+        elif not by_place and (records := records_in(value)):
+            yield from self._each(line, f"'{key.rpartition('.')[2]}'", map(inside, records))
+        else:
+            yield from inside(value)
+
+    def _settled(
+        self, line: int, record: Record, keys: tuple[str, ...], named: Layout, uses: dict[str, str]
+    ) -> Iterator[Example]:
+        """Checks what the names suggest against the values."""
+        record, layout, talk = self._with_talk(record, keys, named)
+        if not (talk or layout.context or self._wanted):
+            if self._is_lone_turn(line, record, keys, uses):
+                return
+            is_text = layout.text is not None and not isinstance(record[layout.text], list | dict)
+            inner = [key for key in keys if not is_text or isinstance(record[key], list)]
+            if key := nesting.richest(record, inner, nesting.EXAMPLES if is_text else nesting.TEXTS):
+                yield from self._open(line, record, uses, key)
+                return
+        if layout.text is None:
+            if [] in record.values() and self._trail:
+                self._file.tally(line, "Records skipped whose lists are empty")
+                return
+            if talks := [key for key in layout.talks if meaning(key).word in names.TALK]:
+                raise BadRecordError(f"'{talks[0]}' is not a list of objects with a role and content")
+            raise BadRecordError(f"the keys ({listing(keys)}) name no known context and response", _NAME_THEM)
+        for key in () if self._wanted else (*layout.context, *[layout.text] * (not talk)):
+            if isinstance(record[key], dict) and any(meaning(f"{key}.{name}").word for name in record[key]):
+                yield from self._open(line, record, uses, key)
+                return
+        if layout.context and not talk and (answers := self._answers(record, layout.text)) is not None:
+            yield from self._best(line, record, layout.text, answers, uses)
+        elif layout.rejected and not (layout.context or talk):
+            raise BadRecordError(f"'{layout.text}' is no conversation, and no key names its prompt", _NAME_THEM)
+        elif self._is_kept(line, record, uses):
+            if layout.rivals:
+                layout = self._fullest(record, layout)
+            is_plain = layout is named and len(layout.context) == 1 and not (uses or layout.beside or layout.talks)
+            yield from self._examples.of(line, record, layout, uses, talk)
+            if is_plain and not (layout.rejected or meaning(str(layout.text)).plural) and len(self._plain) < 256:
+                self._plain[tuple(record)] = layout.context[0], str(layout.text), self._examples.counters
+
+    def _with_talk(self, record: Record, keys: Sequence[str], layout: Layout) -> tuple[Record, Layout, bool]:
+        """Decodes the conversations that strings hold, and tells whether the layout's text is one."""
+        asks_in_turns = False
+        for key in layout.context:
+            if is_conversation(value := decoded(record[key])):
+                record, asks_in_turns = record | {key: value}, True
+        if not (layout.context and layout.fit == names.EXACT):
+            for key in layout.talks:
+                if not is_talk(value := decoded(record[key])) or self._is_wrapper(record, key, value):
+                    continue
+                record = record | {key: value}
+                replies = [other for other in keys if meaning(other).word in names.RESPONSE and _is_open(value)]
+                if not (layout.rejected or replies):
+                    return record, layout._replace(context=(), text=key, rivals=()), True
+                layout = layout._replace(context=(key,), text=layout.text if layout.rejected else replies[0], rivals=())
+                asks_in_turns = True
+                break
+        if layout.text is None:
+            talks = [key for key in keys if is_conversation(decoded(record[key]))]
+            if len(talks) != 1:
+                if talks:
+                    raise BadRecordError(f"{listing(quoted(talks))} are conversations", "Choose one with -columns")
+                return record, layout, False
+            layout = layout._replace(text=talks[0])
+        key = str(layout.text)
+        # An answer to a plain question may well be JSON, and is then learnt as it is written.
+        value = decoded(record[key]) if asks_in_turns or layout.rejected or not layout.context else record[key]
+        if isinstance(value, str):
+            return record, layout, meaning(key).word in ("chosen", *names.TALK) and is_transcript(value)
+        if is_conversation(value) or is_turn(value) or (meaning(key).word in names.TALK and is_talk(value)):
+            return record | {key: value}, layout, True
+        return record, layout, False
+
+    @staticmethod
+    def _is_wrapper(record: Record, key: str, value: Any) -> bool:
+        is_plural = key.casefold().endswith("s")
+        return isinstance(record, WholeFile) and is_plural and isinstance(value, list) and is_exchange(value[0])
+
+    def _is_lone_turn(self, line: int, record: Record, keys: tuple[str, ...], uses: dict[str, str]) -> bool:
+        """A turn with a parent joins its tree. Nothing tells where the conversation of any other ends."""
+        if not (found := script_keys(keys)):
+            own = turn_keys(keys)
+            if not is_turn(record, "parent" in own and bool(self._file.options.assistant)) or "text" not in own:
+                return False
+            if "parent" not in own and names.fold(own["role"]) == "author":
+                return False
+            found = [own["role"], own["text"], *scene_keys(keys)]
+        if not {"role", "text", "id", "parent"} <= turn_keys(keys).keys():
+            raise BadRecordError("the record is a single turn of a script", script_remedy(found, record[found[0]]))
+        self._file.choose(f"{self._form}; a reply tree, in which each answer follows its '{turn_keys(keys)['parent']}'")
+        if self._is_kept(line, record, uses):
+            self._tree.add(line, record, "")
+        return True
+
+    def _answers(self, record: Record, key: str) -> list[Any] | None:
+        """The answers under a key that lists several. Texts under a singular name might be the lines of one."""
+        value = record[key]
+        if self._wanted:
+            return None
+        if meaning(key).plural and type(value) is str:
+            inner = decoded(value)
+            first = (records_in(inner) or [inner])[0]
+            if isinstance(first, dict) and "text" in first and (first is not inner or isinstance(first["text"], list)):
+                return inner if isinstance(inner, list) else [inner]
+        return value if isinstance(value, list) and (meaning(key).plural or offer(value) or not value) else None
+
+    def _best(self, line: int, record: Record, key: str, answers: list[Any], uses: dict[str, str]) -> Iterator[Example]:
+        if offer(answers) == nesting.EXAMPLES:  # Each has a question of its own.
+            yield from self._open(line, record, uses, key)
+            return
+        place, merit = nesting.best_answer(answers) if answers else (None, None)
+        if place is None:
+            self._file.tally(line, f"Questions skipped that have no {'good ' * bool(merit)}answer in '{key}'")
+            return
+        if answers[1:]:
+            which = f"the best by '{merit}'" if merit else "the first"
+            self._file.tally(line, f"Questions with several answers in '{key}', of which {which} is learnt")
+        if isinstance(answers[place], dict):
+            uses |= {f"{key}.{merit}": "label"} if merit else {}
+            yield from self._record(line, opened(record, key, answers[place]), uses)
+        else:
+            record = record | {key: as_text(answers[place], key)}
+            yield from self._record(line, record, uses)
+
+    def _variants(self, line: int, record: Record, layout: Layout, uses: dict[str, str]) -> Iterator[Example]:
+        """`Answer1` goes with `Question1`. Between two answers to one question, a key must name the winner."""
+        answers = {meaning(key).variant: key for key in layout.variants}
+        if any(meaning(key).variant for key in layout.context):
+            self._file.choose(f"each of {listing(quoted(layout.variants))} makes a pair of its own")
+            for variant in answers:
+                own = {key: value for key, value in record.items() if meaning(key).variant in ("", variant)}
+                if any(str(value or "").strip() for key, value in own.items() if meaning(key).variant):
+                    yield from self._record(line, own, dict(uses))
+            return
+        if not (judge := dict(layout.beside).get("winner")):
+            remedy = f"Choose one, as with -columns {','.join([*layout.context[-1:], layout.variants[0]])}"
+            raise BadRecordError(f"any of {listing(quoted(layout.variants))} could be the response", remedy)
+        if not (winner := answers.get("".join(names.words(as_text(record[judge], judge))[-1:]))):
+            self._file.tally(line, f"Records skipped whose '{judge}' names none of the answers")
+            return
+        self._file.choose(f"preference data: only the answer that '{judge}' names is learnt")
+        losers = [key for key in layout.variants if key != winner]
+        self._file.account(losers, dict.fromkeys(losers, "left out"))
+        yield from self._record(line, without(record, *losers), uses | {judge: "label"})
+
+    def _fullest(self, record: Record, layout: Layout) -> Layout:
+        """By the sample. A record in which that key is empty takes the next."""
+        ranked = sorted(layout.rivals, key=lambda key: -self._sizes[key])
+        others = listing(quoted(ranked[1:]))
+        self._file.choose(f"the question is '{ranked[0]}', which has more text than {others} (-columns chooses)")
+        question = next((key for key in ranked if str(record[key] or "").strip()), ranked[0])
+        return layout._replace(context=tuple(question if key in ranked else key for key in layout.context))
+
+    @functools.cached_property
+    def _sizes(self) -> collections.Counter[str]:
+        sizes = collections.Counter[str]()
+        for value in self._sample:
+            for path, size in nesting.text_sizes(value):
+                sizes[path] += size
+        return sizes
+
+    def _is_kept(self, line: int, record: Record, uses: dict[str, str]) -> bool:
+        if not self._keep:
+            return True
+        name, values = self._keep
+        if (key := find(name, tuple(record))) is None:
+            raise BadRecordError(f"the keys ({listing(tuple(record))}) lack {name}", "Check -keep")
+        uses[key] = "-keep"
+        if not (is_kept := as_text(record[key], key).strip().casefold() in values):
+            self._file.tally(line, f"Records left out by -keep {self._file.options.keep}")
+        return is_kept
+
+    def _find_layout(self, keys: tuple[str, ...]) -> tuple[tuple[str, ...], Layout | None]:
+        """The keys that -ignore leaves, and their layout. None if those that were asked for are not there."""
+        keys = tuple(key for key in keys if not any(is_named(key, name) for name in self._ignored))
+        return keys, select(self._wanted, keys) if self._wanted else recognise(keys)
+
+
+def _is_open(turns: Any) -> bool:
+    """Whether a conversation ends with a question."""
+    last = turns[-1] if isinstance(turns, list) else None
+    return role_of(last) == "user"

@@ -1,0 +1,101 @@
+"""The values in a record: as text, as JSON that a string holds, and as further records."""
+
+import ast
+import contextlib
+import json
+import re
+from typing import Any
+
+MAX_DEPTH = 100
+TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
+_OPENS = re.compile(r"\s*[\[{]\s*[\[\]{}(\"']")
+_DIGIT = re.compile(r"\d")
+
+Record = dict[str, Any]
+
+
+class BadRecordError(Exception):
+    """Its arguments are the problem and, perhaps, the remedy."""
+
+
+class Number(str):
+    """A JSON number, which keeps its spelling when it is read as text."""
+
+
+# Pandas and Python write a missing value as NaN.
+DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
+
+
+def as_text(value: Any, key: str) -> str:
+    if isinstance(value, str):
+        if not (value.isascii() or is_unicode(value)):
+            raise BadRecordError(f"'{key}' holds half of a surrogate pair, which is no character")
+        return str(value)
+    if isinstance(value, list | dict):
+        step = next(iter(value), "KEY") if isinstance(value, dict) else 0
+        raise BadRecordError(f"'{key}' is not text", f"Point -columns at text, as in {key}.{step}")
+    return "" if value is None else json.dumps(value)
+
+
+def is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def as_number(value: Any) -> float | None:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        return float(value)
+    return None
+
+
+def truth(value: Any) -> bool | None:
+    """None for a value that says neither yes nor no."""
+    spelling = str(value).strip().casefold()
+    if spelling in ("false", "no", "bad", "rejected", "undesirable", "incorrect", "wrong"):
+        return False
+    return True if spelling in ("true", "yes") else {0.0: False, 1.0: True, None: None}.get(as_number(value))
+
+
+def decoded(value: Any) -> Any:
+    """The list or object that a string spells, in JSON or as Pandas writes it in a cell. Else the value itself."""
+    if type(value) is str and _OPENS.match(value) and not is_too_deep(value):
+        with contextlib.suppress(ValueError):
+            return DECODER.decode(value)
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return DECODER.decode(json.dumps(ast.literal_eval(value.strip())))
+    return value
+
+
+def with_numbers(value: Any) -> Any:
+    """As `json.loads` would have given it."""
+    if isinstance(value, dict):
+        return {key: with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [with_numbers(item) for item in value]
+    if isinstance(value, Number):
+        with contextlib.suppress(ValueError):  # Python refuses an integer of thousands of digits.
+            return json.loads(value)
+    return value
+
+
+def records_in(value: Any) -> list[Any]:
+    """The records of a list, or of an object whose keys are their ids. Empty for any other value."""
+    if isinstance(value, dict) and all(isinstance(item, dict) for item in value.values()):
+        return list(value.values()) if 2 * sum(bool(_DIGIT.search(key)) for key in value) > len(value) else []
+    return value if isinstance(value, list) and value and isinstance(value[0], dict) else []
+
+
+def is_too_deep(record: str) -> bool:
+    if record.count("[") + record.count("{") <= MAX_DEPTH:
+        return False
+    depth = 0
+    for match in _STRING_OR_BRACKET.finditer(record):
+        mark = record[match.start()]
+        depth += (mark in "[{") - (mark in "]}")
+        if depth > MAX_DEPTH:
+            return True
+    return False

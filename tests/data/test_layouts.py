@@ -1,0 +1,234 @@
+"""Records as published data sets lay them out. The texts are model-written, and only the shapes are theirs."""
+
+import json
+
+import pytest
+
+from reloom.data.corpus import Corpus
+from reloom.data.notes import MAX_KEYS, Notes
+from reloom.data.options import DataOptions
+from reloom.errors import UserError
+from tests.data.test_readers import jsonl, table, turns
+
+ONE, TWO = [("q", "a")], [("q", "a"), ("q | a | r", "b")]
+
+
+def said(*texts, roles=("human", "gpt")):
+    return [{"from": roles[i % 2], "value": text} for i, text in enumerate(texts)]
+
+
+def node(role, text, *replies, **more):
+    return {"role": role, "text": text, "replies": list(replies), **more}
+
+
+def exported(id, parent, role, text):
+    message = {"id": id, "author": {"role": role}, "content": {"content_type": "text", "parts": [text]}, "weight": 1}
+    return {"id": id, "message": message if role else None, "parent": parent, "children": ["x"]}
+
+
+# A record, what it gives, and words of the notes.
+RECORDS = {
+    "dolly": ({"instruction": "q", "context": "p", "response": "a", "category": "c"}, [("q\n\np", "a")], "'category'"),
+    "orca": ({"system_prompt": "s", "question": "q", "response": "a"}, [("s | q", "a")], "system turn from"),
+    "instruction and question": ({"instruction": "i", "question": "q", "answer": "a"}, [("i\n\nq", "a")], ""),
+    "instruction quotes question": ({"instruction": "say q", "question": "q", "answer": "a"}, [("say q", "a")], ""),
+    "rendered alpaca": ({"instruction": "q", "output": "a", "prompt": "# q", "text": "# q a"}, ONE, "'text'"),
+    "boolq": ({"question": "q", "passage": "p", "answer": False}, [("p\n\nq", "false")], ""),
+    "maths": ({"problem": "q", "level": 1, "solution": "a"}, ONE, "'level'"),
+    "maths with messages": ({"problem": "x", "solution": "y", "messages": turns("q", "a")}, ONE, "'solution'"),
+    "system in both places": ({"system": "s", "messages": [{"role": "system", "content": "s"}, *turns("q", "a")]},
+                              [("s | q", "a")], ""),
+    "history of turns": ({"history": turns("q", "a"), "query": "r", "response": "b"}, TWO, "earlier turns"),
+    "history alone": ({"history": turns("q", "a", "r"), "response": "b"}, TWO[1:], ""),
+    "open conversation": ({"messages": turns("q"), "response": "a"}, ONE, ""),
+    "null conversation": ({"messages": None, "text": "d"}, ["d"], ""),
+    "bare texts": ({"conversations": ["q", "a", "r", "b"]}, TWO, "in turn"),
+    "exchanges": ({"conversation": [{"input": "q", "output": "a"}, {"input": "r", "output": "b"}]}, TWO, ""),
+    "gemini": ({"systemInstruction": {"role": "system", "parts": [{"text": "s"}]},
+                "contents": [{"role": "user", "parts": [{"text": "q"}]}, {"role": "model", "parts": [{"text": "a"}]}]},
+               [("s | q", "a")], ""),
+    "key of a turn": ({"messages": [*turns("q"), {"role": "assistant", "content": "a", "mood": "x"}]}, ONE,
+                      "'messages.mood' is ignored"),
+    "half a weight": ({"messages": [*turns("q"), {"role": "assistant", "content": "a", "weight": 0.5}]}, ONE,
+                      "neither 0 nor 1"),
+    "transcripts": ({"chosen": "\n\nHuman: q\n\nAssistant: a\n\nHuman: r\n\nAssistant: b",
+                     "rejected": "\n\nHuman: q\n\nAssistant: no"}, TWO, "'rejected' is left out"),
+    "glaive": ({"system": "s", "chat": "USER: q\n\n\nASSISTANT: c <|endoftext|>\n\n\nFUNCTION RESPONSE: t\n\n\n"
+                "ASSISTANT: a <|endoftext|>\n\n\n"}, [("s | q", "c"), ("s | q | c | t", "a")], "labels"),
+    "binarized": ({"prompt": "q", "chosen": turns("q", "a"), "rejected": turns("q", "no"), "messages": turns("q", "a"),
+                   "score_chosen": 8}, ONE, "'score_chosen'"),
+    "chosen turn": ({"conversations": said("q", "a", "r"), "rejected": said("", "no")[1], "chosen": said("", "b")[1]},
+                    TWO[1:], "'chosen'"),
+    "chosen over response": ({"prompt": "q", "response": "no", "chosen": "a", "rejected": "no"}, ONE, ""),
+    "dressed preference": ({"question": "q", "rejected_response": "no", "chosen_response": "a"}, ONE, ""),
+    "openai preference": ({"input": {"messages": turns("q")}, "preferred_output": turns("", "a")[1:],
+                           "non_preferred_output": turns("", "no")[1:]}, ONE, "non_preferred_output"),
+    "winner by number": ({"prompt": "q", "response_0": "no", "response_1": "a", "better_response_id": 1}, ONE, "names"),
+    "arena": ({"conversation_a": turns("q", "no"), "conversation_b": turns("q", "a"), "winner": "model_b"}, ONE, ""),
+    "scored completions": ({"instruction": "q", "correct_answers": ["None"], "completions": [
+        {"response": "no", "overall_score": 3}, {"response": "a", "overall_score": 10}]}, ONE, "'overall_score'"),
+    "ranked answers": ({"prompt": "q", "answers": [{"answer": "no", "rank": 2}, {"answer": "a", "rank": 1}]}, ONE, ""),
+    "accepted answer": ({"question": "q", "answers": [{"text": "no", "score": 9, "selected": False},
+                                                      {"text": "a", "score": 1, "selected": True}]}, ONE, "'selected'"),
+    "class label": ({"q": "q", "a": "a", "label": 0}, ONE, "-keep label=1"),
+    "labelled document": ({"text": "d", "label": False}, ["d"], "'label' is ignored"),
+    "hub squad": ({"context": "p", "question": "q", "answers": {"text": ["a", "b"], "answer_start": [1, 2]}},
+                  [("p\n\nq", "a")], "'answers.answer_start'"),
+    "squad 2": ({"data": [{"paragraphs": [{"context": "p", "qas": [
+        {"plausible_answers": [{"text": "no"}], "question": "r", "answers": [], "is_impossible": True},
+        {"question": "q", "answers": [{"text": "a"}, {"text": "b"}]}]}]}]}, [("p\n\nq", "a")], "no answer"),
+    "nested objects": ({"data": {"question": {"text": "q", "id": 1}, "answer": {"text": "a"}}}, ONE, "question.id"),
+    "inputs and outputs": ({"inputs": {"question": "q"}, "outputs": {"answer": "a"}}, ONE, ""),
+    "keyed by id": ({"17": {"question": "q", "answer": "a"}, "18": {"question": "r", "answer": "b"}},
+                    [("q", "a"), ("r", "b")], ""),
+    "inner wins": ({"system": "s", "instruction": "x", "items": [{"instruction": "q", "output": "a"}]},
+                   [("s | q", "a")], "'instruction' is ignored"),
+    "wrapped in a string": ({"id": 1, "row": json.dumps({"question": "q", "answer": "a"})}, ONE, ""),
+    "encoded twice": (json.dumps({"messages": turns("q", "a")}), ONE, ""),
+    "an answer in JSON": ({"prompt": "q", "completion": json.dumps(turns("x"))}, [("q", json.dumps(turns("x")))], ""),
+    "calls as an answer": ({"query": "q", "answers": '[{"name": "f"}]'}, [("q", '[{"name": "f"}]')], ""),
+    "nested replies": ({"prompt": node("prompter", "q", node("assistant", "a", node("prompter", "r",
+                        node("assistant", "b"), node("assistant", "c"))))}, [*TWO, ("q | a | r", "c")], ""),
+    "ranked replies": (node("prompter", "q", node("assistant", "no", rank=1), node("assistant", "a", rank=0),
+                            node("assistant", "no", deleted=True)), ONE, "'rank'"),
+    "chatgpt export": ({"title": "t", "mapping": {n["id"]: n for n in [
+        exported("n0", None, None, ""), exported("n2", "n1", "assistant", "a"), exported("n1", "n0", "user", "q"),
+        exported("n3", "n1", "assistant", "b")]}}, [("q", "a"), ("q", "b")], "'title'"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("copies", [1, 2])
+def test_a_published_layout(name, copies, write, read):
+    record, expected, note = RECORDS[name]
+    assert read(write("a.jsonl", jsonl(*[record] * copies))) == expected * copies
+    assert note in read.notes
+
+
+TABLES = {
+    "python repr": ([("id", "messages"), (1, str(turns("q", "a")))], ONE),
+    "unknown name": ([("id", "payload"), (1, json.dumps(turns("q", "a")))], ONE),
+    "no header": ([(1, json.dumps(turns("q", "a"))), (2, json.dumps(turns("q", "a")))], ONE * 2),
+    "history": ([("instruction", "output", "history"), ("r", "b", '[["q", "a"]]'), ("q", "a", "[]")], TWO + ONE),
+    "labels": ([("prompt", "completion", "label"), ("q", "a", "True"), ("q", "no", "FALSE"), ("q", "no", 0)], ONE),
+    "preference": ([("rejected", "prompt", "chosen"), ("no", "q", "a")], ONE),
+    "answers in a cell": ([("question", "answers"), ("q", "{'text': ['a'], 'answer_start': [0]}")], ONE),
+    "numbered pairs": ([("Q1", "A1", "Q2", "A2"), "rbsc", ("q", "a", "", "")], [("r", "b"), ("s", "c"), *ONE]),
+    "tree": ([("id", "parent_id", "role", "text"), (2, "1.0", "assistant", "a"), (1, "", "prompter", "q")], ONE),
+    "other scope": ([("question", "answer", "meta.system"), ("q", "a", "linux")], ONE),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_a_table_goes_through_the_same_mapping(name, write, read):
+    rows, expected = TABLES[name]
+    assert read(write("a.csv", table(rows))) == expected
+
+
+def test_the_fullest_column_is_the_question(write, read):
+    rows = [("Longer title", "Short", "a"), ("Title", "A question at full length", "b"), ("Only a title", "", "c")]
+    rows += [("T", "Another question at length", "d")]
+    write("a.csv", table([("questionTitle", "questionText", "answerText"), *rows]))
+    assert [context for context, _ in read("a.csv")] == ["Short", rows[1][1], "Only a title", rows[3][1]]
+    assert "'questionText', which has more text than 'questionTitle'" in read.notes
+
+
+def test_a_sole_list_of_pairs_is_no_conversation(write, read):
+    record = {"conversations": [{"question": "q", "answer": "a"}, {"question": "r", "answer": "b"}]}
+    assert read(write("a.json", json.dumps(record))) == [("q", "a"), ("r", "b")]
+    assert read(write("a.jsonl", jsonl(record, record))) == TWO * 2
+
+
+SCRIPT = [(1, "Ann", "q"), (1, "Bob", "a"), (1, "Ann", "r"), (1, "Cy", "s"), (1, "bob", "b"), (2, "Ann", "alone")]
+SCENES = [{"lines": [{"speaker": who, "text": text} for n, who, text in SCRIPT if n == scene]} for scene in (1, 2)]
+LOG = [{"chat_id": n, **turn} for n in (1, 2) for turn in turns("q", "a")]
+SPOKEN = [("q", "a"), ("q | a | r\ns", "b")]
+# A file, what the refusal says, the flags that it leads to, and what they give.
+SETTLED = {
+    "script.csv": (table([("scene", "speaker", "line"), *SCRIPT]), "line 2: .*-turns speaker,line,scene -assistant",
+                   {"turns": "speaker,line,scene", "assistant": "Bob"}, SPOKEN),
+    "bare.tsv": (table([(*row[1:], "x") for row in SCRIPT[:2] * 20], delimiter="\t"), "-turns 1,2 -assistant",
+                 {"columns": "2"}, ["q", "a"] * 20),
+    "scenes.jsonl": (jsonl(*SCENES), "-turns lines.speaker,lines.text", {"turns": "speaker,text", "assistant": "Bob"},
+                     SPOKEN),
+    "log.jsonl": (jsonl(*LOG), "-turns role,content,chat_id;", {"turns": "role,content,chat_id"}, ONE * 2),
+    "log.json": (json.dumps(LOG), "-turns role,content,chat_id;", {"turns": "role,content,chat_id"}, ONE * 2),
+    "log.csv": (table([LOG[0], *map(dict.values, LOG)]), "-turns role,content,chat_id;", {"turns": "2,3,1"}, ONE * 2),
+    "roles.jsonl": (jsonl({"messages": turns("q", "a", roles=("patient", "doctor"))}), "'doctor'.*-assistant",
+                    {"assistant": "Doctor"}, ONE),
+    "two.jsonl": (jsonl({"prompt": "q", "response_a": "x", "response_b": "a"}), "-columns prompt,response_a",
+                  {"columns": "prompt,response_b"}, ONE),
+    "splits.json": (json.dumps({"train": [{"q": "q", "a": "a"}], "test": [{"q": "r", "a": "b"}]}), "-ignore test",
+                    {"ignore": "test"}, ONE),
+    "deep.json": (json.dumps({"rows": [{"pair": {"en": "q", "de": "a"}}]}), "-columns", {"columns": "en,de"}, ONE),
+    "lines.jsonl": (jsonl({"q": "q", "a": ["a", "b"]}), r"-columns .* a\.0", {"columns": "q,a.0"}, ONE),
+    "hole.json": (json.dumps([{"qas": [{"q": "q", "a": "a"}]}, {"qas": [{"q": "r", "a": ""}]}]),
+                  r"line 1: the response is empty \(in record 2, 'qas' 1\)", {"skip_bad_lines": True}, ONE),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", SETTLED)
+def test_a_refusal_names_the_flags_that_settle_it(name, write, read):
+    content, message, flags, expected = SETTLED[name]
+    with pytest.raises(UserError, match=message) as refusal:
+        read(write(name, content))
+    assert str(refusal.value).startswith(f"{name}, line ")
+    assert read(name, **flags) == expected
+
+
+def test_a_script_needs_an_assistant_and_is_cut_where_it_has_no_scenes(write, read):
+    write("a.csv", table([("speaker", "line"), *[row[1:] for row in SCRIPT[:2] * 51]]))
+    with pytest.raises(UserError, match="-assistant one of 'Ann', 'Bob'"):
+        read("a.csv", turns="speaker,line")
+    assert read("a.csv", turns="speaker,line", assistant="Bob")[50:] == ONE
+    assert "every 100 turns" in read.notes
+
+
+def test_flags_overrule_what_names_suggest(write, read):
+    records = [{"system": "s", "q": "q", "a": "a", "label": False, "lang": lang} for lang in ("EN", "de")]
+    write("a.jsonl", jsonl(*records))
+    assert read("a.jsonl", ignore="system,label", keep="lang=en,fr") == ONE
+    with pytest.raises(UserError, match="no examples"):
+        read("a.jsonl", columns="q,a")
+    with pytest.raises(UserError, match=r"lack tongue\. Check -keep"):
+        read("a.jsonl", keep="tongue=en")
+
+
+def test_a_broken_tree_teaches_no_answer_without_its_question(write, read):
+    links = [(1, None, "user"), (2, 1, "assistant"), (3, 9, "assistant"), (4, 5, "user"), (5, 4, "assistant")]
+    write("a.jsonl", jsonl(*[{"id": n, "parent_id": up, "role": role, "text": "?qaxyz"[n]} for n, up, role in links]))
+    with pytest.raises(UserError, match=r"line 4: .*loop"):
+        read("a.jsonl")
+    assert read("a.jsonl", skip_bad_lines=True) == ONE and "parent is missing" in read.notes
+
+
+def keys_of(name):
+    notes = Notes()
+    list(Corpus(name, DataOptions()).read(notes))
+    return notes
+
+
+def test_every_key_is_counted_as_used_or_ignored(write):
+    talk = {"id": 1, "messages": turns([{"type": "text", "text": "q", "cache": 1}], "a")}
+    nested = {"context": "p", "qas": [{"q": "q", "a": "a", "id": n} for n in range(2)]}
+    assert keys_of(write("a.jsonl", jsonl(talk, nested, *[{"q": "q", "a": "a", "id": 1}] * 3))).keys == {
+        "id": {"ignored": 4},
+        "messages": {"conversation": 1},
+        "messages.role": {"role": 2},
+        "messages.content": {"text": 2},
+        "messages.content.type": {"content part": 1},
+        "messages.content.text": {"content part": 1},
+        "messages.content.cache": {"ignored": 1},
+        "context": {"context": 2},
+        "qas.q": {"context": 2},
+        "qas.a": {"response": 2},
+        "qas.id": {"ignored": 2},
+        "q": {"context": 3},
+        "a": {"response": 3},
+    }
+
+
+def test_keys_without_end_do_not_fill_the_notes(write):
+    notes = keys_of(write("a.jsonl", jsonl(*[{"text": "d", f"k{n}": 1} for n in range(MAX_KEYS + 50)])))
+    assert len(notes.keys) == MAX_KEYS + 1 and len(notes.choices) < 12
+    assert sum(counts.get("ignored", 0) for counts in notes.keys.values()) == MAX_KEYS + 50

@@ -1,6 +1,7 @@
 """Preparing data: how time and memory grow with the corpus, the encoder's rate, and the cost of rows."""
 
 import contextlib
+import itertools
 import json
 import os
 import statistics
@@ -31,14 +32,22 @@ def measure(quick: bool) -> list[Result]:
         files = {megabytes: Path(scratch, f"{megabytes}.tsv") for megabytes in (small, large)}
         for megabytes, path in files.items():
             write_corpus(dialogue, path, megabytes)
+        tables = {megabytes: Path(scratch, f"{megabytes}.parquet") for megabytes in (small, large)}
+        for megabytes, path in tables.items():
+            write_conversations(harness.corpora() / "chat" / "train.jsonl", path, megabytes)
         model = Path(scratch, "bpe.model")
         results = measure_rows(dialogue, model)
 
-        def worker(task: str, megabytes: int) -> Callable[[], dict[str, float]]:
-            return lambda: harness.run_worker("benchmarks.prepare", "--worker", task, files[megabytes], model)
+        def worker(task: str, corpus: Path) -> Callable[[], dict[str, float]]:
+            return lambda: harness.run_worker("benchmarks.prepare", "--worker", task, corpus, model)
 
-        runs = harness.alternate({"small": worker("prepare", small), "large": worker("prepare", large)}, rounds=1)
-        rates = harness.alternate({side: worker(side, small) for side in ("reloom", "peer")}, rounds=1 if quick else 3)
+        runs = harness.alternate(
+            {"small": worker("prepare", files[small]), "large": worker("prepare", files[large])}, rounds=1
+        )
+        talks = {megabytes: worker("prepare", path)() for megabytes, path in tables.items()}
+        rates = harness.alternate(
+            {side: worker(side, files[small]) for side in ("reloom", "peer")}, rounds=1 if quick else 3
+        )
     growth, share = runs["large"]["seconds"] / runs["small"]["seconds"], rates["reloom"]["rate"] / rates["peer"]["rate"]
     return [
         Result(f"prepare {small} MB", runs["small"]["seconds"], "s"),
@@ -48,6 +57,17 @@ def measure(quick: bool) -> list[Result]:
         Result(f"peak memory, {large} MB, mapped files aside", runs["large"]["memory"], "MB", at_most=1500),
         Result(f"first planning of rows, {large} MB", runs["large"]["plan_seconds"], "s"),
         Result(f"first batch from a warm cache, {large} MB", runs["large"]["warm_seconds"], "s"),
+        *(Result(f"prepare {size} MB of Parquet conversations", run["seconds"], "s") for size, run in talks.items()),
+        Result(
+            "growth in time, Parquet",
+            talks[large]["seconds"] / talks[small]["seconds"],
+            "x",
+            at_most=1.1 * large / small,
+        ),
+        Result(f"peak memory, {small} MB of Parquet, mapped files aside", talks[small]["memory"], "MB"),
+        Result(f"peak memory, {large} MB of Parquet, mapped files aside", talks[large]["memory"], "MB", at_most=500),
+        Result("the same with mapped files and libraries", talks[large]["resident"], "MB", at_most=500),
+        Result(f"first planning of rows, {large} MB of Parquet", talks[large]["plan_seconds"], "s"),
         Result("from file to token cache", rates["reloom"]["rate"], "MB/s"),
         Result("SentencePiece's batch encoding", rates["peer"]["rate"], "MB/s"),
         Result("share of SentencePiece's rate", share, "x", at_least=0.8),
@@ -62,6 +82,26 @@ def write_corpus(source: Path, path: Path, megabytes: int) -> None:
         while file.tell() < megabytes * 1e6:
             file.write(b"%d. %s" % (number, lines[number % len(lines)]))
             number += 1
+
+
+def write_conversations(source: Path, path: Path, megabytes: int) -> None:
+    """Repeats the conversations, numbered. The file is uncompressed, so its size is about that of its text."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    talks, numbers = [json.loads(line)["messages"] for line in source.read_bytes().splitlines()], itertools.count()
+
+    def numbered() -> pa.Table:
+        rows = [[talk[0] | {"content": f"{next(numbers)}. {talk[0]['content']}"}, *talk[1:]] for talk in talks]
+        return pa.table({"messages": rows})
+
+    tables, size = [], 0
+    while size < megabytes * 1e6:
+        tables.append(numbered())
+        size += tables[-1].nbytes
+    # One row group, which is the hardest layout to read in little memory.
+    whole = pa.concat_tables(tables)
+    parquet.write_table(whole, path, row_group_size=len(whole), compression="none", use_dictionary=False)
 
 
 def measure_rows(dialogue: Path, model: Path) -> list[Result]:
@@ -102,15 +142,16 @@ def watched_memory() -> Iterator[list[float]]:
 
 def work(task: str, corpus: Path, model: str, cache_dir: Path) -> dict[str, float]:
     if task == "prepare":
-        marks = [time.perf_counter()]
+        marks, resident = [time.perf_counter()], 0.0
         with watched_memory() as memory:
             for _ in ("cold", "warm"):
                 tokenizer, train, _ = prepare(DataOptions(train=str(corpus)), TokenizerOptions(), cache_dir)
                 marks.append(time.perf_counter())
+                resident = resident or harness.peak_megabytes()
                 Sequences(train, tokenizer, LENGTH).shuffled(0, 0, BATCH)
                 marks.append(time.perf_counter())
         times = {"seconds": marks[1] - marks[0], "plan_seconds": marks[2] - marks[1]}
-        return {**times, "warm_seconds": marks[4] - marks[2], "memory": max(memory)}
+        return {**times, "warm_seconds": marks[4] - marks[2], "memory": max(memory), "resident": resident}
     if task == "reloom":
         tokenizer = find_tokenizer(model)
         start = time.perf_counter()

@@ -196,3 +196,19 @@ def test_mistakes_are_explained_in_pythons_terms(train, tmp_path, flags, message
     with pytest.raises(UserError) as refusal:
         train(tmp_path / "run", **flags)
     assert message in str(refusal.value)
+
+
+def test_a_mixture_reports_each_source_and_resumes_exactly(train, tmp_path, capsys):
+    (general := tmp_path / "general.tsv").write_text("".join(f"Before {n}?\t{n - 1}\n" for n in range(200)))
+    flags = {"train": [RECORDS, general], "val": None, "weights": [25, 75]}
+    whole = train(tmp_path / "whole", **flags)
+    own, other = (whole.metrics[key] for key in whole.metrics if key.startswith("val_loss/"))
+    assert own != other and whole.metrics["val_loss"] == pytest.approx(0.25 * own + 0.75 * other)
+    said = capsys.readouterr().err
+    assert f"loss {other:.4f} on {general}" in said and f"{general}: 75% (about" in said
+    train(tmp_path / "run", **flags, callbacks=[Listener(lambda event, status: event == "step 2" and status.stop())])
+    with pytest.raises(UserError, match=r"with weights 0\.25 0\.75 .* with weights 0\.5 0\.5"):
+        train(tmp_path / "run", **flags | {"weights": [1, 1]})
+    assert_same_weights(train(tmp_path / "run", **flags), whole)
+    figures = whole.model.evaluate()
+    assert figures["loss"] == pytest.approx(whole.metrics["best_val_loss"], rel=1e-5) and f"loss/{general}" in figures

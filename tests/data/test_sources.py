@@ -56,7 +56,7 @@ def test_missing_sources(name, message, write, read):
 
 
 def test_a_folder_does_not_bring_the_validation_file_into_training(write, tmp_path, byte_tokenizer, capsys):
-    write("all/train.txt", "a\t1\nb\t2\n")
+    write("all/a.txt", "a\t1\nb\t2\n")
     data = DataOptions(train="all", val=write("all/val.txt", "c\t3\n"))
     prepared = prepare(data, TokenizerOptions(), tmp_path / "cache", byte_tokenizer)
     assert (len(prepared.train), len(prepared.val)) == (2, 1)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from reloom.data.options import FORMATS
+from reloom.data.options import FORMATS, DataOptions
 from reloom.errors import UserError
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 class Flag:
     name: str
     binding: str | None
-    kind: type  # A list takes several values, and a bool none.
+    kind: type  # A list takes several texts, a tuple several numbers, and a bool none.
     metavar: str | None
     help: str
     choices: tuple[str, ...] | None = None
@@ -37,7 +37,8 @@ READING = (
     Flag("skip_bad_lines", "data.skip_bad_lines", bool, None, "skip and count unreadable lines"),
 )
 DATA = (
-    Flag("train", "data.train", list, "SOURCE", "files, folders, globs, URLs or tfds:NAME (default: the sample)"),
+    Flag("train", "data.train", list, "SOURCE", "files, folders, globs, URLs, hf:ID, tfds:NAME (default: the sample)"),
+    Flag("weights", "data.weights", tuple, "W", "mix the sources of -train: each one's share of the sequences"),
     Flag("val", "data.val", list, "SOURCE", "validation data (default: a share of -train is held out)"),
     Flag("system", "data.system", str, "TEXT", "the system turn of examples that have none; the model keeps it"),
     Flag("max_length", "data.max_length", int, "N", "tokens in a sequence"),
@@ -89,4 +90,5 @@ def config_from(values: Mapping[str, Any]) -> "Config":
         bindings |= {"run.epochs": None, "run.minutes": None}
     if not 0 < given.get("minutes", 1) < math.inf:  # Gin cannot write the others.
         raise UserError(f"-minutes {given['minutes']:g} is impossible. Give a number above 0.")
+    DataOptions(weights=given.get("weights"))  # Nor can it write an infinite weight.
     return load_config(given.get("config"), given.get("gin", ()), bindings)

@@ -12,6 +12,7 @@ from reloom.api.flags import TRAINING, Flag
 from reloom.errors import ReloomError, UserError, from_os_error
 
 _KINDS = {int: "a whole number", float: "a number", str: "text", bool: "True or False", list: "text or a list of texts"}
+_KINDS[tuple] = "a list of numbers"
 _NAMES = "|".join([*(flag.name for flag in TRAINING), "dir", "checkpoint", "out", "limit", "answers"])
 # Quoted text and whole commands match first, and so stay as they are.
 _FLAG = re.compile(rf"""(?<!\w)'[^'\n]*'|"[^"\n]*"|\breloom \w+ -.*|(?<![^\s(])-({_NAMES})(?![\w/-]|\.\w)( (?=\d))?""")
@@ -30,6 +31,8 @@ def checked(values: Mapping[str, Any], flags: Sequence[Flag], function: str) -> 
 def plain(name: str, value: Any, kind: type) -> Any:
     if kind is list and isinstance(value, str | os.PathLike | list | tuple):
         return [plain(name, item, str) for item in (value if isinstance(value, list | tuple) else [value])]
+    if kind is tuple and isinstance(value, list | tuple):
+        return [plain(name, item, float) for item in value]
     if kind is str and isinstance(value, str | os.PathLike):
         return os.fsdecode(value)
     accepted = {int: numbers.Integral, float: numbers.Real, bool: bool}.get(kind, ())

@@ -15,6 +15,18 @@ from reloom.errors import UserError
 _NOTHING = object()
 
 
+def each_source(data: Any) -> list[Any]:
+    """The items of a list that holds sets of records, as in `[records, "general.jsonl"]`. Anything else is one."""
+
+    def is_record(item: Any) -> bool:
+        if isinstance(item, list | tuple):  # A pair, or a list of messages.
+            is_turn = [isinstance(turn, Mapping) and bool({"role", "from"} & turn.keys()) for turn in item[:1]]
+            return any(is_turn) or not any(isinstance(part, Mapping | list | tuple) for part in item[:1])
+        return isinstance(item, Mapping | str | bytes) or not isinstance(item, Iterable)
+
+    return list(data) if isinstance(data, list | tuple) and not all(map(is_record, data)) else [data]
+
+
 @contextlib.contextmanager
 def as_sources(name: str, data: Any) -> Iterator[tuple[Any, Path | None]]:
     """Gives paths as they are and None, or else a temporary file of the records twice. Its content names it."""

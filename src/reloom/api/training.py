@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from reloom.api.flags import TRAINING, config_from
 from reloom.api.keywords import checked, plain, python_errors
-from reloom.api.records import as_sources
+from reloom.api.records import as_sources, each_source
 from reloom.errors import UserError
 from reloom.parallel import hosts
 from reloom.store.run_folder import RunFolder
@@ -46,12 +46,14 @@ def train(dir: str | os.PathLike[str] = "train", *, callbacks: Iterable[Callback
     """Trains into `dir`, or resumes the run there. The keywords are the flags of `reloom train`."""
     with python_errors(), contextlib.ExitStack() as stack:
         folder, listeners = RunFolder(plain("dir", dir, str)), _checked_callbacks(callbacks)
-        drafts = []
+        drafts: list[Path] = []
         for name in ("train", "val"):
-            flags[name], draft = stack.enter_context(as_sources(name, flags.get(name)))
-            if draft:
-                drafts.append(draft)
-                flags[name] = _records_dir(folder) / draft.name
+            found = []
+            for data in [flags.get(name)] if flags.get("weights") is None else each_source(flags.get(name)):
+                paths, draft = stack.enter_context(as_sources(name, data))
+                found.append(_records_dir(folder) / draft.name if draft else paths)
+                drafts += [draft] if draft else []
+            flags[name] = found if len(found) > 1 else found[0]
         values = checked(flags, TRAINING, "train")
         return run_flags(str(folder.path), values, [ProgressLog(), *listeners], _keeping_records(folder, drafts))
 

@@ -4,6 +4,7 @@ import argparse
 
 from reloom.api.flags import EVALUATION
 from reloom.cli.flags import add_flags, add_json_flag, add_model_flags, print_json
+from reloom.cli.streams import printable
 
 _LABELS = {"accuracy": "next-token accuracy"}
 
@@ -26,4 +27,4 @@ def run(args: argparse.Namespace) -> None:
         print_json(figures)
         return
     for name, value in figures.items():
-        print(f"{_LABELS.get(name, name):<21}{value:{',.4f' if isinstance(value, float) else ','}}")
+        print(f"{_LABELS.get(name, printable(name)):<20} {value:{',.4f' if isinstance(value, float) else ','}}")

@@ -22,6 +22,8 @@ def add_flags(parser: argparse.ArgumentParser, table: Iterable[Flag]) -> None:
             options = {"action": "append", "metavar": entry.metavar}
         elif entry.kind is list:
             options = {"action": "extend", "nargs": "+", "metavar": entry.metavar}
+        elif entry.kind is tuple:
+            options = {"action": "extend", "nargs": "+", "type": float, "metavar": entry.metavar}
         else:
             options = {"type": entry.kind, "choices": entry.choices, "metavar": entry.metavar}
         flag(parser, entry.name, entry.help, **options)

@@ -1,4 +1,4 @@
-"""`reloom inspect`: prints the examples that files give, through the readers that training uses."""
+"""`reloom inspect`: prints the examples that files give, through the readers that training uses, and measures them."""
 
 import argparse
 import collections
@@ -17,71 +17,123 @@ from reloom.errors import UserError
 
 if TYPE_CHECKING:
     from reloom.data.corpus import Corpus
+    from reloom.data.measures import Model
     from reloom.data.template import Template
 
+_OPENING = '{"examples": ['
 # JSON allows these raw, but some tools would end a line at them.
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE", help="files, folders, globs, URLs or tfds:NAME[:SPLIT]")
+    parser.add_argument("files", nargs="+", metavar="FILE", help="files, folders, globs, URLs, hf:ID or tfds:NAME")
     flag(parser, "limit", "stop after this many examples", type=int, metavar="N")
     flag(parser, "messages", "print each conversation whole, with its roles", action="store_true")
     flag(parser, "dir", "print the text as this model sees it, with the scored parts marked", metavar="MODEL")
     flag(parser, "system", "with -dir, the system turn of examples that have none (default: its own)", metavar="TEXT")
+    flag(parser, "max_length", "with -dir, count what sequences of this length would cut", type=int, metavar="N")
+    flag(parser, "val", "count how much of this validation data the files hold too", nargs="+", metavar="SOURCE")
+    flag(parser, "summary", "print no examples, only the notes and the measures", action="store_true")
     add_input_flags(parser)
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from reloom.data.corpus import Corpus
+    from reloom.data.measures import Measures, measure
     from reloom.data.options import DataOptions
+    from reloom.data.parts import find_parts
+    from reloom.data.sources import Pins
 
     if args.limit is not None and args.limit < 0:
         raise UserError(f"-limit must be 0 or more, not {args.limit}.")
     if args.system is not None and args.dir is None:
         raise UserError("-system shows only in a model's template. Give -dir too, or leave it out.")
-    reading = {entry.name: getattr(args, entry.name) for entry in READING if getattr(args, entry.name) is not None}
-    corpus, notes = Corpus(args.files, DataOptions(**reading, system=args.system)), Notes()
-    template = None if args.dir is None else _template(args.dir).with_system(args.system)
-    # A document arrives in parts and is printed as it comes, so it may be larger than memory.
-    write, between = sys.stdout.write, ", " if args.json else ""
-    opening, closing = '{"examples": [' if args.json else "", ""
-    counts: collections.Counter[type] = collections.Counter()
-    size, stopped = 0, False
-    try:
-        for example, record in _records(corpus, notes, template, args.messages):
-            if not continues(example):
-                if stopped := counts.total() == args.limit:
-                    break
-                write(closing + between if counts else opening)
-                counts[type(example)] += 1
-                start, closing = _document_ends(template) if record is None else (_dumps(record), "")
-                closing += "" if args.json else "\n"
-                write(start)
-            if isinstance(example, Document):
-                write(_dumps(example.text)[1:-1])
-            size += characters(example)
-    finally:
-        write(closing)
-    lines = notes.lines(corpus.names)
+    if args.max_length is not None and args.dir is None:
+        raise UserError("-max_length counts a model's tokens. Give -dir too, or leave it out.")
+    if args.summary and args.limit is not None:
+        raise UserError("-summary prints no examples, and measures them all. Leave out -limit.")
+    reading = {name: getattr(args, name) for name in (*(entry.name for entry in READING), "system", "max_length")}
+    given = {name: value for name, value in reading.items() if value is not None}
+    data = DataOptions(args.files, args.val, **given)
+    [part], val_parts = find_parts(data, Pins())
+    corpus, val, notes = part.corpus, val_parts[0].corpus if val_parts else part.validation, Notes()
+    model = None if args.dir is None else _model(args.dir, args.system, args.max_length)
+    template = model.template if model else None
+    shown = _Shown(args.limit, args.json)
+    if args.summary:
+        measures = measure(map(shown.count, corpus.read(notes)), corpus, val, model)
+    else:
+        shown.print(_records(corpus, notes, template, args.messages), template)
+        is_wanted = not shown.stopped or args.val or args.max_length  # Otherwise -limit asks for a quick look.
+        measures = measure(corpus.read(Notes(), "Measuring"), corpus, val, model) if is_wanted else Measures({}, [])
+    lines, counts = notes.lines(corpus.names), shown.counts
     if args.json:
-        summary = {"conversations": counts[Conversation]} if args.messages or template else {}
-        summary |= {"pairs": counts[Pair], "documents": counts[Document], "characters": size, "complete": not stopped}
-        write(f"{'' if counts else opening}], {json.dumps({**summary, 'notes': lines, 'keys': notes.keys})[1:]}\n")
+        summary: dict[str, Any] = (
+            {"conversations": counts[Conversation]} if args.messages or model or args.summary else {}
+        )
+        summary |= {"pairs": counts[Pair], "documents": counts[Document], "characters": shown.characters}
+        summary |= {"complete": not shown.stopped, **measures.figures, "notes": lines, "keys": notes.keys}
+        sys.stdout.write(f"{'' if shown.is_open else _OPENING}], {json.dumps(summary)[1:]}\n")
     sys.stdout.flush()
     for line in [*lines, *key_lines(notes)]:
         say(line)
     kinds = [counted(counts[kind], kind.__name__.lower()) for kind in (Conversation, Pair, Document) if counts[kind]]
-    ending = "; stopped at -limit, so the rest is unchecked" if stopped else ""
-    say(f"{' and '.join(kinds) or 'No examples'}, {counted(size, 'character')}{ending}.")
+    ending = "; stopped at -limit" + ", so the rest is unchecked. -summary measures it all" * (not measures.lines)
+    say(f"{' and '.join(kinds) or 'No examples'}, {counted(shown.characters, 'character')}{ending * shown.stopped}.")
+    for line in measures.lines:
+        say(line)
 
 
-def _template(directory: str) -> "Template":
+class _Shown:
+    """Counts examples, and prints them."""
+
+    def __init__(self, limit: int | None, as_json: bool) -> None:
+        self._limit, self._as_json = limit, as_json
+        self.counts: collections.Counter[type] = collections.Counter()
+        self.characters, self.stopped, self.is_open = 0, False, False
+
+    def count(self, example: Example) -> Example:
+        self.counts[type(example)] += not continues(example)
+        self.characters += characters(example)
+        return example
+
+    def print(self, records: Iterator[tuple[Example, dict[str, Any] | None]], template: "Template | None") -> None:
+        """A document arrives in parts and is printed as it comes, so it may be larger than memory."""
+        write, closing = sys.stdout.write, ""
+        opening, between, end = (_OPENING, ", ", "") if self._as_json else ("", "", "\n")
+        try:
+            for example, record in records:
+                if not continues(example):
+                    self.stopped = self.counts.total() == self._limit
+                    if self.stopped:
+                        break
+                    write(closing + between if self.is_open else opening)
+                    start, closing = _document_ends(template) if record is None else (_dumps(record), "")
+                    closing, self.is_open = closing + end, True
+                    write(start)
+                if isinstance(example, Document):
+                    write(_dumps(example.text)[1:-1])
+                self.count(example)
+        finally:
+            write(closing)
+
+
+def _model(directory: str, system: str | None, max_length: int | None) -> "Model":
+    """With the length that the run trains at, or else that a fine-tune of the model would."""
+    from reloom.config.saved import saved_data_options
     from reloom.convert.importing import read_source
+    from reloom.data.measures import Model
     from reloom.store.run_folder import RunFolder
+    from reloom.training.finetuning import default_max_length
 
-    return RunFolder(directory).read_template() or read_source(directory).template
+    folder = RunFolder(directory)
+    if template := folder.read_template():
+        config, length = folder.read_model_config(), max_length or saved_data_options(folder.read_config()).max_length
+    else:
+        source = read_source(directory)
+        template, config = source.template, source.model_config
+        length = max_length or default_max_length(source.config_text)
+    return Model(template.with_system(system), length, bool(config and config.encoder))
 
 
 def _records(

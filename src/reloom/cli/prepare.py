@@ -29,6 +29,7 @@ def run(args: argparse.Namespace) -> None:
             template.tokenizer if template else None,
             template,
             folder.holds_out_groups(),
+            folder.pins(),
         )
         if template is None or template.tokenizer.files() != tokenizer.files():  # Writing upgrades a run's format.
             folder.write_tokenizer(tokenizer)

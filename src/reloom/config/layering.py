@@ -37,12 +37,17 @@ def load_config(
     return for_training(statements.expand_macros(statements.read(file) + overrides))
 
 
+def fitted_preset(name: str, longest: int) -> Config:
+    """Without its length, if a model of `longest` positions could not take that."""
+    preset = statements.read(resources.PRESETS / f"{name}.gin")
+    is_too_long = preset.values_of("data").get("max_length", 0) > longest
+    return preset.where(lambda binding: binding.key != "data.max_length") if is_too_long else preset
+
+
 def with_preset(config: Config, name: str, longest: int) -> Config:
     """`config` over a fine-tuning preset, for a model of `longest` positions."""
     logger.info(f"Using the preset {name}. To use config.gin or another file, give it as -config.")
-    preset = statements.read(resources.PRESETS / f"{name}.gin")
-    if preset.values_of("data").get("max_length", 0) > longest:
-        preset = preset.where(lambda binding: binding.key != "data.max_length")
+    preset = fitted_preset(name, longest)
     if config.find("run.steps"):
         preset = preset.where(lambda binding: binding.key != "run.epochs")
     return preset + config

@@ -1,8 +1,8 @@
 """The examples in a list of sources."""
 
 import functools
-import logging
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 from reloom.data.entries import digest, file_digest
 from reloom.data.examples import Example
@@ -15,14 +15,13 @@ from reloom.data.sources import Source, find_sources
 from reloom.data.templates.sandbox import TemplateError
 from reloom.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 
 class Corpus:
-    def __init__(self, names: str | Sequence[str], options: DataOptions, apart_from: "Corpus | None" = None) -> None:
-        """`apart_from` is the validation data, which a folder or a glob must not bring into training."""
+    def __init__(self, sources: str | Sequence[str] | list[Source], options: DataOptions) -> None:
+        """Takes sources, or the names of those that train."""
         self._options = options
-        self._sources: list[Source] = _without(find_sources(names), apart_from._sources if apart_from else [])
+        found = [source for source in sources if isinstance(source, Source)] if isinstance(sources, list) else []
+        self._sources = found or find_sources(cast(Sequence[str], sources))
         self.names = [source.name for source in self._sources]
         self._states = [_state(source) for source in self._sources]
 
@@ -82,14 +81,3 @@ def _state(source: Source) -> tuple[int, int]:
     except FileNotFoundError:
         raise UserError(f"{source.name} vanished while the data was read. Put it back, and run again.") from None
     return status.st_size, status.st_mtime_ns
-
-
-def _without(sources: list[Source], validation: list[Source]) -> list[Source]:
-    held = {source.path.resolve() for source in validation}
-    kept = [source for source in sources if source.named or source.path.resolve() not in held] or sources
-    for source in sources if len(kept) < len(sources) else []:
-        if not source.named and source.path.resolve() in held:
-            logger.info(f"Left {source.name} out of training, since it is validation data.")
-    if both := [source.name for source in kept if source.path.resolve() in held]:
-        logger.warning(f"{both[0]} is both training and validation data, so validation will look too good.")
-    return kept

@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from reloom.data.entries import file_digest
@@ -33,12 +33,10 @@ _RECORDS = re.compile(r"(train|val)-[0-9a-f]{16}\.(jsonl|unfinished)")
 def data_files(folder_or_pattern: str) -> list[str] | None:
     """In the order of their names. None if nothing matches."""
     if os.path.isdir(folder_or_pattern):
-        base, matches = Path(folder_or_pattern), [folder_or_pattern]
-    else:
-        parts = Path(folder_or_pattern).parts
-        base = Path(*itertools.takewhile(lambda part: not glob.has_magic(part), parts))
-        if not (matches := sorted(glob.glob(folder_or_pattern, recursive=True))):
-            return None
+        matches = [folder_or_pattern]
+    elif not (matches := sorted(glob.glob(folder_or_pattern, recursive=True))):
+        return None
+    base = base_of(folder_or_pattern)
     holds_model = functools.cache(_holds_model)
     own_names = _own_names(base)
 
@@ -62,8 +60,24 @@ def data_files(folder_or_pattern: str) -> list[str] | None:
         else:
             files.append(file)
     for reason, names in left_out.items():
-        _say_left_out(names, reason)
+        say_left_out(names, reason)
     return files
+
+
+def base_of(folder_or_pattern: str) -> Path:
+    """The folder itself, or that in which the pattern starts."""
+    path = Path(folder_or_pattern)
+    return (
+        path if os.path.isdir(path) else Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
+    )
+
+
+def is_description(file: str, exists: Callable[[str], bool] = os.path.exists) -> bool:
+    """Whether `datasets` keeps this file beside the data: its metadata, or a result that it cached."""
+    folder, name = os.path.split(file)
+    if name == "state.json" or re.fullmatch(r"cache-\w+\.arrow", name):
+        return exists(os.path.join(folder, "dataset_info.json"))
+    return name in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json") or bool(_NOT_DATA.fullmatch(name))
 
 
 def without_own(names: Sequence[str]) -> list[str]:
@@ -81,11 +95,11 @@ def without_own(names: Sequence[str]) -> list[str]:
     own = [name for name in names if is_own(Path(name))] if len(names) > 1 else []
     if not own or len(own) == len(names):
         return list(names)
-    _say_left_out(own, "Reloom wrote it")
+    say_left_out(own, "Reloom wrote it")
     return [name for name in names if name not in own]
 
 
-def _say_left_out(names: Collection[str], reason: str) -> None:
+def say_left_out(names: Collection[str], reason: str) -> None:
     others = f" and {counted(len(names) - 1, 'other')}" * (len(names) > 1)
     logger.info(f"Left out {min(names)}{others} ({reason}).")
 

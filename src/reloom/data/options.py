@@ -35,6 +35,7 @@ class DataOptions:
     assistant: str | None = None
     ignore: str | None = None
     keep: str | None = None
+    weights: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         for name, sources in (("train", self.train), ("val", self.val)):
@@ -60,6 +61,10 @@ class DataOptions:
         if not isinstance(self.holdout, int | float) or not 0 <= self.holdout <= 0.5:
             raise UserError(f"data.holdout must be a share from 0 to 0.5, not {self.holdout!r}.")
         require_system(self.system)
+        if self.weights is not None and not _are_weights(self.weights):
+            raise UserError(
+                f"-weights (data.weights) takes a number above 0 for each source of -train, not {self.weights!r}."
+            )
 
     @property
     def reading(self) -> dict[str, object]:
@@ -134,6 +139,11 @@ def require_system(system: object) -> None:
 def _names_sources(sources: object) -> bool:
     names = [sources] if isinstance(sources, str) else sources
     return isinstance(names, list | tuple) and bool(names) and all(isinstance(name, str) and name for name in names)
+
+
+def _are_weights(weights: object) -> bool:
+    numbers = weights if isinstance(weights, list | tuple) else ()
+    return bool(numbers) and all(type(weight) in (int, float) and 0 < weight < 1e300 for weight in numbers)
 
 
 def _are_symbols(symbols: object) -> bool:

@@ -33,6 +33,11 @@ class Overlap:
                 self._examples.difference_update(_answers(example))
             yield example
 
+    def counts(self) -> dict[str, tuple[int, int]]:
+        """How many different examples and lines are shared, and of how many."""
+        examples, lines = self._totals
+        return {"examples": (examples - len(self._examples), examples), "lines": (lines - len(self._lines), lines)}
+
     def warning(self) -> str:
         """Empty if there is nothing to warn of."""
         examples, lines = self._totals

@@ -4,22 +4,24 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reloom import resources
 from reloom.data.cache import CacheWriter, TokenCache
 from reloom.data.corpus import Corpus
 from reloom.data.entries import Entry, cached
 from reloom.data.examples import Document, Example
 from reloom.data.grouping import placed
 from reloom.data.holdout import Holdout, choose_holdout
+from reloom.data.mixture import Data, mixed
 from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.overlap import Overlap
-from reloom.data.sources import find_tokenizer
+from reloom.data.parts import Part, find_parts
+from reloom.data.sources import Pins, find_sources, find_tokenizer
 from reloom.data.survey import Survey
 from reloom.data.symbols import hint_at_symbols
 from reloom.data.template import Contents, Template, choose_template, is_settled, plain_template
@@ -33,8 +35,8 @@ logger = logging.getLogger(__name__)
 
 class Prepared(NamedTuple):
     tokenizer: Tokenizer
-    train: TokenCache
-    val: TokenCache
+    train: Data
+    val: Data
 
     @property
     def template(self) -> Template:
@@ -48,81 +50,68 @@ def prepare(
     tokenizer: Tokenizer | None = None,
     template: Template | None = None,
     by_group: bool = True,
+    pins: Pins | None = None,
 ) -> Prepared:
     """Uses `tokenizer` if given, else the one that `options` names, else one learnt from the training part alone.
 
     `template` is that of the model which goes on training. It is kept, unless that model has only ever seen text.
     `by_group` is as in `choose_holdout`.
     """
-    train_sources, val_sources = data_sources(data)
-    is_own_tokenizer = tokenizer is None and template is None
+    is_own_tokenizer, cache_dir = tokenizer is None and template is None, Path(cache_dir)
     if tokenizer is None and options.model:
         tokenizer = find_tokenizer(options.model, options.symbols)
     tokenizer = tokenizer or (template.tokenizer if template else None)
-    val_corpus = Corpus(val_sources, data) if val_sources else None
-    corpus = Corpus(train_sources, data, apart_from=val_corpus)
+    parts, val_parts = find_parts(data, pins or Pins())
     kept = template.with_system(data.system) if template and is_settled(template) else None
-    share = None if val_corpus else data.holdout
-    sample_characters = 0 if tokenizer else SAMPLE_CHARACTERS[options.kind]
-    split = None if share is None else [share, by_group]
-    compared = val_corpus if val_corpus and not {*corpus.names} & {*val_corpus.names} else None  # Else Corpus warns.
-
-    def read(notes: Notes, activity: str) -> Iterator[Example]:
-        # Format version 1 made a pair of each answer first, and held the pairs out one by one.
-        examples = corpus.read(notes, activity)
-        return _adapted(examples, kept, notes) if kept and not (by_group or kept.has_roles) else examples
+    trained = {name for part in parts for name in part.corpus.names}
+    validating = [part.corpus for part in val_parts] + [part.validation for part in parts if part.validation]
+    compared = [corpus for corpus in validating if not trained & {*corpus.names}]  # Of the others it has warned.
 
     @functools.cache
     def overlap() -> Overlap:
-        return Overlap(compared.read(Notes()) if compared else ())
+        return Overlap(example for corpus in compared for example in corpus.read(Notes()))
 
-    @functools.cache
-    def survey() -> Survey:
-        examples = read(Notes(), "Reading")
-        return Survey(overlap().watch(examples) if compared else examples, sample_characters, options.seed)
+    def reading(part: Part) -> _Reading:
+        sample = 0 if tokenizer else SAMPLE_CHARACTERS[options.kind] * part.weight / sum(p.weight for p in parts)
 
-    def holdout() -> Holdout:
-        return Holdout() if share is None else choose_holdout(survey(), share, by_group)
+        def survey(examples: Iterable[Example]) -> Survey:
+            return Survey(overlap().watch(examples) if compared else examples, math.ceil(sample), options.seed)
+
+        share = None if val_parts or part.validation else data.holdout
+        # Format version 1 made a pair of each answer first, and held the pairs out one by one.
+        return _Reading(part, survey, share, by_group, kept if kept and not (by_group or kept.has_roles) else None)
 
     def compare(_: Path) -> dict[str, Any]:
-        survey()
+        for source in readings:
+            source.survey()
         return {"warning": overlap().warning()}
 
-    def learn(folder: Path) -> dict[str, Any]:
-        examples = [example for validates, example in holdout().split(survey().sample) if not validates]
-        texts = [text for example in examples for text in example.texts if text]
-        (folder / MODEL_FILE).write_bytes(train_tokenizer(texts, options).files()[MODEL_FILE])
-        return {}
-
-    if tokenizer is None:
-        learnt = cached(Path(cache_dir), "tokenizer", [corpus.key, split, dataclasses.asdict(options)], learn)
-        tokenizer = SentencePieceTokenizer((learnt.folder / MODEL_FILE).read_bytes(), options.symbols)
-        if tokenizer.vocab_size < options.vocab_size:
-            logger.info(
-                f"Lowered the vocabulary from {options.vocab_size:,} to {tokenizer.vocab_size:,}: "
-                "the training text has no more pieces to learn."
-            )
-    if kept is None:
-        found = cached(Path(cache_dir), "contents", corpus.key, lambda _: survey().contents._asdict())
-        template = choose_template(tokenizer, template, Contents(**found.facts), data.system)
-    else:
-        template = kept
+    readings = list(map(reading, parts))
+    tokenizer = tokenizer or _learnt_tokenizer(readings, options, cache_dir)
+    template = kept or choose_template(tokenizer, template, _contents(readings, cache_dir), data.system)
     # Validation goes first: it is the smaller, and a fault in it should not wait for the rest.
-    val = TokenCache(_encode(val_corpus, template, cache_dir), "main", template) if val_corpus else None
-    entry = _encode(corpus, template, cache_dir, read, split, holdout)
-    train = TokenCache(entry, "main", template)
-    if val is None:
-        val = TokenCache(entry, "held", template) if "held" in entry.facts else train
-    elif val.kind != train.kind:
+    given = {part.name: part.corpus for part in val_parts} or {p.name: p.validation for p in parts if p.validation}
+    held = {name: TokenCache(_encode(corpus, template, cache_dir), "main", template) for name, corpus in given.items()}
+    caches = {}
+    for source in readings:
+        entry = _encode(source.part.corpus, template, cache_dir, source)
+        caches[source.part.name] = cache = TokenCache(entry, "main", template)
+        if source.split:
+            held[source.part.name] = TokenCache(entry, "held", template) if "held" in entry.facts else cache
+    train = mixed(caches, [part.weight for part in parts])
+    scored = val_parts or parts
+    val = mixed({part.name: held[part.name] for part in scored}, [part.weight for part in scored])
+    if given and val.kind != train.kind:
         logger.warning(
             f"the training data is {train.kind} but the validation data is {val.kind}. Check both, or give -format."
         )
-    found_twice = compared and cached(Path(cache_dir), "overlap", [corpus.key, compared.key], compare).facts["warning"]
-    if found_twice:
+    keys = [[part.corpus.key for part in parts], [corpus.key for corpus in compared]]
+    if compared and (found_twice := cached(cache_dir, "overlap", keys, compare).facts["warning"]):
         logger.warning(found_twice)
     _warn_of_changes(tokenizer, train)
     if is_own_tokenizer:
-        hint_at_symbols(tokenizer, train)
+        for cache in caches.values():
+            hint_at_symbols(tokenizer, cache)
     return Prepared(tokenizer, train, val)
 
 
@@ -133,19 +122,65 @@ def encode_sources(
     cache_dir: Path,
     template: Template | None = None,
 ) -> TokenCache:
+    """For scoring, so a data set of splits gives its validation split."""
     template = (template or plain_template("pairs", tokenizer)).with_system(data.system)
-    cache = TokenCache(_encode(Corpus(sources, data), template, cache_dir), "main", template)
+    cache = TokenCache(_encode(Corpus(find_sources(sources, "val"), data), template, cache_dir), "main", template)
     _warn_of_changes(tokenizer, cache)
     return cache
 
 
-def data_sources(data: DataOptions) -> tuple[str | Sequence[str], str | Sequence[str] | None]:
-    """What trains and what validates, with the sample filled in. None means that a share is held out."""
-    if data.train is not None:
-        return data.train, data.val
-    root = Path() if Path(resources.SAMPLE_TRAIN).exists() else resources.ROOT
-    val = root / resources.SAMPLE_VAL
-    return str(root / resources.SAMPLE_TRAIN), data.val or (str(val) if val.exists() else None)
+@dataclasses.dataclass
+class _Reading:
+    """The passes over one part of the training data. Each is made only if a cache entry needs it."""
+
+    part: Part
+    take_survey: Callable[[Iterable[Example]], Survey]
+    share: float | None  # To hold out. None if it has other data to validate on.
+    by_group: bool
+    adapter: Template | None
+    _survey: Survey | None = None
+
+    @property
+    def split(self) -> list[object] | None:
+        return None if self.share is None else [self.share, self.by_group]
+
+    def read(self, notes: Notes, activity: str) -> Iterator[Example]:
+        examples = self.part.corpus.read(notes, activity)
+        return _adapted(examples, self.adapter, notes) if self.adapter else examples
+
+    def survey(self) -> Survey:
+        self._survey = self._survey or self.take_survey(self.read(Notes(), "Reading"))
+        return self._survey
+
+    def holdout(self) -> Holdout:
+        return Holdout() if self.share is None else choose_holdout(self.survey(), self.share, self.by_group)
+
+
+def _learnt_tokenizer(readings: list[_Reading], options: TokenizerOptions, cache_dir: Path) -> Tokenizer:
+    def learn(folder: Path) -> dict[str, Any]:
+        sample = (item for source in readings for item in source.holdout().split(source.survey().sample))
+        texts = [text for validates, example in sample if not validates for text in example.texts if text]
+        (folder / MODEL_FILE).write_bytes(train_tokenizer(texts, options).files()[MODEL_FILE])
+        return {}
+
+    total = sum(source.part.weight for source in readings)
+    sources = [[source.part.corpus.key, source.split, source.part.weight / total] for source in readings]
+    learnt = cached(cache_dir, "tokenizer", [sources, dataclasses.asdict(options)], learn)
+    tokenizer = SentencePieceTokenizer((learnt.folder / MODEL_FILE).read_bytes(), options.symbols)
+    if tokenizer.vocab_size < options.vocab_size:
+        logger.info(
+            f"Lowered the vocabulary from {options.vocab_size:,} to {tokenizer.vocab_size:,}: "
+            "the training text has no more pieces to learn."
+        )
+    return tokenizer
+
+
+def _contents(readings: list[_Reading], cache_dir: Path) -> Contents:
+    def of(source: _Reading) -> Contents:
+        found = cached(cache_dir, "contents", source.part.corpus.key, lambda _: source.survey().contents._asdict())
+        return Contents(**found.facts)
+
+    return Contents(*map(any, zip(*map(of, readings), strict=True)))
 
 
 def _adapted(examples: Iterable[Example], template: Template, notes: Notes) -> Iterator[Example]:
@@ -153,17 +188,10 @@ def _adapted(examples: Iterable[Example], template: Template, notes: Notes) -> I
         yield from template.adapt(example, notes)
 
 
-def _encode(
-    corpus: Corpus,
-    template: Template,
-    cache_dir: Path,
-    read: Callable[[Notes, str], Iterator[Example]] | None = None,
-    split: object = None,
-    find_holdout: Callable[[], Holdout] = Holdout,
-) -> Entry:
+def _encode(corpus: Corpus, template: Template, cache_dir: Path, source: _Reading | None = None) -> Entry:
     def build(folder: Path) -> dict[str, Any]:
-        holdout, notes = find_holdout(), Notes()
-        examples = (read or corpus.read)(notes, "Encoding")
+        holdout, notes = source.holdout() if source else Holdout(), Notes()
+        examples = (source or corpus).read(notes, "Encoding")
         with contextlib.ExitStack() as stack:
             names = ("main", "held") if holdout else ("main",)
             writers = [stack.enter_context(CacheWriter(folder, name, template)) for name in names]
@@ -182,11 +210,12 @@ def _encode(
         return {**facts, "holdout": holdout.note, "notes": dataclasses.asdict(notes)}
 
     framing = template.with_kind("pairs").with_history(None).to_json()  # Those follow from the data, and change no id.
+    split = source and source.split
     entry = cached(Path(cache_dir), "tokens", [corpus.key, split, template.tokenizer.fingerprint, framing], build)
     for line in Notes(**entry.facts["notes"]).lines(corpus.names):
         logger.info(line)
     if entry.facts["holdout"]:
-        logger.info(entry.facts["holdout"])
+        logger.info((f"{source.part.name}: " if source and source.part.name else "") + entry.facts["holdout"])
     cache = TokenCache(entry, "main", template)
     if cache.n_answers and (documents := cache.n_plain - cache.n_pairs):
         counts = {"conversation": cache.n_conversations, "pair": cache.n_pairs, "document": documents}
@@ -197,7 +226,7 @@ def _encode(
     return entry
 
 
-def _warn_of_changes(tokenizer: Tokenizer, cache: TokenCache) -> None:
+def _warn_of_changes(tokenizer: Tokenizer, cache: Data) -> None:
     if tokenizer.changes and isinstance(tokenizer, SentencePieceTokenizer):  # Any other came with its model.
         unknown = f" {cache.n_unknown:,} of {counted(cache.n_tokens, 'token')} are unknown." if cache.n_unknown else ""
         logger.warning(

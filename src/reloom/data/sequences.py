@@ -62,7 +62,8 @@ class Sequences:
         self._plan = Plan(Items(cache, self._pieces, self._layout))
         self.scored_examples = len(cache)
         self.fill = self._plan.counts["positions"] / (len(self) * length)
-        self.notes = _notes(Counter(self._plan.counts) + Counter(counts), length)
+        self.counts = Counter(self._plan.counts) + Counter(counts)
+        self.notes = _notes(self.counts, length)
 
     def __len__(self) -> int:
         return self._plan.sequences

@@ -15,6 +15,8 @@ class RunRecord:
     tokenizer_fingerprint: str
     origin: Origin | None = None
     holds_out_groups: bool = True  # A run that began in format version 1 holds out single examples.
+    reads_splits: bool = True  # This and the next are as in `Pins`.
+    commits: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RunRecord":
@@ -22,6 +24,7 @@ class RunRecord:
         known.update(
             origin=known["origin"] and Origin(**known["origin"]), holds_out_groups=bool(known["holds_out_groups"])
         )
+        known.update(reads_splits=bool(known["reads_splits"]), commits=known["commits"] or {})
         return cls(**known)
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from etils import epath
 
+from reloom.data.sources import Pins
 from reloom.data.template import Template, plain_template, template_from_json
 from reloom.data.tokenizer import Tokenizer, tokenizer_from_files
 from reloom.errors import ReloomError, UserError
@@ -70,6 +71,10 @@ class RunFolder:
     def holds_out_groups(self) -> bool:
         record = self.read_record() if self.has_checkpoints() else None
         return record is None or record.holds_out_groups
+
+    def pins(self) -> Pins:
+        record = self.read_record() if self.has_checkpoints() else None
+        return Pins(record.reads_splits, dict(record.commits)) if record else Pins()
 
     def write_record(
         self, record: RunRecord, config_text: str, template: Template, model_config: "ModelConfig | None"

@@ -78,7 +78,7 @@ def with_model_of(config: Config, config_text: str, trusted: bool) -> Config:
     """A config that names no model takes the saved one, under its own bindings."""
     inherited = saved.model_bindings(config_text)
     if config.awaits_preset:
-        config = _with_default_preset(config, inherited)
+        config = layering.with_preset(config, *_default_preset(config, inherited))
     if config.find("run.model"):
         return config
     confined = inherited if trusted else saved.confined(inherited)
@@ -97,11 +97,18 @@ def with_model_of(config: Config, config_text: str, trusted: bool) -> Config:
     return inherited + config
 
 
-def _with_default_preset(config: Config, source: Config) -> Config:
+def default_max_length(config_text: str) -> int:
+    """That of a fine-tune of this model that is given no config."""
+    source = saved.model_bindings(config_text)
+    return (source + layering.fitted_preset(*_default_preset(Config(), source))).values_of("data")["max_length"]
+
+
+def _default_preset(config: Config, source: Config) -> tuple[str, int]:
+    """Its name, and the source's positions."""
     family = source.values_of("run")["model"].name.rpartition(".")[2]
     wants_adapters = family in FAMILIES and config.values_of("lora").get("rank", True)
     longest = source.values_of(family).get("max_len", source.values_of("data")["max_length"])
-    return layering.with_preset(config, "lora" if wants_adapters else "finetune", longest)
+    return "lora" if wants_adapters else "finetune", longest
 
 
 def select_weights(plan: Plan, stored: StoredWeights) -> dict[str, Any]:

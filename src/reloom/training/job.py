@@ -8,7 +8,9 @@ from typing import Any
 from reloom.config.settings import data_options, tokenizer_options
 from reloom.config.statements import Config
 from reloom.convert.importing import read_source
+from reloom.data.mixture import sources_of
 from reloom.data.prepare import Prepared, prepare
+from reloom.data.sources import Pins
 from reloom.data.template import Template
 from reloom.errors import UserError
 from reloom.parallel import hosts
@@ -60,11 +62,12 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
     folder = RunFolder(directory)
     with folder.claim(), explaining_exhaustion():
         record = folder.read_record() if folder.has_checkpoints() else None
+        pins = folder.pins()
         with hosts.together():
             plan, source, template = _first_plan(config, folder, record, trust_code)
         hosts.require_agreement({key: value for key, value in plan.bindings.items() if key not in _PATHS})
         with hosts.chief_first():
-            data = _prepare_data(plan, folder, template, is_new=record is None)
+            data = _prepare_data(plan, folder, template, pins, is_new=record is None)
             if data.tokenizer.vocab_size != plan.model.vocab_size:
                 plan = make_plan(plan.config, data.tokenizer.vocab_size)
             sequences = sequences_for(plan.model, data.train, data.tokenizer, plan.max_length, scoring=False)
@@ -73,14 +76,14 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
         hosts.require_agreement(facts)
         if record:
             resuming.require_same_data(facts, plan, record, folder)
-            resuming.require_like_scores(plan, len(val_sequences), folder)
+            resuming.require_like_scores(plan, max(map(len, sources_of(val_sequences).values())), folder)
         given = finetuning.select_weights(plan, source) if source else None
         if hosts.is_chief():
             summary.warn_of_surprises(plan)
             summary.describe_run(plan, data, sequences, val_sequences)
         callbacks = [MetricsFile(folder), TensorBoard(folder), *callbacks, OverfittingWarning(folder)]
         loop = Loop(plan, folder, sequences, val_sequences, given, callbacks)
-        record = _record_of(plan, data, record, source)
+        record = dataclasses.replace(_record_of(plan, data, record, source), **dataclasses.asdict(pins))
         del source, given
         try:
             _train(loop, plan, data, folder, record)
@@ -121,18 +124,19 @@ def _conclude(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder) -> Outc
         "best_step": best.get("step"),
         "samples": [] if loop.stop_code else samples.final_samples(plan, data, folder, base.get("answers", {})),
     }
-    if base and base["scores"].keys() <= best.keys():
-        metrics |= {"base": base["scores"], "tuned": {name: best[name] for name in base["scores"]}}
+    if base and all(name in best for name in base["scores"] if "/" not in name):  # A source may have been renamed.
+        metrics |= {"base": base["scores"], "tuned": {name: best[name] for name in base["scores"] if name in best}}
     return Outcome(metrics, reports, loop.stop_code)
 
 
-def _prepare_data(plan: Plan, folder: RunFolder, template: Template | None, is_new: bool) -> Prepared:
+def _prepare_data(plan: Plan, folder: RunFolder, template: Template | None, pins: Pins, is_new: bool) -> Prepared:
     options = tokenizer_options(plan.config)
     tokenizer = template.tokenizer if template and not options.model else None  # A named one is read again, to compare.
     shares_tokenizer = folder.is_remote and is_new  # There, each host has a cache of its own.
     if shares_tokenizer and not hosts.is_chief():
         tokenizer = folder.read_tokenizer()
-    data = prepare(data_options(plan.config), options, folder.cache_dir, tokenizer, template, folder.holds_out_groups())
+    by_group = folder.holds_out_groups()
+    data = prepare(data_options(plan.config), options, folder.cache_dir, tokenizer, template, by_group, pins)
     if shares_tokenizer:
         folder.write_tokenizer(data.tokenizer)
     return data

@@ -16,8 +16,9 @@ import jax
 import numpy as np
 
 from reloom.compat import trax
+from reloom.data.mixture import Stream
 from reloom.data.notes import counted
-from reloom.data.sequences import Batch, Sequences
+from reloom.data.sequences import Batch
 from reloom.data.stream import prefetch
 from reloom.environment import release_freed_memory
 from reloom.parallel import hosts, sharding
@@ -25,7 +26,7 @@ from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
 from reloom.training import summary, timing
 from reloom.training.callbacks import Callback, Callbacks, Status
-from reloom.training.evaluation import Evaluator
+from reloom.training.evaluation import Evaluator, losses_by_source
 from reloom.training.memory import require_room
 from reloom.training.meter import Meter
 from reloom.training.plan import Plan
@@ -65,8 +66,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         self,
         plan: Plan,
         folder: RunFolder,
-        sequences: Sequences,
-        val_sequences: Sequences,
+        sequences: Stream,
+        val_sequences: Stream,
         given_weights: Mapping[str, np.ndarray] | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
@@ -152,7 +153,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
 
     def score(self) -> dict[str, float]:
         score = self._evaluator_per_task[0].score(self._trainer.loss_weights)
-        return {f"val_{name}": getattr(score, name) for name in _SCORES}
+        return {f"val_{name}": getattr(score, name) for name in _SCORES} | losses_by_source(score, "val_loss")
 
     def _set_total(self, steps: int) -> None:
         self.status.total_steps, self._schedule = steps, self._plan.schedule(steps)

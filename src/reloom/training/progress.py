@@ -23,6 +23,9 @@ class ProgressLog(Callback):
                     f"Step {status.step}/{status.total_steps}  validation: loss {metrics['val_loss']:.4f}, next-token "
                     f"accuracy {metrics['val_accuracy']:.1%}, {metrics['val_bits_per_byte']:.4f} bits per byte"
                 )
+            for key, loss in metrics.items():
+                if key.startswith("val_loss/"):
+                    logger.info(f"    loss {loss:.4f} on {key.partition('/')[2]}")
 
     def log_training(self, status: Status, metrics: Metrics) -> None:
         logger.info(f"Step {status.step}/{status.total_steps}  {self.describe(status, metrics)}")

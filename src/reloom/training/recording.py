@@ -40,6 +40,9 @@ class TensorBoard(Callback):
             for name, (its_part, tag) in _TAGS.items():
                 if its_part == part and name in metrics:
                     writer.scalar(tag, metrics[name], status.step)
+            for name in metrics if part == "eval" else ():
+                if name.startswith("val_loss/"):
+                    writer.scalar(name.replace("val_loss", "loss_by_source", 1), metrics[name], status.step)
             writer.flush()
 
     def on_save(self, status: Status) -> None:

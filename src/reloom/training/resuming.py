@@ -5,7 +5,7 @@ import shlex
 
 from reloom.config import saved, session
 from reloom.config.settings import tokenizer_options
-from reloom.data.cache import TokenCache
+from reloom.data.mixture import Data, MixedCache
 from reloom.data.prepare import Prepared
 from reloom.errors import UserError
 from reloom.parallel import hosts
@@ -32,8 +32,10 @@ def data_facts(data: Prepared) -> dict[str, str]:
     return facts | dict(zip(_DATA, map(described, (data.train, data.val)), strict=True))
 
 
-def described(cache: TokenCache) -> str:
-    return f"{len(cache):,} examples, {cache.n_tokens:,} tokens ({cache.fingerprint[:12]})"
+def described(cache: Data) -> str:
+    shares = cache.shares if isinstance(cache, MixedCache) else ()
+    mixed = f", with weights {' '.join(f'{float(share):.4g}' for share in shares)}" * bool(shares)
+    return f"{len(cache):,} examples, {cache.n_tokens:,} tokens{mixed} ({cache.fingerprint[:12]})"
 
 
 def require_same_settings(plan: Plan, record: RunRecord, folder: RunFolder) -> None:

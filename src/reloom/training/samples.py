@@ -1,11 +1,13 @@
 """What a model says to a few validation examples: at the end of a run and, in a fine-tune, at its start too."""
 
+import itertools
 from collections.abc import Mapping
 
 import jax
 import numpy as np
 
 from reloom.data.answers import Sample, sample_prompts
+from reloom.data.mixture import caches_of
 from reloom.data.prepare import Prepared
 from reloom.environment import release_freed_memory
 from reloom.generation.engine import Engine
@@ -48,11 +50,19 @@ def _chosen(plan: Plan, data: Prepared) -> list[Sample]:
     """The engine runs on one host only."""
     count = plan.settings.samples if hosts.host_count() == 1 else 0
     if not plan.settings.init_from:
-        return sample_prompts(data.val, count)
+        return _prompts(data, count)
     # Each longer size of prompt needs programs of its own, which for a pretrained model take long to compile.
-    candidates = sample_prompts(data.val, _CANDIDATES * count)
+    candidates = _prompts(data, _CANDIDATES * count)
     shortest = sorted(range(len(candidates)), key=lambda index: len(candidates[index].context))[:count]
     return [candidates[index] for index in sorted(shortest)]
+
+
+def _prompts(data: Prepared, count: int) -> list[Sample]:
+    """From each source of a mixture in turn."""
+    turns = itertools.zip_longest(
+        *(sample_prompts(cache, count) for cache in caches_of(data.val) if cache.kind == data.val.kind)
+    )
+    return [sample for turn in turns for sample in turn if sample][:count]
 
 
 def _answer(plan: Plan, data: Prepared, weights: dict[str, jax.Array], samples: list[Sample]) -> list[str]:

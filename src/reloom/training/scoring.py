@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from reloom.checks import require_whole
 from reloom.config.saved import saved_data_options
 from reloom.data.answers import answers
-from reloom.data.cache import TokenCache
+from reloom.data.mixture import Data, MixedCache, caches_of
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources, prepare
 from reloom.data.subset import limited
@@ -23,7 +23,7 @@ from reloom.store.loading import LoadedModel
 from reloom.store.run_folder import RunFolder
 from reloom.training.answering import answer_all, score_answers
 from reloom.training.answers_file import require_replaceable, write_answers
-from reloom.training.evaluation import Evaluator, sequences_for
+from reloom.training.evaluation import Evaluator, losses_by_source, sequences_for
 from reloom.training.memory import explaining_exhaustion
 from reloom.training.resuming import described
 
@@ -71,16 +71,16 @@ def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
                 f"the model was trained on {loaded.kind}, but this is {cache.kind}. If that is wrong, give -format."
             )
         if request.limit:
-            cache = limited(cache, request.limit, Path(scratch))
+            cache = _limited(cache, request.limit, Path(scratch))
         sequences = sequences_for(loaded.model, cache, loaded.tokenizer, saved.max_length, scoring=True)
         for note in sequences.notes:
             logger.info(note.partition("; raise")[0].removesuffix(".") + ".")
         size = request.batch_size or max(1, _TOKENS_AT_ONCE // saved.max_length)
         score = Evaluator(loaded.model, sequences, _mesh_of(loaded), size).score(loaded.weights)
-        figures = {name: getattr(score, name) for name in _FIGURES}
+        figures = {name: getattr(score, name) for name in _FIGURES} | losses_by_source(score, "loss")
         figures |= {"examples": sequences.scored_examples, "step": loaded.step}
         if answering:
-            expected = list(answers(cache))
+            expected = [answer for part in caches_of(cache) for answer in answers(part)]
             given = answer_all(loaded, expected)
             figures |= score_answers(given, [answer.text for answer in expected])
             if request.out is not None:
@@ -88,13 +88,19 @@ def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
     return figures
 
 
-def _encoded(loaded: LoadedModel, request: Request, saved: DataOptions, scratch: Path) -> TokenCache:
+def _encoded(loaded: LoadedModel, request: Request, saved: DataOptions, scratch: Path) -> Data:
     if request.val:
         return encode_sources(request.val, DataOptions(**request.reading), loaded.tokenizer, scratch, loaded.template)
     options = dataclasses.replace(_after_a_move(saved, request.directory), **request.reading)
     folder = RunFolder(request.directory)
     cache = prepare(
-        options, TokenizerOptions(), scratch, loaded.tokenizer, loaded.template, folder.holds_out_groups()
+        options,
+        TokenizerOptions(),
+        scratch,
+        loaded.tokenizer,
+        loaded.template,
+        folder.holds_out_groups(),
+        folder.pins(),
     ).val
     if (record := folder.read_record()) and (was := record.identity["validation data"]) != described(cache):
         logger.warning(
@@ -102,6 +108,16 @@ def _encoded(loaded: LoadedModel, request: Request, saved: DataOptions, scratch:
             "have trained on some of it. Put its files back as they were, or give -val."
         )
     return cache
+
+
+def _limited(data: Data, count: int, scratch: Path) -> Data:
+    """The sources of a mixture share the count evenly, with at least one example each."""
+    if not isinstance(data, MixedCache):
+        return limited(data, count, scratch)
+    size = len(data.caches)
+    counts = [max(1, (count + size - 1 - index) // size) for index in range(size)]
+    caches = {name: limited(cache, n, scratch) for (name, cache), n in zip(data.caches.items(), counts, strict=True)}
+    return MixedCache(caches, data.shares)
 
 
 def _mesh_of(loaded: LoadedModel) -> Mesh:
@@ -115,8 +131,8 @@ def _after_a_move(saved: DataOptions, directory: str) -> DataOptions:
     records = RunFolder(directory).cache_dir.with_name("records")
 
     def found(sources: str | Sequence[str] | None) -> str | Sequence[str] | None:
-        if isinstance(sources, list) and (kept := records / Path(sources[0]).name).is_file():
-            return [str(kept)]
-        return sources
+        if not isinstance(sources, list):
+            return sources
+        return [str(kept) if (kept := records / Path(name).name).is_file() else name for name in sources]
 
     return dataclasses.replace(saved, train=found(saved.train), val=found(saved.val))

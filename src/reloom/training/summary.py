@@ -6,6 +6,7 @@ import math
 import jax
 import numpy as np
 
+from reloom.data.mixture import Mixture, Stream, sources_of
 from reloom.data.notes import counted
 from reloom.data.prepare import Prepared
 from reloom.data.sequences import Sequences
@@ -19,6 +20,7 @@ from reloom.training.timing import in_words
 logger = logging.getLogger(__name__)
 
 _LONGEST_EXCERPT = 320
+_SAMPLED_SEQUENCES = 64
 _ADAPTERS_RATE = 0.001
 
 
@@ -38,25 +40,30 @@ def warn_of_surprises(plan: Plan) -> None:
         )
 
 
-def describe_run(plan: Plan, data: Prepared, sequences: Sequences, val_sequences: Sequences) -> None:
+def describe_run(plan: Plan, data: Prepared, sequences: Stream, val_sequences: Stream) -> None:
     mesh, settings = plan.trainer.mesh, plan.settings
     axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
     hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
     dtype = np.dtype(plan.trainer.step.dtype).name
     logger.info(f"Devices: {mesh.size} x {jax.devices()[0].device_kind}{hosts}{f' ({axes})' * bool(axes)}, {dtype}")
     kind = "conversations" if data.train.n_answers > len(data.train) else data.train.kind
+    sources = sources_of(sequences).values()
+    count = sum(map(len, sources))
     logger.info(
         f"Data:    {counted(len(data.train), 'example')} ({kind}), {data.train.n_tokens:,} tokens of a "
-        f"vocabulary of {data.tokenizer.vocab_size:,}, in {counted(len(sequences), 'sequence')} of {plan.max_length:,} "
+        f"vocabulary of {data.tokenizer.vocab_size:,}, in {counted(count, 'sequence')} of {plan.max_length:,} "
         f"({sequences.fill:.0%} full); {len(data.val):,} to validate"
     )
     for note in sequences.notes:
         logger.info(f"         {note}")
-    if len(val_sequences) > settings.eval_rows:
-        share = f"{settings.eval_rows:,} of its {len(val_sequences):,} sequences"
-        logger.info(f"         Validation scores {share} (run.eval_rows).")
-    logger.info(f"Example: {_framed_example(data, sequences)}")
+    for name, source in sources_of(val_sequences).items():
+        if len(source) > settings.eval_rows:
+            share = f"{settings.eval_rows:,} of its {len(source):,} sequences"
+            logger.info(f"         {f'{name}: ' * bool(name)}Validation scores {share} (run.eval_rows).")
     steps = plan.total_steps(len(sequences))
+    if isinstance(sequences, Mixture):
+        _describe_mixture(sequences, None if settings.minutes else steps * settings.batch_size)
+    logger.info(f"Example: {_framed_example(data, next(iter(sources)))}")
     batch = counted(settings.batch_size, "sequence")
     if settings.minutes:
         length = f"{settings.minutes:g} min of steps of {batch} ({len(sequences) / settings.batch_size:,.1f} per epoch)"
@@ -65,6 +72,20 @@ def describe_run(plan: Plan, data: Prepared, sequences: Sequences, val_sequences
     trained = sum(math.prod(x.shape) for x in plan.trainer.shapes.weights.values())
     share = f", of which {trained:,} train" * (trained != plan.model.n_parameters())
     logger.info(f"Model:   {plan.model.name}, {plan.model.n_parameters():,} parameters{share}; {length}")
+
+
+def _describe_mixture(mixture: Mixture, drawn: int | None) -> None:
+    """`drawn` is how many sequences the run will take, if that is known."""
+    sources = list(zip(mixture.sources.items(), map(float, mixture.shares), strict=True))
+    scored = [share * source.shuffled(0, 0, _SAMPLED_SEQUENCES).mask.sum() for (_, source), share in sources]
+    logger.info("Mixture: a weight is a share of the sequences; an epoch ends when one source has been seen whole")
+    for ((name, source), share), tokens in zip(sources, scored, strict=True):
+        times = (drawn or len(mixture)) * share / len(source)
+        logger.info(
+            f"         {name}: {share * 100:.3g}% (about {tokens / sum(scored):.0%} of scored tokens); each of its "
+            f"{counted(len(source), 'sequence')} is seen {times:{'.3g' if times < 100 else ',.0f'}} times "
+            + ("in this run" if drawn else "per epoch")
+        )
 
 
 def describe_time(steps: int, step_seconds: float) -> None:

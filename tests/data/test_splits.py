@@ -1,0 +1,104 @@
+import json
+
+import pytest
+
+from reloom.data.options import DataOptions
+from reloom.data.parts import find_parts
+from reloom.data.sources import Pins
+from reloom.errors import UserError
+
+SHARD = "-00000-of-00001.parquet"
+
+
+@pytest.fixture
+def parts(write):
+    """Writes files into d/, and gives the names of those that train and of those that validate."""
+
+    def parts(files, train="d", val=None, pins=None):
+        for file in files.split():
+            write(f"d/{file}", json.dumps({"text": file}))
+        [part], held = find_parts(DataOptions(train, val), pins or Pins())
+        corpora = part.corpus, held[0].corpus if held else part.validation
+        return tuple(" ".join(name[2:] for name in corpus.names) if corpus else "" for corpus in corpora)
+
+    return parts
+
+
+@pytest.mark.parametrize(
+    ("train", "validation", "left_out"),
+    [
+        ("train.jsonl", "validation.jsonl", "test.jsonl all.jsonl"),
+        ("Train.csv", "", "test.tsv"),
+        ("train.txt", "dev.txt", "test.txt"),
+        ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
+        ("train-v2.0.json", "dev-v2.0.json", ""),
+        ("alpaca_train_10k.json.gz", "", "alpaca_test_500.json.gz"),
+        ("trainset.csv", "", "testset.csv train_test.csv"),
+        ("train.jsonl", "eval.jsonl", ""),
+        ("train.jsonl", "val.jsonl", "eval.jsonl"),
+        ("data.jsonl", "", "test.jsonl"),
+        ("train_1.jsonl train_2.jsonl", "valid.jsonl", ""),
+        ("data/train/a.txt data/train/b.txt", "data/val/a.txt", "data/test/a.txt data/test/train.txt"),
+        ("en/train.jsonl fr/train.jsonl", "en/dev.jsonl", "fr/test.jsonl"),
+        ("train-00000-of-00002.parquet train-00001-of-00002.parquet", "", f"test{SHARD} unsupervised{SHARD}"),
+        (f"data/train_sft{SHARD}", "", f"data/train_gen{SHARD} data/test_sft{SHARD} data/test_gen{SHARD}"),
+        (f"train{SHARD}", f"validation_matched{SHARD} validation_mismatched{SHARD}", f"test_matched{SHARD}"),
+        (
+            "train/data-00000-of-00001.arrow",
+            "",
+            "dataset_dict.json train/state.json train/dataset_info.json train/cache-1f.arrow "
+            "test/data-00000-of-00001.arrow",
+        ),
+    ],
+)
+def test_layouts(train, validation, left_out, parts, capsys):
+    assert parts(f"{train} {validation} {left_out}") == (train, validation)
+    said = capsys.readouterr().err
+    assert "d: training on its split train" in said
+    assert ("leaving out" in said) == bool(left_out) and ("validating on" in said) == bool(validation)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "a.txt night-train.txt the-test.txt",
+        "test.py tests/a.py train.py",
+        "billing.csv dev_questions.csv train_tickets.csv",
+        "contest.jsonl restraint.jsonl",
+        "notes.txt test.txt",
+        "test.jsonl",
+        "state.json",
+        "data-00000-of-00001.arrow",
+    ],
+)
+def test_other_folders_are_read_whole(files, parts):
+    assert parts(files) == (files, "")
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ("dev.jsonl test.jsonl", "no train split: its splits are validation, test"),
+        (f"test{SHARD}", "no train split"),
+        (f"train_en{SHARD} train_fr{SHARD} test{SHARD}", "several train splits"),
+    ],
+)
+def test_a_split_is_not_guessed(files, message, parts):
+    with pytest.raises(UserError, match=message):
+        parts(files)
+    last = files.split()[-1]
+    assert parts("", train=f"d/{last[:4]}*") == (last, "")
+
+
+def test_val_replaces_the_validation_split_and_never_takes_the_train_split(parts):
+    assert parts("train.jsonl test.jsonl", val="d") == ("train.jsonl", "test.jsonl")
+    assert parts("val.jsonl", val="d") == ("train.jsonl", "val.jsonl")
+    assert parts("", val="d/test.jsonl") == ("train.jsonl", "test.jsonl")
+    assert parts("", train="d/*.jsonl") == ("train.jsonl", "val.jsonl")
+
+
+def test_a_test_split_that_trains_is_warned_of(parts, capsys):
+    assert parts("train.jsonl test.jsonl", train=["d/test.jsonl", "d/train.jsonl"]) == ("test.jsonl train.jsonl", "")
+    assert "d/test.jsonl is named as a test split" in capsys.readouterr().err
+    assert parts("new.parquet", pins=Pins(reads_splits=False)) == ("test.jsonl train.jsonl", "")
+    assert "This run began so, and resumes so" in capsys.readouterr().err

@@ -46,6 +46,14 @@ def test_records_come_back_as_they_were(form):
 
 
 @pytest.mark.parametrize("form", FORMS)
+def test_bytes_are_refused_only_where_they_are_used(form, read):
+    FORMS[form][0](pa.table({"question": ["a"], "answer": [b"b"], "image": [b"\x89PNG"]}), "a")
+    assert read("a") == [("a", "b")] and "'image' is ignored" in read.notes
+    with pytest.raises(UserError, match="a, row 1: 'image' holds bytes that are not UTF-8"):
+        read("a", columns="question,image")
+
+
+@pytest.mark.parametrize("form", FORMS)
 def test_other_types_become_plain_values(form):
     noon, key = datetime.datetime(2024, 3, 1, 12), uuid.UUID(int=7)
     cases = {

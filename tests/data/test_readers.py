@@ -211,7 +211,7 @@ def test_an_encoding_that_garbles_is_pointed_out(write, read):
 
 
 REFUSED = {
-    "a.xlsx": (b"PK\x03\x04" + bytes(99), "Office"),
+    "a.docx": (b"PK\x03\x04" + bytes(99), "Office"),
     "a.bin": (bytes(range(256)) * 16, "not text"),
     "cut.txt.gz": (gzip.compress(TABS.encode() * 50)[:-20], "cut short"),
     "bomb.txt.gz": (gzip.compress(b"a\tb\n" * (1 << 18)) * 40, "expands more than 200 times"),

@@ -39,8 +39,8 @@ def test_nothing_in_a_folder_is_passed_over_in_silence(write, read, tmp_path, ca
 
 
 def test_a_folder_with_nothing_readable_says_why(write, read):
-    write("all/a.parquet", b"PAR1\x15")
-    with pytest.raises(UserError, match=r"a\.parquet is a Parquet file"):
+    write("all/a.pdf", b"%PDF-1.7")
+    with pytest.raises(UserError, match=r"a\.pdf is a PDF"):
         read("all")
 
 

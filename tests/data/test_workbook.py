@@ -5,10 +5,10 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from reloom.data.readers.workbook import workbook_sheets
 from reloom.errors import UserError
 
 SHEET = "xl/worksheets/sheet1.xml"
+HEADER = ["Question", "Answer"]
 
 
 def save(name="a.xlsx", **sheets):
@@ -35,11 +35,7 @@ def edit(old, new, name="a.xlsx"):
             archive.writestr(member, content.replace(old, new) if member == SHEET else content)
 
 
-def rows():
-    return [row for sheet in workbook_sheets(Path("a.xlsx"), "a.xlsx") for row in sheet.rows]
-
-
-def test_cells_read_as_they_are_shown():
+def test_cells_read_as_they_are_shown(read):
     shown = {
         (120.0, "General"): "120",
         (0.1 + 0.2, "General"): "0.3",
@@ -57,11 +53,12 @@ def test_cells_read_as_they_are_shown():
         (True, "General"): "TRUE",
         (" two_x000D_\nlines ", "@"): " two\nlines ",
     }
-    save(one=[[cell] for cell in shown])
-    assert [(row.cells, row.remarks) for row in rows()] == [([text], {}) for text in shown.values()]
+    save(one=[HEADER, *(["q", cell] for cell in shown)])
+    assert [answer for _, answer in read("a.xlsx")] == list(shown.values())
+    assert "read as plain" not in read.notes
 
 
-def test_what_is_not_read_as_shown_is_remarked_on():
+def test_what_is_not_read_as_shown_is_remarked_on(read):
     day = datetime.datetime(2024, 3, 1)
     written = {
         (day, "d/m/yy"): "2024-03-01",
@@ -73,35 +70,55 @@ def test_what_is_not_read_as_shown_is_remarked_on():
         (12345, "0.00E+00"): "12345",
         (5551234, "000-0000"): "5551234",
     }
-    save(one=[[cell] for cell in written])
-    assert [(row.cells, list(row.remarks)) for row in rows()] == [([text], [0]) for text in written.values()]
+    save(one=[HEADER, *(["q", cell] for cell in written)])
+    assert [answer for _, answer in read("a.xlsx")] == list(written.values())
+    assert "ISO form" in read.notes and "read as plain numbers" in read.notes
 
 
-def test_a_formula_gives_its_saved_result_or_a_fault():
-    save(one=[["plain"], ["sum", "=1+1"], [], ["blank", '=""'], ["unsaved", "=2+2"], ["failed", "#N/A"]])
+def test_a_formula_gives_its_saved_result(read):
+    save(one=[[*HEADER, "Check"], ["plain", "1"], ["sum", "=1+1", "=2+2"], [], ['=""', "3", "#N/A"]])
     edit(b"<f>1+1</f><v></v>", b"<f>1+1</f><v>2</v>")
-    edit(b'<c r="B4">', b'<c r="B4" t="str">')
-    found = rows()
-    assert [row.cells for row in found[:4]] == [["plain"], ["sum", "2"], [], ["blank"]]
-    assert not any(row.faults for row in found[:4])
-    assert "B5 is a formula with no saved result" in found[4].faults[1]
-    assert found[5].faults == {1: "cell B6 holds the error #N/A"}
+    edit(b'<c r="A5">', b'<c r="A5" t="str">')
+    assert read("a.xlsx") == [("plain", "1"), ("sum", "2"), ("", "3")]
 
 
-def test_a_wrong_stated_size_loses_no_row():
-    save(one=[["a", "b"], ["c", "d"]])
+@pytest.mark.parametrize(
+    ("cell", "problem"), [("=2+2", "is a formula with no saved"), ("#N/A", "holds the error #N/A")]
+)
+def test_a_cell_without_text_is_a_bad_row(cell, problem, read):
+    save(one=[HEADER, ["a", "b"], [cell, "c"]])
+    with pytest.raises(UserError, match=f"a.xlsx, sheet 'one', row 3: 'Question' {problem}"):
+        read("a.xlsx")
+    assert read("a.xlsx", skip_bad_lines=True) == [("a", "b")]
+
+
+def test_each_sheet_is_read_or_named(read):
+    save(
+        "book",
+        cover=[["Our answers"], ["Kept by the office"]],
+        one=[["Ferries"], [], HEADER, ["a", "b"]],
+        empty=[],
+        hidden=[HEADER, ["no", "no"]],
+        two=[[None, "Answer", "Question"], [None, "d", "c"]],
+    )
+    assert read("book") == [("a", "b"), ("c", "d")]
+    assert "sheet 'cover' is left out" in read.notes and "hidden sheet 'hidden' is left out" in read.notes
+
+
+def test_a_wrong_stated_size_loses_no_row(read):
+    save(one=[HEADER, ["c", "d"]])
     edit(b'ref="A1:B2"', b'ref="A1:A1"')
-    assert [row.cells for row in rows()] == [["a", "b"], ["c", "d"]]
+    assert read("a.xlsx") == [("c", "d")]
 
 
-def test_damage_and_expansion_are_refused():
+def test_damage_and_expansion_are_refused(read):
     save(one=[["a", "b"]])
     edit(b"</sheetData>", b"<row>")
     with pytest.raises(UserError, match=r"a\.xlsx is damaged"):
-        rows()
+        read("a.xlsx")
     edit(b"<row>", b" " * (33 << 20))
     with pytest.raises(UserError, match="expands more than 200 times"):
-        rows()
+        read("a.xlsx")
     Path("a.xlsx").write_bytes(Path("a.xlsx").read_bytes()[:900])
     with pytest.raises(UserError, match=r"a\.xlsx is damaged"):
-        rows()
+        read("a.xlsx")

@@ -12,10 +12,10 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 from pyarrow import parquet, types
 
-from reloom.data.readers.decoding import FREE_EXPANSION_BYTES, MAX_EXPANSION, UNDECODABLE
+from reloom.data.readers.decoding import FREE_EXPANSION_BYTES, MAX_EXPANSION
+from reloom.data.readers.values import Record, Unreadable
 from reloom.errors import UserError
 
-Record = dict[str, Any]
 _Batches = Iterator[tuple[pa.RecordBatch, int]]  # Each with about how many of the file's bytes are read by its end.
 
 _MOST_ROWS = 1024
@@ -23,6 +23,7 @@ _BATCH_BYTES = 2 << 20  # Of rows of the mean size.
 _WORST_BATCH_BYTES = 256 << 20  # If each row were as large as a dictionary of repeated values.
 _SMALL_FILE_BYTES = 4 << 20
 _WHOLE_SECONDS = re.compile(r"\.0+(?!\d)")
+_BYTES = Unreadable("holds bytes that are not UTF-8 text", "Choose other columns with -columns")
 
 
 class _Plain(NamedTuple):
@@ -77,7 +78,7 @@ def _records(
 def _explaining_damage(name: str) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, OSError, ValueError, RecursionError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
         if isinstance(error, NotImplementedError):
             raise UserError(f"{name} uses something that cannot be read ({cause}). Save it as JSON Lines.") from None
@@ -166,8 +167,8 @@ def _plain_scalar(kind: pa.DataType) -> _Plain:
 
 
 def _text(data: bytes) -> str:
-    """Some writers store text as bytes. Other bytes, such as an image's, are refused only if their column is used."""
+    """Some writers store text as bytes."""
     try:
         return data.decode()
     except UnicodeDecodeError:
-        return UNDECODABLE
+        return _BYTES

@@ -1,7 +1,6 @@
 """Chooses a file's container: by its first bytes, else by -format, by its name's ending, or by how it starts."""
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from reloom.data.examples import Example
 from reloom.data.notes import Notes
@@ -16,9 +15,7 @@ from reloom.data.readers.reading import Reading
 from reloom.data.readers.text import read_lines, read_text
 from reloom.data.sources import Source
 
-# By their first bytes: what their records are called, and their reader. One that has records gives them to
-# `map_records`, and one that has rows of cells to `table.read_rows`.
-_BINARY: dict[bytes, tuple[str, Callable[[Reading, Path, Callable[[int], None]], Iterator[Example]]]] = {}
+_PARQUET, _ARROW, _ZIP = b"PAR1\x15", (b"ARROW1\0\0", b"\xff\xff\xff\xff"), b"PK\x03\x04"
 _TEXT: dict[str, Callable[[InputFile], Iterator[Example]]] = {
     "jsonl": lambda file: map_records(file, json_records(file), "JSON"),
     "csv": lambda file: csv_table(file).read(),
@@ -38,9 +35,21 @@ def read_source(
     """`number` is the file's place among those read, and `advance` is told of the bytes that are done."""
     with source.path.open("rb") as raw:
         start = raw.read(16)
-    for magic, (unit, read) in _BINARY.items():
-        if start.startswith(magic):
-            yield from read(Reading(source.name, options, notes, number, unit), source.path, advance)
+    if start.startswith((_PARQUET, *_ARROW)):
+        from reloom.data.readers import arrow  # Text should not wait for these libraries to load.
+
+        read, kind = (
+            (arrow.parquet_records, "Parquet") if start.startswith(_PARQUET) else (arrow.arrow_records, "Arrow")
+        )
+        records = enumerate(read(source.path, source.name, advance), 1)
+        yield from map_records(Reading(source.name, options, notes, number, "row"), records, kind)
+        return
+    if start.startswith(_ZIP):
+        from reloom.data.readers.workbook import is_workbook, read_workbook
+
+        if is_workbook(source.path, source.suffix):
+            yield from read_workbook(Reading(source.name, options, notes, number, "row"), source.path)
+            advance(source.path.stat().st_size)
             return
     with open_text(source, options.encoding, advance) as text:
         file = InputFile(source.name, text, options, notes, number)

@@ -32,9 +32,9 @@ _MARKS = {  # UTF-32's come first, since one starts with UTF-16's.
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _NOT_TEXT = {
-    rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or text",
-    rb"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text",
-    rb"PAR1\x15": "a Parquet file. Export it as JSON Lines or CSV",
+    rb"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as xlsx, CSV or text",
+    rb"\xd0\xcf\x11\xe0": "an old or encrypted Office file. Save it as xlsx, CSV or text",
+    rb"PAR1\x15": "a Parquet file inside a compressed one. Decompress it first",
     rb"%PDF-\d": "a PDF. Save its text to a file",
     rb"\x28\xb5\x2f\xfd": "compressed with Zstandard. Decompress it first",
     rb"(?s).{257}ustar[ \x00]": "a tar archive. Unpack it and give the folder",

@@ -22,6 +22,10 @@ class Reading:
         if unit != "line":
             notes.units[str(number)] = unit
 
+    def part(self, name: str) -> "Reading":
+        """For a part of the file that numbers its own records, such as a sheet."""
+        return Reading(f"{self.name}, {name}", self.options, self._notes, self.number, self._unit)
+
     def choose(self, message: str) -> None:
         if message not in self._chosen:
             self._chosen.add(message)

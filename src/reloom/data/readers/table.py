@@ -193,14 +193,6 @@ class Table:
         )
 
 
-def read_rows(file: Reading, rows: Iterable[Split], form: str) -> Iterator[Example]:
-    """For a container that has numbered rows of cells already, such as a sheet. `form` names it."""
-    numbered = iter(rows)
-    start = list(itertools.islice(numbered, 5 * _SAMPLE_ROWS))
-    table = Table(file, start)
-    return table.examples(itertools.chain(start, numbered), form) if table.rows else iter(())
-
-
 def _keys(cells: list[str]) -> tuple[str, ...]:
     """A column whose name is missing or taken goes by its number."""
     keys: dict[str, None] = {}

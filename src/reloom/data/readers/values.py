@@ -23,6 +23,17 @@ class Number(str):
     """A JSON number, which keeps its spelling when it is read as text."""
 
 
+class Unreadable(str):
+    """Stands for a value that has no text, such as an image. Only a record that uses it is bad."""
+
+    why: tuple[str, ...]  # The problem and the remedy.
+
+    def __new__(cls, *why: str) -> "Unreadable":
+        self = super().__new__(cls, "\udfff")  # No valid text holds this, so no fast path takes it for text.
+        self.why = why
+        return self
+
+
 # Pandas and Python write a missing value as NaN.
 DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
 
@@ -30,6 +41,8 @@ DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=
 def as_text(value: Any, key: str) -> str:
     if isinstance(value, str):
         if not (value.isascii() or is_unicode(value)):
+            if isinstance(value, Unreadable):
+                raise BadRecordError(f"'{key}' {value.why[0]}", *value.why[1:])
             raise BadRecordError(f"'{key}' holds half of a surrogate pair, which is no character")
         return str(value)
     if isinstance(value, list | dict):

@@ -57,14 +57,10 @@ def _records(
             plain = plain or _plain_struct(batch.schema, name)
             rows = batch.to_struct_array().cast(plain.type)
             produced += max(rows.nbytes, 8 * len(rows))
-            if produced > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * size):
-                raise UserError(
-                    f"{name} expands more than {MAX_EXPANSION} times, the limit for a compressed file. "
-                    "If it really is your data, save it as JSON Lines."
-                )
+            _require_within_limit(produced, size)
             yield rows, plain, position
 
-    with path.open("rb") as file, _explaining_damage(name):
+    with path.open("rb") as file, _explaining(name):
         if size <= _SMALL_FILE_BYTES:  # Decoding is quick, so the limit is reached before any time goes into records.
             collections.deque(decoded(file), 0)
             file.seek(0)
@@ -74,10 +70,24 @@ def _records(
             done = position
 
 
+class _ExpansionError(Exception):
+    pass
+
+
+def _require_within_limit(produced: int, size: int) -> None:
+    if produced > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * size):
+        raise _ExpansionError
+
+
 @contextlib.contextmanager
-def _explaining_damage(name: str) -> Iterator[None]:
+def _explaining(name: str) -> Iterator[None]:
     try:
         yield
+    except _ExpansionError:
+        raise UserError(
+            f"{name} expands more than {MAX_EXPANSION} times, the limit for a compressed file. "
+            "If it really is your data, save it as JSON Lines."
+        ) from None
     except (pa.ArrowException, OSError, ValueError, RecursionError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
         if isinstance(error, NotImplementedError):
@@ -89,8 +99,10 @@ def _parquet_batches(file: BinaryIO) -> _Batches:
     # With a buffer, pages are read one by one, however large a row group is.
     table = parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True)
     size, total, rows = file.seek(0, 2), table.metadata.num_rows, 0
-    for group in range(table.num_row_groups):
-        for batch in table.iter_batches(_rows_at_once(table.metadata.row_group(group)), [group], use_threads=False):
+    groups = list(map(table.metadata.row_group, range(table.num_row_groups)))
+    _require_within_limit(sum(group.total_byte_size for group in groups), size)
+    for number, group in enumerate(groups):
+        for batch in table.iter_batches(_rows_at_once(group), [number], use_threads=False):
             rows += len(batch)
             yield batch, size * rows // max(rows, total, 1)
     if rows != total:

@@ -124,12 +124,13 @@ def _model(directory: str, system: str | None, max_length: int | None) -> "Model
     from reloom.convert.importing import read_source
     from reloom.data.measures import Model
     from reloom.store.run_folder import RunFolder
-    from reloom.training.finetuning import default_max_length
 
     folder = RunFolder(directory)
     if template := folder.read_template():
         config, length = folder.read_model_config(), max_length or saved_data_options(folder.read_config()).max_length
     else:
+        from reloom.training.finetuning import default_max_length
+
         source = read_source(directory)
         template, config = source.template, source.model_config
         length = max_length or default_max_length(source.config_text)

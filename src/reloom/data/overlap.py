@@ -38,8 +38,8 @@ class Overlap:
         examples, lines = self._totals
         return {"examples": (examples - len(self._examples), examples), "lines": (lines - len(self._lines), lines)}
 
-    def warning(self) -> str:
-        """Empty if there is nothing to warn of."""
+    def warning(self, is_of_val: bool = True) -> str:
+        """Empty if there is nothing to warn of. Without `is_of_val`, it is of a source's own validation split."""
         examples, lines = self._totals
         if shared := examples - len(self._examples):
             found = f"{shared:,} of {examples:,} validation examples"
@@ -47,9 +47,10 @@ class Overlap:
             found = f"{shared:,} of {lines:,} lines of the validation text"
         else:
             return ""
+        instead = "leave out -val" if is_of_val else "name only the train split's files"
         return (
             f"the training data also holds {found}, so validation will look too good. "
-            "Remove them from one side, or leave out -val to have a share held out."
+            f"Remove them from one side, or {instead} to have a share held out."
         )
 
 

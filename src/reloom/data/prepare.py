@@ -84,7 +84,7 @@ def prepare(
     def compare(_: Path) -> dict[str, Any]:
         for source in readings:
             source.survey()
-        return {"warning": overlap().warning()}
+        return {"warning": overlap().warning(bool(val_parts))}
 
     readings = list(map(reading, parts))
     tokenizer = tokenizer or _learnt_tokenizer(readings, options, cache_dir)
@@ -105,7 +105,7 @@ def prepare(
         logger.warning(
             f"the training data is {train.kind} but the validation data is {val.kind}. Check both, or give -format."
         )
-    keys = [[part.corpus.key for part in parts], [corpus.key for corpus in compared]]
+    keys = [[part.corpus.key for part in parts], [corpus.key for corpus in compared], bool(val_parts)]
     if compared and (found_twice := cached(cache_dir, "overlap", keys, compare).facts["warning"]):
         logger.warning(found_twice)
     _warn_of_changes(tokenizer, train)

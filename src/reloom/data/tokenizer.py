@@ -118,7 +118,9 @@ class SentencePieceTokenizer(Tokenizer):
         return {MODEL_FILE: self._model, **symbols}
 
     def _encode(self, texts: list[str]) -> list[np.ndarray]:
-        return self._processor.encode(texts, return_type="numpy", num_threads=usable_cores() if len(texts) > 16 else 1)
+        # Each call starts its own threads, which takes longer than encoding one conversation does.
+        threads = usable_cores() if sum(map(len, texts)) > 1 << 14 else 1
+        return self._processor.encode(texts, return_type="numpy", num_threads=threads)
 
 
 def tokenizer_from_files(files: Mapping[str, bytes]) -> Tokenizer:

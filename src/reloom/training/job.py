@@ -72,10 +72,9 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
                 plan = make_plan(plan.config, data.tokenizer.vocab_size)
             sequences = sequences_for(plan.model, data.train, data.tokenizer, plan.max_length, scoring=False)
             val_sequences = sequences_for(plan.model, data.val, data.tokenizer, plan.max_length, scoring=True)
-        facts = resuming.data_facts(data)
-        hosts.require_agreement(facts)
+        hosts.require_agreement(resuming.data_facts(data))
         if record:
-            resuming.require_same_data(facts, plan, record, folder)
+            resuming.require_same_data(data, plan, record, folder)
             resuming.require_like_scores(plan, max(map(len, sources_of(val_sequences).values())), folder)
         given = finetuning.select_weights(plan, source) if source else None
         if hosts.is_chief():

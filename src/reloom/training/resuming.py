@@ -5,6 +5,8 @@ import shlex
 
 from reloom.config import saved, session
 from reloom.config.settings import tokenizer_options
+from reloom.data import release_changes
+from reloom.data.cache import TokenCache
 from reloom.data.mixture import Data, MixedCache
 from reloom.data.prepare import Prepared
 from reloom.errors import UserError
@@ -61,8 +63,13 @@ def check_source(origin: str, folder: RunFolder) -> None:
         logger.warning(f"{folder.path} started from {first}, and resumes. To start from {origin}, choose another -dir.")
 
 
-def require_same_data(facts: dict[str, str], plan: Plan, record: RunRecord, folder: RunFolder) -> None:
-    _refuse_differences({name: (record.identity[name], fact) for name, fact in facts.items()}, plan, folder)
+def require_same_data(data: Prepared, plan: Plan, record: RunRecord, folder: RunFolder) -> None:
+    values = {name: (record.identity[name], fact) for name, fact in data_facts(data).items()}
+    cause = None
+    # Only a run of format version 1 holds out single examples.
+    if not record.holds_out_groups and isinstance(data.train, TokenCache) and isinstance(data.val, TokenCache):
+        cause = release_changes.explain(data.val.record_keys | data.train.record_keys)
+    _refuse_differences(values, plan, folder, cause if len(set(values["tokenizer"])) == 1 else None)
 
 
 def require_like_scores(plan: Plan, sequences: int, folder: RunFolder) -> None:
@@ -97,7 +104,9 @@ def _settings(config_text: str) -> dict[str, str]:
     return {binding.key: repr(binding.value) for binding in saved.parse(config_text).bindings}
 
 
-def _refuse_differences(values: dict[str, tuple[str, str]], plan: Plan, folder: RunFolder) -> None:
+def _refuse_differences(
+    values: dict[str, tuple[str, str]], plan: Plan, folder: RunFolder, cause: str | None = None
+) -> None:
     changed = {key: f"  {key}: was {old}, is now {new}" for key, (old, new) in values.items() if old != new}
     if not changed:
         return
@@ -112,4 +121,4 @@ def _refuse_differences(values: dict[str, tuple[str, str]], plan: Plan, folder: 
         without = ", and leave out -tokenizer" * bool(tokenizer_options(plan.config).model)
         other = f"To start a new run from its weights, choose another -dir, add -init_from {run}{without}"
     heading = f"{folder.path} holds a run that differs from this one:"
-    raise UserError("\n".join([heading, *changed.values(), resume, other]))
+    raise UserError("\n".join([heading, *changed.values(), resume, *filter(None, [cause]), other]))

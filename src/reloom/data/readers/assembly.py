@@ -7,12 +7,12 @@ from typing import Any
 
 from reloom.data.examples import Conversation, Example, Message, Pair, document
 from reloom.data.readers.layout import Layout
-from reloom.data.readers.names import meaning, quoted
+from reloom.data.readers.names import PASSAGE, meaning, quoted
 from reloom.data.readers.nesting import is_conversation
 from reloom.data.readers.reading import Counter, Reading
 from reloom.data.readers.threads import Tree, scene_keys, script_remedy, tree_nodes
 from reloom.data.readers.turns import Turns, is_exchange, is_transcript, is_turn, packed, turn_keys
-from reloom.data.readers.values import BadRecordError, Record, as_number, as_text, decoded, truth, with_numbers
+from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, truth, with_numbers
 
 
 def is_talk(value: Any) -> bool:
@@ -56,12 +56,15 @@ class Examples:
         return ()
 
     def _is_good(self, line: int, record: Record, key: str, answer: str, uses: dict[str, str]) -> bool:
-        verdict = truth(record[key])
-        # A number under `label` is more often a class, except beside TRL's `completion`.
-        is_number = not isinstance(record[key], bool) and as_number(record[key]) is not None
-        if is_number and meaning(key).word == "label" and meaning(answer).word != "completion":
+        verdict, word = truth(record[key]), meaning(key).word
+        # There a number or a `no` is more often a class or an option, except beside TRL's `completion`.
+        is_vague = word in ("label", "correct") and meaning(answer).word != "completion"
+        if is_vague and (spelling := str(record[key]).strip().casefold()) in ("0", "0.0", "1", "1.0", "yes", "no"):
             if verdict is False:
-                self._file.choose(f"answers whose '{key}' is 0 are learnt (if 0 means bad, give -keep {key}=1)")
+                good = {"0": "1", "0.0": "1.0", "no": "yes"}[spelling]
+                self._file.choose(
+                    f"answers whose '{key}' is {spelling} are learnt (-keep {key}={good} leaves them out)"
+                )
             return True
         if verdict is not None:
             uses[key] = "label"
@@ -92,7 +95,7 @@ class Examples:
             later = [Message("assistant", as_text(record[key], key), True)]
             if not later[0].content.strip():
                 raise BadRecordError("the response is empty")
-            if not (opening or history or reasoning) and not any(isinstance(record[k], list) for k in layout.context):
+            if not (opening or history or reasoning) and not any(_has_turns(record, k, layout) for k in layout.context):
                 if not asked[0].content:
                     self._file.tally(line, "Pairs kept that have no context")
                 yield Pair(asked[0].content, later[0].content, (self._file.number, line))
@@ -107,10 +110,11 @@ class Examples:
         """The context, in which no turn is scored."""
         turns, texts = list[Message](), list[str]()
         for key in layout.context:
-            if isinstance(record[key], list) and (key in layout.talks or is_conversation(record[key])):
+            if _has_turns(record, key, layout):
                 turns += [turn._replace(scored=False) for turn in self._talk(line, record[key], key)]
                 continue
-            text = as_text(record[key], key)
+            is_several = isinstance(record[key], list) and meaning(key).word in PASSAGE
+            text = "\n\n".join(as_text(part, key) for part in record[key]) if is_several else as_text(record[key], key)
             # An instruction may quote the question that is given beside it.
             if not (texts and meaning(layout.context[0]).word == "instruction" and _repeats(key, text, record, layout)):
                 texts.append(text)
@@ -180,6 +184,10 @@ def _opened_by(opening: list[Message], turns: list[Message]) -> list[Message]:
     if names and all(re.search(rf"""name['"]: ?['"]{re.escape(name)}['"]""", system) for name in names):
         tools = {}
     return [Message("system", system, extra=packed(tools)), *turns]
+
+
+def _has_turns(record: Record, key: str, layout: Layout) -> bool:
+    return isinstance(record[key], list) and (key in layout.talks or is_conversation(record[key]))
 
 
 def _repeats(key: str, text: str, record: Record, layout: Layout) -> bool:

@@ -4,9 +4,9 @@ import collections
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from reloom.data.examples import Example, Pair
+from reloom.data.examples import Example, Pair, document
 from reloom.data.readers import names, nesting
 from reloom.data.readers.assembly import Examples, is_talk
 from reloom.data.readers.layout import Layout, recognise, select
@@ -25,6 +25,14 @@ class WholeFile(dict[str, Any]):
     """A file's only value. A list in it holds the file's records, and not the turns of one."""
 
 
+class _Plain(NamedTuple):
+    """Keys that were seen to give a bare pair or a document. Nearly every record of a large file has such."""
+
+    context: tuple[str, ...]
+    text: str
+    counters: list[Counter]
+
+
 def map_records(
     file: Reading, records: Iterable[tuple[int, Any]], form: str, wanted: Sequence[str] | None = None
 ) -> Iterator[Example]:
@@ -41,7 +49,7 @@ class _Mapping:
         self._tree, self._script = Tree(file, self._turns), Script(file, self._turns)
         self._layout = functools.lru_cache(256)(self._find_layout)
         self._sample: list[Any] = []
-        self._plain: dict[tuple[str, ...], tuple[str, str, list[Counter]]] = {}  # Keys that give a bare pair.
+        self._plain: dict[tuple[str, ...], _Plain] = {}
         self._count = 0
         self._trail: list[str] = []  # Where in the record, for messages.
 
@@ -52,14 +60,18 @@ class _Mapping:
         self._sample = [value for _, value in first]
         plain, number = self._plain, self._file.number
         for count, (line, value) in enumerate(itertools.chain(first, records), 1):
-            # Nearly every row of a large table is a bare pair, and one thread reads them all.
             if type(value) is dict and (known := plain.get(tuple(value))):
-                context, text = value[known[0]], value[known[1]]
-                is_text = type(context) is type(text) is str and context and "[" not in context[:4] and text.strip()
+                keys, key, counters = known
+                context, text = value[keys[0]] if len(keys) == 1 else _joined(value, keys), value[key]
+                is_text = type(context) is type(text) is str and text.strip() and (context or not keys)
+                is_text = is_text and (context or text)[0] not in "[{"
                 if is_text and ((context.isascii() and text.isascii()) or is_unicode(context + text)):
-                    for counts, use in known[2]:
+                    for counts, use in counters:
                         counts[use] += 1
-                    yield Pair(context, text, (number, line))
+                    if keys:
+                        yield Pair(context, text, (number, line))
+                    else:
+                        yield from document([text])
                     continue
             self._count = count
             yield from self._guarded(line, self._value(line, value))
@@ -164,10 +176,10 @@ class _Mapping:
         elif self._is_kept(line, record, uses):
             if layout.rivals:
                 layout = self._fullest(record, layout)
-            is_plain = layout is named and len(layout.context) == 1 and not (uses or layout.beside or layout.talks)
+            is_plain = layout is named and not (talk or uses or layout.beside or layout.talks or layout.rejected)
             yield from self._examples.of(line, record, layout, uses, talk)
-            if is_plain and not (layout.rejected or meaning(str(layout.text)).plural) and len(self._plain) < 256:
-                self._plain[tuple(record)] = layout.context[0], str(layout.text), self._examples.counters
+            if is_plain and len(self._plain) < 256 and _is_decided_by_names(keys, layout):
+                self._plain[tuple(record)] = _Plain(layout.context, str(layout.text), self._examples.counters)
 
     def _with_talk(self, record: Record, keys: Sequence[str], layout: Layout) -> tuple[Record, Layout, bool]:
         """Decodes the conversations that strings hold, and tells whether the layout's text is one."""
@@ -198,7 +210,8 @@ class _Mapping:
         value = decoded(record[key]) if asks_in_turns or layout.rejected or not layout.context else record[key]
         if isinstance(value, str):
             return record, layout, meaning(key).word in ("chosen", *names.TALK) and is_transcript(value)
-        if is_conversation(value) or is_turn(value) or (meaning(key).word in names.TALK and is_talk(value)):
+        is_meant = meaning(key).word in names.TALK or (len(self._wanted) == 1 and meaning(key).word not in names.TEXT)
+        if is_conversation(value) or is_turn(value) or (is_meant and is_talk(value)):
             return record | {key: value}, layout, True
         return record, layout, False
 
@@ -239,7 +252,7 @@ class _Mapping:
         if offer(answers) == nesting.EXAMPLES:  # Each has a question of its own.
             yield from self._open(line, record, uses, key)
             return
-        place, merit = nesting.best_answer(answers) if answers else (None, None)
+        place, merit = nesting.best_answer(answers, record) if answers else (None, None)
         if place is None:
             self._file.tally(line, f"Questions skipped that have no {'good ' * bool(merit)}answer in '{key}'")
             return
@@ -250,6 +263,7 @@ class _Mapping:
             uses |= {f"{key}.{merit}": "label"} if merit else {}
             yield from self._record(line, opened(record, key, answers[place]), uses)
         else:
+            uses |= {merit: "label"} if merit else {}
             record = record | {key: as_text(answers[place], key)}
             yield from self._record(line, record, uses)
 
@@ -305,6 +319,22 @@ class _Mapping:
         """The keys that -ignore leaves, and their layout. None if those that were asked for are not there."""
         keys = tuple(key for key in keys if not any(is_named(key, name) for name in self._ignored))
         return keys, select(self._wanted, keys) if self._wanted else recognise(keys)
+
+
+def _is_decided_by_names(keys: tuple[str, ...], layout: Layout) -> bool:
+    if not layout.context:
+        return "role" not in turn_keys(keys)
+    words = {meaning(key).word for key in layout.context}
+    return not meaning(str(layout.text)).plural and ("instruction" not in words or words.isdisjoint(names.QUESTION))
+
+
+def _joined(record: Record, keys: tuple[str, ...]) -> str | None:
+    """None if the record may hold more than plain text."""
+    if not keys:
+        return None if list in map(type, record.values()) else ""
+    texts = [record[key] for key in keys]
+    is_text = all(type(text) is str and not text.startswith(("[", "{")) for text in texts)
+    return "\n\n".join(filter(str.strip, texts)) if is_text else None
 
 
 def _is_open(turns: Any) -> bool:

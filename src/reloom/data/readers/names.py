@@ -30,7 +30,7 @@ BESIDE = {
     "earlier turns": ("history", "chathistory", "conversationhistory"),
     "tools": ("tools", "functions"),
     "reasoning": ("reasoningcontent", "reasoning", "thinking"),
-    "label": ("ktotag", "desirable", "isdesirable", "iscorrect", "label"),
+    "label": ("ktotag", "desirable", "isdesirable", "iscorrect", "isgood", "label", "correct", "accepted"),
     "winner": ("winner", "betterresponseid", "preference", "preferred"),
 }
 

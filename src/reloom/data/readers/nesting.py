@@ -13,7 +13,7 @@ from reloom.data.readers.values import BadRecordError, Record, as_number, decode
 NOTHING, TEXTS, ANSWERS, EXAMPLES = range(4)  # What a value offers: answers still need a context from outside.
 _SELECTED = ("chosen", "selected", "accepted", "isaccepted")
 _CORRECT = ("correct", "iscorrect", "label")
-_MERITS = (*_SELECTED, *_CORRECT, "rank", "overallscore", "score", "pmscore", "rating", "reward", "votes", "upvotes")
+_MERITS = (*_SELECTED, *_CORRECT, "rank", "overallscore", "score", "pmscore", "rating", "reward", "vote", "upvote")
 
 
 def opened(record: Record, key: str, inner: Any) -> Record:
@@ -51,7 +51,8 @@ def richest(record: Record, keys: Sequence[str], least: int) -> str | None:
     """The key that offers the most, if that is at least `least`."""
     offers = {key: offer(record[key]) for key in keys}
     best = max([least, *offers.values()])
-    return _only([key for key in keys if offers[key] == best])
+    found = [key for key in keys if offers[key] == best]
+    return _only([key for key in found if fold(key) == "instances"] or found)  # The others are then demonstrations.
 
 
 def toward(record: Record, keys: Sequence[str], name: str) -> tuple[str, bool] | None:
@@ -65,9 +66,12 @@ def toward(record: Record, keys: Sequence[str], name: str) -> tuple[str, bool] |
     return None if holder is None else (holder, False)
 
 
-def best_answer(answers: Sequence[Any]) -> tuple[int | None, str | None]:
+def best_answer(answers: Sequence[Any], record: Record) -> tuple[int | None, str | None]:
     """Its place, which is None if all are marked as bad, and the key that decided. Without one, the first."""
-    keys = {fold(key): key for key in answers[0]} if all(isinstance(answer, dict) for answer in answers) else {}
+    if not all(isinstance(answer, dict) for answer in answers):  # Their merits may be in a list beside them.
+        lists = {key: value for key, value in record.items() if isinstance(value, list) and len(value) == len(answers)}
+        answers = [{key: value[place] for key, value in lists.items()} for place in range(len(answers))]
+    keys = {fold(key).removesuffix("s"): key for key in answers[0]}
     for name, key in ((name, keys[name]) for name in _MERITS if name in keys):
         merits = {}
         for place, answer in enumerate(answers):

@@ -107,7 +107,7 @@ class Table:
             return shapes.stands_out(self.rows[index:]) or (is_alone and (layout.fit < names.PHRASE or not self.tabbed))
         holds_json = any(nesting.offer(cell) == nesting.EXAMPLES for other in below for cell in other.cells)
         is_turn = {"role", "text"} <= turn_keys(keys).keys() and fold(turn_keys(keys)["role"]) in ("role", "sender")
-        if are_headings and (holds_json or is_turn or script_keys(keys)):
+        if script_keys(keys) or (are_headings and (holds_json or is_turn)):
             return True
         return layout.text is not None and self._may_head_text(row)
 

@@ -1,6 +1,7 @@
 """Conversations whose turns come one by one: reply trees, and scripts with a turn in each row."""
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,9 +14,9 @@ from reloom.data.readers.values import BadRecordError, Record, as_number, as_tex
 MAX_SCRIPT_TURNS = 100  # Where nothing tells where a conversation ends.
 _SPEAKERS = ("speaker", "speakername", "character", "charactername")
 _MAYBE_SPEAKERS = ("name", "role", "actor", "player", "person", "who", "author", "sender", "from")
-_LINES = ("line", "playerline", "dialogue", "dialog", "utterance", "speech", "spokenwords")
+_LINES = ("line", "linetext", "playerline", "dialogue", "dialog", "utterance", "speech", "spokenwords")
 _MAYBE_LINES = ("text", "content", "message", "value", "sentence", "transcript")
-_SCENES = ("conversation", "dialogue", "dialog", "chat", "session", "thread", "episode", "act", "scene")
+_SCENES = ("conversation", "dialogue", "dialog", "chat", "session", "thread", "season", "episode", "act", "scene")
 
 
 class _Node(NamedTuple):
@@ -144,7 +145,8 @@ def tree_nodes(value: Any) -> list[Any]:
     return []
 
 
-def script_keys(keys: Sequence[str]) -> list[str]:
+@functools.lru_cache(256)
+def script_keys(keys: tuple[str, ...]) -> list[str]:
     """The speaker, the line and the scene, if the names are those of a script."""
     by_name = {fold(key.rpartition(".")[2]): key for key in reversed(keys)}
     for speakers, lines in ((_SPEAKERS, _LINES + _MAYBE_LINES), (_MAYBE_SPEAKERS, _LINES)):

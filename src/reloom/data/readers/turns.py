@@ -10,7 +10,7 @@ from typing import Any
 from reloom.data.examples import Conversation, Message
 from reloom.data.readers.layout import recognise
 from reloom.data.readers.names import fold, is_named, listing, quoted
-from reloom.data.readers.reading import Reading
+from reloom.data.readers.reading import Counter, Reading
 from reloom.data.readers.values import BadRecordError, Record, as_number, as_text, decoded, truth, with_numbers
 
 _CALLS = ("functioncall", "toolcall")
@@ -27,7 +27,7 @@ _KEYS = {  # Each in order of preference.
     "tool calls": ("toolcalls", "functioncall"),
     "reasoning": ("reasoningcontent", "reasoning", "thinking"),
     "weight": ("weight", "lossweight"),
-    "flag": ("train", "training", "trainable", "learn", "loss", "lossmask", "reviewresult"),
+    "flag": ("train", "training", "trainable", "learn", "loss", "lossmask", "reviewresult", "label"),
     "veto": ("masked", "deleted"),
     "id": ("messageid", "id", "uuid"),
     "parent": ("parentid", "parent", "parentmessageid", "parentmessageuuid", "replyto"),
@@ -79,7 +79,10 @@ class Turns:
     def __init__(self, file: Reading) -> None:
         self._file, self._ignored = file, file.options.listed("ignore")
         self._assistants = {name.casefold() for name in file.options.listed("assistant")}
+        self._plain_roles = {name: ROLES[name] for name in ROLES.keys() - {*_CALLS, *_ROLES["tool"], *self._assistants}}
         self.unknown: list[str] = []
+        # For a path and keys that were seen to hold just a role and a text: those two keys, and the counters.
+        self._plain: dict[tuple[str, ...], tuple[str, str, list[Counter]]] = {}
 
     def of(self, line: int, value: Any, path: str) -> list[Message]:
         """Of a list of turns, exchanges or texts, or of a transcript."""
@@ -94,6 +97,12 @@ class Turns:
         return [message for item in value for message in self._item(line, item, path)]
 
     def _item(self, line: int, item: Any, path: str) -> list[Message]:
+        if type(item) is dict and (known := self._plain.get((path, *item))):
+            name, text = item[known[0]], item[known[1]]
+            if type(name) is type(text) is str and (role := self._plain_roles.get(name)):
+                for counts, use in known[2]:
+                    counts[use] += 1
+                return [Message(role, as_text(text, known[1]), role == "assistant")]
         if isinstance(item, dict) and "role" in turn_keys(tuple(item)):
             return self.turn(line, item, path)
         if not is_exchange(item):
@@ -119,7 +128,7 @@ class Turns:
         text = as_text(content, where) if type(content) is str else self.text(content, where, extra, results)
         scored = role == "assistant"
         for use, key in keys.items():
-            if use in ("weight", "flag", "veto"):
+            if use in ("weight", "flag", "veto") and (fold(key) != "label" or isinstance(turn[key], bool)):
                 uses[key] = "whether it is learnt"
                 scored = scored and self._is_learnt(line, use, key, turn[key])
             elif use in ("tool calls", "reasoning") or (role == "tool" and use in ("tool_call_id", "name")):
@@ -130,7 +139,9 @@ class Turns:
                     extra["reasoning_content" if use == "reasoning" else use] = value
         if fold(name) in _CALLS and isinstance(calls := decoded(text), list | dict) and _are_calls(calls):
             extra |= {"tool_calls": _calls(calls, where), "content": ""}  # Where calls cannot be shown, the text is.
-        self._file.account(turn, uses, path)
+        counters = self._file.account(turn, uses, path)
+        if len(uses) == 2 and "text" in keys and "flag" not in keys and len(self._plain) < 256:
+            self._plain[path, *turn] = keys["role"], keys["text"], counters
         return results if results and not text else [*results, Message(role, text, scored, packed(extra))]
 
     def role(self, line: int, name: str) -> str:

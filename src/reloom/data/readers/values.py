@@ -9,7 +9,7 @@ from typing import Any
 MAX_DEPTH = 100
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
-_OPENS = re.compile(r"\s*[\[{]\s*[\[\]{}(\"']")
+_OPENS = re.compile(r"[\[{]\s*[\[\]{}(\"']")
 _DIGIT = re.compile(r"\d")
 
 Record = dict[str, Any]

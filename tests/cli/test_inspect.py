@@ -33,7 +33,7 @@ def test_files_as_users_save_them(name, capsys):
         assert (status, examples) == (0, CLEAN if case["examples"] == "clean" else case["examples"])
 
 
-@pytest.mark.parametrize("name", [name for name in RECORDS if name.endswith(("json", "jsonl", "csv"))])
+@pytest.mark.parametrize("name", RECORDS)
 def test_records_as_data_sets_lay_them_out(name, capsys):
     case = RECORDS[name]
     status, examples, err = inspect(capsys, *case.get("flags", []), INPUTS / "records" / name)

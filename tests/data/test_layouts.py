@@ -3,10 +3,13 @@
 import json
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from reloom.data.corpus import Corpus
 from reloom.data.notes import MAX_KEYS, Notes
 from reloom.data.options import DataOptions
+from reloom.data.readers.values import records_in
 from reloom.errors import UserError
 from tests.data.test_readers import jsonl, table, turns
 
@@ -165,8 +168,10 @@ SETTLED = {
     "splits.json": (json.dumps({"train": [{"q": "q", "a": "a"}], "test": [{"q": "r", "a": "b"}]}), "-ignore test",
                     {"ignore": "test"}, ONE),
     "deep.json": (json.dumps({"rows": [{"pair": {"en": "q", "de": "a"}}]}), "-columns", {"columns": "en,de"}, ONE),
-    "post.jsonl": (jsonl({"title": "t", "body": "q", "answer": "a"}), "-columns", {"columns": "title,body,answer"},
+    "post.jsonl": (jsonl({"title": "t", "body": "q", "answer": "a"}), "-columns", {"columns": "title+body,answer"},
                    [("t\n\nq", "a")]),
+    "post.csv": (table([("id", "title", "body", "fix"), *[(n, "t.", "q", "a") for n in range(3)]]), "-columns",
+                 {"columns": "title+body,fix"}, [("t.\n\nq", "a")] * 3),
     "texts.jsonl": (jsonl({"id": 1, "data": ["q", "a", "r", "b"]}), "-columns", {"columns": "data"}, TWO),
     "lines.jsonl": (jsonl({"q": "q", "a": ["a", "b"]}), r"-columns .* a\.0", {"columns": "q,a.0"}, ONE),
     "hole.json": (json.dumps([{"qas": [{"q": "q", "a": "a"}]}, {"qas": [{"q": "r", "a": ""}]}]),
@@ -239,3 +244,35 @@ def test_keys_without_end_do_not_fill_the_notes(write):
     notes = keys_of(write("a.jsonl", jsonl(*[{"text": "d", f"k{n}": 1} for n in range(MAX_KEYS + 50)])))
     assert len(notes.keys) == MAX_KEYS + 1 and len(notes.choices) < 12
     assert sum(counts.get("ignored", 0) for counts in notes.keys.values()) == MAX_KEYS + 50
+
+
+KEYS = """question q1 q2 a1 a2 answer answers instruction context text messages history system tools chosen rejected
+label role content parts type tool_calls name id parent_id replies rank speaker data winner reasoning response_a
+response_b"""
+SCALARS = st.sampled_from([None, False, 0, 1, "", "a", "user", "assistant", "tool", "function_call", "[{}]", "\ud83d"])
+
+
+def objects(values):
+    return st.dictionaries(st.sampled_from(KEYS.split()), values, max_size=5)
+
+
+def nested(values):
+    turn = st.builds(dict.__or__, st.sampled_from(turns("q", "a")), objects(values))
+    return st.lists(values | turn, max_size=3) | objects(values) | values.map(json.dumps)
+
+
+@settings(max_examples=150, suppress_health_check=list(HealthCheck))
+@given(
+    start=st.sampled_from([record for record, _, _ in RECORDS.values() if isinstance(record, dict)] + [{}] * 20),
+    more=objects(st.recursive(SCALARS, nested, max_leaves=8)),
+    flags=st.sampled_from([{}, {}, {}, {"columns": "q1,answers.0"}, {"columns": "1"}, {"turns": "role,content"}]),
+)
+def test_any_record_is_refused_or_has_all_its_keys_accounted_for(start, more, flags, write):
+    record, notes = start | more, Notes()
+    try:
+        list(Corpus(write("a.jsonl", json.dumps(record)), DataOptions(**flags)).read(notes))
+    except UserError as error:
+        assert "a.jsonl" in str(error)
+    else:
+        accounted = {step for path in notes.keys for step in path.split(".")}
+        assert records_in(record) or set(record) <= accounted or any("skipped" in tally for tally in notes.tallies)

@@ -12,7 +12,7 @@ MIN_LENGTH = 4  # Start, one token of context, the separator and one token of re
 MAX_LENGTH = 2**24  # Positions past this are not exact in float32.
 FIXED_PIECES = 262  # Four framing ids, the unknown id, 256 bytes and the space.
 _NAMING = {  # The options that name columns or speakers: the pattern of each, and its form in words.
-    "columns": (".+", "CONTEXT,RESPONSE, or one column of plain text"),
+    "columns": ("[^,]+(,[^,]+)?", "CONTEXT,RESPONSE, or one column of plain text"),
     "turns": ("[^,]+,.+", "SPEAKER,TEXT or SPEAKER,TEXT,SCENE"),
     "assistant": (".+", "a speaker's name, or several between commas"),
     "ignore": (".+", "a key, or several between commas"),

@@ -25,6 +25,7 @@ from reloom.data.sources import Pins, find_sources, find_tokenizer
 from reloom.data.survey import Survey
 from reloom.data.symbols import hint_at_symbols
 from reloom.data.template import Contents, Template, choose_template, is_settled, plain_template
+from reloom.data.templates.extras import ONLY_CALLS
 from reloom.data.templates.sandbox import TemplateError
 from reloom.data.tokenizer import MODEL_FILE, SentencePieceTokenizer, Tokenizer
 from reloom.data.vocabulary import SAMPLE_CHARACTERS, train_tokenizer
@@ -203,6 +204,11 @@ def _encode(corpus: Corpus, template: Template, cache_dir: Path, source: _Readin
                     assert not isinstance(whole, Document)
                     corpus.reject(notes, whole.place, error)
         facts = {name: writer.facts for name, writer in zip(names, writers, strict=True) if writer.n_examples}
+        if "main" not in facts and ONLY_CALLS in notes.tallies:
+            raise UserError(
+                f"every answer in {corpus.names[0]} is a tool call, which this model's template cannot show. "
+                "Give -init_from a model whose chat template has tools, or write the calls as the answers' text."
+            )
         if "main" not in facts:
             raise UserError(
                 f"the chat template refuses all of {corpus.names[0]}. Run without -skip_bad_lines to see why."

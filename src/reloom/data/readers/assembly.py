@@ -10,19 +10,10 @@ from reloom.data.readers.layout import Layout
 from reloom.data.readers.names import PASSAGE, meaning, quoted
 from reloom.data.readers.nesting import is_conversation
 from reloom.data.readers.reading import Counter, Reading
+from reloom.data.readers.talks import is_talk
 from reloom.data.readers.threads import Tree, scene_keys, script_remedy, tree_nodes
-from reloom.data.readers.turns import Turns, is_exchange, is_transcript, is_turn, packed, turn_keys
+from reloom.data.readers.turns import Turns, packed, turn_keys
 from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, truth, with_numbers
-
-
-def is_talk(value: Any) -> bool:
-    """Under a conversation's name, the turns may have any role, or none."""
-    if isinstance(value, list) and value:
-        first = value[0]
-        return (
-            is_turn(first, of_any_role=True) or isinstance(first, str) or is_exchange(first) or is_conversation(value)
-        )
-    return is_conversation(value) or is_transcript(value)
 
 
 class Examples:

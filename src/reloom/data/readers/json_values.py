@@ -10,9 +10,8 @@ from typing import Any
 from reloom.data.readers.decoding import UNDECODABLE
 from reloom.data.readers.input_file import MAX_LINE, InputFile
 from reloom.data.readers.layout import recognise, select
-from reloom.data.readers.mapping import WholeFile
 from reloom.data.readers.turns import is_turn, turn_keys
-from reloom.data.readers.values import DECODER, TOO_DEEP, Record, is_too_deep, records_in
+from reloom.data.readers.values import DECODER, TOO_DEEP, Record, WholeFile, is_too_deep, records_in
 
 _ARRAY_START = re.compile(r"\s*\[(?=\s*[{\[\]\"])")
 _BETWEEN_RECORDS = re.compile(r"[\s,]*")

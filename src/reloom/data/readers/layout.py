@@ -1,7 +1,7 @@
 """Which keys of a record hold the context, the response and what goes with them, as far as names can tell."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from reloom.data.readers import names
@@ -81,10 +81,11 @@ def recognise(keys: tuple[str, ...]) -> Layout:
     return layout._replace(talks=tuple(talks), rejected=rejected[0] if is_chosen else None, beside=beside)
 
 
-def select(wanted: Iterable[str], keys: tuple[str, ...]) -> Layout | None:
+def select(wanted: Sequence[str], keys: tuple[str, ...]) -> Layout | None:
     """Just the keys that -columns asks for. A label still counts, so that a bad answer is not learnt."""
+    wanted = names.parted(wanted, keys)
     found = [key for name in wanted if (key := names.find(name, keys)) is not None]
-    if len(found) < len(list(wanted)):
+    if len(found) < len(wanted):
         return None
     labels = tuple((use, key) for use, key in recognise(keys).beside if use == "label" and key not in found)
     return Layout(tuple(found[:-1]), found[-1], beside=labels)

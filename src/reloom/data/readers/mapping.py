@@ -1,6 +1,5 @@
 """The one way from any container's records to examples. It accounts for every key, as used or as ignored."""
 
-import collections
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,21 +7,18 @@ from typing import Any, NamedTuple
 
 from reloom.data.examples import Example, Pair, document
 from reloom.data.readers import names, nesting
-from reloom.data.readers.assembly import Examples, is_talk
+from reloom.data.readers.assembly import Examples
+from reloom.data.readers.choosing import SAMPLE, Chooser, listed_answers
 from reloom.data.readers.layout import Layout, recognise, select
-from reloom.data.readers.names import find, is_named, listing, meaning, quoted
-from reloom.data.readers.nesting import is_conversation, offer, opened, without
+from reloom.data.readers.names import find, is_named, listing, meaning
+from reloom.data.readers.nesting import is_conversation, offer, opened
 from reloom.data.readers.reading import Counter, Reading
+from reloom.data.readers.talks import is_talk, with_talk
 from reloom.data.readers.threads import Script, Tree, scene_keys, script_keys, script_remedy
-from reloom.data.readers.turns import Turns, is_exchange, is_transcript, is_turn, role_of, turn_keys
+from reloom.data.readers.turns import Turns, is_turn, turn_keys
 from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, is_unicode, records_in
 
-_SAMPLE = 200  # Records by which the fullest of several columns is judged.
 _NAME_THEM = "Name them with -columns CONTEXT,RESPONSE or -columns TEXT"
-
-
-class WholeFile(dict[str, Any]):
-    """A file's only value. A list in it holds the file's records, and not the turns of one."""
 
 
 class _Plain(NamedTuple):
@@ -48,7 +44,7 @@ class _Mapping:
         self._examples = Examples(file, self._turns, form)
         self._tree, self._script = Tree(file, self._turns), Script(file, self._turns)
         self._layout = functools.lru_cache(256)(self._find_layout)
-        self._sample: list[Any] = []
+        self._chooser = Chooser(file)
         self._plain: dict[tuple[str, ...], _Plain] = {}
         self._count = 0
         self._trail: list[str] = []  # Where in the record, for messages.
@@ -56,8 +52,8 @@ class _Mapping:
     def read(self, records: Iterator[tuple[int, Any]]) -> Iterator[Example]:
         first = list(itertools.islice(records, 1))
         if first and isinstance(first[0][1], dict) and recognise(tuple(first[0][1])).rivals:
-            first += itertools.islice(records, _SAMPLE)
-        self._sample = [value for _, value in first]
+            first += itertools.islice(records, SAMPLE)
+        self._chooser.sample = [value for _, value in first]
         plain, number = self._plain, self._file.number
         for count, (line, value) in enumerate(itertools.chain(first, records), 1):
             if type(value) is dict and (known := plain.get(tuple(value))):
@@ -111,20 +107,22 @@ class _Mapping:
     def _record(self, line: int, record: Record, uses: dict[str, str]) -> Iterator[Example]:
         keys, layout = self._layout(tuple(record))
         if self._wanted and (layout is None or records_in(record[str(layout.text)])):
-            for name in self._wanted:
+            for name in names.parted(self._wanted, keys):
                 missing = layout is None and find(name, keys) is None
                 if (missing or name.isdecimal()) and (step := self._toward(record, keys, name)):
                     yield from self._open(line, record, uses, *step)
                     return
         if layout is None:
-            problem = f"the keys ({listing(keys)}) lack {' or '.join(n for n in self._wanted if not find(n, keys))}"
+            lacking = [name for name in names.parted(self._wanted, keys) if find(name, keys) is None]
+            problem = f"the keys ({listing(keys)}) lack {' and '.join(lacking)}"
             raise BadRecordError(problem, "Check -turns" if self._file.options.turns else _NAME_THEM)
         if self._file.options.turns:
             if self._is_kept(line, record, uses):
                 within = (self._count, *self._trail[:-1]) if self._trail else None
                 yield from self._script.add(line, record, [*layout.context, str(layout.text)], within)
         elif layout.variants:
-            yield from self._variants(line, record, layout, uses)
+            for chosen in self._chooser.variants(line, record, layout, uses):
+                yield from self._record(line, chosen, dict(uses))
         else:
             yield from self._settled(line, record, keys, layout, uses)
 
@@ -149,7 +147,7 @@ class _Mapping:
         self, line: int, record: Record, keys: tuple[str, ...], named: Layout, uses: dict[str, str]
     ) -> Iterator[Example]:
         """Checks what the names suggest against the values."""
-        record, layout, talk = self._with_talk(record, keys, named)
+        record, layout, talk = with_talk(record, keys, named, bool(self._wanted))
         if not (talk or layout.context or self._wanted):
             if self._is_lone_turn(line, record, keys, uses):
                 return
@@ -169,56 +167,22 @@ class _Mapping:
             if isinstance(record[key], dict) and any(meaning(f"{key}.{name}").word for name in record[key]):
                 yield from self._open(line, record, uses, key)
                 return
-        if layout.context and not talk and (answers := self._answers(record, layout.text)) is not None:
-            yield from self._best(line, record, layout.text, answers, uses)
+        answers = listed_answers(record[layout.text], layout.text) if layout.context else None
+        if answers is not None and not (talk or self._wanted):
+            if offer(answers) == nesting.EXAMPLES:  # Each has a question of its own.
+                yield from self._open(line, record, uses, layout.text)
+            else:
+                for chosen in self._chooser.best(line, record, layout.text, answers, uses):
+                    yield from self._record(line, chosen, uses)
         elif layout.rejected and not (layout.context or talk):
             raise BadRecordError(f"'{layout.text}' is no conversation, and no key names its prompt", _NAME_THEM)
         elif self._is_kept(line, record, uses):
             if layout.rivals:
-                layout = self._fullest(record, layout)
+                layout = self._chooser.fullest(record, layout)
             is_plain = layout is named and not (talk or uses or layout.beside or layout.talks or layout.rejected)
             yield from self._examples.of(line, record, layout, uses, talk)
             if is_plain and len(self._plain) < 256 and _is_decided_by_names(keys, layout):
                 self._plain[tuple(record)] = _Plain(layout.context, str(layout.text), self._examples.counters)
-
-    def _with_talk(self, record: Record, keys: Sequence[str], layout: Layout) -> tuple[Record, Layout, bool]:
-        """Decodes the conversations that strings hold, and tells whether the layout's text is one."""
-        asks_in_turns = False
-        for key in layout.context:
-            if is_conversation(value := decoded(record[key])):
-                record, asks_in_turns = record | {key: value}, True
-        if not (layout.context and layout.fit == names.EXACT):
-            for key in layout.talks:
-                if not is_talk(value := decoded(record[key])) or self._is_wrapper(record, key, value):
-                    continue
-                record = record | {key: value}
-                replies = [other for other in keys if meaning(other).word in names.RESPONSE and _is_open(value)]
-                if not (layout.rejected or replies):
-                    return record, layout._replace(context=(), text=key, rivals=()), True
-                layout = layout._replace(context=(key,), text=layout.text if layout.rejected else replies[0], rivals=())
-                asks_in_turns = True
-                break
-        if layout.text is None:
-            talks = [key for key in keys if is_conversation(decoded(record[key]))]
-            if len(talks) != 1:
-                if talks:
-                    raise BadRecordError(f"{listing(quoted(talks))} are conversations", "Choose one with -columns")
-                return record, layout, False
-            layout = layout._replace(text=talks[0])
-        key = str(layout.text)
-        # An answer to a plain question may well be JSON, and is then learnt as it is written.
-        value = decoded(record[key]) if asks_in_turns or layout.rejected or not layout.context else record[key]
-        if isinstance(value, str):
-            return record, layout, meaning(key).word in ("chosen", *names.TALK) and is_transcript(value)
-        is_meant = meaning(key).word in names.TALK or (len(self._wanted) == 1 and meaning(key).word not in names.TEXT)
-        if is_conversation(value) or is_turn(value) or (is_meant and is_talk(value)):
-            return record | {key: value}, layout, True
-        return record, layout, False
-
-    @staticmethod
-    def _is_wrapper(record: Record, key: str, value: Any) -> bool:
-        is_plural = key.casefold().endswith("s")
-        return isinstance(record, WholeFile) and is_plural and isinstance(value, list) and is_exchange(value[0])
 
     def _is_lone_turn(self, line: int, record: Record, keys: tuple[str, ...], uses: dict[str, str]) -> bool:
         """A turn with a parent joins its tree. Nothing tells where the conversation of any other ends."""
@@ -235,74 +199,6 @@ class _Mapping:
         if self._is_kept(line, record, uses):
             self._tree.add(line, record, "")
         return True
-
-    def _answers(self, record: Record, key: str) -> list[Any] | None:
-        """The answers under a key that lists several. Texts under a singular name might be the lines of one."""
-        value = record[key]
-        if self._wanted:
-            return None
-        if meaning(key).plural and type(value) is str:
-            inner = decoded(value)
-            first = (records_in(inner) or [inner])[0]
-            if isinstance(first, dict) and "text" in first and (first is not inner or isinstance(first["text"], list)):
-                return inner if isinstance(inner, list) else [inner]
-        return value if isinstance(value, list) and (meaning(key).plural or offer(value) or not value) else None
-
-    def _best(self, line: int, record: Record, key: str, answers: list[Any], uses: dict[str, str]) -> Iterator[Example]:
-        if offer(answers) == nesting.EXAMPLES:  # Each has a question of its own.
-            yield from self._open(line, record, uses, key)
-            return
-        place, merit = nesting.best_answer(answers, record) if answers else (None, None)
-        if place is None:
-            self._file.tally(line, f"Questions skipped that have no {'good ' * bool(merit)}answer in '{key}'")
-            return
-        if answers[1:]:
-            which = f"the best by '{merit}'" if merit else "the first"
-            self._file.tally(line, f"Questions with several answers in '{key}', of which {which} is learnt")
-        if isinstance(answers[place], dict):
-            uses |= {f"{key}.{merit}": "label"} if merit else {}
-            yield from self._record(line, opened(record, key, answers[place]), uses)
-        else:
-            uses |= {merit: "label"} if merit else {}
-            record = record | {key: as_text(answers[place], key)}
-            yield from self._record(line, record, uses)
-
-    def _variants(self, line: int, record: Record, layout: Layout, uses: dict[str, str]) -> Iterator[Example]:
-        """`Answer1` goes with `Question1`. Between two answers to one question, a key must name the winner."""
-        answers = {meaning(key).variant: key for key in layout.variants}
-        if any(meaning(key).variant for key in layout.context):
-            self._file.choose(f"each of {listing(quoted(layout.variants))} makes a pair of its own")
-            for variant in answers:
-                own = {key: value for key, value in record.items() if meaning(key).variant in ("", variant)}
-                if any(str(value or "").strip() for key, value in own.items() if meaning(key).variant):
-                    yield from self._record(line, own, dict(uses))
-            return
-        if not (judge := dict(layout.beside).get("winner")):
-            remedy = f"Choose one, as with -columns {','.join([*layout.context[-1:], layout.variants[0]])}"
-            raise BadRecordError(f"any of {listing(quoted(layout.variants))} could be the response", remedy)
-        if not (winner := answers.get("".join(names.words(as_text(record[judge], judge))[-1:]))):
-            self._file.tally(line, f"Records skipped whose '{judge}' names none of the answers")
-            return
-        self._file.choose(f"preference data: only the answer that '{judge}' names is learnt")
-        losers = [key for key in layout.variants if key != winner]
-        self._file.account(losers, dict.fromkeys(losers, "left out"))
-        yield from self._record(line, without(record, *losers), uses | {judge: "label"})
-
-    def _fullest(self, record: Record, layout: Layout) -> Layout:
-        """By the sample. A record in which that key is empty takes the next."""
-        ranked = sorted(layout.rivals, key=lambda key: -self._sizes[key])
-        others = listing(quoted(ranked[1:]))
-        self._file.choose(f"the question is '{ranked[0]}', which has more text than {others} (-columns chooses)")
-        question = next((key for key in ranked if str(record[key] or "").strip()), ranked[0])
-        return layout._replace(context=tuple(question if key in ranked else key for key in layout.context))
-
-    @functools.cached_property
-    def _sizes(self) -> collections.Counter[str]:
-        sizes = collections.Counter[str]()
-        for value in self._sample:
-            for path, size in nesting.text_sizes(value):
-                sizes[path] += size
-        return sizes
 
     def _is_kept(self, line: int, record: Record, uses: dict[str, str]) -> bool:
         if not self._keep:
@@ -328,16 +224,10 @@ def _is_decided_by_names(keys: tuple[str, ...], layout: Layout) -> bool:
     return not meaning(str(layout.text)).plural and ("instruction" not in words or words.isdisjoint(names.QUESTION))
 
 
-def _joined(record: Record, keys: tuple[str, ...]) -> str | None:
-    """None if the record may hold more than plain text."""
+def _joined(record: Record, keys: tuple[str, ...]) -> Any:
+    """The context, or None if the record may hold more than plain text."""
     if not keys:
         return None if list in map(type, record.values()) else ""
     texts = [record[key] for key in keys]
     is_text = all(type(text) is str and not text.startswith(("[", "{")) for text in texts)
     return "\n\n".join(filter(str.strip, texts)) if is_text else None
-
-
-def _is_open(turns: Any) -> bool:
-    """Whether a conversation ends with a question."""
-    last = turns[-1] if isinstance(turns, list) else None
-    return role_of(last) == "user"

@@ -119,6 +119,12 @@ def find(name: str, keys: Sequence[str]) -> str | None:
     return min((key for key in keys if is_named(key, name)), key=lambda key: fold(key) != fold(name), default=None)
 
 
+def parted(wanted: Sequence[str], keys: Sequence[str]) -> list[str]:
+    """A context such as `title+body` is several keys, unless it is the name of one."""
+    is_several = len(wanted) == 2 and find(wanted[0], keys) is None
+    return [*map(str.strip, wanted[0].split("+")), wanted[1]] if is_several else list(wanted)
+
+
 def quoted(keys: Iterable[str]) -> list[str]:
     return [key if re.fullmatch(r"column \d+", key) else f"'{key}'" for key in keys]
 

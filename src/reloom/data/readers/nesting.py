@@ -1,6 +1,6 @@
 """Records within records. Opening a key gives one record for each inside it, which inherits the other keys."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from reloom.data.readers import names
@@ -8,12 +8,9 @@ from reloom.data.readers.layout import recognise
 from reloom.data.readers.names import fold, is_named, listing, meaning, quoted
 from reloom.data.readers.threads import script_keys, tree_nodes
 from reloom.data.readers.turns import is_turn
-from reloom.data.readers.values import BadRecordError, Record, as_number, decoded, records_in, truth
+from reloom.data.readers.values import BadRecordError, Record, decoded, records_in
 
 NOTHING, TEXTS, ANSWERS, EXAMPLES = range(4)  # What a value offers: answers still need a context from outside.
-_SELECTED = ("chosen", "selected", "accepted", "isaccepted")
-_CORRECT = ("correct", "iscorrect", "label")
-_MERITS = (*_SELECTED, *_CORRECT, "rank", "overallscore", "score", "pmscore", "rating", "reward", "vote", "upvote")
 
 
 def opened(record: Record, key: str, inner: Any) -> Record:
@@ -64,34 +61,6 @@ def toward(record: Record, keys: Sequence[str], name: str) -> tuple[str, bool] |
                 return key, steps[count].isdecimal()
     holder = _only([key for key in keys if _holds(record[key], steps[0])])
     return None if holder is None else (holder, False)
-
-
-def best_answer(answers: Sequence[Any], record: Record) -> tuple[int | None, str | None]:
-    """Its place, which is None if all are marked as bad, and the key that decided. Without one, the first."""
-    if not all(isinstance(answer, dict) for answer in answers):  # Their merits may be in a list beside them.
-        lists = {key: value for key, value in record.items() if isinstance(value, list) and len(value) == len(answers)}
-        answers = [{key: value[place] for key, value in lists.items()} for place in range(len(answers))]
-    keys = {fold(key).removesuffix("s"): key for key in answers[0]}
-    for name, key in ((name, keys[name]) for name in _MERITS if name in keys):
-        merits = {}
-        for place, answer in enumerate(answers):
-            verdict, number = truth(answer.get(key)), as_number(answer.get(key))
-            if (merit := verdict if number is None else -number if name == "rank" else number) is not None:
-                merits[place] = merit
-        if name in _CORRECT and merits and not any(merits.values()):
-            return None, key
-        if merits and (name not in _SELECTED or any(merits.values())):  # One that nobody selected may still be good.
-            return max(merits, key=merits.__getitem__), key
-    return 0, None
-
-
-def text_sizes(value: Any, path: str = "") -> Iterator[tuple[str, int]]:
-    """The path and the length of each text, in the first records of every list."""
-    value = decoded(value)
-    for record in records_in(value)[:200] or ([value] if isinstance(value, dict) else []):
-        for key, item in record.items() if isinstance(record, dict) else ():
-            yield from [(path + key, len(item))] if isinstance(item, str) else []
-            yield from text_sizes(item, f"{path}{key}.")
 
 
 def _samples(value: Any) -> list[Record]:

@@ -137,11 +137,12 @@ class Table:
         rows = [row for row in rows if not header or row.line > header.line]
         keys = _keys(header.cells if header else [""] * max(self.width, 2 * tabbed))
         first = header or (rows[0] if rows else Row(1, []))
+        wanted = names.parted(wanted, keys)
         if not all(names.find(name, keys) or names.find(name.partition(".")[0], keys) for name in wanted):
             flag = "-turns" if file.options.turns else "-columns"
             raise file.error(
                 first.line,
-                f"{flag} {','.join(wanted)} does not match this row: {listing(first.cells)}. "
+                f"{flag} {','.join(file.options.wanted)} does not match this row: {listing(first.cells)}. "
                 "Give names from the header, or numbers from 1.",
             )
         wanted = [names.find(name, keys) or name for name in wanted]

@@ -19,6 +19,10 @@ class BadRecordError(Exception):
     """Its arguments are the problem and, perhaps, the remedy."""
 
 
+class WholeFile(dict[str, Any]):
+    """A file's only value. A list in it holds the file's records, and not the turns of one."""
+
+
 class Number(str):
     """A JSON number, which keeps its spelling when it is read as text."""
 
@@ -79,7 +83,8 @@ def decoded(value: Any) -> Any:
         with contextlib.suppress(ValueError):
             return DECODER.decode(value)
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return DECODER.decode(json.dumps(ast.literal_eval(value.strip())))
+            if "'" in value[:200]:
+                return DECODER.decode(json.dumps(ast.literal_eval(value)))
     return value
 
 

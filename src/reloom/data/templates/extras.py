@@ -6,6 +6,7 @@ from collections.abc import Collection
 from reloom.data.examples import Conversation, Message
 from reloom.data.notes import Notes
 
+ONLY_CALLS = "Conversations skipped that have no answer but 'tool_calls'"
 _LOSSES = {"tools": "'tools' are", "tool_calls": "'tool_calls' are", "reasoning_content": "reasoning is"}
 
 
@@ -24,10 +25,12 @@ def showing(conversation: Conversation, shown: Collection[str], notes: Notes) ->
             messages.append(message)
     for name, what in _LOSSES.items():
         if name in lost:
-            notes.tally(*conversation.place, f"Conversations whose {what} left out, for want of a template for that")
+            notes.tally(
+                *conversation.place, f"Conversations whose {what} left out, which only some chat templates show"
+            )
     while messages and messages[-1].role != "assistant":
         messages.pop()
     if any(message.scored for message in messages):
         return [Conversation(tuple(messages), conversation.place)]
-    notes.tally(*conversation.place, "Conversations skipped that have no answer but 'tool_calls'")
+    notes.tally(*conversation.place, ONLY_CALLS)
     return []

@@ -114,6 +114,7 @@ def test_a_published_layout(name, copies, write, read):
 
 TABLES = {
     "python repr": ([("id", "messages"), (1, str(turns("q", "a")))], ONE),
+    "title": ([("My chats", ""), ("id", "messages"), (1, f" {json.dumps(turns('q', 'a'))} ")], ONE),
     "unknown name": ([("id", "payload"), (1, json.dumps(turns("q", "a")))], ONE),
     "no header": ([(1, json.dumps(turns("q", "a"))), (2, json.dumps(turns("q", "a")))], ONE * 2),
     "history": ([("instruction", "output", "history"), ("r", "b", '[["q", "a"]]'), ("q", "a", "[]")], TWO + ONE),
@@ -173,6 +174,8 @@ SETTLED = {
     "post.csv": (table([("id", "title", "body", "fix"), *[(n, "t.", "q", "a") for n in range(3)]]), "-columns",
                  {"columns": "title+body,fix"}, [("t.\n\nq", "a")] * 3),
     "texts.jsonl": (jsonl({"id": 1, "data": ["q", "a", "r", "b"]}), "-columns", {"columns": "data"}, TWO),
+    "cut.csv": (table([("id", "messages"), (1, '[{"role"'), (2, json.dumps(turns("q", "a")))]),
+                "line 2: 'messages' is not valid JSON", {"skip_bad_lines": True}, ONE),
     "lines.jsonl": (jsonl({"q": "q", "a": ["a", "b"]}), r"-columns .* a\.0", {"columns": "q,a.0"}, ONE),
     "hole.json": (json.dumps([{"qas": [{"q": "q", "a": "a"}]}, {"qas": [{"q": "r", "a": ""}]}]),
                   r"line 1: the response is empty \(in record 2, 'qas' 1\)", {"skip_bad_lines": True}, ONE),
@@ -194,13 +197,15 @@ def test_a_script_needs_an_assistant_and_is_cut_where_it_has_no_scenes(write, re
         read("a.csv", turns="speaker,line")
     assert read("a.csv", turns="speaker,line", assistant="Bob")[50:] == ONE
     assert "every 100 turns" in read.notes
+    assert read("a.csv", turns="speaker,line", assistant="Ann,Bob")[:3] == [("", "q"), ("q", "a"), ("q | a", "q")]
+    assert "every 100 turns" in read.notes
 
 
 def test_flags_overrule_what_names_suggest(write, read):
     records = [{"system": "s", "q": "q", "a": "a", "label": False, "lang": lang} for lang in ("EN", "de")]
     write("a.jsonl", jsonl(*records))
     assert read("a.jsonl", ignore="system,label", keep="lang=en,fr") == ONE
-    with pytest.raises(UserError, match="no examples"):
+    with pytest.raises(UserError, match=r"no examples.*'label' marks them as bad"):
         read("a.jsonl", columns="q,a")
     with pytest.raises(UserError, match=r"lack tongue\. Check -keep"):
         read("a.jsonl", keep="tongue=en")
@@ -212,6 +217,13 @@ def test_a_broken_tree_teaches_no_answer_without_its_question(write, read):
     with pytest.raises(UserError, match=r"line 4: .*loop"):
         read("a.jsonl")
     assert read("a.jsonl", skip_bad_lines=True) == ONE and "parent is missing" in read.notes
+
+
+def test_a_tree_of_unknown_roles_is_not_taken_for_documents(write, read):
+    write("a.csv", table([("id", "parent", "role", "text"), (1, "", "client", "q"), (2, 1, "agent", "a")]))
+    with pytest.raises(UserError, match=r"unknown role 'agent'.*-assistant"):
+        read("a.csv")
+    assert read("a.csv", assistant="agent") == ONE
 
 
 def keys_of(name):

@@ -50,11 +50,12 @@ class Corpus:
                 self._require_unchanged(number)
                 if example is None:
                     if source.named:
-                        raise self._nothing_in(source.name)
+                        raise self._nothing_in(source.name, notes)
                     notes.choose(number, "no examples")
                 any_found = any_found or example is not None
         if not any_found:
-            raise unreadable or self._nothing_in(self.names[0] + (" and the files with it" if self.names[1:] else ""))
+            others = " and the files with it" if self.names[1:] else ""
+            raise unreadable or self._nothing_in(self.names[0] + others, notes)
 
     def reject(self, notes: Notes, place: tuple[int, int], error: TemplateError) -> None:
         """Treats an example that a chat template refuses as a reader treats a bad line."""
@@ -70,7 +71,10 @@ class Corpus:
         if _state(self._sources[number]) != self._states[number]:
             raise UserError(f"{self.names[number]} changed while it was read. Run again when nothing is writing to it.")
 
-    def _nothing_in(self, name: str) -> UserError:
+    def _nothing_in(self, name: str, notes: Notes) -> UserError:
+        left_out = [f"{what}: {count:,}." for what, (*_, count) in notes.tallies.items() if "lines skipped" not in what]
+        if left_out and not self._options.skip_bad_lines:
+            return UserError(f"There are no examples in {name}. {' '.join(left_out)}")
         remedy = "Run without -skip_bad_lines to see why" if self._options.skip_bad_lines else "Give a file with data"
         return UserError(f"There are no examples in {name}. {remedy}.")
 

@@ -53,9 +53,8 @@ class Examples:
         if is_vague and (spelling := str(record[key]).strip().casefold()) in ("0", "0.0", "1", "1.0", "yes", "no"):
             if verdict is False:
                 good = {"0": "1", "0.0": "1.0", "no": "yes"}[spelling]
-                self._file.choose(
-                    f"answers whose '{key}' is {spelling} are learnt (-keep {key}={good} leaves them out)"
-                )
+                remedy = f"if that means bad, give -keep {key}={good}"
+                self._file.choose(f"answers whose '{key}' is {spelling} are learnt ({remedy})")
             return True
         if verdict is not None:
             uses[key] = "label"

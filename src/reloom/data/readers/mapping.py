@@ -14,9 +14,9 @@ from reloom.data.readers.names import find, is_named, listing, meaning
 from reloom.data.readers.nesting import is_conversation, offer, opened
 from reloom.data.readers.reading import Counter, Reading
 from reloom.data.readers.talks import is_talk, with_talk
-from reloom.data.readers.threads import Script, Tree, scene_keys, script_keys, script_remedy
+from reloom.data.readers.threads import Script, Tree, is_linked, scene_keys, script_keys, script_remedy
 from reloom.data.readers.turns import Turns, is_turn, turn_keys
-from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, is_unicode, records_in
+from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, is_broken_json, is_unicode, records_in
 
 _NAME_THEM = "Name them with -columns CONTEXT,RESPONSE or -columns TEXT"
 
@@ -60,7 +60,7 @@ class _Mapping:
                 keys, key, counters = known
                 context, text = value[keys[0]] if len(keys) == 1 else _joined(value, keys), value[key]
                 is_text = type(context) is type(text) is str and text.strip() and (context or not keys)
-                is_text = is_text and (context or text)[0] not in "[{"
+                is_text = is_text and (context or text)[0] not in "[{ "
                 if is_text and ((context.isascii() and text.isascii()) or is_unicode(context + text)):
                     for counts, use in counters:
                         counts[use] += 1
@@ -161,7 +161,8 @@ class _Mapping:
                 self._file.tally(line, "Records skipped whose lists are empty")
                 return
             if talks := [key for key in layout.talks if meaning(key).word in names.TALK]:
-                raise BadRecordError(f"'{talks[0]}' is not a list of objects with a role and content")
+                form = "valid JSON" if is_broken_json(record[talks[0]]) else "a list of objects with a role and content"
+                raise BadRecordError(f"'{talks[0]}' is not {form}")
             raise BadRecordError(f"the keys ({listing(keys)}) name no known context and response", _NAME_THEM)
         for key in () if self._wanted else (*layout.context, *[layout.text] * (not talk)):
             if isinstance(record[key], dict) and any(meaning(f"{key}.{name}").word for name in record[key]):
@@ -186,16 +187,19 @@ class _Mapping:
 
     def _is_lone_turn(self, line: int, record: Record, keys: tuple[str, ...], uses: dict[str, str]) -> bool:
         """A turn with a parent joins its tree. Nothing tells where the conversation of any other ends."""
-        if not (found := script_keys(keys)):
-            own = turn_keys(keys)
-            if not is_turn(record, "parent" in own and bool(self._file.options.assistant)) or "text" not in own:
-                return False
-            if "parent" not in own and names.fold(own["role"]) == "author":
-                return False
-            found = [own["role"], own["text"], *scene_keys(keys)]
-        if not {"role", "text", "id", "parent"} <= turn_keys(keys).keys():
+        own, script = turn_keys(keys), script_keys(keys)
+        if "role" not in own or "text" not in own:
+            is_spoken = False
+        elif is_linked(own):  # Comments have parents and authors too, but no sides.
+            is_spoken = is_turn(record) or names.fold(own["role"]) == "role" or bool(self._file.options.assistant)
+        else:
+            is_spoken = is_turn(record) and names.fold(own["role"]) != "author"
+        if not (is_spoken or script):
+            return False
+        if not (is_spoken and is_linked(own)):
+            found = script or [own["role"], own["text"], *scene_keys(keys)]
             raise BadRecordError("the record is a single turn of a script", script_remedy(found, record[found[0]]))
-        self._file.choose(f"{self._form}; a reply tree, in which each answer follows its '{turn_keys(keys)['parent']}'")
+        self._file.choose(f"{self._form}; a reply tree, in which each answer follows its '{own['parent']}'")
         if self._is_kept(line, record, uses):
             self._tree.add(line, record, "")
         return True
@@ -229,5 +233,5 @@ def _joined(record: Record, keys: tuple[str, ...]) -> Any:
     if not keys:
         return None if list in map(type, record.values()) else ""
     texts = [record[key] for key in keys]
-    is_text = all(type(text) is str and not text.startswith(("[", "{")) for text in texts)
+    is_text = all(type(text) is str and not text.startswith(("[", "{", " ")) for text in texts)
     return "\n\n".join(filter(str.strip, texts)) if is_text else None

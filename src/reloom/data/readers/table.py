@@ -100,12 +100,14 @@ class Table:
 
     def _heads(self, index: int, layout: Layout) -> bool:
         """Whether a row is a header although it does not name a pair in so many words."""
-        row, *below = self.rows[index : index + 3]
+        row, *below = self.rows[index : index + 2]
         keys, are_headings = _keys(row.cells), all(map(shapes.HEADING.fullmatch, row.cells))
         if layout.context:
             is_alone = are_headings and bool(below) and not recognise(_keys(below[0].cells)).context
             return shapes.stands_out(self.rows[index:]) or (is_alone and (layout.fit < names.PHRASE or not self.tabbed))
-        holds_json = any(nesting.offer(cell) == nesting.EXAMPLES for other in below for cell in other.cells)
+        data = self.rows[index + 1 : index + (_TITLE_ROWS if layout.talks else 2)]
+        holds_json = any(nesting.offer(cell) == nesting.EXAMPLES for other in data for cell in other.cells)
+        holds_json = holds_json or (bool(layout.talks) and not data)
         is_turn = {"role", "text"} <= turn_keys(keys).keys() and fold(turn_keys(keys)["role"]) in ("role", "sender")
         if script_keys(keys) or (are_headings and (holds_json or is_turn)):
             return True

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reloom.data.examples import Conversation, Message
@@ -81,13 +81,14 @@ class Tree:
 
 
 class Script:
-    """The rows of -turns. Lines that follow each other on one side are one turn."""
+    """The rows of -turns. Lines that follow each other are one turn if they are the users', or one assistant's."""
 
     def __init__(self, file: Reading, turns: Turns) -> None:
         self._file, self._turns = file, turns
         self._assistants = {name.casefold() for name in file.options.listed("assistant")}
         self._lines: list[tuple[str, list[str]]] = []
         self._scene: object = None
+        self._voice = ""
         self._scenes: set[int] = set()
         self._speakers: dict[str, None] = {}
         self._start, self._is_answered = 0, False
@@ -102,20 +103,21 @@ class Script:
         role = "assistant" if name.strip().casefold() in self._assistants else ROLES.get(fold(name), "user")
         if len(self._speakers) <= 12:
             self._speakers[name.strip()] = None
+        voice = name.strip().casefold() if role == "assistant" else role
+        is_long = not (scene or within) and len(self._lines) >= MAX_SCRIPT_TURNS
         if (scene, within) != self._scene:
             yield from self._ended()
             self._scene = scene, within
             if (digest := hash((*scene, within))) in self._scenes:
                 self._file.tally(line, "Scenes that come again after another, read as new conversations")
             self._scenes.add(digest)
-        elif (
-            not (scene or within) and len(self._lines) >= MAX_SCRIPT_TURNS and self._lines[-1][0] == "assistant" != role
-        ):
+        elif is_long and self._lines[-1][0] == "assistant" and voice != self._voice:
             self._file.choose(f"with no scene in -turns, a new conversation starts every {MAX_SCRIPT_TURNS} turns")
             yield from self._ended()
         self._start = self._start if self._lines else line
-        if not self._lines or self._lines[-1][0] != role:
+        if not self._lines or voice != self._voice:
             self._lines.append((role, []))
+        self._voice = voice
         self._lines[-1][1].append(text)
 
     def conversations(self) -> Iterator[Conversation]:
@@ -134,12 +136,16 @@ class Script:
             self._file.tally(self._start, "Scenes skipped in which the assistant does not speak")
 
 
+def is_linked(keys: Mapping[str, str]) -> bool:
+    return "id" in keys and "parent" in keys
+
+
 def tree_nodes(value: Any) -> list[Any]:
     """The turns of a value that is a reply tree, else none."""
     nodes = records_in(value) or [value]
     for turn in (_unwrapped(node) for node in nodes[:3] if isinstance(node, dict)):
         keys = turn_keys(tuple(turn))
-        has_links = "parent" in keys and "id" in keys and nodes[0] is not value
+        has_links = is_linked(keys) and nodes[0] is not value
         if (has_links or records_in(turn.get(keys.get("replies", "")))) and is_turn(turn):
             return nodes
     return []
@@ -158,7 +164,7 @@ def script_keys(keys: tuple[str, ...]) -> list[str]:
 
 def scene_keys(keys: Sequence[str]) -> list[str]:
     names = {scene + ending for scene in _SCENES for ending in ("", "id", "no", "number")}
-    return [key for key in keys if fold(key.rpartition(".")[2]) in names]
+    return [key for key in keys if fold(key.rstrip(".").rpartition(".")[2]) in names]
 
 
 def script_remedy(keys: Sequence[str], name: Any) -> str:

@@ -14,6 +14,7 @@ from reloom.data.readers.reading import Counter, Reading
 from reloom.data.readers.values import BadRecordError, Record, as_number, as_text, decoded, truth, with_numbers
 
 _CALLS = ("functioncall", "toolcall")
+_ARGUMENTS = ("arguments", "args", "input", "parameters")
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
@@ -134,11 +135,14 @@ class Turns:
             elif use in ("tool calls", "reasoning") or (role == "tool" and use in ("tool_call_id", "name")):
                 uses[key] = use if use in ("tool calls", "reasoning") else "tool result"
                 if use == "tool calls" and (calls := decoded(turn[key])):
-                    extra["tool_calls"] = _calls(calls, key)
+                    extra["tool_calls"] = self._calls(calls, f"{path}.{key}".lstrip("."))
                 elif use != "tool calls" and (value := as_text(turn[key], key)).strip():
                     extra["reasoning_content" if use == "reasoning" else use] = value
         if fold(name) in _CALLS and isinstance(calls := decoded(text), list | dict) and _are_calls(calls):
-            extra |= {"tool_calls": _calls(calls, where), "content": ""}  # Where calls cannot be shown, the text is.
+            extra |= {
+                "tool_calls": self._calls(calls, where),
+                "content": "",
+            }  # Where calls cannot be shown, the text is.
         counters = self._file.account(turn, uses, path)
         if len(uses) == 2 and "text" in keys and "flag" not in keys and len(self._plain) < 256:
             self._plain[path, *turn] = keys["role"], keys["text"], counters
@@ -170,9 +174,12 @@ class Turns:
             return as_text(part, path)
         keys = {fold(key): key for key, value in part.items() if value is not None}
         kind, text, used = fold(str(part.get("type"))), "", ["type"]
-        if kind in ("tooluse", *_CALLS) or "functioncall" in keys:
-            used = list(keys)
-            extra.setdefault("tool_calls", []).extend(_calls(part.get(keys.get("functioncall"), part), path))
+        if kind in ("tooluse", *_CALLS) and "functioncall" not in keys:
+            extra.setdefault("tool_calls", []).extend(self._calls(part, path))
+            return ""
+        if key := keys.get("functioncall"):
+            used.append("functioncall")
+            extra.setdefault("tool_calls", []).extend(self._calls(part[key], f"{path}.{key}"))
         elif kind == "toolresult" or "functionresponse" in keys:
             used += ["content", "tooluseid", "functionresponse"]
             result = part.get(keys.get("functionresponse"), part)
@@ -192,6 +199,20 @@ class Turns:
                 extra["reasoning_content"], text = extra.get("reasoning_content", "") + text, ""
         self._file.account(part, {keys[name]: "content part" for name in used if name in keys}, path)
         return text
+
+    def _calls(self, value: Any, path: str) -> list[Record]:
+        """In the form that chat templates take, in which the arguments are an object."""
+        if not _are_calls(value):
+            raise BadRecordError(f"'{path}' holds a tool call without a name")
+        calls, uses = [], dict.fromkeys(("id", "type", "function", "name", *_ARGUMENTS), "tool calls")
+        for call in value if isinstance(value, list) else [value]:
+            function = call.get("function") or call
+            self._file.account(call, uses, path)
+            self._file.account(() if function is call else function, uses, f"{path}.function")
+            given = next((function[name] for name in _ARGUMENTS if function.get(name)), {})
+            function = {"name": function["name"], "arguments": with_numbers(decoded(given))}
+            calls.append(({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": function})
+        return calls
 
     def _is_learnt(self, line: int, use: str, key: str, value: Any) -> bool:
         weight = as_number(value) if use == "weight" else None
@@ -231,17 +252,3 @@ def _are_calls(value: Any) -> bool:
     calls = value if isinstance(value, list) else [value]
     functions = [call.get("function") or call if isinstance(call, dict) else None for call in calls]
     return bool(calls) and all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions)
-
-
-def _calls(value: Any, key: str) -> list[Record]:
-    """In the form that chat templates take, in which the arguments are an object."""
-    if not _are_calls(value):
-        raise BadRecordError(f"'{key}' holds a tool call without a name")
-    calls = []
-    for call in value if isinstance(value, list) else [value]:
-        function = call.get("function") or call
-        given = (function[name] for name in ("arguments", "args", "input", "parameters") if function.get(name))
-        function = {"name": function["name"], "arguments": with_numbers(decoded(next(given, {})))}
-        calls.append({"id": call["id"]} if call.get("id") else {})
-        calls[-1] |= {"type": "function", "function": function}
-    return calls

@@ -9,7 +9,7 @@ from typing import Any
 MAX_DEPTH = 100
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
-_OPENS = re.compile(r"[\[{]\s*[\[\]{}(\"']")
+_OPENS = re.compile(r" *[\[{]\s*[\[\]{}(\"']")
 _DIGIT = re.compile(r"\d")
 
 Record = dict[str, Any]
@@ -84,8 +84,12 @@ def decoded(value: Any) -> Any:
             return DECODER.decode(value)
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             if "'" in value[:200]:
-                return DECODER.decode(json.dumps(ast.literal_eval(value)))
+                return DECODER.decode(json.dumps(ast.literal_eval(value.strip())))
     return value
+
+
+def is_broken_json(value: Any) -> bool:
+    return type(value) is str and bool(_OPENS.match(value)) and decoded(value) is value
 
 
 def with_numbers(value: Any) -> Any:

@@ -123,6 +123,7 @@ TABLES = {
     "answers in a cell": ([("question", "answers"), ("q", "{'text': ['a'], 'answer_start': [0]}")], ONE),
     "numbered pairs": ([("Q1", "A1", "Q2", "A2"), "rbsc", ("q", "a", "", "")], [("r", "b"), ("s", "c"), *ONE]),
     "tree": ([("id", "parent_id", "role", "text"), (2, "1.0", "assistant", "a"), (1, "", "prompter", "q")], ONE),
+    "capitals": ([("TOPIC", "QUESTIONTEXT", "ANSWERTEXT"), ("t", "q", "a")], ONE),
     "other scope": ([("question", "answer", "meta.system"), ("q", "a", "linux")], ONE),
 }
 
@@ -155,6 +156,8 @@ SPOKEN = [("q", "a"), ("q | a | r\ns", "b")]
 SETTLED = {
     "script.csv": (table([("scene", "speaker", "line"), *SCRIPT]), "line 2: .*-turns speaker,line,scene -assistant",
                    {"turns": "speaker,line,scene", "assistant": "Bob"}, SPOKEN),
+    "merged.csv": (table([("scene", "speaker", "line"), SCRIPT[0], ("", "Bob", "a")]), "-turns",
+                   {"turns": "speaker,line,scene", "assistant": "Bob"}, ONE),
     "bare.tsv": (table([(*row[1:], "x") for row in SCRIPT[:2] * 20], delimiter="\t"), "-turns 1,2 -assistant",
                  {"columns": "2"}, ["q", "a"] * 20),
     "scenes.jsonl": (jsonl(*SCENES), "-turns lines.speaker,lines.text", {"turns": "speaker,text", "assistant": "Bob"},

@@ -42,6 +42,7 @@ _DRESSING = {*_TEXT_OF, "title", "message", "full", "user", "human", "assistant"
 _BAD = {"rejected", "dispreferred", "non", "bad", "incorrect", "wrong"}
 _ABOUT = {"id", "no", "number", "index", "count", "length", "score", "type", "date", "time", "url", "link"}
 _ABOUT |= {"name", "author", "tokens", "start", "end", "lang", "language", "rating"}
+_RUN_TOGETHER = re.compile("(question|answer|prompt|response|input|output)(text|title|body)")  # Its case is lost.
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=\D)(?=\d)|(?<=\d)(?=\D)")
 
 
@@ -81,6 +82,8 @@ def _meaning(name: str) -> Meaning:
     parts, whole = words(name), fold(name)
     if whole in _WHOLE or whole.removesuffix("s") in TEXT:
         return Meaning(whole if whole in _WHOLE else whole[:-1])
+    if joined := _RUN_TOGETHER.fullmatch(whole):
+        parts = list(joined.groups())
     if len(parts) > 3 or not _ABOUT.isdisjoint(parts):
         return Meaning()
     is_variant = len(parts) > 1 and (parts[-1].isdecimal() or parts[-1] in ("a", "b")) and parts[0] not in _DRESSING

@@ -87,7 +87,7 @@ class Script:
         self._file, self._turns = file, turns
         self._assistants = {name.casefold() for name in file.options.listed("assistant")}
         self._lines: list[tuple[str, list[str]]] = []
-        self._scene: object = None
+        self._scene: tuple[list[str], object] | None = None
         self._voice = ""
         self._scenes: set[int] = set()
         self._speakers: dict[str, None] = {}
@@ -105,6 +105,8 @@ class Script:
             self._speakers[name.strip()] = None
         voice = name.strip().casefold() if role == "assistant" else role
         is_long = not (scene or within) and len(self._lines) >= MAX_SCRIPT_TURNS
+        if self._scene and within == self._scene[1]:  # A sheet may name a scene in its first row only.
+            scene = [now if now.strip() else before for now, before in zip(scene, self._scene[0], strict=True)]
         if (scene, within) != self._scene:
             yield from self._ended()
             self._scene = scene, within

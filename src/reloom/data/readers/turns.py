@@ -209,7 +209,7 @@ class Turns:
             function = call.get("function") or call
             self._file.account(call, uses, path)
             self._file.account(() if function is call else function, uses, f"{path}.function")
-            given = next((function[name] for name in _ARGUMENTS if function.get(name)), {})
+            given: Any = next((function[name] for name in _ARGUMENTS if function.get(name)), {})
             function = {"name": function["name"], "arguments": with_numbers(decoded(given))}
             calls.append(({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": function})
         return calls

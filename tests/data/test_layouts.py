@@ -123,7 +123,7 @@ TABLES = {
     "answers in a cell": ([("question", "answers"), ("q", "{'text': ['a'], 'answer_start': [0]}")], ONE),
     "numbered pairs": ([("Q1", "A1", "Q2", "A2"), "rbsc", ("q", "a", "", "")], [("r", "b"), ("s", "c"), *ONE]),
     "tree": ([("id", "parent_id", "role", "text"), (2, "1.0", "assistant", "a"), (1, "", "prompter", "q")], ONE),
-    "capitals": ([("TOPIC", "QUESTIONTEXT", "ANSWERTEXT"), ("t", "q", "a")], ONE),
+    "capitals": ([("TOPIC", "QUESTIONTEXT", "ANSWERTEXT"), ("t", "r", "b")], [("r", "b")]),
     "other scope": ([("question", "answer", "meta.system"), ("q", "a", "linux")], ONE),
 }
 

@@ -6,6 +6,7 @@ import hypothesis.strategies as st
 import numpy as np
 import pytest
 
+from reloom.cli.main import main
 from reloom.data.mixture import MixedCache, Mixture
 from reloom.data.options import FIXED_PIECES, DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
@@ -113,3 +114,9 @@ def test_one_tokenizer_and_template_serve_all_sources(prepared, write):
 def test_refusals(train, weights, message, prepared):
     with pytest.raises(UserError, match=message):
         prepared(train, weights)
+
+
+@pytest.mark.parametrize("flags", [["-weights", "1", "2", "3"], ["-gin", "data.weights = [1, 2, 3]"]])
+def test_the_flag_and_the_binding_reach_the_data(flags, prepared, capsys):
+    assert main(["prepare", "-train", "a", "b", *flags]) == 2
+    assert "has 3 numbers" in capsys.readouterr().err

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -6,6 +7,7 @@ from reloom.data.options import DataOptions
 from reloom.data.parts import find_parts
 from reloom.data.sources import Pins
 from reloom.errors import UserError
+from reloom.store.record import RunRecord
 
 SHARD = "-00000-of-00001.parquet"
 
@@ -102,3 +104,10 @@ def test_a_test_split_that_trains_is_warned_of(parts, capsys):
     assert "d/test.jsonl is named as a test split" in capsys.readouterr().err
     assert parts("new.parquet", pins=Pins(reads_splits=False)) == ("test.jsonl train.jsonl", "")
     assert "This run began so, and resumes so" in capsys.readouterr().err
+
+
+def test_a_run_that_stored_no_choice_began_before_splits():
+    stored = dataclasses.asdict(RunRecord({}, "pairs", "GPT2", 1, "0", commits={"hf:a/b": "1"}))
+    assert RunRecord.from_json(stored).reads_splits and RunRecord.from_json(stored).commits == {"hf:a/b": "1"}
+    del stored["reads_splits"], stored["commits"]
+    assert not RunRecord.from_json(stored).reads_splits

@@ -177,6 +177,9 @@ class Engine:
         jobs = [*staying, *joining]
         rows = next(count for count in self._row_counts if count >= len(jobs))
         capacity = self._programs.capacity_for(max(len(job.window) for job in jobs))
+        if len(jobs) == len(joining) == 1 and self._can_adopt(jobs[0], capacity):
+            self._rows, self._cache, self._capacity = [jobs[0]], joining[jobs[0]], capacity
+            return
         moving = {job: (cache, 0) for job, cache in joining.items()}
         if (rows, capacity) != (len(self._rows), self._capacity):
             moving |= {job: (self._cache, row) for job, row in staying.items()}
@@ -186,6 +189,11 @@ class Engine:
             row = self._rows.index(None)
             self._rows[row] = job
             self._cache = self._programs.copy_row(self._cache, row, *source)
+
+    def _can_adopt(self, job: Job, capacity: int) -> bool:
+        """Whether the cache that it was read into has the batch's shape and no other owner, so needs no copy."""
+        is_shaped = not self._loaded.model.has_encoder and self._programs.capacity_for(len(job.window) - 1) == capacity
+        return is_shaped and self._prefixes is None
 
     def _advance(self, released: dict[Job, str]) -> None:
         jobs = {job: row for row, job in enumerate(self._rows) if job}

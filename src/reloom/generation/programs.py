@@ -162,7 +162,8 @@ def _prefill(
 ) -> tuple[Array, Cache]:
     if not model.has_cache:
         return model.logits(weights, tokens, prompt_lengths)[:, lengths[0] - 1], None
-    return _placed(mesh, model.prefill(weights, tokens, lengths, tokens.shape[1]))
+    capacity = min(max(tokens.shape[1], _SMALLEST_CAPACITY), model.max_len)
+    return _placed(mesh, model.prefill(weights, tokens, lengths, capacity))
 
 
 @functools.partial(jax.jit, static_argnames=("model", "mesh", "every"))

@@ -74,6 +74,20 @@ RECORDS = {
     "accepted answer": ({"question": "q", "answers": [{"text": "no", "score": 9, "selected": False},
                                                       {"text": "a", "score": 1, "selected": True}]}, ONE, "'selected'"),
     "scores beside answers": ({"prompt": "q", "responses": ["no", "a"], "scores": [0.1, 0.9]}, ONE, "'scores'"),
+    "answers with prompts": ({"instruction": "q", "completions": [
+        {"custom_system_prompt": "s", "response": text, "overall_score": n} for n, text in enumerate(["no", "a"])]},
+        ONE, "'overall_score'"),
+    "answers with authors": ({"question": "q", "answers": [
+        {"user": "bo", "answer": text, "score": n} for n, text in enumerate(["no", "a"])]}, ONE, "'score'"),
+    "one answer marked": ({"question": "q", "answers": [{"text": "no"}, {"text": "a", "is_accepted": True}]}, ONE, ""),
+    "worded labels": ({"q": "q", "answers": [{"text": "no", "label": "bad"}, {"text": "a", "label": "good"}]}, ONE, ""),
+    "best by place": ({"prompt": "q", "responses": ["no", "a"], "best_response_index": 1}, ONE, "counted from 0"),
+    "winner as a float": ({"prompt": "q", "response_0": "no", "response_1": "a", "winner": 1.0}, ONE, ""),
+    "named as bad": ({"question": "q", "hallucinated_answer": "no", "right_answer": "a"}, ONE, ""),
+    "weighted exchanges": ({"conversation": [{"input": "q", "output": "a", "weight": 0},
+                                             {"input": "r", "output": "b", "weight": 1}]}, TWO[1:], "weight 0"),
+    "an answer that is a flag": ({"prompt": "q", "chosen": "false", "rejected": "true"}, [("q", "false")], ""),
+    "sentiment": ({"q": "q", "a": "a", "label": "negative"}, ONE, "-keep label=positive"),
     "passages": ({"question": "q", "contexts": ["o", "p"], "answer": "a"}, [("o\n\np\n\nq", "a")], ""),
     "instances first": ({"instruction": "q", "reformulations": [{"instruction": "x", "output": "y"}],
                          "instances": [{"input": "", "output": "a"}]}, ONE, "'reformulations'"),
@@ -110,6 +124,17 @@ def test_a_published_layout(name, copies, write, read):
     record, expected, note = RECORDS[name]
     assert read(write("a.jsonl", jsonl(*[record] * copies))) == expected * copies
     assert note in read.notes
+
+
+@pytest.mark.parametrize(
+    ("key", "good", "bad"),
+    [("label", 1, -1), ("label", "positive", "negative"), ("feedback", "thumbs_up", "thumbs_down"),
+     ("is_safe", True, False), ("chosen", True, False), ("isChosen", 1, 0), ("rejected", False, True)],
+)  # fmt: skip
+def test_an_answer_marked_as_bad_is_left_out(key, good, bad, write, read):
+    records = [{"prompt": "q", "completion": text, "correct": None, key: v} for text, v in (("no", bad), ("a", good))]
+    assert read(write("a.jsonl", jsonl(*records))) == ONE
+    assert f"'{key}' marks them as bad" in read.notes
 
 
 TABLES = {
@@ -169,6 +194,10 @@ SETTLED = {
                     {"assistant": "Doctor"}, ONE),
     "two.jsonl": (jsonl({"prompt": "q", "response_a": "x", "response_b": "a"}), "-columns prompt,response_a",
                   {"columns": "prompt,response_b"}, ONE),
+    "scale.jsonl": (jsonl({"q": "q", "response_1": "x", "response_2": "a", "preference": -1}), "is a scale.*-keep",
+                    {"columns": "q,response_2", "keep": "preference=-1"}, ONE),
+    "quiz.csv": (table([("question", "A", "B", "C", "key"), *[("Why so?", "x", "y", "z", "B")] * 4]), "-columns",
+                 {"columns": "question+A+B+C,key"}, [("Why so?\n\nx\n\ny\n\nz", "B")] * 4),
     "splits.json": (json.dumps({"train": [{"q": "q", "a": "a"}], "test": [{"q": "r", "a": "b"}]}), "-ignore test",
                     {"ignore": "test"}, ONE),
     "deep.json": (json.dumps({"rows": [{"pair": {"en": "q", "de": "a"}}]}), "-columns", {"columns": "en,de"}, ONE),

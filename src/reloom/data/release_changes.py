@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
-from reloom.data.readers.names import fold, listing, meaning, quoted
+from reloom.data.readers.names import listing, meaning, own_name, quoted
 
 _USES = ("system turn", "earlier turns", "label", "whether it is learnt")
 
@@ -17,7 +17,7 @@ def explain(keys: Mapping[str, Mapping[str, int]]) -> str:
             word = meaning(key).word
             is_second = word in ("question", "query") and any(meaning(other).word == "instruction" for other in keys)
             return key.count(".") < depth or word in ("passage", "story") or is_second
-        return not uses.keys().isdisjoint(_USES) and fold(key.rpartition(".")[2]) != "weight"
+        return not uses.keys().isdisjoint(_USES) and own_name(key) != "weight"
 
     if new := [key for key, uses in keys.items() if is_new(key, uses)]:
         names = ",".join(dict.fromkeys(key.rpartition(".")[2] for key in new))

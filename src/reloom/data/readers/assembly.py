@@ -7,13 +7,15 @@ from typing import Any
 
 from reloom.data.examples import Conversation, Example, Message, Pair, document
 from reloom.data.readers.layout import Layout
-from reloom.data.readers.names import PASSAGE, meaning, quoted
+from reloom.data.readers.names import PASSAGE, VAGUE_LABELS, VETOES, meaning, own_name, quoted
 from reloom.data.readers.nesting import is_conversation
 from reloom.data.readers.reading import Counter, Reading
 from reloom.data.readers.talks import is_talk
 from reloom.data.readers.threads import Tree, scene_keys, script_remedy, tree_nodes
 from reloom.data.readers.turns import Turns, packed, turn_keys
 from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, truth, with_numbers
+
+_OPPOSITES = {"0": "1", "0.0": "1.0", "-1": "1", "-1.0": "1.0", "no": "yes", "negative": "positive"}
 
 
 class Examples:
@@ -24,7 +26,7 @@ class Examples:
 
     def of(self, line: int, record: Record, layout: Layout, uses: dict[str, str], talk: bool) -> Iterable[Example]:
         """`uses` has the keys that were used on the way here. `talk` says that the text is a conversation."""
-        key, beside = str(layout.text), dict(layout.beside)
+        key = str(layout.text)
         is_pair = bool(layout.context) or talk
         uses |= dict.fromkeys(layout.context, "context")
         uses[key] = "response" if layout.context else "conversation" if talk else "document"
@@ -34,7 +36,7 @@ class Examples:
             self._file.choose(f"preference data: '{key}' is learnt, and '{layout.rejected}' is left out")
         if not is_pair:
             examples = self._document(line, as_text(record[key], key))
-        elif "label" not in beside or self._is_good(line, record, beside["label"], key, uses):
+        elif all(self._is_good(line, record, label, key, uses) for use, label in layout.beside if use == "label"):
             examples = list(self._answered(line, record, layout, uses, talk))
         self._describe(layout, uses)
         self.counters = self._file.account(record, uses)
@@ -47,13 +49,14 @@ class Examples:
         return ()
 
     def _is_good(self, line: int, record: Record, key: str, answer: str, uses: dict[str, str]) -> bool:
-        verdict, word = truth(record[key]), meaning(key).word
+        verdict, word, spelling = truth(record[key]), own_name(key), str(record[key]).strip().casefold()
+        if word in VETOES:  # Under that name, anything but a flag is the rejected answer itself.
+            verdict = {"true": False, "false": True}.get(spelling)
         # There a number or a `no` is more often a class or an option, except beside TRL's `completion`.
-        is_vague = word in ("label", "correct") and meaning(answer).word != "completion"
-        if is_vague and (spelling := str(record[key]).strip().casefold()) in ("0", "0.0", "1", "1.0", "yes", "no"):
+        is_vague = word in VAGUE_LABELS and meaning(answer).word != "completion"
+        if is_vague and spelling in (*_OPPOSITES, *_OPPOSITES.values()):
             if verdict is False:
-                good = {"0": "1", "0.0": "1.0", "no": "yes"}[spelling]
-                remedy = f"if that means bad, give -keep {key}={good}"
+                remedy = f"if that means bad, give -keep {key}={_OPPOSITES[spelling]}"
                 self._file.choose(f"answers whose '{key}' is {spelling} are learnt ({remedy})")
             return True
         if verdict is not None:

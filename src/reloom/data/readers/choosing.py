@@ -2,19 +2,22 @@
 
 import collections
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from reloom.data.readers.layout import Layout
-from reloom.data.readers.names import fold, listing, meaning, quoted, words
-from reloom.data.readers.nesting import offer, opened, without
+from reloom.data.readers.layout import Layout, recognise
+from reloom.data.readers.names import PHRASE, QUESTION, fold, listing, meaning, own_name, quoted, words
+from reloom.data.readers.nesting import EXAMPLES, offer, opened, without
 from reloom.data.readers.reading import Reading
 from reloom.data.readers.values import BadRecordError, Record, as_number, as_text, decoded, records_in, truth
 
 SAMPLE = 200  # Records by which the fullest of several columns is judged.
 _SELECTED = ("chosen", "selected", "accepted", "isaccepted")
 _CORRECT = ("correct", "iscorrect", "label")
-_MERITS = (*_SELECTED, *_CORRECT, "rank", "overallscore", "score", "pmscore", "rating", "reward", "vote", "upvote")
+_RANKS = ("rank", "ranking")
+_MERITS = (*_SELECTED, *_CORRECT, *_RANKS, "overallscore", "score", "pmscore", "rating", "reward", "vote", "upvote")
+_POINTER = re.compile("(chosen|best|preferred|winner|choice)(answer|response|completion)?(index|idx)?")
 
 
 class Chooser:
@@ -31,9 +34,11 @@ class Chooser:
             return []
         if answers[1:]:
             which = f"the best by '{merit}'" if merit else "the first"
+            which += " (a place, counted from 0)" * (as_number(record.get(str(merit))) is not None)
             self._file.tally(line, f"Questions with several answers in '{key}', of which {which} is learnt")
         if merit:
-            uses[merit if merit in record and not isinstance(answers[place], dict) else f"{key}.{merit}"] = "label"
+            is_own = isinstance(answer := answers[place], dict) and merit in answer
+            uses[f"{key}.{merit}" if is_own else merit] = "label"
         if isinstance(answers[place], dict):
             return [opened(record, key, answers[place])]
         return [record | {key: as_text(answers[place], key)}]
@@ -48,7 +53,12 @@ class Chooser:
         if not (judge := dict(layout.beside).get("winner")):
             remedy = f"Choose one, as with -columns {','.join([*layout.context[-1:], layout.variants[0]])}"
             raise BadRecordError(f"any of {listing(quoted(layout.variants))} could be the response", remedy)
-        if not (winner := answers.get("".join(words(as_text(record[judge], judge))[-1:]))):
+        number = as_number(record[judge])
+        if number is not None and (number < 0 or number % 1):
+            problem = f"'{judge}' is {record[judge]}, which is a scale and names no answer"
+            raise BadRecordError(problem, f"Choose one, as with -keep {judge}=VALUES -columns CONTEXT,RESPONSE")
+        verdict = as_text(record[judge], judge) if number is None else f"{number:g}"  # Pandas writes 1 as 1.0.
+        if not (winner := answers.get("".join(words(verdict)[-1:]))):
             self._file.tally(line, f"Records skipped whose '{judge}' names none of the answers")
             return []
         self._file.choose(f"preference data: only the answer that '{judge}' names is learnt")
@@ -83,21 +93,32 @@ def listed_answers(value: Any, key: str) -> list[Any] | None:
     return value if isinstance(value, list) and (meaning(key).plural or offer(value) or not value) else None
 
 
+def have_own_questions(answers: list[Any]) -> bool:
+    """An answer's `user` or `source` is no question, when one is asked outside it."""
+    if offer(answers) != EXAMPLES:
+        return False
+    found = [meaning(key) for key in recognise(tuple(answers[0])).context] if records_in(answers) else []
+    return not found or any(name.word in (*QUESTION, "instruction", "input") and name.fit < PHRASE for name in found)
+
+
 def _is_filled(value: Any) -> bool:
     return value is not None and bool(str(value).strip())
 
 
 def _best_answer(answers: Sequence[Any], record: Record) -> tuple[int | None, str | None]:
     """Its place, which is None if all are marked as bad, and the key that decided. Without one, the first."""
+    for key, value in record.items():
+        if _POINTER.fullmatch(own_name(key)) and type(value) is not bool and as_number(value) in range(len(answers)):
+            return int(float(value)), key
     if not all(isinstance(answer, dict) for answer in answers):  # Their merits may be in a list beside them.
         lists = {key: value for key, value in record.items() if isinstance(value, list) and len(value) == len(answers)}
         answers = [{key: value[place] for key, value in lists.items()} for place in range(len(answers))]
-    keys = {fold(key).removesuffix("s"): key for key in answers[0]}
+    keys = {fold(key).removesuffix("s"): key for answer in answers for key in answer}
     for name, key in ((name, keys[name]) for name in _MERITS if name in keys):
         merits = {}
         for place, answer in enumerate(answers):
             verdict, number = truth(answer.get(key)), as_number(answer.get(key))
-            if (merit := verdict if number is None else -number if name == "rank" else number) is not None:
+            if (merit := verdict if number is None else -number if name in _RANKS else number) is not None:
                 merits[place] = merit
         if name in _CORRECT and merits and not any(merits.values()):
             return None, key

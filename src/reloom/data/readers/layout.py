@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from reloom.data.readers import names
-from reloom.data.readers.names import DRESSED, EXACT, PHRASE, meaning
+from reloom.data.readers.names import DRESSED, EXACT, PHRASE, meaning, own_name
 
 
 class Layout(NamedTuple):
@@ -23,7 +23,8 @@ class Layout(NamedTuple):
 def recognise(keys: tuple[str, ...]) -> Layout:
     """Inner keys come before the outer ones that they inherit, and so win among equals."""
 
-    singular_first = sorted(keys, key=lambda key: meaning(key).plural)
+    is_quiz = {"b", "c"} <= set(map(own_name, keys))  # `A` is then an option, and not the answer.
+    singular_first = sorted((k for k in keys if not (is_quiz and own_name(k) == "a")), key=lambda k: meaning(k).plural)
 
     def named(words: Iterable[str], fit: int = DRESSED) -> list[str]:
         found = [
@@ -78,6 +79,8 @@ def recognise(keys: tuple[str, ...]) -> Layout:
     owners = (layout.text, *layout.context, *talks, *([] if layout.text else keys[:1]))
     beside = tuple((use, key) for use, words in names.BESIDE.items() for key in near(words, *owners))
     is_chosen = layout.text in chosen and rejected
+    labels = (key for word in sorted(names.LABELS) for key in near([word], *owners) if own_name(key) == word)
+    beside += tuple(("label", key) for key in labels if key != layout.text and not (is_chosen and key in rejected))
     return layout._replace(talks=tuple(talks), rejected=rejected[0] if is_chosen else None, beside=beside)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from reloom.data.examples import Example, Pair, document
 from reloom.data.readers import names, nesting
 from reloom.data.readers.assembly import Examples
-from reloom.data.readers.choosing import SAMPLE, Chooser, listed_answers
+from reloom.data.readers.choosing import SAMPLE, Chooser, have_own_questions, listed_answers
 from reloom.data.readers.layout import Layout, recognise, select
 from reloom.data.readers.names import find, is_named, listing, meaning
 from reloom.data.readers.nesting import is_conversation, offer, opened
@@ -170,7 +170,7 @@ class _Mapping:
                 return
         answers = listed_answers(record[layout.text], layout.text) if layout.context else None
         if answers is not None and not (talk or self._wanted):
-            if offer(answers) == nesting.EXAMPLES:  # Each has a question of its own.
+            if have_own_questions(answers):
                 yield from self._open(line, record, uses, layout.text)
             else:
                 for chosen in self._chooser.best(line, record, layout.text, answers, uses):

@@ -30,16 +30,20 @@ BESIDE = {
     "earlier turns": ("history", "chathistory", "conversationhistory"),
     "tools": ("tools", "functions"),
     "reasoning": ("reasoningcontent", "reasoning", "thinking"),
-    "label": ("ktotag", "desirable", "isdesirable", "iscorrect", "isgood", "label", "correct", "accepted"),
     "winner": ("winner", "betterresponseid", "preference", "preferred"),
 }
+VAGUE_LABELS = ("label", "correct", "feedback", "chosen", "preferred")  # They may hold a class or an option instead.
+VETOES = ("rejected", "isrejected")
+LABELS = {"ktotag", "desirable", "isdesirable", "iscorrect", "isgood", "issafe", "ischosen", "accepted"}
+LABELS |= {*VAGUE_LABELS, *VETOES}
 
 EXACT, DRESSED, PHRASE = range(3)  # How a name holds its word: `Answers`, `data.answerText`, `Best answer`.
 _PAIRED = {"instruction", "input", *QUESTION, *PASSAGE, *ORIGIN, *RESPONSE}
-_WHOLE = {*TEXT, *TALK, *MAYBE_TALK, *(name for names in BESIDE.values() for name in names)}
+_WHOLE = {*TEXT, *TALK, *MAYBE_TALK, *LABELS, *(name for names in BESIDE.values() for name in names)}
 _TEXT_OF = {"text", "content", "value", "body"}
 _DRESSING = {*_TEXT_OF, "title", "message", "full", "user", "human", "assistant", "bot"}
-_BAD = {"rejected", "dispreferred", "non", "bad", "incorrect", "wrong"}
+_BAD = {"rejected", "dispreferred", "non", "bad", "incorrect", "wrong", "negative", "worse", "worst", "losing"}
+_BAD |= {"hallucinated", "unsafe"}
 _ABOUT = {"id", "no", "number", "index", "count", "length", "score", "type", "date", "time", "url", "link"}
 _ABOUT |= {"name", "author", "tokens", "start", "end", "lang", "language", "rating"}
 _RUN_TOGETHER = re.compile("(question|answer|prompt|response|input|output)(text|title|body)")  # Its case is lost.
@@ -62,6 +66,11 @@ def words(name: str) -> list[str]:
 def fold(name: str) -> str:
     """A name without its case, spaces and punctuation."""
     return "".join(words(name))
+
+
+def own_name(key: str) -> str:
+    """The last step of a path, folded."""
+    return fold(key.rpartition(".")[2])
 
 
 @functools.lru_cache(4096)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reloom.data.examples import Conversation, Message
-from reloom.data.readers.names import fold, listing, quoted
+from reloom.data.readers.names import fold, listing, own_name, quoted
 from reloom.data.readers.reading import Reading
 from reloom.data.readers.turns import ROLES, Turns, is_turn, speaker, turn_keys
 from reloom.data.readers.values import BadRecordError, Record, as_number, as_text, records_in
@@ -156,7 +156,7 @@ def tree_nodes(value: Any) -> list[Any]:
 @functools.lru_cache(256)
 def script_keys(keys: tuple[str, ...]) -> list[str]:
     """The speaker, the line and the scene, if the names are those of a script."""
-    by_name = {fold(key.rpartition(".")[2]): key for key in reversed(keys)}
+    by_name = {own_name(key): key for key in reversed(keys)}
     for speakers, lines in ((_SPEAKERS, _LINES + _MAYBE_LINES), (_MAYBE_SPEAKERS, _LINES)):
         found = [next((by_name[name] for name in names if name in by_name), "") for names in (speakers, lines)]
         if all(found):

@@ -9,7 +9,7 @@ from typing import Any
 
 from reloom.data.examples import Conversation, Message
 from reloom.data.readers.layout import recognise
-from reloom.data.readers.names import fold, is_named, listing, quoted
+from reloom.data.readers.names import fold, is_named, listing, own_name, quoted
 from reloom.data.readers.reading import Counter, Reading
 from reloom.data.readers.values import BadRecordError, Record, as_number, as_text, decoded, truth, with_numbers
 
@@ -46,7 +46,7 @@ _MOST_UNKNOWN_ROLES = 10
 def turn_keys(keys: tuple[str, ...], ignored: tuple[str, ...] = ()) -> dict[str, str]:
     """The key for each use."""
     kept = [key for key in reversed(keys) if not any(is_named(key, name) for name in ignored)]
-    by_name = {fold(key.rpartition(".")[2]): key for key in kept}
+    by_name = {own_name(key): key for key in kept}
     return {use: by_name[name] for use, names in _KEYS.items() for name in reversed(names) if name in by_name}
 
 
@@ -113,9 +113,12 @@ class Turns:
         layout = recognise(tuple(item))
         system = [key for use, key in layout.beside if use == "system turn"]
         parts = {"system": system, "user": layout.context, "assistant": [str(layout.text)]}
-        self._file.account(item, {key: f"{role} turn" for role, keys in parts.items() for key in keys}, path)
+        uses = {key: f"{role} turn" for role, keys in parts.items() for key in keys}
+        scored = self._is_scored(line, item, uses, True)
+        self._file.account(item, uses, path)
         texts = {role: [as_text(item[key], f"{path}.{key}") for key in keys] for role, keys in parts.items()}
-        return [_said(role, "\n\n".join(filter(str.strip, texts[role]))) for role in parts if parts[role]]
+        *asked, answer = (_said(role, "\n\n".join(filter(str.strip, texts[role]))) for role in parts if parts[role])
+        return [*asked, answer._replace(scored=scored)]
 
     def turn(self, line: int, turn: Record, path: str, more_uses: Sequence[str] = ()) -> list[Message]:
         """A turn is one message, after one for each tool result among its parts."""
@@ -127,12 +130,9 @@ class Turns:
         if role == "tool" and isinstance(content, dict) and "parts" not in content:
             content = json.dumps(with_numbers(content), ensure_ascii=False)
         text = as_text(content, where) if type(content) is str else self.text(content, where, extra, results)
-        scored = role == "assistant"
+        scored = self._is_scored(line, turn, uses, role == "assistant")
         for use, key in keys.items():
-            if use in ("weight", "flag", "veto") and (fold(key) != "label" or isinstance(turn[key], bool)):
-                uses[key] = "whether it is learnt"
-                scored = scored and self._is_learnt(line, use, key, turn[key])
-            elif use in ("tool calls", "reasoning") or (role == "tool" and use in ("tool_call_id", "name")):
+            if use in ("tool calls", "reasoning") or (role == "tool" and use in ("tool_call_id", "name")):
                 uses[key] = use if use in ("tool calls", "reasoning") else "tool result"
                 if use == "tool calls" and (calls := decoded(turn[key])):
                     extra["tool_calls"] = self._calls(calls, f"{path}.{key}".lstrip("."))
@@ -213,6 +213,15 @@ class Turns:
             function = {"name": function["name"], "arguments": with_numbers(decoded(given))}
             calls.append(({"id": call["id"]} if call.get("id") else {}) | {"type": "function", "function": function})
         return calls
+
+    def _is_scored(self, line: int, turn: Record, uses: dict[str, str], scored: bool) -> bool:
+        """Enters the turn's weights and flags in `uses`."""
+        for use, key in turn_keys(tuple(turn), self._ignored).items():
+            is_class = fold(key) == "label" and fold(str(turn[key])) not in ("true", "false", "good", "bad")
+            if use in ("weight", "flag", "veto") and not is_class:
+                uses[key] = "whether it is learnt"
+                scored = scored and self._is_learnt(line, use, key, turn[key])
+        return scored
 
     def _is_learnt(self, line: int, use: str, key: str, value: Any) -> bool:
         weight = as_number(value) if use == "weight" else None

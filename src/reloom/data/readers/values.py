@@ -11,6 +11,8 @@ TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _OPENS = re.compile(r" *[\[{]\s*[\[\]{}(\"']")
 _DIGIT = re.compile(r"\d")
+_YES = ("true", "yes", "good", "chosen", "desirable", "correct", "positive", "thumbsup")
+_NO = ("false", "no", "bad", "rejected", "undesirable", "incorrect", "wrong", "negative", "thumbsdown")
 
 Record = dict[str, Any]
 
@@ -71,10 +73,10 @@ def as_number(value: Any) -> float | None:
 
 def truth(value: Any) -> bool | None:
     """None for a value that says neither yes nor no."""
-    spelling = str(value).strip().casefold()
-    if spelling in ("false", "no", "bad", "rejected", "undesirable", "incorrect", "wrong"):
-        return False
-    return True if spelling in ("true", "yes") else {0.0: False, 1.0: True, None: None}.get(as_number(value))
+    if (number := as_number(value)) is not None:
+        return {-1.0: False, 0.0: False, 1.0: True}.get(number)
+    spelling = re.sub("[ _-]", "", str(value)[:40]).casefold()
+    return spelling in _YES if spelling in _YES or spelling in _NO else None
 
 
 def decoded(value: Any) -> Any:

@@ -88,6 +88,29 @@ RECORDS = {
                                              {"input": "r", "output": "b", "weight": 1}]}, TWO[1:], "weight 0"),
     "an answer that is a flag": ({"prompt": "q", "chosen": "false", "rejected": "true"}, [("q", "false")], ""),
     "sentiment": ({"q": "q", "a": "a", "label": "negative"}, ONE, "-keep label=positive"),
+    "instruction and prompt": ({"instruction": "i", "prompt": "q", "response": "a"}, [("i\n\nq", "a")], ""),
+    "instruction and user": ({"instruction": "i", "user": "q", "assistant": "a"}, [("i\n\nq", "a")], ""),
+    "instruction by a user": ({"instruction": "q", "user": "bo", "output": "a"}, ONE, "'user' is ignored"),
+    "instruction as turns": ({"instruction": "q", "prompt": turns("q"), "output": "a"}, ONE, ""),
+    "task definition": ({"Definition": ["i"], "Negative Examples": [{"input": "x", "output": "no"}],
+                         "Instances": [{"input": "q", "output": ["a"]}]}, [("i\n\nq", "a")], ""),
+    "glossary": ({"question": "q", "definition": "x", "answer": "a"}, ONE, "'definition' is ignored"),
+    "instructed conversation": ({"system": "s", "instruction": "do", "messages": turns("q", "a")},
+                                [("s\n\ndo | q", "a")], "system turn from 'system' and 'instruction'"),
+    "quoted instruction": ({"instruction": "q", "context": "", "messages": turns("q", "a")}, ONE, ""),
+    "grounded conversation": ({"messages": turns("q"), "document": "p", "answers": ["a"]}, [("p | q", "a")], ""),
+    "passage before turns": ({"context": "p", "prompt": turns("q"), "completion": "a"}, [("p | q", "a")], ""),
+    "passage beside preference": ({"context": "p", "prompt": "q", "chosen": turns("q", "a"),
+                                   "rejected": turns("q", "no")}, [("p | q", "a")], ""),
+    "pubmed": ({"question": "q", "context": {"contexts": ["p"], "meshes": []}, "long_answer": "a"},
+               [("p\n\nq", "a")], ""),
+    "parallel lists": ({"story": "p", "questions": ["q", "r"], "answers": ["a", "b"]},
+                       [("p\n\nq", "a"), ("p\n\nr", "b")], "in its place"),
+    "sequence of pairs": ({"id": 1, "qas": {"question": ["q", "r"], "answer": ["a", "b"]}}, [*ONE, ("r", "b")], ""),
+    "sequence of turns": ({"id": 1, "conversations": {"from": ["human", "gpt"], "value": ["q", "a"]}}, ONE, ""),
+    "reasoning as a setting": ({"input": turns("q"), "output": "a", "reasoning": "off"}, ONE, "'reasoning' is ignored"),
+    "rated": ({"prompt": "q", "response": "a", "helpfulness": 0}, ONE, "-keep helpfulness="),
+    "split as a key": ({"q": "q", "a": "a", "split": "test"}, ONE, "-keep split=train"),
     "passages": ({"question": "q", "contexts": ["o", "p"], "answer": "a"}, [("o\n\np\n\nq", "a")], ""),
     "instances first": ({"instruction": "q", "reformulations": [{"instruction": "x", "output": "y"}],
                          "instances": [{"input": "", "output": "a"}]}, ONE, "'reformulations'"),
@@ -167,6 +190,12 @@ def test_the_fullest_column_is_the_question(write, read):
     assert "'questionText', which has more text than 'questionTitle'" in read.notes
 
 
+def test_the_flag_offered_for_a_question_s_options_adds_them(write, read):
+    write("a.jsonl", jsonl({"question": "q", "choices": ["x", "y"], "answer": 1}))
+    assert read("a.jsonl") == [("q", "1")] and "-columns question+choices,answer" in read.notes
+    assert read("a.jsonl", columns="question+choices,answer") == [("q\n\nx\n\ny", "1")]
+
+
 def test_a_sole_list_of_pairs_is_no_conversation(write, read):
     record = {"conversations": [{"question": "q", "answer": "a"}, {"question": "r", "answer": "b"}]}
     assert read(write("a.json", json.dumps(record))) == [("q", "a"), ("r", "b")]
@@ -198,6 +227,10 @@ SETTLED = {
                     {"columns": "q,response_2", "keep": "preference=-1"}, ONE),
     "quiz.csv": (table([("question", "A", "B", "C", "key"), *[("Why so?", "x", "y", "z", "B")] * 4]), "-columns",
                  {"columns": "question+A+B+C,key"}, [("Why so?\n\nx\n\ny\n\nz", "B")] * 4),
+    "typed.jsonl": (jsonl(*[{"messages": [{"type": "human", "content": "q"}, {"type": "ai", "content": "a"}]}] * 2),
+                    "-turns type,content", {"turns": "type,content"}, ONE * 2),
+    "agent.jsonl": (jsonl({"turns": turns("q", "a", roles=("USER", "SYSTEM"))}), "-assistant NAME",
+                    {"assistant": "system"}, ONE),
     "splits.json": (json.dumps({"train": [{"q": "q", "a": "a"}], "test": [{"q": "r", "a": "b"}]}), "-ignore test",
                     {"ignore": "test"}, ONE),
     "deep.json": (json.dumps({"rows": [{"pair": {"en": "q", "de": "a"}}]}), "-columns", {"columns": "en,de"}, ONE),

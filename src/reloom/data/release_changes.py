@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Mapping
 
-from reloom.data.readers.names import listing, meaning, own_name, quoted
+from reloom.data.readers.names import ORIGIN, QUESTION, TASK, listing, meaning, own_name, quoted
 
 _USES = ("system turn", "earlier turns", "label", "whether it is learnt")
 
@@ -15,8 +15,8 @@ def explain(keys: Mapping[str, Mapping[str, int]]) -> str:
     def is_new(key: str, uses: Mapping[str, int]) -> bool:
         if "context" in uses:
             word = meaning(key).word
-            is_second = word in ("question", "query") and any(meaning(other).word == "instruction" for other in keys)
-            return key.count(".") < depth or word in ("passage", "story") or is_second
+            is_second = word in (*QUESTION, *ORIGIN) and any(meaning(other).word == "instruction" for other in keys)
+            return key.count(".") < depth or word in ("passage", "story", *TASK) or is_second
         return not uses.keys().isdisjoint(_USES) and own_name(key) != "weight"
 
     if new := [key for key, uses in keys.items() if is_new(key, uses)]:

@@ -2,19 +2,24 @@
 
 import json
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from reloom.data.examples import Conversation, Example, Message, Pair, document
 from reloom.data.readers.layout import Layout
-from reloom.data.readers.names import PASSAGE, VAGUE_LABELS, VETOES, meaning, own_name, quoted
+from reloom.data.readers.names import PASSAGE, QUESTION, TASK, VAGUE_LABELS, VETOES, meaning, own_name, quoted
 from reloom.data.readers.nesting import is_conversation
 from reloom.data.readers.reading import Counter, Reading
 from reloom.data.readers.talks import is_talk
 from reloom.data.readers.threads import Tree, scene_keys, script_remedy, tree_nodes
 from reloom.data.readers.turns import Turns, packed, turn_keys
-from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, truth, with_numbers
+from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, holds_text, truth, with_numbers
 
+_EFFORTS = ("on", "off", "true", "false", "none", "low", "medium", "high")  # A setting, and no reasoning.
+_OPTIONS = re.compile("choices|options", re.IGNORECASE)
+_RATINGS = ("helpfulness", "rating", "score", "overallscore", "reward", "quality", "weight")
+_GROUNDS = ("choices", "options", "article", "paragraph", "document", "text", "knowledge", "support", "history")
 _OPPOSITES = {"0": "1", "0.0": "1.0", "-1": "1", "-1.0": "1.0", "no": "yes", "negative": "positive"}
 
 
@@ -38,7 +43,7 @@ class Examples:
             examples = self._document(line, as_text(record[key], key))
         elif all(self._is_good(line, record, label, key, uses) for use, label in layout.beside if use == "label"):
             examples = list(self._answered(line, record, layout, uses, talk))
-        self._describe(layout, uses)
+        self._describe(record, layout, uses)
         self.counters = self._file.account(record, uses)
         return examples
 
@@ -69,7 +74,7 @@ class Examples:
         self, line: int, record: Record, layout: Layout, uses: dict[str, str], talk: bool
     ) -> Iterator[Example]:
         key = str(layout.text)
-        asked = self._asked(line, record, layout)
+        asked = self._asked(line, record, layout, uses)
         opening, history, reasoning = self._beside(line, record, layout, uses) if layout.beside else ([], [], "")
         if talk and (nodes := tree_nodes(record[key])):
             tree = Tree(self._file, self._turns)
@@ -83,12 +88,13 @@ class Examples:
             first = next((turn for turn in later if turn.role != "system"), None)
             if first and first.role == "user" and (layout.rejected or (asked and asked[-1].content in first.content)):
                 asked = []  # The answer is a whole conversation, question and all.
-                uses.update(dict.fromkeys(layout.context, "repeated"))
+                opening = _unrepeated(record, layout, uses, opening)
         else:
             later = [Message("assistant", as_text(record[key], key), True)]
             if not later[0].content.strip():
                 raise BadRecordError("the response is empty")
-            if not (opening or history or reasoning) and not any(_has_turns(record, k, layout) for k in layout.context):
+            used = (key for key in layout.context if uses[key] == "context")
+            if not (opening or history or reasoning) and not any(_has_turns(record, k, layout) for k in used):
                 if not asked[0].content:
                     self._file.tally(line, "Pairs kept that have no context")
                 yield Pair(asked[0].content, later[0].content, (self._file.number, line))
@@ -99,19 +105,21 @@ class Examples:
             later[-1] = later[-1]._replace(extra=packed({"reasoning_content": reasoning} | later[-1].fields))
         yield from self._turns.conversation(line, _opened_by(opening, [*history, *asked, *later]))
 
-    def _asked(self, line: int, record: Record, layout: Layout) -> list[Message]:
+    def _asked(self, line: int, record: Record, layout: Layout, uses: dict[str, str]) -> list[Message]:
         """The context, in which no turn is scored."""
         turns, texts = list[Message](), list[str]()
         for key in layout.context:
-            if _has_turns(record, key, layout):
+            if key != layout.context[0] and _repeats(key, record, layout):
+                uses[key] = "repeated"
+            elif _has_turns(record, key, layout):
                 turns += [turn._replace(scored=False) for turn in self._talk(line, record[key], key)]
-                continue
-            is_several = isinstance(record[key], list) and meaning(key).word in PASSAGE
-            text = "\n\n".join(as_text(part, key) for part in record[key]) if is_several else as_text(record[key], key)
-            # An instruction may quote the question that is given beside it.
-            if not (texts and meaning(layout.context[0]).word == "instruction" and _repeats(key, text, record, layout)):
-                texts.append(text)
+            elif isinstance(record[key], list) and (meaning(key).word in (*PASSAGE, *TASK) or _OPTIONS.search(key)):
+                texts.append("\n\n".join(as_text(part, key) for part in record[key]))
+            else:
+                texts.append(as_text(record[key], key))
         text = texts[0] if len(texts) == 1 else "\n\n".join(filter(str.strip, texts))
+        if text and turns and turns[-1].role == "user" and isinstance(record[layout.context[0]], str):
+            return _opened_by([Message("system", text)], turns)
         return [*turns, Message("user", text)] if texts and (text or not turns) else turns
 
     def _talk(self, line: int, value: Any, key: str) -> list[Message]:
@@ -132,10 +140,10 @@ class Examples:
             if key in uses or use in ("label", "winner"):
                 continue
             if use == "system turn" and not isinstance(value, bool):
-                system = self._turns.text(value, key, {}, [])
+                system = "\n\n".join(filter(str.strip, [system, self._turns.text(value, key, {}, [])]))
             elif use == "earlier turns" and isinstance(value, list) and is_talk(value):
                 history = self._talk(line, value, key)
-            elif use == "reasoning" and type(value) is str:
+            elif use == "reasoning" and type(value) is str and value.casefold() not in _EFFORTS:
                 reasoning = as_text(value, key) if value.strip() else ""
             elif use == "tools" and isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
                 tools = {"tools": with_numbers(value)}
@@ -145,7 +153,7 @@ class Examples:
         opening = [Message("system", system if system.strip() else "", extra=packed(tools))]
         return opening if system.strip() or tools else [], history, reasoning
 
-    def _describe(self, layout: Layout, uses: dict[str, str]) -> None:
+    def _describe(self, record: Record, layout: Layout, uses: dict[str, str]) -> None:
         key = str(layout.text)
         if len(self._described) >= 256 or (shape := (tuple(uses), key, uses[key])) in self._described:
             return
@@ -163,6 +171,22 @@ class Examples:
         )
         said = [f"{use} from {sources[use]}" for use in order if use in sources]
         self._file.choose(f"{self._form}; {', '.join(said)}")
+        if not self._file.options.wanted:
+            self._hint([other for other in record if other not in uses], record, layout)
+
+    def _hint(self, ignored: list[str], record: Record, layout: Layout) -> None:
+        """Some ignored keys may well matter, but only the user can tell how."""
+        for key in ignored:
+            if own_name(key) == "split":
+                self._file.choose(f"records of every '{key}' are read (-keep {key}=train reads just those)")
+            elif own_name(key) in _RATINGS and layout.context and not layout.rejected:
+                self._file.choose(f"answers are learnt whatever their '{key}' (-keep {key}=4,5 keeps such values only)")
+        if layout.context and type(asked := record[layout.context[0]]) is str:
+            # One that holds the question is the example written out.
+            grounds = [k for k in ignored if own_name(k) in _GROUNDS and record[k] and not holds_text(record[k], asked)]
+            if grounds:
+                columns = shlex.quote(f"{'+'.join([*layout.context, *grounds])},{layout.text}")
+                self._file.choose(f"if the answers depend on {' and '.join(quoted(grounds))}, give -columns {columns}")
 
 
 def _opened_by(opening: list[Message], turns: list[Message]) -> list[Message]:
@@ -179,13 +203,30 @@ def _opened_by(opening: list[Message], turns: list[Message]) -> list[Message]:
     return [Message("system", system, extra=packed(tools)), *turns]
 
 
+def _unrepeated(record: Record, layout: Layout, uses: dict[str, str], opening: list[Message]) -> list[Message]:
+    """The opening, with any passage or instruction that a whole conversation lacks. Corrects the context's uses."""
+    for key in layout.context:
+        if type(text := record[key]) is not str or holds_text(record[str(layout.text)], text):
+            uses[key] = "repeated"
+        elif layout.context[1:] and meaning(key).word in ("instruction", *PASSAGE):
+            uses[key], opening = "system turn", _opened_by(opening, [Message("system", as_text(text, key))])
+        else:
+            del uses[key]
+    return opening
+
+
 def _has_turns(record: Record, key: str, layout: Layout) -> bool:
     return isinstance(record[key], list) and (key in layout.talks or is_conversation(record[key]))
 
 
-def _repeats(key: str, text: str, record: Record, layout: Layout) -> bool:
-    others = (record[other] for other in layout.context if other != key)
-    return meaning(key).word in ("question", "query") and any(type(o) is str and text in o for o in others)
+def _repeats(key: str, record: Record, layout: Layout) -> bool:
+    """An instruction may quote the question beside it, and a prompt may be the instruction written out."""
+    word, value, instruction = meaning(key).word, record[key], record[layout.context[0]]
+    if meaning(layout.context[0]).word != "instruction" or word not in QUESTION:
+        return False
+    if word == "prompt" and type(instruction) is str and instruction.strip() and holds_text(value, instruction):
+        return True
+    return isinstance(value, str) and any(holds_text(record[other], value) for other in layout.context if other != key)
 
 
 def _cells(turn: Any, keys: Iterable[str]) -> list[Any]:

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from reloom.data.readers.layout import Layout, recognise
-from reloom.data.readers.names import PHRASE, QUESTION, fold, listing, meaning, own_name, quoted, words
+from reloom.data.readers.names import ASKING, PHRASE, fold, listing, meaning, own_name, quoted, words
 from reloom.data.readers.nesting import EXAMPLES, offer, opened, without
 from reloom.data.readers.reading import Reading
-from reloom.data.readers.values import BadRecordError, Record, as_number, as_text, decoded, records_in, truth
+from reloom.data.readers.values import BadRecordError, Record, are_texts, as_number, as_text, decoded, records_in, truth
 
 SAMPLE = 200  # Records by which the fullest of several columns is judged.
 _SELECTED = ("chosen", "selected", "accepted", "isaccepted")
@@ -90,7 +90,20 @@ def listed_answers(value: Any, key: str) -> list[Any] | None:
         first = (records_in(inner) or [inner])[0]
         if isinstance(first, dict) and "text" in first and (first is not inner or isinstance(first["text"], list)):
             return inner if isinstance(inner, list) else [inner]
-    return value if isinstance(value, list) and (meaning(key).plural or offer(value) or not value) else None
+    if isinstance(value, list) and (meaning(key).plural or offer(value) or not value):
+        return value
+    return value if are_texts(value) and len(value) == 1 else None
+
+
+def parallel_question(record: Record, layout: Layout) -> str | None:
+    """The key of a list of questions that has as many answers in a list beside it."""
+    if are_texts(answers := record[str(layout.text)]):
+        for key in layout.context:
+            name = meaning(key)
+            is_column = name.plural or name.scope == meaning(str(layout.text)).scope != ""
+            if is_column and name.word in ASKING and are_texts(record[key]) and len(record[key]) == len(answers):
+                return key
+    return None
 
 
 def have_own_questions(answers: list[Any]) -> bool:
@@ -98,7 +111,7 @@ def have_own_questions(answers: list[Any]) -> bool:
     if offer(answers) != EXAMPLES:
         return False
     found = [meaning(key) for key in recognise(tuple(answers[0])).context] if records_in(answers) else []
-    return not found or any(name.word in (*QUESTION, "instruction", "input") and name.fit < PHRASE for name in found)
+    return not found or any(name.word in ASKING and name.fit < PHRASE for name in found)
 
 
 def _is_filled(value: Any) -> bool:

@@ -47,10 +47,12 @@ def recognise(keys: tuple[str, ...]) -> Layout:
         )
         rivals = []
         if meaning(first).word == "instruction":  # It comes before what it works on, and a passage before a question.
-            asked = near(["question", "query"], first, text)
+            asking = ["question", "query", "prompt", *["user", "human"] * (word in ("assistant", "bot"))]
+            asked = near(asking, first, text)
             context = [first, *passage, *asked, *given] if asked else [first, *given, *passage]
         else:
-            context = [*instruction, *passage, first, *given]
+            task = near(names.TASK, first, text) if meaning(first).word == "input" else []
+            context = [*(instruction or task), *passage, first, *given]
             alike = meaning(first).variant, meaning(first).scope
             rivals = [key for key in questions if (meaning(key).variant, meaning(key).scope) == alike]
         rivals = rivals if rivals[1:] else []

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 from reloom.data.examples import Example, Pair, document
 from reloom.data.readers import names, nesting
 from reloom.data.readers.assembly import Examples
-from reloom.data.readers.choosing import SAMPLE, Chooser, have_own_questions, listed_answers
+from reloom.data.readers.choosing import SAMPLE, Chooser, have_own_questions, listed_answers, parallel_question
 from reloom.data.readers.layout import Layout, recognise, select
 from reloom.data.readers.names import find, is_named, listing, meaning
 from reloom.data.readers.nesting import is_conversation, offer, opened
 from reloom.data.readers.reading import Counter, Reading
-from reloom.data.readers.talks import is_talk, with_talk
+from reloom.data.readers.talks import is_talk, unknown_turn_keys, with_talk
 from reloom.data.readers.threads import Script, Tree, is_linked, scene_keys, script_keys, script_remedy
 from reloom.data.readers.turns import Turns, is_turn, turn_keys
 from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, is_broken_json, is_unicode, records_in
@@ -154,6 +154,9 @@ class _Mapping:
             is_text = layout.text is not None and not isinstance(record[layout.text], list | dict)
             inner = [key for key in keys if not is_text or isinstance(record[key], list)]
             if key := nesting.richest(record, inner, nesting.EXAMPLES if is_text else nesting.TEXTS):
+                if meaning(key).word in names.TALK and (found := unknown_turn_keys(decoded(record[key]))):
+                    remedy = f"Name the keys of who speaks and of the text, as with -turns {found} -assistant NAME"
+                    raise BadRecordError(f"the turns in '{key}' have no known key for their role", remedy)
                 yield from self._open(line, record, uses, key)
                 return
         if layout.text is None:
@@ -169,7 +172,11 @@ class _Mapping:
                 yield from self._open(line, record, uses, key)
                 return
         answers = listed_answers(record[layout.text], layout.text) if layout.context else None
-        if answers is not None and not (talk or self._wanted):
+        if not talk and (key := parallel_question(record, layout)):
+            self._file.choose(f"each text in '{key}' is answered by that in its place in '{layout.text}'")
+            for question, answer in zip(record[key], record[layout.text], strict=True):
+                yield from self._record(line, record | {key: question, layout.text: answer}, dict(uses))
+        elif answers is not None and not (talk or self._wanted):
             if have_own_questions(answers):
                 yield from self._open(line, record, uses, layout.text)
             else:

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 # Each in order of preference.
 QUESTION = ("prompt", "question", "query", "q", "질문", "problem")
+ASKING = ("instruction", *QUESTION, "input")
 PASSAGE = ("context", "passage", "story")
+TASK = ("definition", "taskdefinition", "taskprefix")  # An instruction, but only beside an `input`.
 ORIGIN = ("user", "human", "source")  # A context, or only who wrote it and where.
 RESPONSE = (
     "response",
@@ -26,7 +28,7 @@ TEXT = ("text", "content", "document")
 TALK = ("messages", "conversation", "conversations")
 MAYBE_TALK = ("chat", "dialog", "dialogue", "turns", "history")
 BESIDE = {
-    "system turn": ("system", "systemprompt", "systemmessage", "systeminstruction"),
+    "system turn": ("system", "systemprompt", "sysprompt", "systemmessage", "systeminstruction", "metainstruction"),
     "earlier turns": ("history", "chathistory", "conversationhistory"),
     "tools": ("tools", "functions"),
     "reasoning": ("reasoningcontent", "reasoning", "thinking"),
@@ -38,8 +40,8 @@ LABELS = {"ktotag", "desirable", "isdesirable", "iscorrect", "isgood", "issafe",
 LABELS |= {*VAGUE_LABELS, *VETOES}
 
 EXACT, DRESSED, PHRASE = range(3)  # How a name holds its word: `Answers`, `data.answerText`, `Best answer`.
-_PAIRED = {"instruction", "input", *QUESTION, *PASSAGE, *ORIGIN, *RESPONSE}
-_WHOLE = {*TEXT, *TALK, *MAYBE_TALK, *LABELS, *(name for names in BESIDE.values() for name in names)}
+_PAIRED = {*ASKING, *PASSAGE, *ORIGIN, *RESPONSE}
+_WHOLE = {*TASK, *TEXT, *TALK, *MAYBE_TALK, *LABELS, *(name for names in BESIDE.values() for name in names)}
 _TEXT_OF = {"text", "content", "value", "body"}
 _DRESSING = {*_TEXT_OF, "title", "message", "full", "user", "human", "assistant", "bot"}
 _BAD = {"rejected", "dispreferred", "non", "bad", "incorrect", "wrong", "negative", "worse", "worst", "losing"}
@@ -80,9 +82,10 @@ def meaning(name: str) -> Meaning:
         return Meaning()
     if any(not _BAD.isdisjoint(words(step)) and _meaning(step).word == "rejected" for step in outer):
         return Meaning("rejected")
-    if outer and (fold(last) in _TEXT_OF or last.isdecimal()):  # The text of `question` is the question.
+    is_part = fold(last) in _TEXT_OF or fold(last).removesuffix("s") in PASSAGE or last.isdecimal()
+    if outer and is_part:  # The text of `question` is the question.
         owner = meaning(".".join(outer))
-        if owner.word in {*_PAIRED, "chosen"}:
+        if owner.word in (PASSAGE if _meaning(last).word in PASSAGE else {*_PAIRED, "chosen"}):
             return owner._replace(fit=max(owner.fit, DRESSED), variant=last if last.isdecimal() else owner.variant)
     return _meaning(last)._replace(scope="".join(f"{step}." for step in outer))
 

@@ -245,8 +245,10 @@ class Turns:
             yield Conversation(tuple(spoken[: last + 1]), (self._file.number, line))
 
     def no_answer(self) -> BadRecordError:
-        remedy = f"Say which of {listing(quoted(self.unknown))} answers with -assistant NAME" * bool(self.unknown)
-        return BadRecordError("the conversation has no assistant turn with text", remedy or "Fix it")
+        remedy = "Name the role that answers with -assistant NAME, or the answer's key with -columns CONTEXT,RESPONSE"
+        if self.unknown:
+            remedy = f"Say which of {listing(quoted(self.unknown))} answers with -assistant NAME"
+        return BadRecordError("the conversation has no assistant turn with text", remedy)
 
 
 def packed(extra: Record) -> str:

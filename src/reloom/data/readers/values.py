@@ -113,6 +113,17 @@ def records_in(value: Any) -> list[Any]:
     return value if isinstance(value, list) and value and isinstance(value[0], dict) else []
 
 
+def holds_text(value: Any, text: str) -> bool:
+    """Whether any string in the value has the text in it."""
+    if isinstance(value, list | dict):
+        return any(holds_text(item, text) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and text.strip() in value
+
+
+def are_texts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+
+
 def is_too_deep(record: str) -> bool:
     if record.count("[") + record.count("{") <= MAX_DEPTH:
         return False

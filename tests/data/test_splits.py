@@ -36,6 +36,7 @@ def parts(write):
         ("train-v2.0.json", "dev-v2.0.json", ""),
         ("alpaca_train_10k.json.gz", "", "alpaca_test_500.json.gz"),
         ("trainset.csv", "", "testset.csv train_test.csv"),
+        ("chatTrain.json", "chatDev.json", "chatTest.json"),
         ("train.jsonl", "eval.jsonl", ""),
         ("train.jsonl", "val.jsonl", "eval.jsonl"),
         ("data.jsonl", "", "test.jsonl"),

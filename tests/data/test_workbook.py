@@ -122,3 +122,9 @@ def test_damage_and_expansion_are_refused(read):
     Path("a.xlsx").write_bytes(Path("a.xlsx").read_bytes()[:900])
     with pytest.raises(UserError, match=r"a\.xlsx is damaged"):
         read("a.xlsx")
+
+
+def test_a_test_sheet_beside_a_train_sheet_is_left_out(read):
+    save(**{title: [HEADER, [title, "a"]] for title in ("Train", "Test set", "Blood test")})
+    assert read("a.xlsx") == [("Train", "a"), ("Blood test", "a")] and "'Test set' is left out" in read.notes
+    assert read(save(Test=[HEADER, ["q", "a"]])) == [("q", "a")]

@@ -18,6 +18,7 @@ _KINDS = {  # A name with words of several kinds has the first, so that no doubt
     "train": "train|training",
 }
 _WORDS = {kind: re.compile(rf"(?<![a-z])({words})(?:set)?(?![a-z])") for kind, words in _KINDS.items()}
+_CAMEL_BREAK = re.compile("(?<=[a-z])(?=Train|Test|Val|Dev|Eval|Data)")  # chatTest and testData, but not DevOps.
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 _SHARDED = "shard"
 _COMPRESSED = r"(\.(gz|bz2|xz|zst))?"
@@ -120,6 +121,7 @@ def _mark(path: str) -> _Mark:
     if shard and kind_of(shard[1]) and "test" not in folders:
         return _Mark(shard[1], _SHARDED, True)
     marks = []
+    *folders, file = _CAMEL_BREAK.sub("_", path).lower().split("/")
     for depth, part in enumerate([*folders, file]):
         if kind := kind_of(part):
             is_folder, rest = depth < len(folders), re.sub(r"\d", "", _WORDS[kind].sub("", part))

@@ -18,9 +18,11 @@ from reloom.data.readers.number_formats import as_shown, iso_form
 from reloom.data.readers.reading import Reading
 from reloom.data.readers.table import Table
 from reloom.data.readers.values import Unreadable
+from reloom.data.splits import kind_of
 from reloom.errors import UserError
 
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # XML cannot hold these characters.
+_SPLIT = re.compile(r"[a-z]+([ _-]?(set|data|split))?", re.IGNORECASE)  # `Test set`, but not `Blood test`.
 _START_ROWS = 1000
 
 _Rows = Iterator[tuple[int, list[str]]]
@@ -49,8 +51,11 @@ def read_workbook(file: Reading, path: Path) -> Iterator[Example]:
             elif any(cells for _, cells in rows):
                 raise UserError(f"{table.file.name} starts with {_START_ROWS:,} empty rows or more. Delete them.")
         has_header = any(table.header for _, table, _ in tables)
+        has_splits = any(kind_of(title) == "train" and _SPLIT.fullmatch(title) for title, _, _ in tables)
         for title, table, rows in tables:
-            if table.header or not has_header:
+            if has_splits and kind_of(title) not in (None, "train") and _SPLIT.fullmatch(title):
+                file.choose(f"the sheet {title!r} is left out, as only the train split trains (save it apart for -val)")
+            elif table.header or not has_header:
                 yield from table.examples(rows, f"sheet {title!r}")
             else:
                 file.choose(f"the sheet {title!r} is left out, as it lacks the known header that another has")

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 from pyarrow import parquet, types
 
-from reloom.data.readers.decoding import FREE_EXPANSION_BYTES, MAX_EXPANSION
+from reloom.data.readers.decoding import require_modest_expansion
 from reloom.data.readers.values import Record, Unreadable
 from reloom.errors import UserError
 
@@ -23,6 +23,7 @@ _BATCH_BYTES = 2 << 20  # Of rows of the mean size.
 _WORST_BATCH_BYTES = 256 << 20  # If each row were as large as a dictionary of repeated values.
 _SMALL_FILE_BYTES = 4 << 20
 _WHOLE_SECONDS = re.compile(r"\.0+(?!\d)")
+_UNPACKED = "save it as JSON Lines"
 _BYTES = Unreadable("holds bytes that are not UTF-8 text", "Choose other columns with -columns")
 
 
@@ -38,7 +39,7 @@ class _Plain(NamedTuple):
 
 def parquet_records(path: Path, name: str, advance: Callable[[int], None]) -> Iterator[Record]:
     """`name` is for messages. `advance` is told of each further number of the file's bytes."""
-    return _records(_parquet_batches, path, name, advance)
+    return _records(lambda file: _parquet_batches(file, name), path, name, advance)
 
 
 def arrow_records(path: Path, name: str, advance: Callable[[int], None]) -> Iterator[Record]:
@@ -57,7 +58,7 @@ def _records(
             plain = plain or _plain_struct(batch.schema, name)
             rows = batch.to_struct_array().cast(plain.type)
             produced += max(rows.nbytes, 8 * len(rows))
-            _require_within_limit(produced, size)
+            require_modest_expansion(name, size, produced, _UNPACKED)
             yield rows, plain, position
 
     with path.open("rb") as file, _explaining(name):
@@ -70,24 +71,10 @@ def _records(
             done = position
 
 
-class _ExpansionError(Exception):
-    pass
-
-
-def _require_within_limit(produced: int, size: int) -> None:
-    if produced > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * size):
-        raise _ExpansionError
-
-
 @contextlib.contextmanager
 def _explaining(name: str) -> Iterator[None]:
     try:
         yield
-    except _ExpansionError:
-        raise UserError(
-            f"{name} expands more than {MAX_EXPANSION} times, the limit for a compressed file. "
-            "If it really is your data, save it as JSON Lines."
-        ) from None
     except (pa.ArrowException, OSError, ValueError, RecursionError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
         if isinstance(error, NotImplementedError):
@@ -95,12 +82,12 @@ def _explaining(name: str) -> Iterator[None]:
         raise UserError(f"{name} is damaged or cut short ({cause}). Copy or download it again.") from None
 
 
-def _parquet_batches(file: BinaryIO) -> _Batches:
+def _parquet_batches(file: BinaryIO, name: str) -> _Batches:
     # With a buffer, pages are read one by one, however large a row group is.
     table = parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True)
     size, total, rows = file.seek(0, 2), table.metadata.num_rows, 0
     groups = list(map(table.metadata.row_group, range(table.num_row_groups)))
-    _require_within_limit(sum(group.total_byte_size for group in groups), size)
+    require_modest_expansion(name, size, sum(group.total_byte_size for group in groups), _UNPACKED)
     for number, group in enumerate(groups):
         for batch in table.iter_batches(_rows_at_once(group), [number], use_threads=False):
             rows += len(batch)

@@ -48,6 +48,14 @@ class NotTextError(UserError):
         self.what = what
 
 
+def require_modest_expansion(name: str, stored: int, produced: int, remedy: str) -> None:
+    if produced > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * stored):
+        raise UserError(
+            f"{name} expands more than {MAX_EXPANSION} times, the limit for a compressed file. "
+            f"If it really is your data, {remedy}."
+        )
+
+
 @contextlib.contextmanager
 def open_text(source: Source, encoding: str | None, advance: Callable[[int], None]) -> Iterator[io.TextIOWrapper]:
     """Every kind of line end reads as a newline, and bytes that do not decode as `UNDECODABLE`."""
@@ -79,11 +87,7 @@ class _Metered(io.RawIOBase):
             raise UserError(f"{self._name} is damaged or cut short ({error}). Copy or download it again.") from None
         self._advance(self._file.tell() - self._consumed)
         self._consumed, self._produced = self._file.tell(), self._produced + count
-        if self._produced > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * self._consumed):
-            raise UserError(
-                f"{self._name} expands more than {MAX_EXPANSION} times, the limit for a compressed file. "
-                "If it really is your data, decompress it first."
-            )
+        require_modest_expansion(self._name, self._consumed, self._produced, "decompress it first")
         return count
 
 

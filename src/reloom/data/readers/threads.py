@@ -85,7 +85,6 @@ class Script:
 
     def __init__(self, file: Reading, turns: Turns) -> None:
         self._file, self._turns = file, turns
-        self._assistants = {name.casefold() for name in file.options.listed("assistant")}
         self._lines: list[tuple[str, list[str]]] = []
         self._scene: tuple[list[str], object] | None = None
         self._voice = ""
@@ -100,7 +99,7 @@ class Script:
         if not text.strip():
             self._file.tally(line, "Empty texts skipped")
             return
-        role = "assistant" if name.strip().casefold() in self._assistants else ROLES.get(fold(name), "user")
+        role = "assistant" if name.strip().casefold() in self._turns.assistants else ROLES.get(fold(name), "user")
         if len(self._speakers) <= 12:
             self._speakers[name.strip()] = None
         voice = name.strip().casefold() if role == "assistant" else role
@@ -166,7 +165,7 @@ def script_keys(keys: tuple[str, ...]) -> list[str]:
 
 def scene_keys(keys: Sequence[str]) -> list[str]:
     names = {scene + ending for scene in _SCENES for ending in ("", "id", "no", "number")}
-    return [key for key in keys if fold(key.rstrip(".").rpartition(".")[2]) in names]
+    return [key for key in keys if own_name(key.rstrip(".")) in names]
 
 
 def script_remedy(keys: Sequence[str], name: Any) -> str:

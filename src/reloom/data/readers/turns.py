@@ -79,8 +79,8 @@ def is_exchange(value: Any) -> bool:
 class Turns:
     def __init__(self, file: Reading) -> None:
         self._file, self._ignored = file, file.options.listed("ignore")
-        self._assistants = {name.casefold() for name in file.options.listed("assistant")}
-        self._plain_roles = {name: ROLES[name] for name in ROLES.keys() - {*_CALLS, *_ROLES["tool"], *self._assistants}}
+        self.assistants = {name.casefold() for name in file.options.listed("assistant")}
+        self._plain_roles = {name: ROLES[name] for name in ROLES.keys() - {*_CALLS, *_ROLES["tool"], *self.assistants}}
         self.unknown: list[str] = []
         # For a path and keys that were seen to hold just a role and a text: those two keys, and the counters.
         self._plain: dict[tuple[str, ...], tuple[str, str, list[Counter]]] = {}
@@ -149,7 +149,7 @@ class Turns:
         return results if results and not text else [*results, Message(role, text, scored, packed(extra))]
 
     def role(self, line: int, name: str) -> str:
-        if name.casefold() in self._assistants:
+        if name.casefold() in self.assistants:
             return "assistant"
         if role := ROLES.get(fold(name)):
             return role

@@ -13,7 +13,7 @@ from typing import Any
 import openpyxl
 
 from reloom.data.examples import Example
-from reloom.data.readers.decoding import FREE_EXPANSION_BYTES, MAX_EXPANSION
+from reloom.data.readers.decoding import require_modest_expansion
 from reloom.data.readers.number_formats import as_shown, iso_form
 from reloom.data.readers.reading import Reading
 from reloom.data.readers.table import Table
@@ -74,11 +74,7 @@ def _sheets(file: Reading, path: Path, files: contextlib.ExitStack) -> list[tupl
     with _explaining_damage(file.name):
         with zipfile.ZipFile(path) as archive:  # No member reads as more than its stated size.
             size = sum(member.file_size for member in archive.infolist())
-        if size > max(FREE_EXPANSION_BYTES, MAX_EXPANSION * path.stat().st_size):
-            raise UserError(
-                f"{file.name} expands more than {MAX_EXPANSION} times, the limit for a compressed file. "
-                "If it really is your data, save it as CSV."
-            )
+        require_modest_expansion(file.name, path.stat().st_size, size, "save it as CSV")
         return [
             (sheet.title, sheet.sheet_state != "visible", _rows(file, sheet, lambda title: book(True)[title]))
             for sheet in book(False).worksheets

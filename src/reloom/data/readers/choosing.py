@@ -87,6 +87,8 @@ def listed_answers(value: Any, key: str) -> list[Any] | None:
     """The answers under a key that lists several. Texts under a singular name might be the lines of one."""
     if meaning(key).plural and type(value) is str:
         inner = decoded(value)
+        if meaning(key).word == "answer" and are_texts(inner):
+            return list(inner)
         first = (records_in(inner) or [inner])[0]
         if isinstance(first, dict) and "text" in first and (first is not inner or isinstance(first["text"], list)):
             return inner if isinstance(inner, list) else [inner]

@@ -16,7 +16,16 @@ from reloom.data.readers.reading import Counter, Reading
 from reloom.data.readers.talks import is_talk, unknown_turn_keys, with_talk
 from reloom.data.readers.threads import Script, Tree, is_linked, scene_keys, script_keys, script_remedy
 from reloom.data.readers.turns import Turns, is_turn, turn_keys
-from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, is_broken_json, is_unicode, records_in
+from reloom.data.readers.values import (
+    BadRecordError,
+    Record,
+    as_number,
+    as_text,
+    decoded,
+    is_broken_json,
+    is_unicode,
+    records_in,
+)
 
 _NAME_THEM = "Name them with -columns CONTEXT,RESPONSE or -columns TEXT"
 
@@ -195,6 +204,8 @@ class _Mapping:
     def _is_lone_turn(self, line: int, record: Record, keys: tuple[str, ...], uses: dict[str, str]) -> bool:
         """A turn with a parent joins its tree. Nothing tells where the conversation of any other ends."""
         own, script = turn_keys(keys), script_keys(keys)
+        if script and as_number(record[script[1]]) is not None:  # Such a `line` only numbers the row.
+            script = script_keys(tuple(key for key in keys if key != script[1]))
         if "role" not in own or "text" not in own:
             is_spoken = False
         elif is_linked(own):  # Comments have parents and authors too, but no sides.

@@ -98,12 +98,13 @@ def _meaning(name: str) -> Meaning:
         parts = list(joined.groups())
     if len(parts) > 3 or not _ABOUT.isdisjoint(parts):
         return Meaning()
-    is_variant = len(parts) > 1 and (parts[-1].isdecimal() or parts[-1] in ("a", "b")) and parts[0] not in _DRESSING
+    is_variant = len(parts) > 1 and (parts[-1].isdecimal() or (parts[-1] in ("a", "b") and parts[0] not in _DRESSING))
     variant = parts.pop() if is_variant else ""
     stems = [part.removesuffix("s") if len(part) > 2 else part for part in parts]
     core = [stem for stem in stems if stem not in _DRESSING] or stems[:1]
     rest, plural = set(core) - {*RESPONSE, "conversation"}, stems != parts
-    if rest & _BAD and rest <= {*_BAD, "preferred"}:
+    is_bad_answer = rest & _BAD - {"non"} and len(rest) < len(core)  # As in `Best incorrect answer`.
+    if is_bad_answer or (rest & _BAD and rest <= {*_BAD, "preferred"}):
         return Meaning("rejected")
     if rest in ({"chosen"}, {"preferred"}):
         return Meaning("chosen")

@@ -76,6 +76,7 @@ def _holds(value: Any, name: str) -> bool:
 
 def _only(keys: Sequence[str]) -> str | None:
     if keys[1:]:
-        remedy = f"Leave all but one out, as with -ignore {','.join(keys[1:12])}"
+        others = sorted(keys, key=lambda key: "train" not in key.casefold())[1:12]
+        remedy = f"Leave all but one out, as with -ignore {','.join(others)}"
         raise BadRecordError(f"several keys hold examples: {listing(quoted(keys))}", remedy)
     return keys[0] if keys else None

@@ -15,7 +15,7 @@ from reloom.data.readers.names import fold, listing
 from reloom.data.readers.nesting import is_conversation
 from reloom.data.readers.reading import Reading
 from reloom.data.readers.shapes import Row, column
-from reloom.data.readers.threads import script_keys, script_remedy
+from reloom.data.readers.threads import SPEAKER_WORDS, script_keys, script_remedy
 from reloom.data.readers.turns import turn_keys
 from reloom.data.readers.values import Record, decoded
 
@@ -149,7 +149,7 @@ class Table:
             )
         wanted = [names.find(name, keys) or name for name in wanted]
         if not (wanted or self.header):
-            places = self._guess_columns(rows, len(keys), first, headed=header is not None)
+            places = self._guess_columns(rows, keys, first, headed=header is not None)
             wanted = [keys[place] for place in places]
             if guessed:
                 file.choose(f"the header is a guess (if it is data, give -columns {_numbers(places)})")
@@ -165,8 +165,8 @@ class Table:
                 start = index + 1
         return 0
 
-    def _guess_columns(self, rows: list[Row], width: int, first: Row, headed: bool) -> list[int]:
-        if width == 1:
+    def _guess_columns(self, rows: list[Row], keys: tuple[str, ...], first: Row, headed: bool) -> list[int]:
+        if (width := len(keys)) == 1:
             return [0]
         talks = [i for i in range(width) if rows and is_conversation(decoded("".join(rows[0].cells[i : i + 1])))]
         if len(talks) == 1 and all(shapes.are_ids(column(rows, i)) for i in range(talks[0])):
@@ -178,22 +178,22 @@ class Table:
         places = after_ids if len(after_ids) >= 2 else places
         context, text = places[:2] if len(places) > 1 else (0, 1)
         half_known = all(map(shapes.NAME.fullmatch, first.cells)) and any(map(names.is_paired, first.cells))
-        labelled = shapes.are_labels(column(rows, context))
+        labelled = shapes.are_labels(contexts := column(rows, context))
+        is_speaker = SPEAKER_WORDS & {*names.words(keys[context])} and 2 * len(set(contexts)) <= len(contexts)
+        # By name where there is one: with numbers, a header that was only guessed would be read as data.
+        as_script = script_remedy([re.sub(r"^column (?=\d+$)", "", keys[place]) for place in (context, text)], "")
         if (headed and len(places) > 2 and worded != places[:2]) or (half_known and (not headed or len(worded) < 2)):
             problem = f"cannot tell which columns to use from: {listing(first.cells)}"
         elif shapes.counts_up(column(rows[1:], context)) and not shapes.is_numeric(column(rows[1:], text)):
             problem = f"column {context + 1} looks like row numbers, not contexts"
-        elif labelled and width > 2:
-            remedy = script_remedy([str(context + 1), str(text + 1)], "")
-            raise self.file.error(first.line, f"column {context + 1} looks like speakers, not contexts. {remedy}.")
+        elif is_speaker or (labelled and width > 2):
+            raise self.file.error(first.line, f"column {context + 1} looks like speakers, not contexts. {as_script}.")
         else:
             if labelled:
-                remedy = script_remedy([str(context + 1), str(text + 1)], "")
-                self.file.choose(f"the contexts look like speakers or labels. {remedy}")
+                self.file.choose(f"the contexts look like speakers or labels. {as_script}")
             return [context, text]
-        raise self.file.error(
-            first.line, f"{problem}. Give -columns CONTEXT,RESPONSE or -columns TEXT, by name or by number from 1."
-        )
+        remedy = "Give -columns CONTEXT,RESPONSE or -columns TEXT, by name or by number from 1"
+        raise self.file.error(first.line, f"{problem}. {remedy}; for a script, -turns SPEAKER,TEXT.")
 
 
 def _keys(cells: list[str]) -> tuple[str, ...]:

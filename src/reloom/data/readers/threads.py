@@ -13,9 +13,10 @@ from reloom.data.readers.values import BadRecordError, Record, as_number, as_tex
 
 MAX_SCRIPT_TURNS = 100  # Where nothing tells where a conversation ends.
 _SPEAKERS = ("speaker", "speakername", "character", "charactername")
-_MAYBE_SPEAKERS = ("name", "role", "actor", "player", "person", "who", "author", "sender", "from")
+SPEAKER_WORDS = {"speaker", "character", "interlocutor"}
+_MAYBE_SPEAKERS = ("name", "role", "actor", "char", "player", "person", "who", "author", "sender", "from")
 _LINES = ("line", "linetext", "playerline", "dialogue", "dialog", "utterance", "speech", "spokenwords")
-_MAYBE_LINES = ("text", "content", "message", "value", "sentence", "transcript")
+_MAYBE_LINES = ("text", "content", "message", "value", "sentence", "transcript", "fulltext", "quote")
 _SCENES = ("conversation", "dialogue", "dialog", "chat", "session", "thread", "season", "episode", "act", "scene")
 
 

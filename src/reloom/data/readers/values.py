@@ -10,6 +10,10 @@ MAX_DEPTH = 100
 TOO_DEEP = f"the record is nested more than {MAX_DEPTH} deep"
 _STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _OPENS = re.compile(r" *[\[{]\s*[\[\]{}(\"']")
+# NumPy writes `array([...], dtype=object)`, or items with no comma between them.
+_NUMPY = re.compile(
+    r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}])(\s++(?=['"\[{]|array\())?|array(?=\()|,\s*+dtype=\w+"""
+)
 _DIGIT = re.compile(r"\d")
 _YES = ("true", "yes", "good", "chosen", "desirable", "correct", "positive", "thumbsup")
 _NO = ("false", "no", "bad", "rejected", "undesirable", "incorrect", "wrong", "negative", "thumbsdown")
@@ -86,8 +90,12 @@ def decoded(value: Any) -> Any:
             return DECODER.decode(value)
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             if "'" in value[:200]:
-                return DECODER.decode(json.dumps(ast.literal_eval(value.strip())))
+                return DECODER.decode(json.dumps(ast.literal_eval(_NUMPY.sub(_as_python, value.strip()))))
     return value
+
+
+def _as_python(match: re.Match[str]) -> str:
+    return (match[1] or "") + "," * bool(match[2])
 
 
 def is_broken_json(value: Any) -> bool:

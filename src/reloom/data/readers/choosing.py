@@ -94,7 +94,7 @@ def listed_answers(value: Any, key: str) -> list[Any] | None:
             return inner if isinstance(inner, list) else [inner]
     if isinstance(value, list) and (meaning(key).plural or offer(value) or not value):
         return value
-    return value if are_texts(value) and len(value) == 1 else None
+    return value if "." in key and are_texts(value) and len(value) == 1 else None  # As a task's instances have it.
 
 
 def parallel_question(record: Record, layout: Layout) -> str | None:

@@ -10,12 +10,10 @@ os.environ.setdefault("RELOOM_CACHE", tempfile.mkdtemp(prefix="reloom-tests-"))
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(os.environ["RELOOM_CACHE"], "compiled"))
 os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
-QUICK_TO_COMPILE = (
-    "--xla_backend_optimization_level=0",
-    "--xla_cpu_use_fusion_emitters=false",
-    "--xla_cpu_parallel_codegen_split_count=1",
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
 )
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
 
 import hypothesis
 import pytest

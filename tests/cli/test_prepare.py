@@ -80,7 +80,7 @@ def test_a_folder_in_use_is_left_alone(capsys):
 
 def test_prepare_inspect_and_help_import_neither_jax_nor_trax():
     commands = [["prepare", "-train", "a.txt"], ["prepare", "-config", "gpt2", "-train", "a.txt"], ["inspect", "a.txt"]]
-    commands += [["--help"], *([name, "--help"] for name in COMMANDS)]
+    commands += [["--help"], ["-help"], ["train", "-help"], *([name, "--help"] for name in COMMANDS)]
     program = f"""
 import sys
 from reloom.cli.main import main

@@ -137,7 +137,15 @@ def test_the_runner_frames_and_decodes_text_as_the_template_does(name, system, t
         assert text.decode(context, prompt) == template.tokenizer.decode(context)
 
 
+@pytest.fixture
+def no_xla_flags(monkeypatch):
+    """TensorFlow has an older XLA, which aborts on a flag that it does not know."""
+    jax.devices()  # JAX reads the flags once, and so keeps them.
+    monkeypatch.delenv("XLA_FLAGS")
+
+
 @cases("roles")
+@pytest.mark.usefixtures("no_xla_flags")
 def test_a_savedmodel_writes_what_generate_writes(names, tmp_path):
     models, folders = exported(names, "savedmodel", tmp_path)
     request = []
@@ -169,6 +177,7 @@ def test_a_savedmodel_writes_what_generate_writes(names, tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.usefixtures("no_xla_flags")
 def test_savedmodel_versions_add_up_and_the_manuals_example_runs(tmp_path):
     import tensorflow as tf
 

@@ -9,7 +9,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from reloom import __version__
 from reloom.cli import streams
@@ -92,6 +92,10 @@ def _run(name: str, arguments: list[str]) -> int:
 
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, **options: Any) -> None:
+        super().__init__(prog, description=description, add_help=False, **options)
+        self.add_argument("-h", "-help", "--help", action="help", help="show this help")
+
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
         super().exit(status, message and streams.printable(message))  # A shell's glob may have made the arguments.
 
@@ -108,7 +112,7 @@ def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Na
 
 def _top_parser() -> argparse.ArgumentParser:
     listing = "\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items())
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="reloom",
         description=f"Train a language model on your own text.\n\ncommands:\n{listing}",
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -51,6 +51,7 @@ class Server(uvicorn.Server):
             http=protocol_with_deadline(_HEAD_SECONDS),
             lifespan="off",
             ws="none",
+            log_config=None,  # Its own would close every log handler of the process.
             log_level="warning",
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )

@@ -15,7 +15,7 @@ test-integration: .venv/requirements-peers.installed
 
 # One of these needs the Hub and llama-server too.
 test-exhaustive: .venv/requirements-dev.installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m exhaustive $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m exhaustive -o faulthandler_timeout=3600 $(ARGS)
 
 lint: .venv/requirements-dev.installed
 	$(BIN)/ruff check .

@@ -115,13 +115,14 @@ def test_a_notebooks_interrupt_in_the_middle_of_a_step_saves_it(train, unbroken,
     one_step, interrupted = Trainer.one_step, threading.Event()
 
     def interrupt(number, frame):
-        interrupted.set()
-        raise KeyboardInterrupt
+        if not interrupted.is_set():
+            interrupted.set()
+            raise KeyboardInterrupt
 
     def interrupted_step(trainer, batch, key, rate, *others):
-        if key[1] == 4 and not interrupted.is_set():
+        # A signal that comes just before the main thread starts to wait does not wake it, so it may take several.
+        while key[1] == 4 and not interrupted.wait(0.05):
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            interrupted.wait()
         return one_step(trainer, batch, key, rate, *others)
 
     async def cells():

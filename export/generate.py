@@ -136,15 +136,16 @@ class Text:
         return [token for part in parts for token in mark + self._pieces.encode(part)][len(mark) :]
 
     def decode(self, ids: list[int], prompt: str) -> str:
-        if self._imported:  # After another word, so that its decoder keeps a leading space.
-            text = self._imported.decode(self.encode("a") + ids).partition("a")[2]
+        # The library's byte fallback would replace a whole run of bytes if one character in it were unfinished.
+        if self._imported and not self._rules.get("json_byte_fallback"):
+            text = self._imported.decode(ids)
         else:
             text = b"".join(map(self._bytes, ids)).decode(errors="replace")
         return text.removeprefix(" ") if self._rules["adds_space"] and (self._is_response or not prompt) else text
 
     def _bytes(self, token: int) -> bytes:
-        piece = self._pieces.id_to_piece(token)
-        if self._pieces.is_byte(token):
+        piece = self._imported.id_to_token(token) if self._imported else self._pieces.id_to_piece(token)
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece) if self._imported else self._pieces.is_byte(token):
             return bytes.fromhex(piece[3:5])
         return self._rules["symbols"].get(piece, piece.replace("▁", " ")).encode()
 

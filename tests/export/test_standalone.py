@@ -135,6 +135,7 @@ def test_the_runner_frames_and_decodes_text_as_the_template_does(name, system, t
         prefix, suffix = framing or record["framing"]
         assert prefix + context + suffix == template.frame(prompt).ids
         assert text.decode(context, prompt) == template.tokenizer.decode(context)
+    assert text.decode(template.tokenizer.encode("한글뷁")[:-1], "x") == "한글�"
 
 
 @pytest.fixture

@@ -57,7 +57,8 @@ class JsonTokenizer(Tokenizer):
         self.special = SpecialIds(ids.pad, ids.start, ids.end, ids.end)
         self.starts_text_prompts = ids.starts_text
         added = self._mark_control_tokens(ids)
-        self._bytes = _all_bytes(tokenizer.get_vocab(), added, "ByteLevel" in decoders, ids.vocab_size)
+        self.byte_level = "ByteLevel" in decoders
+        self._bytes = _all_bytes(tokenizer.get_vocab(), added, self.byte_level, ids.vocab_size)
         self.control_ids = tuple(i for i, piece in enumerate(self._bytes) if not piece and i != ids.end)
         control = [token.content for token in added.values() if token.special]
         self._control = _first_letters(control)

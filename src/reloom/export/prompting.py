@@ -36,6 +36,7 @@ def prompting_record(loaded: LoadedModel) -> dict[str, Any]:
         "file": MODEL_FILE if MODEL_FILE in tokenizer.files() else JSON_FILE,
         "symbols": dict(tokenizer.symbols),
         "adds_space": tokenizer.adds_space,
+        "json_byte_fallback": isinstance(tokenizer, JsonTokenizer) and not tokenizer.byte_level,
         "literal_mark_ids": [] if tokenizer.changes else tokenizer.encode(SPACE_MARK),
         **_wording(prompt_template(loaded)),
     }

@@ -1,9 +1,10 @@
 """What training, generation and export need of any model."""
 
+import copy
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,8 @@ class LanguageModel(NamedLayer):
 
     def __init__(self, vocab_size: int, max_len: int, mode: str, parts: tuple[Any, ...], name: str) -> None:
         super().__init__(mode, parts, name)
-        self._vocab_size, self._max_len = vocab_size, max_len
+        self._vocab_size = vocab_size
+        self._max_len = self._built_len = max_len
 
     @property
     def vocab_size(self) -> int:
@@ -39,7 +41,7 @@ class LanguageModel(NamedLayer):
 
     @property
     def config(self) -> ModelConfig:
-        return ModelConfig(self.name, self._vocab_size, self._max_len)
+        return ModelConfig(self.name, self._vocab_size, self._built_len)
 
     def specs(self) -> Specs:
         """Every weight, in the order of the names."""
@@ -101,6 +103,22 @@ class LanguageModel(NamedLayer):
     ) -> tuple[Array, Cache]:
         """Reads `lengths` more tokens from the positions `starts` on. The logits follow the last, or `every` one."""
         raise NotImplementedError
+
+    def why_not_longer(self) -> str | None:
+        """What ties it to the length that it was built for, if anything does."""
+        return "Trax builds its layers for one length"
+
+    def with_max_len(self, max_len: int) -> Self:
+        """The same function of the same weights, for sequences of up to `max_len`. Its `config` stays as trained."""
+        if max_len > self.config.max_len and (reason := self.why_not_longer()):
+            raise UserError(
+                f"-max_length {max_len} is more than the {self.config.max_len} tokens that this {self.name} was built "
+                f"for, and {reason}. Use at most {self.config.max_len}, or train a model with no position table, "
+                "such as preset recall."
+            )
+        resized = copy.copy(self)
+        resized._max_len = max_len
+        return resized
 
     def check_length(self, length: int) -> None:
         if length > self.max_len:

@@ -16,6 +16,7 @@ from reloom.layers.block import Cache
 from reloom.layers.positions import AxialPositions, LearnedPositions
 from reloom.layers.specs import Spec, Specs
 from reloom.layers.stack import Stack, Streams
+from reloom.layers.stock import StockBranch
 from reloom.models.language_model import LanguageModel, Sums
 
 _VOCAB_MULTIPLE = 128
@@ -61,6 +62,12 @@ class StackedModel(LanguageModel):
 
     def _stacks(self) -> Sequence[Stack]:
         return (self._stack,)
+
+    def why_not_longer(self) -> str | None:
+        if any("position" in (spec.axes or ()) for spec in self.specs().values()):
+            return "its position table has no entries beyond them"
+        is_stock = any(isinstance(branch, StockBranch) for branch in self._stack.branches.values())
+        return super().why_not_longer() if is_stock else None
 
     def repeated_branches(self) -> list[list[str]]:
         return [turns for stack in self._stacks() for turns in stack.repeated]

@@ -53,7 +53,7 @@ class StockModel(LanguageModel):
     def apply(self, weights: Weights, x: Array, context: Context) -> Array:
         # Trax shifts its input right itself, with 0 for our first token. Its chunks need sequences of the full length.
         self.check_length(x.shape[1])
-        return self._stock.apply(weights, pad_axis(x[:, 1:], 1, self.max_len), context)[:, : x.shape[1]]
+        return self._stock.apply(weights, pad_axis(x[:, 1:], 1, self._built_len), context)[:, : x.shape[1]]
 
     def loss(
         self, weights: Weights, tokens: Array, targets: Array, mask: Array, context: Context, smoothing: float = 0.0

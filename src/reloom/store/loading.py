@@ -11,6 +11,7 @@ import numpy as np
 
 from reloom.config.options import LoRAConfig
 from reloom.config.saved import without_adapters
+from reloom.data.options import DataOptions
 from reloom.data.template import Template
 from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
@@ -86,6 +87,14 @@ def load_model(
         for name, spec in specs.items()
     }
     return LoadedModel(model, weights, stored.template, config_text, stored.step, folder.name, adapter, stored.origin)
+
+
+def with_max_length(loaded: LoadedModel, max_length: int | None) -> LoadedModel:
+    """The model with another window than it was trained with. None keeps that."""
+    if max_length is None:
+        return loaded
+    DataOptions(max_length=max_length)  # The same limits hold as in training.
+    return dataclasses.replace(loaded, model=loaded.model.with_max_len(max_length))
 
 
 def build_stored_model(stored: StoredWeights, trusted: bool) -> LanguageModel:

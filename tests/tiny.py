@@ -9,6 +9,10 @@ sizes.n_layers = 2
 """
 HEADS = "sizes.n_heads = 2\nsizes.d_ff = 32\n"
 WINDOWS = "LocalBlock.window = 5\nLSHBlock.window = 4\nLSHBlock.n_buckets = 4\n"
+NEXT_VALUES = (
+    "FastReformer.attention = ['lsh', 'local']\nFastReformer.positions = 'none'\n"
+    "LSHBlock.next_values = True\nLSHBlock.key_tokens = [2, 4]\nLSHBlock.exact_buckets = 64\n"
+)
 MODELS = {
     "reformer": f"run.model = @FastReformer\n{HEADS}{WINDOWS}",
     "relm": "run.model = @ReLM\nLo.d_hidden = 8\n",

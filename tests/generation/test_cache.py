@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.tiny import OURS, lively_weights, tiny_model
+from tests.tiny import NEXT_VALUES, OURS, lively_weights, tiny_model
 
 OPTIONS = "block.rotary = True\nblock.qk_norm = True\nblock.norm = 'rms'\nblock.activation = 'swiglu'\n"
 VARIANTS = {
+    "reformer with next values": ("reformer", OPTIONS + NEXT_VALUES),
     **{name: (name, "") for name in OURS},
     "reformer with block options": ("reformer", OPTIONS + "LSHBlock.n_buckets = (2, 4)\n"),
     "encoder_decoder with block options": ("encoder_decoder", OPTIONS + "sizes.n_layers = 1\n"),
@@ -46,9 +47,11 @@ def test_cached_logits_equal_the_full_pass(variant):
     np.testing.assert_allclose(cached, full[rows, np.vstack([PROMPTS - 1, places])], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3"])
-def test_reading_in_pieces_equals_the_full_pass(name):
-    model = tiny_model(name)
+@pytest.mark.parametrize(
+    ("name", "extra"), [("gpt2", ""), ("gemma3", ""), ("hybrid", ""), ("reformer", ""), ("reformer", NEXT_VALUES)]
+)
+def test_reading_in_pieces_equals_the_full_pass(name, extra):
+    model = tiny_model(name, extra=extra)
     weights, tokens = lively_weights(model), np.random.default_rng(0).integers(model.vocab_size, size=(1, 48))
     lengths = np.array([2, 8, 1, 7, 8, 8, 8, 5])  # Some pieces are padded, and some are longer than a window of 5.
     starts = 1 + np.cumsum(lengths) - lengths
@@ -67,9 +70,9 @@ def test_reading_in_pieces_equals_the_full_pass(name):
     np.testing.assert_allclose(read, full[0, 1:], atol=1e-4, rtol=0)
 
 
-def test_only_plain_attention_reads_in_pieces():
+def test_only_plain_attention_can_be_rewound():
     spans = {name: tiny_model(name).extendable_span() for name in [*OURS, "gemma3"]}
-    assert {name: span for name, span in spans.items() if span} == {"gpt2": 48, "gemma3": 5}
+    assert {name: span for name, span in spans.items() if span != 1} == {"gpt2": 48, "gemma3": 5, "encoder_decoder": 0}
 
 
 def test_relm_has_the_same_small_cache_at_any_position():

@@ -60,7 +60,15 @@ def test_a_sliding_window_that_has_moved_on_is_not_rewound():
     assert reused(engine, loaded, IDS[:10] + IDS[:3])[0] == 0
 
 
-def test_any_other_model_reuses_the_very_same_prompt():
+@pytest.mark.parametrize("name", ["relm", "reformer"])
+def test_a_cache_that_cannot_be_rewound_is_reused_whole(name):
+    loaded = lively_model(name, "text").loaded
+    engine = Engine(loaded, 1, PrefixCache())
+    assert [reused(engine, loaded, IDS[:length])[0] for length in (9, 9, 12, 7)] == [0, 9, 9, 0]
+
+
+def test_a_model_that_cannot_extend_its_cache_reuses_the_very_same_prompt(monkeypatch):
+    monkeypatch.setattr("reloom.layers.relm.LoU.extendable_span", lambda self, capacity: 0)
     loaded = lively_model("relm", "text").loaded
     engine = Engine(loaded, 1, PrefixCache())
     assert [reused(engine, loaded, IDS[:length])[0] for length in (9, 9, 12)] == [0, 9, 0]

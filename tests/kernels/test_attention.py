@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.test_util import check_grads
 
-from reloom.kernels import cudnn_attention, lsh
+from reloom.kernels import cudnn_attention, lsh, lsh_cache
 from reloom.kernels.banded_attention import banded_attention
 from reloom.kernels.full_attention import full_attention
 from reloom.kernels.softmax_attention import attend
@@ -70,6 +70,57 @@ def test_lsh_attention(window, rounds, halves):
         qk,
         v,
     )
+
+
+@pytest.mark.parametrize(("window", "rounds"), [(3, 1), (50, 2)])
+def test_lsh_attention_to_next_values(window, rounds):
+    qk, v, other = QKV
+    buckets = naive.buckets(qk, [normal(6, rounds, 2)])
+    route, counts = (
+        lsh.plan_route(buckets, POSITIONS, n_buckets=4, window=window),
+        naive.lsh_counts(buckets, POSITIONS, window),
+    )
+    assert_same_value_and_gradient(
+        lambda qk, v, sink: lsh.lsh_attention(qk, v, route, None, sink, window=window, scale=0.8, next_values=True),
+        lambda qk, v, sink: naive.next_value_attention(qk, v, counts, 0.8, sink),
+        qk,
+        v,
+        other[..., 0],
+    )
+
+
+def test_the_exact_round_joins_equal_keys_and_spreads_similar_ones():
+    similar = normal(32) + 0.5 * normal(1, 1, 4000, 32)
+    buckets = np.asarray(lsh.exact_buckets(np.concatenate([similar, 3 * similar], 2), normal(32, 32), 4096))[0, 0, 0]
+    np.testing.assert_array_equal(buckets[:4000], buckets[4000:])
+    assert buckets.min() >= 0 and buckets.max() < 4096 and len(set(buckets)) > 1500
+
+
+@pytest.mark.parametrize("next_values", [False, True])
+def test_lsh_attention_from_linked_buckets(next_values):
+    qk, v, other = QKV
+    buckets = naive.buckets(qk, [normal(6, 2, 2)]).astype(np.int32)
+    counts = naive.lsh_counts(buckets, np.broadcast_to(np.arange(37), (2, 37)), 3)
+    sink = other[..., 0] if next_values else None
+    expected = (
+        naive.next_value_attention(qk, v, counts, 6**-0.5, sink) if next_values else naive.lsh_attention(qk, v, counts)
+    )
+
+    @jax.jit
+    def read(cache, starts, lengths):
+        places = starts[:, None, None] + jnp.arange(8)
+        q, values = (jnp.take_along_axis(x, places[..., None], 2, mode="clip") for x in (qk, v))
+        numbers = jnp.take_along_axis(buckets + np.array([[0], [4]]), places[:, :, None], 3, mode="clip")
+        cache, links = lsh_cache.append(cache, q, values, numbers, starts, lengths)
+        own = None if sink is None else jnp.take_along_axis(sink, places, 2, mode="clip")
+        return lsh_cache.attend(cache, q * 6**-0.5, values, links, own, window=3, next_values=next_values), cache
+
+    cache, starts = lsh_cache.BucketCache.empty(qk, 37, rounds=2, n_buckets=8), np.zeros(2, np.int32)
+    for lengths in np.int32([[8, 1], [1, 8], [5, 8], [8, 7], [8, 8], [7, 5]]):
+        out, cache = read(cache, starts, lengths)
+        for row, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+            naive.assert_trees_close(out[row, :, :length], expected[row, :, start : start + length])
+        starts = starts + lengths
 
 
 def test_sorting_does_not_overflow_with_very_many_buckets():

@@ -46,6 +46,14 @@ def lsh_attention(qk, v, counts):
     return counted_attention(qk / np.sqrt(qk.shape[-1]), keys, v, counts)
 
 
+def next_value_attention(qk, v, counts, scale, sink):
+    """Key j carries the value of token j + 1. One more key, with the logit `sink`, carries nothing."""
+    counts = np.tril(counts, -1)[..., :-1]
+    keys = qk / jnp.linalg.norm(qk, axis=-1, keepdims=True)
+    weights = counts * jnp.exp(scale * jnp.einsum("...qd,...kd->...qk", qk, keys[:, :, :-1]))
+    return weights @ v[:, :, 1:] / (weights.sum(-1) + jnp.exp(sink))[..., None]
+
+
 def gated_average(gate, signal, positions):
     def step(state, now):
         a, s, position = now

@@ -27,6 +27,9 @@ class AttentionConfig(Value):
     window: int | None = None
     n_hashes: int | None = None
     n_buckets: tuple[int, ...] | None = None
+    next_values: bool | None = None
+    key_tokens: tuple[int, ...] | None = None
+    exact_buckets: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -61,15 +61,3 @@ def attend_by_position(q: Array, keys: Array, values: Array, now: Array, held: A
 def up_to(last: Array, slots: int) -> Array:
     """Counts that admit the slots up to `last` [batch]."""
     return jnp.arange(slots) <= last[:, None, None]
-
-
-def bucket_counts(buckets: Array, own: Array, positions: Array, window: int) -> Array:
-    """In how many rounds each cached key is among the query's latest `window`; itself, if there are none.
-
-    buckets [batch, heads, slots, rounds]; own [batch, heads, 1, rounds].
-    """
-    slots, now = jnp.arange(buckets.shape[2]), positions[:, None, None]
-    shared = (buckets == own) & (slots < now)[..., None]
-    recency = jax.lax.cumsum(shared.astype(jnp.int32), axis=2, reverse=True)
-    counts = jnp.sum(shared & (recency <= window), -1)
-    return jnp.where(counts.any(-1, keepdims=True), counts, slots == now)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.kernels.banded_attention import banded_attention
+from reloom.kernels.dropout import mix
 from reloom.kernels.softmax_attention import MASKED
 
 
@@ -47,7 +48,18 @@ def hash_buckets(qk: Array, rotations: Sequence[Array]) -> Array:
     return buckets.swapaxes(-1, -2)
 
 
-def _sort(buckets: Array, n_buckets: int) -> tuple[Array, Array]:
+def exact_buckets(qk: Array, planes: Array, n_buckets: int) -> Array:
+    """qk [batch, heads, time, d]; planes [d, 32] -> [batch, heads, 1, time].
+
+    Keys on the same side of every plane share a bucket, and any others only by chance. So a key that is merely
+    similar, of which a long text has thousands, cannot crowd out an equal one.
+    """
+    sides = jnp.tensordot(jax.lax.stop_gradient(qk).astype(jnp.float32), planes, 1) > 0
+    code = jnp.sum(sides.astype(jnp.uint32) << jnp.arange(planes.shape[1], dtype=jnp.uint32), -1, dtype=jnp.uint32)
+    return (mix(jnp.uint32(0), code) % n_buckets).astype(jnp.int32)[:, :, None]
+
+
+def sort_by_bucket(buckets: Array, n_buckets: int) -> tuple[Array, Array]:
     """Sorts by (bucket, position): as one key where both fit in 32 bits, which is several times faster."""
     length = buckets.shape[-1]
     index = jax.lax.broadcasted_iota(jnp.int32, buckets.shape, buckets.ndim - 1)
@@ -61,7 +73,7 @@ def _sort(buckets: Array, n_buckets: int) -> tuple[Array, Array]:
 def plan_route(buckets: Array, positions: Array, *, n_buckets: int, window: int) -> Route:
     """Examples are contiguous, so within a bucket they stay contiguous and need no key of their own."""
     index = jnp.arange(buckets.shape[-1])
-    in_order, order = _sort(buckets, n_buckets)
+    in_order, order = sort_by_bucket(buckets, n_buckets)
     example = jnp.take_along_axis((index - positions)[:, None, None], order, -1, mode="promise_in_bounds")
     opens = (in_order != jnp.roll(in_order, 1, -1)) | (example != jnp.roll(example, 1, -1))
     first = jnp.maximum(jax.lax.cummax(jnp.where(opens, index, 0), axis=3), index - window)
@@ -81,21 +93,40 @@ _permute.defvjp(
 )
 
 
-@functools.partial(jax.jit, static_argnames=("window", "rate"))
+def merged_shares(logits: Array, axis: int, sink: Array | None) -> Array:
+    """A softmax along `axis` that gives masked entries nothing, and loses to the logit `sink` what that wins."""
+    shares = jnp.where(logits > MASKED / 2, jax.nn.softmax(logits, axis=axis), 0)
+    if sink is None:
+        return shares
+    return shares * jax.nn.sigmoid(jax.nn.logsumexp(logits, axis, keepdims=True) - jnp.expand_dims(sink, axis))
+
+
+@functools.partial(jax.jit, static_argnames=("window", "rate", "scale", "next_values"))
 def lsh_attention(
-    qk: Array, v: Array, route: Route, seed: Array | None = None, *, window: int, rate: float = 0.0
+    qk: Array,
+    v: Array,
+    route: Route,
+    seed: Array | None = None,
+    sink: Array | None = None,
+    *,
+    window: int,
+    rate: float = 0.0,
+    scale: float | None = None,
+    next_values: bool = False,
 ) -> Array:
-    """qk, v [batch, heads, time, d] -> float32 outputs of the same shape."""
+    """qk, v [batch, heads, time, d]; sink [batch, heads, time] -> float32 outputs, shaped like v.
+
+    With `next_values` a key carries the value of the token after it, which is never later than the query.
+    """
 
     def in_order(x: Array) -> Array:
         return _permute(jnp.broadcast_to(x[:, :, None], (*route.order.shape, x.shape[-1])), route.order, route.places)
 
-    q, values = in_order(qk), in_order(v)
+    q, values = in_order(qk), in_order(jnp.roll(v, -1, 2) if next_values else v)
     earlier = jnp.arange(qk.shape[2]) - 1
-    scaled = q * (1 / math.sqrt(qk.shape[-1]))
+    scaled = q * (scale or 1 / math.sqrt(qk.shape[-1]))
     results = banded_attention(scaled, unit_keys(q), values, route.first, earlier, seed, window=window, rate=rate)
     out, totals = (_permute(x, route.places, route.order) for x in (results[0], results[1][..., None]))
-    found = totals > MASKED / 2
-    shares = jnp.where(found, jax.nn.softmax(totals, axis=2), 0)
+    shares = merged_shares(totals, 2, None if sink is None else sink[..., None])
     merged = sum(out[:, :, index] * shares[:, :, index] for index in range(out.shape[2]))
-    return jnp.where(found.any(2), merged, v)
+    return jnp.where((totals > MASKED / 2).any(2), merged, 0 if next_values else v)

@@ -82,7 +82,7 @@ class LoU(Branch):
         }
 
     def _run(self, weights: Weights, x: Array, context: Context, previous: Array | None = None) -> tuple[Array, Array]:
-        """The update and the states: of whole sequences, or of one token that follows the state `previous`."""
+        """The update and the states: of whole sequences, or of tokens that follow the state `previous`."""
         normed = norm(weights, "norm", x)
         q, k, v = jnp.split(dense(weights, "qkv", normed, context), 3, axis=-1)
         signal = (jnp.tanh(q) + 1) * (jnp.tanh(k) + 1) / 4
@@ -91,8 +91,11 @@ class LoU(Branch):
             gate = jax.nn.sigmoid(gate)
         if previous is None:
             states = gated_average(gate, signal, context.positions)
-        else:
+        elif x.shape[1] == 1:
             states = gate[..., None] * signal + (1 - gate[..., None]) * previous
+        else:  # The state goes in front, as an example's first token.
+            gate, positions = (jnp.pad(values, ((0, 0), (1, 0))) for values in (gate, context.positions))
+            states = gated_average(gate, jnp.concatenate([previous, signal], axis=1), positions)[:, 1:]
 
         def finish(weights: Weights, mixed: Array) -> Array:
             return self._swiglu.apply(scope(weights, "swiglu"), norm(weights, "mixed_norm", mixed), context)
@@ -111,6 +114,13 @@ class LoU(Branch):
 
     def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Array, Cache]:
         return self._run(weights, x, context, cache)
+
+    def extendable_span(self, capacity: int) -> int:
+        return int(type(self) is LoU)  # Each token overwrites the state. A subclass may mix its own way.
+
+    def extend(self, weights: Weights, x: Array, context: Context, cache: Cache, lengths: Array) -> tuple[Array, Cache]:
+        update, states = self._run(weights, x, context, cache)
+        return update, jnp.take_along_axis(states, lengths[:, None, None] - 1, axis=1)
 
 
 @configurable

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from reloom.checks import require_positive
+from reloom.checks import require_above_zero, require_positive
 from reloom.config.registry import call_with_shared, configurable
 from reloom.errors import UserError
 from reloom.layers import Block, BlockOptions, FeedForward, FullAttention, Lo, LocalAttention, LoU, LSHAttention
@@ -82,11 +82,33 @@ def LSHBlock(
     d_ff: int | None = None,
     dropout: float = 0.0,
     mode: str = "train",
+    next_values: bool = False,
+    key_tokens: int | Sequence[int] = 1,
+    exact_buckets: int | None = None,
+    scale: float | None = None,
 ) -> Block:
-    """Reformer's block with LSH attention. By default there is a bucket for each `window` tokens of `max_len`."""
+    """Reformer's block with LSH attention. By default there is a bucket for each `window` tokens of `max_len`.
+
+    `next_values` looks up what followed a key. It has no rotary positions, which would scatter equal keys, and by
+    default Trax's scale of logits.
+    """
     require_positive("LSHBlock", window=window)
     buckets = 2 * -(-max_len // (2 * window)) if n_buckets is None else n_buckets
-    mixer = LSHAttention(window, n_hashes, buckets, n_heads, head_size(d_model, n_heads, d_head), dropout, mode=mode)
+    require_above_zero("LSHBlock.scale", scale)
+    mixer = LSHAttention(
+        window,
+        n_hashes,
+        buckets,
+        n_heads,
+        head_size(d_model, n_heads, d_head),
+        dropout,
+        dataclasses.replace(BlockOptions(), rotary=False) if next_values else None,
+        mode=mode,
+        scale=scale or (1.0 if next_values else None),
+        next_values=next_values,
+        key_tokens=key_tokens,
+        exact_buckets=exact_buckets,
+    )
     return Block("LSHBlock", mode, mixer=mixer, mlp=FeedForward(d_ff or 4 * d_model, dropout, mode=mode))
 
 

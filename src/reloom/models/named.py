@@ -126,8 +126,10 @@ def FastReformer(
     d_ff: int | None = None,
     dropout: float = 0.0,
     mode: str = "train",
+    positions: str = "axial",
 ) -> StackedModel:
-    """Reversible blocks whose attention types repeat `attention`, over axial positions."""
+    """Reversible blocks whose attention types repeat `attention`. A shape or depths ask for axial positions too."""
+    require_choice("FastReformer.positions", positions, ("axial", "none"))
     blocks: dict[str, BlockFactory] = {"local": LocalBlock, "lsh": LSHBlock, "full": FullBlock}
     kinds = [attention] if isinstance(attention, str) else attention
     for kind in kinds:
@@ -140,7 +142,7 @@ def FastReformer(
         [blocks[kind] for kind in kinds],
         mode,
         listed_in="attention",
-        positions="axial",
+        positions="axial" if axial_shape or axial_depths else positions,
         axial_shape=tuple(axial_shape) if axial_shape else None,
         axial_depths=tuple(axial_depths) if axial_depths else None,
         reversible=True,

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from reloom.checks import require_whole
 from reloom.cli import sampling_flags as shared
 from reloom.cli.console import say, warn
+from reloom.cli.prompts import read_prompts
 from reloom.errors import UserError
 
 _RESET, _QUIT = "/reset", "/quit"
@@ -21,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    sampling, script = shared.read_sampling(args), shared.read_prompts(args)
+    sampling, script = shared.read_sampling(args), read_prompts(args)
     require_whole("-history", args.history or 0)
     model = shared.load_flagged_model(args)
 

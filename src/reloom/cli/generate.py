@@ -4,6 +4,7 @@ import argparse
 
 from reloom.cli import sampling_flags as shared
 from reloom.cli.flags import flag
+from reloom.cli.prompts import read_prompts
 from reloom.errors import UserError
 
 
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    sampling, prompts = shared.read_sampling(args), shared.read_prompts(args)
+    sampling, prompts = shared.read_sampling(args), read_prompts(args)
     model = shared.load_flagged_model(args)
     if not prompts and model.loaded.kind == "pairs":
         raise UserError("this model was trained on pairs, so it needs a context to answer. Give -prompt or -prompts.")

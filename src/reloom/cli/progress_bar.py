@@ -17,15 +17,16 @@ class _Bar(logging.Filter):
         if not sys.stderr.isatty():
             return record.levelno >= logging.INFO
         state: progress.Progress = vars(record)["progress"]
-        if self._bar is None:
-            import rich.console
-            import rich.markup
-            import rich.progress
+        import rich.console
+        import rich.markup
+        import rich.progress
 
+        if self._bar is None:
             self._bar = rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True)
-            self._bar.add_task(rich.markup.escape(printable(state.activity)), total=state.total)
+            self._bar.add_task("", total=None)
             self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=state.done)
+        name = rich.markup.escape(printable(state.activity))  # A server's prompts take turns at the one bar.
+        self._bar.update(self._bar.task_ids[0], description=name, completed=state.done, total=state.total)
         if state.is_over:
             self._bar.stop()
             self._bar = None

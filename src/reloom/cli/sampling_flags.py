@@ -2,10 +2,6 @@
 
 import argparse
 import dataclasses
-import shutil
-import sys
-import tempfile
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
@@ -33,6 +29,10 @@ def add_generation_flags(parser: argparse.ArgumentParser, what: str) -> None:
     add_model_flags(parser)
     flag(parser, "prompt", f"a {what}; repeat the flag for more", action="append", default=[], metavar="TEXT")
     flag(parser, "prompts", f"a file with one {what} a line, or - for standard input", metavar="FILE")
+    whole = (
+        f"a file whose whole text is one {what.partition(' ')[0]}, or - for standard input; repeat the flag for more"
+    )
+    flag(parser, "prompt_file", whole, action="append", default=[], metavar="FILE")
     for name, (kind, metavar, description) in _SETTINGS.items():
         flag(parser, name, f"{description} (default: {getattr(Sampling, name)})", type=kind, metavar=metavar)
     flag(parser, "logit_bias", "add X to a token's logit; repeat the flag for more", action="append", metavar="ID=X")
@@ -41,8 +41,14 @@ def add_generation_flags(parser: argparse.ArgumentParser, what: str) -> None:
     flag(parser, "stop", "end before this text; repeat the flag for more", action="append", metavar="TEXT")
     flag(parser, "seed", "makes sampling repeatable (default: a new one each time)", type=int, metavar="N")
     flag(parser, "devices", "split the model over this many devices (default: 1)", type=int, default=1, metavar="N")
+    add_max_length_flag(parser)
     add_system_flag(parser)
     add_json_flag(parser)
+
+
+def add_max_length_flag(parser: argparse.ArgumentParser) -> None:
+    description = "the most tokens that the model sees; more than in training needs a model with no position table"
+    flag(parser, "max_length", f"{description} (default: as trained)", type=int, metavar="N")
 
 
 def add_system_flag(parser: argparse.ArgumentParser) -> None:
@@ -74,40 +80,11 @@ def _read_bias(entry: str) -> tuple[int, float]:
         raise UserError(f"-logit_bias takes a token's id and a number, as in 42=-5, not {entry!r}.") from None
 
 
-def read_prompts(args: argparse.Namespace) -> list[str]:
-    """Those of `-prompt`, then the lines of `-prompts` that are not blank."""
-    if args.prompts is None:
-        return args.prompt
-    from reloom.data.readers.decoding import UNDECODABLE, open_text
-    from reloom.data.sources import Source
-
-    name = "standard input" if args.prompts == "-" else args.prompts
-    with tempfile.NamedTemporaryFile() as copy:  # A pipe cannot be read twice, as recognising its encoding needs.
-        if args.prompts == "-":
-            shutil.copyfileobj(sys.stdin.buffer, copy)
-        elif Path(name).exists():
-            with open(name, "rb") as file:
-                shutil.copyfileobj(file, copy)
-        else:
-            raise UserError(f"-prompts {name} does not exist. Give a file with one prompt a line, or use -prompt.")
-        copy.flush()
-        with open_text(Source(name, Path(copy.name), ".txt"), None, lambda count: None) as text:
-            lines = text.read().split("\n")
-    for number, line in enumerate(lines, 1):
-        if UNDECODABLE in line:
-            raise UserError(f"{name}, line {number}: this is neither UTF-8 nor UTF-16. Save the prompts as UTF-8.")
-    prompts = [line for line in lines if line.strip()]
-    if not prompts:
-        raise UserError(f"{name} holds no prompts. Put one on each line.")
-    return args.prompt + prompts
-
-
 def load_flagged_model(args: argparse.Namespace) -> "Model":
     from reloom.generation.api import Model, load_for_generation, with_system
 
-    return Model(
-        with_system(load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices), args.system)
-    )
+    loaded = load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length)
+    return Model(with_system(loaded, args.system))
 
 
 def print_stream(model: "Model", prompt: Prompt, sampling: dict[str, Any]) -> str:

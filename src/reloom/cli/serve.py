@@ -7,17 +7,18 @@ import sys
 from reloom.checks import require_whole
 from reloom.cli.console import say, warn
 from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
-from reloom.cli.sampling_flags import add_history_flag, add_system_flag
+from reloom.cli.sampling_flags import add_history_flag, add_max_length_flag, add_system_flag
 from reloom.environment import return_large_blocks
 from reloom.errors import UserError
 from reloom.serving.limits import Limits
 
 KEY_VARIABLE = "RELOOM_API_KEY"
+_BYTES_PER_TOKEN = 16  # Of JSON, which may spell a character in six.
 _LIMITS = {
     "slots": "completions decoded together",
     "max_queue": "requests that may wait beyond those",
     "max_tokens": "the most new tokens that a request may ask for",
-    "max_body_bytes": "the largest request",
+    "max_body_bytes": f"the largest request; left out, it is at least {_BYTES_PER_TOKEN} times -max_length",
     "prefix_cache_mb": "megabytes of recent conversations to keep, so that their next turns start sooner",
 }
 
@@ -31,16 +32,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "allow_host", allowed, action="extend", nargs="+", default=[], metavar="NAME")
     flag(parser, "devices", "split the model over this many devices (default: 1)", type=int, default=1, metavar="N")
     for name, description in _LIMITS.items():
-        flag(
-            parser, name, f"{description} (default: %(default)s)", type=int, default=getattr(Limits, name), metavar="N"
-        )
+        flag(parser, name, f"{description} (default: {getattr(Limits, name)})", type=int, metavar="N")
+    add_max_length_flag(parser)
     add_system_flag(parser)
     add_history_flag(parser)
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    limits = Limits(**{name: getattr(args, name) for name in _LIMITS})
+    given = {name: value for name in _LIMITS if (value := getattr(args, name)) is not None}
+    room = max(Limits.max_body_bytes, _BYTES_PER_TOKEN * (args.max_length or 0))
+    limits = Limits(**{"max_body_bytes": room} | given)
     require_whole("-history", args.history or 0)
     key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
     if key is not None and not (key and all("!" <= character <= "~" for character in key)):
@@ -64,7 +66,8 @@ def run(args: argparse.Namespace) -> int:
         from reloom.serving.served import Served
         from reloom.serving.worker import Worker
 
-        loaded = with_system(load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices), args.system)
+        loaded = load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length)
+        loaded = with_system(loaded, args.system)
         name = loaded.name.encode(errors="replace").decode()  # A folder's name need not be UTF-8, and JSON must.
         template = loaded.template if args.history is None else loaded.template.with_history(args.history)
         worker = Worker(Engine(loaded, limits.slots, PrefixCache(limits.prefix_cache_mb)), limits)

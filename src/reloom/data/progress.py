@@ -23,14 +23,15 @@ class Progress(NamedTuple):
 
 
 @contextlib.contextmanager
-def progress(activity: str | None, total_bytes: int | None) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with each further number of bytes done. With no activity, it logs nothing."""
+def progress(activity: str | None, total: int | None, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each further amount done. With no activity, it logs nothing."""
     done, has_begun = 0, False
     update_due = line_due = time.monotonic() + _QUIET_SECONDS
 
     def log(level: int, is_over: bool) -> None:
-        message = f"{activity}: {done / 1e6:,.1f}{f' of {total_bytes / 1e6:,.1f}' if total_bytes else ''} MB"
-        logger.log(level, message, extra={"progress": Progress(str(activity), done, total_bytes, is_over)})
+        amounts = [f"{n / 1e6:,.1f}" if unit == "bytes" else f"{n:,}" for n in ([done, total] if total else [done])]
+        message = f"{activity}: {' of '.join(amounts)} {'MB' if unit == 'bytes' else unit}"
+        logger.log(level, message, extra={"progress": Progress(str(activity), done, total, is_over)})
 
     def advance(count: int) -> None:
         nonlocal done, has_begun, update_due, line_due

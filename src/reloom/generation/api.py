@@ -1,5 +1,6 @@
 """The Python interface: `reloom.load(path)` gives a `Model`."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -19,7 +20,7 @@ from reloom.generation.prefixes import PrefixCache
 from reloom.generation.programs import Programs
 from reloom.generation.settings import Sampling
 from reloom.parallel.mesh import make_mesh
-from reloom.store.loading import LoadedModel, load_model
+from reloom.store.loading import LoadedModel, load_model, with_max_length
 
 logger = logging.getLogger(__name__)
 
@@ -75,22 +76,23 @@ class Model:
         """
         settings, engine = self._sampling(sampling), Engine(self.loaded, _SLOTS, self._prefixes)
         waiting, unreported = enumerate(prompts, 1), []
-        while True:
-            while engine.free_slots and (numbered := next(waiting, None)):
-                unreported.append(self._submit(engine, numbered[1], settings, f"prompt {numbered[0]}"))
-            if not engine.active:
-                return
-            engine.step()
-            while unreported and (reason := unreported[0].finish_reason):
-                job = unreported.pop(0)
-                logprobs = None if settings.logprobs is None else job.logprobs
-                yield Completion(job.prompt, job.text, job.tokens, reason, logprobs)
+        with contextlib.closing(engine):
+            while True:
+                while engine.free_slots and (numbered := next(waiting, None)):
+                    unreported.append(self._submit(engine, numbered[1], settings, f"prompt {numbered[0]}"))
+                if not engine.active:
+                    return
+                engine.step()
+                while unreported and (reason := unreported[0].finish_reason):
+                    job = unreported.pop(0)
+                    logprobs = None if settings.logprobs is None else job.logprobs
+                    yield Completion(job.prompt, job.text, job.tokens, reason, logprobs)
 
     def stream(self, prompt: str | Messages, **sampling: Any) -> Iterator[str]:
         """The text of `generate` or `chat`, in pieces as it is written."""
         engine = Engine(self.loaded, 1, self._prefixes)
         self._submit(engine, prompt, self._sampling(sampling), "the prompt")
-        return (text for released in iter(engine.step, []) for _, text in released if text)
+        return _pieces(engine)
 
     def score(self, prompt: str | Messages, response: str | None = None) -> Score:
         """How well the model predicts `response` after `prompt` or, given one text alone, that text."""
@@ -130,10 +132,17 @@ class Model:
         return job
 
     def _warn_of_cut(self, label: str, kept: int) -> None:
+        model = self.loaded.model
+        remedy = "" if model.why_not_longer() else " To read it all, raise -max_length."
         logger.warning(
-            f"{label} is too long for the model's window of {self.loaded.model.max_len} tokens, "
-            f"so it was cut from the left to {kept}."
+            f"{label} is too long for the model's window of {model.max_len} tokens, "
+            f"so it was cut from the left to {kept}.{remedy}"
         )
+
+
+def _pieces(engine: Engine) -> Iterator[str]:
+    with contextlib.closing(engine):
+        yield from (text for released in iter(engine.step, []) for _, text in released if text)
 
 
 def _checked_prompt(prompt: object) -> Prompt:
@@ -148,7 +157,11 @@ def _checked(text: object) -> str:
 
 
 def load_for_generation(
-    path: str | os.PathLike[str], checkpoint: str | int = "best", trust_code: bool = False, devices: int = 1
+    path: str | os.PathLike[str],
+    checkpoint: str | int = "best",
+    trust_code: bool = False,
+    devices: int = 1,
+    max_length: int | None = None,
 ) -> LoadedModel:
     """With several `devices`, each holds a part of every matrix."""
     present = jax.local_devices()
@@ -158,7 +171,7 @@ def load_for_generation(
             f"Use a whole number from 1 to {len(present)}."
         )
     mesh = make_mesh(tensor=devices, devices=present[:devices]) if devices > 1 else None
-    return load_model(path, checkpoint, trust_code, mesh)
+    return with_max_length(load_model(path, checkpoint, trust_code, mesh), max_length)
 
 
 def with_system(loaded: LoadedModel, system: str | None) -> LoadedModel:
@@ -168,7 +181,11 @@ def with_system(loaded: LoadedModel, system: str | None) -> LoadedModel:
 
 
 def load(
-    path: str | os.PathLike[str], checkpoint: str | int = "best", trust_code: bool = False, devices: int = 1
+    path: str | os.PathLike[str],
+    checkpoint: str | int = "best",
+    trust_code: bool = False,
+    devices: int = 1,
+    max_length: int | None = None,
 ) -> Model:
     """Reads a run folder or a bundle. `checkpoint` is 'best', 'latest' or a step."""
-    return Model(load_for_generation(path, checkpoint, trust_code, devices))
+    return Model(load_for_generation(path, checkpoint, trust_code, devices, max_length))

@@ -18,6 +18,7 @@ class Compiler:
         """Starts compiling what a sequence of this length lacks."""
         programs = self._programs
         capacities = programs.capacities_to(programs.capacity_for(length))
+        capacities = capacities if programs.scans_cache else capacities[-1:]
         futures = [self._start(programs.compile_reading, size, True) for size in capacities if scores]
         futures += [self._start(programs.compile_reading, size, False) for size in capacities if size > self._warmed]
         if decodes and capacities[-1] > self._warmed:

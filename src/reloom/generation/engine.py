@@ -72,6 +72,8 @@ class Engine:
         self._compiler = Compiler(programs, row_counts, _LONGEST_WARMED)
 
     def close(self) -> None:
+        for reading in self._readings.values():
+            reading.close()
         if self._compiler:
             self._compiler.close()
 
@@ -88,7 +90,8 @@ class Engine:
     def cancel(self, job: Job) -> None:
         """Frees the job's slot, if it still has one."""
         self._jobs = [other for other in self._jobs if other is not job]
-        self._readings.pop(job, None)
+        if reading := self._readings.pop(job, None):
+            reading.close()
         self._keep_row(job)
         self._leave_row(job)
         if not self._jobs:
@@ -150,7 +153,7 @@ class Engine:
                 self._owed_seconds = time.perf_counter() - piece_began - _SECONDS_PER_STEP
             if (logits := reading.logits) is not None:
                 waiting.remove(job)
-                del self._readings[job]
+                self._readings.pop(job).close()
                 tokens = [self._programs.choose(logits, job.params, job.adjustments)] if job.room else []
                 released[job] += job.take(tokens, logits)
                 if reading.cache is not None and not job.finish_reason and job.room:

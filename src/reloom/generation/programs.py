@@ -1,7 +1,7 @@
 """The compiled programs of generation, and the few shapes they come in."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from reloom.models.language_model import LanguageModel
 from reloom.store.loading import LoadedModel
 
 MOST_TOKENS_PER_CALL = 32
+LONGEST_READ_AT_ONCE = 2048
 _PIECE = 64  # Tokens that `extend` reads. Fewer spend their time fetching weights; more keep other jobs waiting.
 _SHORT_PROMPT, _SMALLEST_CAPACITY = 32, 128
 
@@ -33,6 +34,8 @@ class Programs:
         self._banned[list(self._ends)] = False
         self._mesh = getattr(getattr(next(iter(loaded.weights.values())), "sharding", None), "mesh", None)
         self.piece = min(_PIECE, loaded.model.max_len)
+        # Whether a token costs more in a larger cache. If so, a prompt's cache grows as it fills.
+        self.scans_cache = _scans_cache(loaded.model)
         self.idle_params = SamplingParams.of(Sampling(temperature=0), 0, 0, np.zeros(loaded.model.vocab_size, bool))
 
     def capacity_for(self, length: int) -> int:
@@ -54,7 +57,7 @@ class Programs:
         return _prefill(self._model, self._mesh, self._weights, self.pad(tokens), *lengths)
 
     def extend(self, cache: Cache, tokens: Sequence[int], start: int, every: bool) -> tuple[np.ndarray, Cache]:
-        """Reads up to `piece` tokens after the first `start` of `cache`, which stays as it is."""
+        """Reads up to `piece` tokens after the first `start` of `cache`, which it uses up."""
         logits, cache = _extend(*self._extend_arguments(cache, tokens, start, every))
         return np.asarray(logits)[0, : len(tokens)], cache
 
@@ -98,9 +101,18 @@ class Programs:
 
     def losses(self, tokens: Sequence[int], prompt_length: int) -> np.ndarray:
         """The loss, in nats, of each token but the first."""
+        if len(tokens) > LONGEST_READ_AT_ONCE and self._model.extendable_span():
+            return np.concatenate(list(self._losses_in_pieces(tokens)))
         lengths = np.array([prompt_length], np.int32)
         losses = _losses(self._model, self._weights, self.pad(tokens[:-1]), self.pad(tokens[1:]), lengths)
         return np.asarray(losses)[0, : len(tokens) - 1]
+
+    def _losses_in_pieces(self, tokens: Sequence[int]) -> Iterator[np.ndarray]:
+        cache = self.empty_cache(1, self.capacity_for(len(tokens) - 1))
+        for start in range(0, len(tokens) - 1, self.piece):
+            span = tokens[start : start + self.piece + 1]
+            logits, cache = self.extend(cache, span[:-1], start, every=True)
+            yield np.asarray(_token_losses(logits, np.array(span[1:], np.int32)))
 
     def empty_cache(self, rows: int, capacity: int) -> Cache:
         layout = self._cache_layout(rows, capacity)
@@ -148,6 +160,11 @@ def _placed(mesh: Mesh | None, cache: Cache) -> Cache:
 
 
 @functools.lru_cache(maxsize=64)
+def _scans_cache(model: LanguageModel) -> bool:
+    return model.flops_per_token(2 * LONGEST_READ_AT_ONCE) > model.flops_per_token(LONGEST_READ_AT_ONCE)
+
+
+@functools.lru_cache(maxsize=64)
 def _cache_shapes(model: LanguageModel, capacity: int) -> Cache:
     tokens, lengths = jax.ShapeDtypeStruct((1, 2), jnp.int32), jax.ShapeDtypeStruct((1,), jnp.int32)
     return jax.eval_shape(lambda *given: model.prefill(*given, capacity)[1], model.weight_shapes(), tokens, lengths)  # type: ignore[call-arg]
@@ -166,7 +183,7 @@ def _prefill(
     return _placed(mesh, model.prefill(weights, tokens, lengths, capacity))
 
 
-@functools.partial(jax.jit, static_argnames=("model", "mesh", "every"))
+@functools.partial(jax.jit, static_argnames=("model", "mesh", "every"), donate_argnames="cache")
 def _extend(
     model: LanguageModel, mesh: Mesh | None, every: bool, weights: Weights, cache: Cache, tokens: Array, span: Array
 ) -> tuple[Array, Cache]:
@@ -220,7 +237,11 @@ def _decode(
 
 @functools.partial(jax.jit, static_argnames="model")
 def _losses(model: LanguageModel, weights: Weights, tokens: Array, targets: Array, prompt_lengths: Array) -> Array:
-    logits = model.logits(weights, tokens, prompt_lengths)
+    return _token_losses(model.logits(weights, tokens, prompt_lengths), targets)
+
+
+@jax.jit
+def _token_losses(logits: Array, targets: Array) -> Array:
     return jax.nn.logsumexp(logits, -1) - jnp.take_along_axis(logits, targets[..., None], -1)[..., 0]
 
 

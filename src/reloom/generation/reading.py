@@ -1,11 +1,14 @@
-"""Reads a job's window into a cache of its own: at once, or a piece at a time so that other jobs can go on."""
+"""Reads a job's window into a cache of its own: at once, or in pieces, which bound memory and let other jobs go on."""
+
+import contextlib
 
 import numpy as np
 
+from reloom.data.progress import progress
 from reloom.generation.job import Job
 from reloom.generation.logprobs import TokenLogprob
 from reloom.generation.prefixes import Prefix, PrefixCache
-from reloom.generation.programs import Programs
+from reloom.generation.programs import LONGEST_READ_AT_ONCE, Programs
 from reloom.layers.block import Cache
 
 
@@ -14,8 +17,14 @@ class Reading:
 
     def __init__(self, programs: Programs, span: int, job: Job, prefixes: PrefixCache | None) -> None:
         self._programs, self._span, self._job, self._prefixes = programs, span, job, prefixes
-        self._in_pieces = span > 0 and (prefixes is not None or job.awaits_scores)
         self._tokens = job.window.tokens
+        is_long = len(self._tokens) > LONGEST_READ_AT_ONCE
+        self._in_pieces = span > 0 and (prefixes is not None or job.awaits_scores or is_long)
+        self._exits = contextlib.ExitStack()
+        self._report = self._exits.enter_context(
+            progress("Reading the prompt" if is_long else None, len(self._tokens), "tokens")
+        )
+        self._is_borrowed = False  # From a prefix, whose cache nothing may write to.
         self._done = self._capacity = 0
         self._scores: list[TokenLogprob] = []
         self.cache: Cache = None
@@ -25,12 +34,17 @@ class Reading:
     def unread(self) -> int:
         return len(self._tokens) - (self._done or self._reusable()[1])
 
+    def close(self) -> None:
+        self._exits.close()
+
     def advance(self) -> None:
         if not self._done:
             prefix, self._done = self._reusable()
             if prefix:
                 self.cache, self._capacity, self.logits = prefix.cache, prefix.capacity, prefix.logits
                 self._job.reused_tokens = self._job.reused_tokens if self._job.tokens else self._done
+                self._is_borrowed = True
+                self._report(self._done)
         if self._done < len(self._tokens):
             logits = self._read_piece() if self._in_pieces else self._read_all()
             self.logits = logits[-1].copy() if self._done == len(self._tokens) else None
@@ -52,13 +66,14 @@ class Reading:
         programs, start = self._programs, self._done
         piece = self._tokens[start : start + programs.piece]
         self._done += len(piece)
-        capacity = programs.capacity_for(self._done)  # It grows as it fills, since attention reads all of it.
-        if capacity != self._capacity:
+        capacity = programs.capacity_for(self._done if programs.scans_cache else len(self._tokens))
+        if capacity != self._capacity or self._is_borrowed:
             self.cache = programs.one_row(self.cache, 0, capacity) if start else programs.empty_cache(1, capacity)
-            self._capacity = capacity
+            self._capacity, self._is_borrowed = capacity, False
         logits, self.cache = programs.extend(self.cache, piece, start, every=self._job.awaits_scores)
         if self._job.awaits_scores:
             self._score(logits, start)
+        self._report(len(piece))
         return logits
 
     def _read_all(self) -> np.ndarray:

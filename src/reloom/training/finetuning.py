@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from reloom.config import layering, saved, session
+from reloom.config import layering, saved, session, upgrades
 from reloom.config.registry import parameters
 from reloom.config.statements import Binding, Config, bound
 from reloom.errors import UserError
@@ -30,7 +30,8 @@ _SMALLEST_WEIGHTS = 0.01  # A model that has hardly trained may still hold zeros
 
 def starting_from(config: Config, source: StoredWeights, trusted: bool) -> tuple[Config, StoredWeights]:
     """Completes the config from the source. Its adapters train on if they are the ones asked for, else they merge."""
-    config = with_model_of(config, source.config_text, trusted)
+    trained_with = {binding.key: repr(binding.value) for binding in saved.parse(source.config_text).bindings}
+    config = with_model_of(upgrades.as_trained(config, trained_with), source.config_text, trusted)
     if source.model_config is None:  # Format version 1. Where its code may not run, its bindings are compared instead.
         with contextlib.suppress(UserError):
             source = dataclasses.replace(source, model_config=build_stored_model(source, trusted).config)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+from reloom.config import upgrades
 from reloom.config.settings import data_options, tokenizer_options
 from reloom.config.statements import Config
 from reloom.convert.importing import read_source
@@ -173,6 +174,6 @@ def _first_plan(
         config = finetuning.resuming_from(config, folder.read_config())
     template = folder.read_template()
     assert template is not None
-    plan = make_plan(config, template.tokenizer.vocab_size)
+    plan = make_plan(upgrades.as_trained(config, record.identity), template.tokenizer.vocab_size)
     resuming.require_same_settings(plan, record, folder)
     return plan, None, template

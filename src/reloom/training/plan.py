@@ -17,6 +17,7 @@ from reloom.config.legacy import require_axial_length
 from reloom.config.registry import call_with_shared, wanted_settings
 from reloom.config.settings import MeshConfig, RunConfig, configured_data, configured_tokenizer
 from reloom.config.statements import Binding, Config, Reference, bound
+from reloom.config.upgrades import is_upgrade
 from reloom.errors import UserError
 from reloom.layers.specs import frozen
 from reloom.models.language_model import LanguageModel
@@ -150,4 +151,5 @@ def _ignored(config: Config, settings: RunConfig, used: dict[str, str]) -> tuple
     unused |= unused_sizes(settings.model)
     read = used.keys() | {key.rpartition("/")[2] for key in used}  # A scope inherits the unscoped bindings.
     last = {session.full_key(binding): binding for binding in config.bindings}
-    return tuple(binding for key, binding in last.items() if key in unused or key not in read)
+    ignored = (binding for key, binding in last.items() if key in unused or key not in read)
+    return tuple(binding for binding in ignored if not is_upgrade(binding))  # One line swaps a preset's model.

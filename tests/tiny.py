@@ -18,6 +18,7 @@ MODELS = {
     "relm": "run.model = @ReLM\nLo.d_hidden = 8\n",
     "gpt2": f"run.model = @GPT2\n{HEADS}",
     "hybrid": f"run.model = @Decoder\nDecoder.blocks = [@ReLMBlock, @LocalBlock]\nLocalBlock.window = 5\n{HEADS}",
+    "delta": f"run.model = @Decoder\nDecoder.blocks = [@DeltaBlock]\nDecoder.positions = 'none'\n{HEADS}",
     "encoder_decoder": f"run.model = @EncoderDecoder\nEncoderDecoder.n_encoder_layers = 1\n{HEADS}",
     "trax_transformer": f"run.model = @trax.models.TransformerLM\nsizes.dropout = 0.0\n{HEADS}",
 }

@@ -48,7 +48,8 @@ def test_cached_logits_equal_the_full_pass(variant):
 
 
 @pytest.mark.parametrize(
-    ("name", "extra"), [("gpt2", ""), ("gemma3", ""), ("hybrid", ""), ("reformer", ""), ("reformer", NEXT_VALUES)]
+    ("name", "extra"),
+    [*((name, "") for name in ("gpt2", "gemma3", "hybrid", "delta", "reformer")), ("reformer", NEXT_VALUES)],
 )
 def test_reading_in_pieces_equals_the_full_pass(name, extra):
     model = tiny_model(name, extra=extra)

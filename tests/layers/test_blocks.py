@@ -10,7 +10,7 @@ from reloom.kernels import long_sequences
 from reloom.layers import Context
 from reloom.layers.base import scope
 from reloom.layers.stack import Stack
-from reloom.models import FullBlock, GPT2Block, LocalBlock, LSHBlock, ReLMBlock
+from reloom.models import DeltaBlock, FullBlock, GPT2Block, LocalBlock, LSHBlock, ReLMBlock
 from tests.reference.kernels import assert_trees_close, normal, packed_positions
 
 SIZES = {"d_model": 8, "n_heads": 2, "d_ff": 12, "dropout": 0.2}
@@ -21,6 +21,7 @@ BLOCKS = {
     "full": (lambda: FullBlock(**SIZES), "block.activation = 'squared_relu'\nblock.chunk_tokens = 16\n"),
     "local": (lambda: LocalBlock(4, **SIZES), ""),
     "lsh": (lambda: LSHBlock(3, 2, 4, **SIZES), ""),
+    "delta": (lambda: DeltaBlock(**SIZES), ""),
     "relm": (lambda: ReLMBlock(0.2), ""),
     "relm_published": (lambda: ReLMBlock(0.2), "LoU.gate = 'raw'\nLoU.wiring = 'published'\n"),
 }
@@ -65,7 +66,7 @@ def test_block_is_causal_keeps_examples_apart_and_recomputes_exactly(name):
     assert_trees_close(gradients(lambda w, x: recomputing.apply(w, x, TRAINING), weights), kept)
 
 
-@pytest.mark.parametrize(("name", "reversible"), [("local", True), ("relm", False)])
+@pytest.mark.parametrize(("name", "reversible"), [("local", True), ("relm", False), ("delta", True)])
 def test_long_rows_go_in_stretches_with_the_same_gradients(name, reversible, monkeypatch):
     stack, weights = build([name], "recompute.mixer = 'keep_products'", reversible)
     whole = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)

@@ -57,7 +57,18 @@ class LoConfig(Value):
     dropout: float
 
 
-BranchConfig = AttentionConfig | FeedForwardConfig | LoUConfig | LoConfig
+@dataclasses.dataclass(frozen=True)
+class DeltaConfig(Value):
+    type: Literal["delta"]
+    n_heads: int
+    d_head: int
+    conv_size: int
+    half_lives: tuple[float, float]
+    dropout: float
+    options: BlockOptions
+
+
+BranchConfig = AttentionConfig | FeedForwardConfig | LoUConfig | LoConfig | DeltaConfig
 
 
 @dataclasses.dataclass(frozen=True)

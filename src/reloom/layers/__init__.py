@@ -4,6 +4,7 @@ from reloom.config.options import BlockOptions
 from reloom.layers.attention import FullAttention, LocalAttention
 from reloom.layers.base import Context, NamedLayer, dense, dense_specs, norm, norm_specs
 from reloom.layers.block import Block, Branch, TokenwiseBranch
+from reloom.layers.delta import GatedDelta
 from reloom.layers.feed_forward import FeedForward
 from reloom.layers.lsh_attention import LSHAttention
 from reloom.layers.relm import Lo, LoU, SwiGLU
@@ -16,6 +17,7 @@ __all__ = [
     "Context",
     "FeedForward",
     "FullAttention",
+    "GatedDelta",
     "LSHAttention",
     "Lo",
     "LoU",

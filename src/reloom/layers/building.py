@@ -5,6 +5,7 @@ from typing import Any
 from reloom.config.model import BlockConfig, BranchConfig
 from reloom.layers.attention import CrossAttention, EncoderAttention, FullAttention, LocalAttention
 from reloom.layers.block import Block, Branch
+from reloom.layers.delta import GatedDelta
 from reloom.layers.feed_forward import FeedForward
 from reloom.layers.lsh_attention import LSHAttention
 from reloom.layers.relm import Lo, LoU, SwiGLU
@@ -18,6 +19,7 @@ _BRANCHES: dict[str, Any] = {
     "feed_forward": FeedForward,
     "lou": LoU,
     "lo": Lo,
+    "delta": GatedDelta,
 }
 
 

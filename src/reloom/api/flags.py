@@ -70,6 +70,8 @@ EVALUATION = (
     Flag("answers", None, bool, None, "also answer each context greedily, and give exact_match and chrf"),
     Flag("limit", None, int, "N", "score only N examples, evenly spread"),
     Flag("out", None, str, "FILE", "write each context, expected answer and answer as JSON Lines"),
+    Flag("max_length", None, int, "N", "tokens in a sequence (default: as in training)"),
+    Flag("by_position", None, bool, None, "also give the loss by position, to see whether more context lowers it"),
     Flag("batch_size", None, int, "N", "sequences scored at once (default: about 4,096 tokens' worth)"),
     *READING,
 )

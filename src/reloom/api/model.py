@@ -8,15 +8,16 @@ from reloom.api.keywords import checked, plain, python_errors
 from reloom.api.records import as_sources
 from reloom.generation import api
 from reloom.store import files
-from reloom.store.loading import LoadedModel
+from reloom.store.loading import LoadedModel, with_max_length
 
 
 class Model(api.Model):
     """A trained model. Calls share nothing but weights and compiled code, so they may run on several threads."""
 
-    def __init__(self, loaded: LoadedModel, path: str | os.PathLike[str]) -> None:
-        super().__init__(loaded)
+    def __init__(self, loaded: LoadedModel, path: str | os.PathLike[str], max_length: int | None = None) -> None:
+        super().__init__(with_max_length(loaded, max_length))
         self.path = str(files.locate(path))
+        self._as_stored, self._max_length = loaded, max_length
 
     def __repr__(self) -> str:
         return f"<reloom.Model {self.loaded.model.name}, step {self.loaded.step} of {self.path}>"
@@ -26,8 +27,8 @@ class Model(api.Model):
         from reloom.training.scoring import Request, score_model
 
         with python_errors(), as_sources("val", val) as (sources, _):
-            request = Request.of(self.path, checked({"val": sources, **flags}, EVALUATION, "evaluate"))
-            return score_model(self.loaded, request)
+            given = checked({"val": sources, **flags}, EVALUATION, "evaluate")
+            return score_model(self._as_stored, Request.of(self.path, {"max_length": self._max_length, **given}))
 
     def export(
         self, out: str | os.PathLike[str], format: str = "bundle", quantize: str | None = None
@@ -36,12 +37,17 @@ class Model(api.Model):
         from reloom.export.exporting import export_loaded
 
         with python_errors():
-            return export_loaded(self.loaded, plain("out", out, str), format, quantize)
+            return export_loaded(self._as_stored, plain("out", out, str), format, quantize)
 
 
 def load(
-    path: str | os.PathLike[str], checkpoint: str | int = "best", trust_code: bool = False, devices: int = 1
+    path: str | os.PathLike[str],
+    checkpoint: str | int = "best",
+    trust_code: bool = False,
+    devices: int = 1,
+    max_length: int | None = None,
 ) -> Model:
-    """Reads a run folder or a bundle. `checkpoint` is 'best', 'latest' or a step."""
+    """Reads a run folder or a bundle. `checkpoint` is 'best', 'latest' or a step, and `max_length` another window."""
     with python_errors():
-        return Model(api.load_for_generation(plain("path", path, str), checkpoint, trust_code, devices), path)
+        length = None if max_length is None else plain("max_length", max_length, int)
+        return Model(api.load_for_generation(plain("path", path, str), checkpoint, trust_code, devices), path, length)

@@ -1,6 +1,7 @@
 """`reloom evaluate`."""
 
 import argparse
+from typing import Any
 
 from reloom.api.flags import EVALUATION
 from reloom.cli.flags import add_flags, add_json_flag, add_model_flags, print_json
@@ -26,5 +27,15 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(figures)
         return
+    ranges = figures.pop("by_position", None)
     for name, value in figures.items():
         print(f"{_LABELS.get(name, printable(name)):<20} {value:{',.4f' if isinstance(value, float) else ','}}")
+    if ranges:
+        _print_by_position(ranges)
+
+
+def _print_by_position(ranges: list[dict[str, Any]]) -> None:
+    print(f"\n{'positions':<20}{'tokens':>12}{'loss':>10}{'bits_per_byte':>16}")
+    for part in ranges:
+        span = f"{part['start']:,}-{part['end'] - 1:,}"
+        print(f"{span:<20}{part['tokens']:>12,}{part['loss']:>10.4f}{part['bits_per_byte']:>16.4f}")

@@ -280,6 +280,9 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         self._meter.restart()
 
     def _evaluate(self) -> dict[str, float]:
+        began = time.perf_counter()
+        self._evaluator_per_task[0].compile(self._trainer.loss_weights)
+        self._started += time.perf_counter() - began  # The clock stands still while it compiles.
         scores, state = self.score(), self.state
         if scores["val_loss"] < (math.inf if state.best_loss is None else state.best_loss):
             state.best_loss, state.stale_evaluations = scores["val_loss"], 0

@@ -19,11 +19,12 @@ from reloom.data.subset import limited
 from reloom.errors import UserError
 from reloom.parallel.mesh import make_mesh
 from reloom.store.bundle import is_bundle
-from reloom.store.loading import LoadedModel
+from reloom.store.loading import LoadedModel, with_max_length
+from reloom.store.positions_file import PositionLosses, RangeLoss, write_positions
 from reloom.store.run_folder import RunFolder
 from reloom.training.answering import answer_all, score_answers
 from reloom.training.answers_file import require_replaceable, write_answers
-from reloom.training.evaluation import Evaluator, losses_by_source, sequences_for
+from reloom.training.evaluation import Evaluator, Score, losses_by_source, sequences_for
 from reloom.training.memory import explaining_exhaustion
 from reloom.training.resuming import described
 
@@ -43,6 +44,8 @@ class Request:
     answers: bool = False
     limit: int | None = None
     out: str | None = None
+    max_length: int | None = None
+    by_position: bool = False
     reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Fields of `DataOptions`.
 
     @classmethod
@@ -62,6 +65,7 @@ class Request:
 
 def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
     saved, answering = saved_data_options(loaded.config_text), request.answers or request.out is not None
+    loaded, length = with_max_length(loaded, request.max_length), request.max_length or saved.max_length
     with tempfile.TemporaryDirectory(prefix="reloom-") as scratch, explaining_exhaustion():
         cache = _encoded(loaded, request, saved, Path(scratch))
         if answering and not cache.n_answers:
@@ -72,13 +76,19 @@ def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
             )
         if request.limit:
             cache = _limited(cache, request.limit, Path(scratch))
-        sequences = sequences_for(loaded.model, cache, loaded.tokenizer, saved.max_length, scoring=True)
+        sequences = sequences_for(loaded.model, cache, loaded.tokenizer, length, scoring=True)
         for note in sequences.notes:
             logger.info(note.partition("; raise")[0].removesuffix(".") + ".")
-        size = request.batch_size or max(1, _TOKENS_AT_ONCE // saved.max_length)
-        score = Evaluator(loaded.model, sequences, _mesh_of(loaded), size).score(loaded.weights)
+        size = request.batch_size or max(1, _TOKENS_AT_ONCE // length)
+        evaluator = Evaluator(loaded.model, sequences, _mesh_of(loaded), size, by_position=request.by_position)
+        score = evaluator.score(loaded.weights)
         figures = {name: getattr(score, name) for name in _FIGURES} | losses_by_source(score, "loss")
         figures |= {"examples": sequences.scored_examples, "step": loaded.step}
+        if request.by_position:
+            losses = PositionLosses(loaded.step, length, _range_losses(score))
+            figures |= losses.to_json()
+            if not is_bundle(request.directory):
+                write_positions(RunFolder(request.directory).path, losses)
         if answering:
             expected = [answer for part in caches_of(cache) for answer in answers(part)]
             given = answer_all(loaded, expected)
@@ -86,6 +96,14 @@ def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
             if request.out is not None:
                 write_answers(request.out, expected, given)
     return figures
+
+
+def _range_losses(score: Score) -> list[RangeLoss]:
+    return [
+        RangeLoss(span.start, span.stop, part.tokens, part.loss, part.bits_per_byte)
+        for span, part in score.by_position.items()
+        if part.tokens
+    ]
 
 
 def _encoded(loaded: LoadedModel, request: Request, saved: DataOptions, scratch: Path) -> Data:

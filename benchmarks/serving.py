@@ -27,7 +27,7 @@ from benchmarks.decoding import PROMPT, WORKLOADS, random_model
 from benchmarks.harness import ENVIRONMENT, ROOT, Result, alternate, main, run_worker
 
 CLIENTS = 8
-PATIENCE = 300  # Seconds, for any one answer.
+PATIENCE = 900  # Seconds, for any one answer.
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 PARTS = 10  # Of the mixture. Memory is read after each.
 
@@ -48,8 +48,8 @@ def write_model(workload: str, folder: str) -> None:
 
 
 @contextlib.contextmanager
-def server(folder: str) -> Iterator[tuple[int, psutil.Process]]:
-    flags = ["-dir", folder, "-host", "127.0.0.1", "-port", "0", "-json"]
+def server(folder: str, *more_flags: object) -> Iterator[tuple[int, psutil.Process]]:
+    flags = ["-dir", folder, "-host", "127.0.0.1", "-port", "0", "-json", *map(str, more_flags)]
     environment = {**os.environ, **ENVIRONMENT, "PYTHONPATH": str(ROOT / "src")}
     environment.pop("RELOOM_API_KEY", None)
     command = [sys.executable, "-m", "reloom", "serve", *flags]

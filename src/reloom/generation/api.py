@@ -171,7 +171,11 @@ def load_for_generation(
             f"Use a whole number from 1 to {len(present)}."
         )
     mesh = make_mesh(tensor=devices, devices=present[:devices]) if devices > 1 else None
-    return with_max_length(load_model(path, checkpoint, trust_code, mesh), max_length)
+    stored = load_model(path, checkpoint, trust_code, mesh)
+    loaded = with_max_length(stored, max_length)
+    if loaded.model.max_len > stored.model.max_len and loaded.template.history:  # A longer window is for more turns.
+        return dataclasses.replace(loaded, template=loaded.template.with_history(None))
+    return loaded
 
 
 def with_system(loaded: LoadedModel, system: str | None) -> LoadedModel:

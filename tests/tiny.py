@@ -15,6 +15,7 @@ NEXT_VALUES = (
 )
 MODELS = {
     "reformer": f"run.model = @FastReformer\n{HEADS}{WINDOWS}",
+    "recall": f"run.model = @FastReformer\n{HEADS}{WINDOWS}{NEXT_VALUES}",
     "relm": "run.model = @ReLM\nLo.d_hidden = 8\n",
     "gpt2": f"run.model = @GPT2\n{HEADS}",
     "hybrid": f"run.model = @Decoder\nDecoder.blocks = [@ReLMBlock, @LocalBlock]\nLocalBlock.window = 5\n{HEADS}",

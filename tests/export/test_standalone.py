@@ -90,7 +90,7 @@ def assert_same(completion, tokens, text):
     assert text.rstrip("�") == completion.text.rstrip("�")
 
 
-@cases("reformer", "gpt2_text")
+@cases("recall", "gpt2_text")
 def test_the_runner_writes_what_generate_writes(names, tmp_path):
     models, folders = exported(names, "stablehlo", tmp_path)
     requests = [*((prompt, {"temperature": 0}) for prompt in PROMPTS), (PROMPTS[0], SEEDED)]

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.tiny import NEXT_VALUES, OURS, lively_weights, tiny_model
+from tests.tiny import OURS, lively_weights, tiny_model
 
 OPTIONS = "block.rotary = True\nblock.qk_norm = True\nblock.norm = 'rms'\nblock.activation = 'swiglu'\n"
 VARIANTS = {
-    "reformer with next values": ("reformer", OPTIONS + NEXT_VALUES),
+    "recall with block options": ("recall", OPTIONS),
     **{name: (name, "") for name in OURS},
     "reformer with block options": ("reformer", OPTIONS + "LSHBlock.n_buckets = (2, 4)\n"),
     "encoder_decoder with block options": ("encoder_decoder", OPTIONS + "sizes.n_layers = 1\n"),
@@ -47,12 +47,9 @@ def test_cached_logits_equal_the_full_pass(variant):
     np.testing.assert_allclose(cached, full[rows, np.vstack([PROMPTS - 1, places])], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("name", "extra"),
-    [*((name, "") for name in ("gpt2", "gemma3", "hybrid", "delta", "reformer")), ("reformer", NEXT_VALUES)],
-)
-def test_reading_in_pieces_equals_the_full_pass(name, extra):
-    model = tiny_model(name, extra=extra)
+@pytest.mark.parametrize("name", ["gpt2", "gemma3", "hybrid", "delta", "reformer", "recall"])
+def test_reading_in_pieces_equals_the_full_pass(name):
+    model = tiny_model(name)
     weights, tokens = lively_weights(model), np.random.default_rng(0).integers(model.vocab_size, size=(1, 48))
     lengths = np.array([2, 8, 1, 7, 8, 8, 8, 5])  # Some pieces are padded, and some are longer than a window of 5.
     starts = 1 + np.cumsum(lengths) - lengths

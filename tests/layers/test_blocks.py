@@ -6,6 +6,7 @@ import pytest
 from reloom.config import session
 from reloom.config.options import Recompute
 from reloom.config.statements import parse
+from reloom.errors import UserError
 from reloom.kernels import long_sequences
 from reloom.layers import Context
 from reloom.layers.base import scope
@@ -21,6 +22,7 @@ BLOCKS = {
     "full": (lambda: FullBlock(**SIZES), "block.activation = 'squared_relu'\nblock.chunk_tokens = 16\n"),
     "local": (lambda: LocalBlock(4, **SIZES), ""),
     "lsh": (lambda: LSHBlock(3, 2, 4, **SIZES), ""),
+    "next_values": (lambda: LSHBlock(3, 2, 2, **SIZES, next_values=True, key_tokens=[1, 3], exact_buckets=4), ""),
     "delta": (lambda: DeltaBlock(**SIZES), ""),
     "relm": (lambda: ReLMBlock(0.2), ""),
     "relm_published": (lambda: ReLMBlock(0.2), "LoU.gate = 'raw'\nLoU.wiring = 'published'\n"),
@@ -75,7 +77,7 @@ def test_long_rows_go_in_stretches_with_the_same_gradients(name, reversible, mon
 
 
 def test_reversible_gradients_equal_plain_autodiff_with_dropout_and_lsh():
-    stack, weights = build(["lsh", "relm", "local"], "block.chunk_tokens = 16", reversible=True)
+    stack, weights = build(["lsh", "relm", "next_values", "local"], "block.chunk_tokens = 16", reversible=True)
 
     def plainly(weights, x):
 
@@ -93,3 +95,9 @@ def test_lsh_rotations_are_fresh_in_training_and_fixed_otherwise():
 def test_many_buckets_are_hashed_as_a_product():
     attention = LSHBlock(64, 1, max_len=2**20, **SIZES).branches["mixer"]
     assert [rotation.shape[-1] for rotation in attention.rotations(None)] == [64, 64]
+
+
+@pytest.mark.parametrize("setting", [{"key_tokens": 0}, {"key_tokens": [2, 33]}, {"exact_buckets": 0}, {"scale": -1}])
+def test_impossible_lsh_settings_are_refused_by_name(setting):
+    with pytest.raises(UserError, match=f"LSHBlock.{next(iter(setting))}"):
+        LSHBlock(**SIZES, **setting)

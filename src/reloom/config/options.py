@@ -9,7 +9,7 @@ from reloom.config.registry import configurable
 from reloom.errors import UserError
 
 ACTIVATIONS = ("relu", "gelu", "squared_relu", "swiglu", "geglu")
-RECOMPUTE_POLICIES = ("none", "all", "keep_products", "offload")
+RECOMPUTE_POLICIES = ("none", "all", "keep_products", "offload", "disk")
 
 
 class Value:

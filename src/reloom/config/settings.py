@@ -53,6 +53,7 @@ class RunConfig:
     frozen_dtype: str = "auto"
     minutes: float | None = None
     init_allow: Sequence[str] = ()
+    swap_dir: str | None = None
 
     def __post_init__(self) -> None:
         for name in (
@@ -79,6 +80,10 @@ class RunConfig:
             object.__setattr__(self, name, require_patterns(f"run.{name}", getattr(self, name), "blocks.3.*"))
         object.__setattr__(self, "init_allow", require_patterns("run.init_allow", self.init_allow, "n_heads"))
         require_choice("run.frozen_dtype", self.frozen_dtype, ("auto", "float32", "bfloat16"))
+        if self.swap_dir is not None and not (isinstance(self.swap_dir, str) and self.swap_dir.isprintable()):
+            raise UserError(f"run.swap_dir = {self.swap_dir!r} is not a path. Put a folder's name in quotes.")
+        if "://" in (self.swap_dir or ""):
+            raise UserError(f"run.swap_dir = {self.swap_dir!r} is an address. Name a folder on a local disk.")
         require_positive("run", patience=self.patience)
         require_share("run.label_smoothing", self.label_smoothing)
         require_choice("run.precision", self.precision, ("auto", "float32", "bfloat16"))

@@ -14,6 +14,7 @@ from reloom.compat import tl
 from reloom.kernels.dense import matmul
 from reloom.kernels.dropout import dropout, mix
 from reloom.layers.specs import FROM_STREAM, Axes, Spec, Specs, name_hash
+from reloom.layers.swap import Swap
 
 Weights = Mapping[str, Array]
 MATMUL = "matmul"  # The name under which recomputation policies find the outputs of dense layers.
@@ -47,6 +48,8 @@ class Context:
     shards: int = dataclasses.field(default=1, metadata={"static": True})
     # Whether the head skips tokens that are not scored, and repeated layers run as a loop. Both reorder sums.
     streamlined: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Where the policy 'disk' keeps activations. Only a training step has one; without it the policy is 'all'.
+    swap: Swap | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
     def whole_rows(cls, x: Array, seed: Array | None = None) -> "Context":

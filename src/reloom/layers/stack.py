@@ -13,10 +13,12 @@ from reloom.layers.base import MATMUL, Context, Specs, Weights, prefixed, scope
 from reloom.layers.block import Block, Branch, Cache, branch_specs
 from reloom.layers.reversible import run_reversibly
 from reloom.layers.scanning import can_scan, repeated_branches, scan_layers
+from reloom.layers.swap import Swap
 
 _POLICIES = {
     "none": jax.checkpoint_policies.everything_saveable,
     "all": jax.checkpoint_policies.nothing_saveable,
+    "disk": jax.checkpoint_policies.nothing_saveable,
     "keep_products": jax.checkpoint_policies.save_only_these_names(MATMUL),
     "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[],
@@ -27,9 +29,11 @@ _POLICIES = {
 }
 
 
-def _recomputed(policy: str, function: Callable[..., Array]) -> Callable[..., Array]:
+def _recomputed(policy: str, function: Callable[..., Array], swap: Swap | None) -> Callable[..., Array]:
     if policy == "none":
         return function
+    if policy == "disk" and swap:
+        return swap.recomputed(function)
     recomputed = jax.checkpoint(function, policy=_POLICIES[policy])
     return lambda *arguments: as_one_unit(lambda: recomputed(*arguments))
 
@@ -60,6 +64,11 @@ class Stack:
     def n_streams(self) -> int:
         return 2 if self.reversible else 1
 
+    @property
+    def n_swapped(self) -> int:
+        """How many branches keep their input on disk."""
+        return sum(self._policy(name) == "disk" for name in self.branches)
+
     def weight_specs(self, width: int) -> Specs:
         return branch_specs(self.branches, width)
 
@@ -76,13 +85,15 @@ class Stack:
             return run_reversibly(self.branches, weights, x, context)
 
         def update_of(name: str, branch: Branch, x: Array) -> Array:
-            update = _recomputed(self._policy(name), branch.update)
+            update = _recomputed(self._policy(name), branch.update, context.swap)
             return update(scope(weights, name), x, context.within(name))
 
         if not (context.streamlined and can_scan(self.repeated, weights, context)):
             return self.walk(x, update_of)
 
         def checkpointed(name: str, update: Callable[..., Array]) -> Callable[..., Array]:
+            if self._policy(name) == "disk" and context.swap:
+                return context.swap.recomputed(update)
             return jax.checkpoint(update, policy=_POLICIES[self._policy(name)], prevent_cse=False)
 
         x = scan_layers(self.repeated, self.branches, weights, x, context, checkpointed)

@@ -69,6 +69,10 @@ class StackedModel(LanguageModel):
         is_stock = any(isinstance(branch, StockBranch) for branch in self._stack.branches.values())
         return super().why_not_longer() if is_stock else None
 
+    @property
+    def n_swapped(self) -> int:
+        return sum(stack.n_swapped for stack in self._stacks())
+
     def repeated_branches(self) -> list[list[str]]:
         return [turns for stack in self._stacks() for turns in stack.repeated]
 

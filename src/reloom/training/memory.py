@@ -12,7 +12,8 @@ from reloom.training.trainer import Trainer
 
 _REMEDY = (
     "Lower -batch_size, or in a new run -max_length; or keep the batch and raise run.accumulate; or, on several "
-    "devices, set mesh.fsdp = -1; or, if the model is not reversible, set recompute.mixer and recompute.mlp to 'all'."
+    "devices, set mesh.fsdp = -1; or, if the model is not reversible, set recompute.mixer and recompute.mlp to 'all', "
+    "or to 'disk'."
 )
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
@@ -25,6 +26,8 @@ def require_room(trainer: Trainer) -> None:
         raise UserError(
             f"out of memory: a step needs {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f}. {_REMEDY}"
         )
+    if trainer.step.swap:
+        trainer.step.swap.require_room()
 
 
 def _memory_bytes() -> int:

@@ -25,6 +25,7 @@ from reloom.models.resolving import model_in_force, unused_sizes
 from reloom.optimizers import Optimizer, StockOptimizer
 from reloom.parallel.mesh import batch_shards, make_mesh
 from reloom.training.step import Step
+from reloom.training.swapping import swap_for
 from reloom.training.trainer import Trainer
 
 _DEFAULTS = bound({"run.optimizer": Reference("AdamW"), "run.schedule": Reference("warmup_linear")}, "the defaults")
@@ -80,6 +81,7 @@ def make_plan(config: Config, vocab_size: int, mesh: Mesh | None = None) -> Plan
     step = Step(
         model, optimizer, dtype, batch_shards(mesh), settings.accumulate, settings.clip_norm, settings.label_smoothing
     )
+    step = dataclasses.replace(step, swap=swap_for(model, settings, length, mesh))
     specs = frozen(model.specs(), settings.freeze, settings.frozen_dtype.replace("auto", "float32"))
     trainer = Trainer(step, mesh, settings.batch_size, length, specs)
     return Plan(config, settings, length, trainer, bindings, frozenset(bindings.keys() - before.keys()), ignored)

@@ -12,6 +12,7 @@ from reloom.data.sequences import Batch
 from reloom.kernels.dropout import mix
 from reloom.layers.base import Context
 from reloom.layers.scanning import Stacked
+from reloom.layers.swap import Swap
 from reloom.models.language_model import LanguageModel
 from reloom.optimizers.base import Named, Optimizer
 
@@ -34,6 +35,7 @@ class Step:
     clip_norm: float | None = None
     label_smoothing: float = 0.0
     stacked: frozenset[str] = frozenset()  # See training/stacking.py.
+    swap: Swap | None = None
 
     def __call__(
         self, state: State, batch: Batch, key: Array, rate: Array, signals: Array, frozen: Named
@@ -59,7 +61,9 @@ class Step:
         """The summed loss, and the gradient of the objective's mean over all scored tokens of the global batch."""
         scored = jnp.maximum(jnp.sum(batch.mask), 1)
         frozen, streamlined = frozen or {}, self.model.config.streamlined
-        shared = Context(batch.positions, seed, dtype=self.dtype, shards=self.shards, streamlined=streamlined)
+        shared = Context(
+            batch.positions, seed, dtype=self.dtype, shards=self.shards, streamlined=streamlined, swap=self.swap
+        )
 
         def objective(weights: Named, part: Batch, index: Array | int) -> tuple[Array, Array]:
             context = dataclasses.replace(shared, positions=part.positions, micro_batch=index)

@@ -127,9 +127,13 @@ class Trainer:
         return analysis.temp_size_in_bytes if analysis else 0
 
     def one_step(self, batch: Batch, key: np.ndarray, learning_rate: float, signal: int = 0) -> dict[str, jax.Array]:
-        """Starts a step and returns at once. Reading its statistics waits for it."""
+        """Starts a step and returns at once, unless it swaps to disk. Reading its statistics waits for it."""
         inputs = batch, key, np.float32(learning_rate), self._signals(signal)
-        self.state, statistics = self.compiled(self.state, *inputs, self._frozen)
+        if not self.step.swap:
+            self.state, statistics = self.compiled(self.state, *inputs, self._frozen)
+            return statistics
+        with self.step.swap.one_step():
+            self.state, statistics = jax.block_until_ready(self.compiled(self.state, *inputs, self._frozen))
         return statistics
 
     def _spread_signal(self, signal: int) -> jax.Array:

@@ -118,9 +118,8 @@ class Swap:
 
             def read(rows: Array, place: tuple[Array, Array]) -> tuple[Array, None]:
                 ticket, start = place
-                return jax.lax.dynamic_update_slice(
-                    rows, io_callback(callback, piece, device, ticket), (start, 0)
-                ), None
+                values = io_callback(callback, piece, device, ticket)
+                return jax.lax.dynamic_update_slice(rows, values, (start, 0)), None
 
             empty = jnp.zeros((math.prod(shape[:-1]), shape[-1]), whole.dtype)
             return jax.lax.scan(read, empty, (tickets, starts), reverse=True)[0].reshape(shape)
@@ -147,9 +146,8 @@ class Swap:
     def _read(self, piece: jax.ShapeDtypeStruct, ahead: int, device: Array, ticket: Array) -> np.ndarray:
         try:
             if not self._failure:
-                return np.frombuffer(self._files[int(device)].read(int(ticket), ahead), piece.dtype).reshape(
-                    piece.shape
-                )
+                data = self._files[int(device)].read(int(ticket), ahead)
+                return np.frombuffer(data, piece.dtype).reshape(piece.shape)
         except OSError as error:
             self._failure = error
         return np.full(piece.shape, np.nan, piece.dtype)

@@ -72,6 +72,22 @@ def test_a_disk_that_fails_in_a_step_is_explained_and_changes_nothing(tmp_path, 
     assert take_step(trainer)["is_finite"]
 
 
+def test_a_callback_gets_no_operand_that_jax_would_need_a_free_thread_to_copy(tmp_path, monkeypatch):
+    sizes, write = [], swap.Swap._write
+
+    def checked(self, device, operands):
+        sizes.extend(operand.nbytes for operand in operands)
+        return write(self, device, operands) if max(sizes) < 102_400 else np.int32(-1)  # Reading them could hang.
+
+    monkeypatch.setattr(swap.Swap, "_write", checked)
+    disk = swap.Swap(tmp_path, make_mesh(), 0)
+    x = np.random.default_rng(0).standard_normal((4, 4500, 64), np.float32)
+    square = disk.recomputed(lambda x, _: x * x)
+    with disk.one_step():
+        np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: square(x, None).sum()))(x), 2 * x)
+    assert sum(sizes) == x.nbytes
+
+
 def test_the_arrays_written_before_one_are_read_ahead_and_their_space_is_used_again(tmp_path, monkeypatch):
     offsets, read_span = [], SwapFile._read_span
     monkeypatch.setattr(SwapFile, "_read_span", lambda file, *span: offsets.append(span[0]) or read_span(file, *span))

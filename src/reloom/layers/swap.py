@@ -25,7 +25,10 @@ from reloom.parallel.mesh import BATCH_AXES
 
 logger = logging.getLogger(__name__)
 
-PIECE_BYTES = 4 * 2**20  # A callback copies what it is given and what it returns.
+PIECE_BYTES = 2**20  # A callback copies what it is given and what it returns.
+# JAX copies a callback's operand of 100 KiB or more on the pool of threads that runs the step. With no more cores than
+# devices, none of those is free, and the step would wait for good.
+OPERAND_BYTES = 96 * 2**10
 _TICKET = jax.ShapeDtypeStruct((), jnp.int32)
 
 
@@ -101,7 +104,9 @@ class Swap:
             size, starts = _pieces(x.shape, x.dtype)
 
             def write(start: Array) -> Array:
-                return io_callback(self._write, _TICKET, device, jax.lax.dynamic_slice_in_dim(rows, start, size))
+                piece = jax.lax.dynamic_slice_in_dim(rows, start, size).ravel()
+                operands = jnp.array_split(piece, -(-piece.nbytes // OPERAND_BYTES))
+                return io_callback(self._write, _TICKET, device, operands)
 
             return jax.lax.map(write, starts)
 
@@ -133,12 +138,12 @@ class Swap:
         return jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
     # Neither callback raises: the step would lose the weights that it was donated, and leave other devices waiting.
-    def _write(self, device: Array, piece: Array) -> np.int32:
+    def _write(self, device: Array, operands: list[Array]) -> np.int32:
         try:
             if not self._failure:
                 if int(device) not in self._files:
                     self._files[int(device)] = SwapFile(self.folder)
-                return np.int32(self._files[int(device)].write(np.asarray(piece)))
+                return np.int32(self._files[int(device)].write(np.concatenate(operands)))
         except OSError as error:
             self._failure = error
         return np.int32(-1)

@@ -7,7 +7,7 @@ from reloom.config import session
 from reloom.config.options import Recompute
 from reloom.config.statements import parse
 from reloom.errors import UserError
-from reloom.kernels import long_sequences
+from reloom.kernels import long_sequences, stretches
 from reloom.layers import Context
 from reloom.layers.base import scope
 from reloom.layers.stack import Stack
@@ -73,6 +73,25 @@ def test_long_rows_go_in_stretches_with_the_same_gradients(name, reversible, mon
     stack, weights = build([name], "recompute.mixer = 'keep_products'", reversible)
     whole = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)
     monkeypatch.setattr(long_sequences, "LONG_ROW", 20)
+    assert_trees_close(gradients(lambda w, x: stack.apply(w, x, TRAINING), weights), whole)
+
+
+@pytest.mark.parametrize(
+    ("block", "gin"),
+    [
+        (lambda **sizes: LocalBlock(3, **sizes), MODERN),
+        (lambda **sizes: LSHBlock(2, 1, 2, **sizes, next_values=True, key_tokens=[1, 3], exact_buckets=4), ""),
+        pytest.param(lambda **sizes: LSHBlock(2, 1, 4, **sizes), MODERN, marks=pytest.mark.exhaustive),
+    ],
+    ids=["local", "lsh_next_values", "lsh"],
+)
+def test_long_reversible_rows_are_updated_in_place_with_the_same_gradients(block, gin, monkeypatch):
+    monkeypatch.setitem(BLOCKS, "plain", (lambda: block(**SIZES | {"dropout": 0.0}), ""))
+    stack, weights = build(["plain"], gin, reversible=True)
+    whole = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)
+    monkeypatch.setattr(long_sequences, "LONG_ROW", 20)
+    monkeypatch.setattr(stretches, "STRETCH_TOKENS", 7)  # The last stretch overlaps the one before.
+    assert all(branch.in_place(TRAINING) for branch in stack.branches.values())
     assert_trees_close(gradients(lambda w, x: stack.apply(w, x, TRAINING), weights), whole)
 
 

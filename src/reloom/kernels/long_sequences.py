@@ -13,15 +13,19 @@ LONG_ROW = 16_384
 Tokenwise = Callable[[Tree, Array], Array]
 
 
+def is_long(length: int) -> bool:
+    return length > LONG_ROW
+
+
 def compiler_options(length: int) -> dict[str, str] | None:
     """A CPU's default schedule is a few percent faster, but about doubles a long sequence's memory."""
-    is_lean = length > LONG_ROW and jax.default_backend() == "cpu"
+    is_lean = is_long(length) and jax.default_backend() == "cpu"
     return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_lean else None
 
 
 def map_if_long(function: Tokenwise, weights: Tree, x: Array) -> Array:
     """`function(weights, x)`, which may close over no traced value. A long sequence goes a stretch at a time."""
-    if x.shape[1] <= LONG_ROW:
+    if not is_long(x.shape[1]):
         return function(weights, x)
     return _by_stretches(function, -(-4 * x.shape[1] // LONG_ROW), weights, x)
 

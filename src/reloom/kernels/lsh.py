@@ -123,10 +123,30 @@ def lsh_attention(
         return _permute(jnp.broadcast_to(x[:, :, None], (*route.order.shape, x.shape[-1])), route.order, route.places)
 
     q, values = in_order(qk), in_order(jnp.roll(v, -1, 2) if next_values else v)
-    earlier = jnp.arange(qk.shape[2]) - 1
-    scaled = q * (scale or 1 / math.sqrt(qk.shape[-1]))
-    results = banded_attention(scaled, unit_keys(q), values, route.first, earlier, seed, window=window, rate=rate)
-    out, totals = (_permute(x, route.places, route.order) for x in (results[0], results[1][..., None]))
+    results = attend_sorted(q, values, route.first, seed, window=window, rate=rate, scale=scale)
+    out, totals = (_permute(x, route.places, route.order) for x in results)
+    return merge_rounds(out, totals, v, sink, next_values)
+
+
+def attend_sorted(
+    q: Array,
+    v: Array,
+    first: Array,
+    seed: Array | None = None,
+    *,
+    window: int,
+    rate: float = 0.0,
+    scale: float | None = None,
+) -> tuple[Array, Array]:
+    """q, v [batch, heads, rounds, time, d], by bucket -> each round's outputs, and log-sum-exps with a d of 1."""
+    earlier = jnp.arange(q.shape[3]) - 1
+    scaled = q * (scale or 1 / math.sqrt(q.shape[-1]))
+    out, totals = banded_attention(scaled, unit_keys(q), v, first, earlier, seed, window=window, rate=rate)
+    return out, totals[..., None]
+
+
+def merge_rounds(out: Array, totals: Array, v: Array, sink: Array | None, next_values: bool) -> Array:
+    """The results of `attend_sorted`, back in the tokens' order -> [batch, heads, time, d]."""
     shares = merged_shares(totals, 2, None if sink is None else sink[..., None])
     merged = sum(out[:, :, index] * shares[:, :, index] for index in range(out.shape[2]))
     return jnp.where((totals > MASKED / 2).any(2), merged, 0 if next_values else v)

@@ -5,6 +5,8 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
 
 Result = TypeVar("Result")
 
@@ -21,3 +23,9 @@ def as_one_unit(work: Callable[[], Result]) -> Result:
     shapes = traced_once.eval_shape()
     always = jax.lax.optimization_barrier(True)
     return jax.lax.cond(always, traced_once, lambda: jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes))
+
+
+def zeros_after(earlier: Array, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
+    """Zeros that cannot exist before `earlier`, if that is finite. XLA makes plain ones once, and keeps them."""
+    first_of_each = jax.lax.stop_gradient(earlier[(slice(None), *[slice(1)] * (earlier.ndim - 1))])
+    return jnp.broadcast_to(0 * first_of_each.reshape(-1, *[1] * (len(shape) - 1)), shape).astype(dtype)

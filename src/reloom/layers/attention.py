@@ -15,6 +15,7 @@ from reloom.kernels import cached_attention as cached
 from reloom.kernels import cudnn_attention
 from reloom.kernels.banded_attention import banded_attention
 from reloom.kernels.full_attention import full_attention
+from reloom.kernels.in_place import InPlace, Windowed
 from reloom.kernels.long_sequences import map_if_long
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
 from reloom.layers.block import Branch, Cache
@@ -205,6 +206,11 @@ class LocalAttention(FullAttention):
         first = jnp.maximum(context.starts, places - self._window + 1)[:, None]
         seed = context.dropout_seed
         return banded_attention(q, k, v, first, places, seed, window=self._window, rate=self._dropout)[0]
+
+    def in_place(self, context: Context) -> InPlace | None:
+        if self._dropout or type(self) is not LocalAttention:
+            return None
+        return Windowed(lambda weights, x, positions: self.update(weights, x, context.at(positions)), self._window - 1)
 
     def _slots(self, capacity: int) -> int:
         return min(capacity, self._window)

@@ -64,6 +64,9 @@ class Context:
     def dropout_seed(self) -> Array | None:
         return None if self.seed is None else mix(self.seed, self.micro_batch)
 
+    def at(self, positions: Array) -> "Context":
+        return dataclasses.replace(self, positions=positions)
+
     def within(self, name: str) -> "Context":
         """The same context, with randomness of its own."""
         return self.salted(jnp.uint32(name_hash(name))) if self.seed is not None else self

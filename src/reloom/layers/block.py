@@ -6,6 +6,7 @@ import jax
 from jax import Array
 
 from reloom.kernels import chunks
+from reloom.kernels.in_place import InPlace
 from reloom.layers.base import Context, NamedLayer, Specs, Weights, prefixed, scope
 
 Cache = Any
@@ -38,6 +39,13 @@ class Branch(NamedLayer):
         update, pull_back = jax.vjp(lambda w, x: self.routed_update(w, x, context, route)[0], weights, x)
         weight_grads, x_grad = pull_back(cotangent)
         return update, weight_grads, x_grad
+
+    def in_place(self, context: Context) -> InPlace | None:
+        """The same update for a reversible stack's long sequences, if it can be made a stretch at a time.
+
+        Dropout cannot: its masks follow an element's index in the whole array. Nor can a subclass, which may differ.
+        """
+        return None
 
     def prefill(
         self, weights: Weights, x: Array, context: Context, lengths: Array, capacity: int

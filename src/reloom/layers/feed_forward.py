@@ -7,6 +7,7 @@ from jax import Array
 from reloom.checks import require_positive
 from reloom.config.model import FeedForwardConfig
 from reloom.config.options import BlockOptions
+from reloom.kernels.in_place import InPlace, Windowed
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
 from reloom.layers.block import TokenwiseBranch
 from reloom.layers.specs import INTO_STREAM
@@ -63,6 +64,11 @@ class FeedForward(TokenwiseBranch):
             **dense_specs("down", d_ff, width, options.out_std(d_ff, self._out_scale), options.bias, INTO_STREAM),
             **(norm_specs("post_norm", width, options.norm) if options.post_norm else {}),
         }
+
+    def in_place(self, context: Context) -> InPlace | None:
+        if self._dropout or type(self) is not FeedForward:
+            return None
+        return Windowed(lambda weights, x, positions: self.update(weights, x, context.at(positions)), 0)
 
     def transform(self, weights: Weights, x: Array, context: Context) -> Array:
         eps = self._options.norm_eps

@@ -1,6 +1,7 @@
 """The LSH attention branch."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,9 @@ from reloom.checks import require_positive
 from reloom.config.model import AttentionConfig
 from reloom.errors import UserError
 from reloom.kernels import chunks, lsh, lsh_cache
+from reloom.kernels.in_place import InPlace
 from reloom.kernels.lsh_cache import BucketCache
+from reloom.kernels.lsh_in_place import Found, Heads, InPlaceLSH
 from reloom.kernels.short_convolution import next_history, short_convolution
 from reloom.layers.attention import HeadedBranch
 from reloom.layers.base import Context, Specs, Weights
@@ -146,11 +149,14 @@ class LSHAttention(HeadedBranch):
             * jnp.sqrt(jnp.sum(jnp.square(qk.astype(jnp.float32)), -1) + 1e-12)
         )
 
+    def _route(self, qk: Array, context: Context) -> lsh.Route:
+        n_buckets = max(self._bucket_counts)
+        return lsh.plan_route(self._hash(qk, context), context.positions, n_buckets=n_buckets, window=self._window)
+
     def routed_update(self, weights: Weights, x: Array, context: Context, route: Route = None) -> tuple[Array, Route]:
         qk, v, _ = self._qv(weights, x, context)
         if route is None:
-            n_buckets = max(self._bucket_counts)
-            route = lsh.plan_route(self._hash(qk, context), context.positions, n_buckets=n_buckets, window=self._window)
+            route = self._route(qk, context)
         heads = lsh.lsh_attention(
             qk,
             v,
@@ -166,6 +172,24 @@ class LSHAttention(HeadedBranch):
 
     def update(self, weights: Weights, x: Array, context: Context) -> Array:
         return self.routed_update(weights, x, context)[0]
+
+    def in_place(self, context: Context) -> InPlace | None:
+        if self._dropout or type(self) is not LSHAttention:
+            return None
+
+        def finish(weights: Weights, heads: Heads, found: Found) -> Array:
+            merged = lsh.merge_rounds(*found, heads[1], self._sink(weights, heads[0]), self._next_values)
+            return self._finish(weights, merged, context)
+
+        return InPlaceLSH(
+            project=lambda weights, x, positions: self._qv(weights, x, context.at(positions))[:2],
+            reach=self._reach - 1,
+            route=lambda qk, positions: self._route(qk, context.at(positions)),
+            attend=functools.partial(lsh.attend_sorted, window=self._window, scale=self._logit_scale),
+            window=self._window,
+            next_values=self._next_values,
+            finish=finish,
+        )
 
     def _append(
         self, cache: BucketCache, qk: Array, v: Array, context: Context, lengths: Array

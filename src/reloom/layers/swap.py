@@ -127,7 +127,7 @@ class Swap:
                 return jax.lax.dynamic_update_slice(rows, values, (start, 0)), None
 
             empty = jnp.zeros((math.prod(shape[:-1]), shape[-1]), whole.dtype)
-            return jax.lax.scan(read, empty, (tickets, starts), reverse=True)[0].reshape(shape)
+            return jax.lax.scan(read, empty, (tickets, jnp.asarray(starts)), reverse=True)[0].reshape(shape)
 
         return self._on_each_device(on_device, self._mesh.axis_names, BATCH_AXES)(tickets)
 

@@ -78,10 +78,11 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
             resuming.require_same_data(data, plan, record, folder)
             resuming.require_like_scores(plan, max(map(len, sources_of(val_sequences).values())), folder)
         given = finetuning.select_weights(plan, source) if source else None
+        leaks = []
         if hosts.is_chief():
-            summary.warn_of_surprises(plan)
+            leaks = summary.warn_of_surprises(plan)
             summary.describe_run(plan, data, sequences, val_sequences)
-        callbacks = [MetricsFile(folder), TensorBoard(folder), *callbacks, OverfittingWarning(folder)]
+        callbacks = [MetricsFile(folder, bool(leaks)), TensorBoard(folder), *callbacks, OverfittingWarning(folder)]
         loop = Loop(plan, folder, sequences, val_sequences, given, callbacks)
         record = dataclasses.replace(_record_of(plan, data, record, source), **dataclasses.asdict(pins))
         del source, given
@@ -89,7 +90,10 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
             _train(loop, plan, data, folder, record)
         finally:  # A notebook keeps the traceback of a failure, and with it whatever these frames hold.
             plan.trainer.release()
-        return _conclude(loop, plan, data, folder)
+        outcome = _conclude(loop, plan, data, folder)
+        for leak in leaks:  # By now the first warning has scrolled away.
+            logger.warning(leak)
+        return outcome
 
 
 def _train(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder, record: RunRecord) -> None:

@@ -18,11 +18,12 @@ _TAGS = {
 
 
 class MetricsFile(Callback):
-    def __init__(self, folder: RunFolder) -> None:
-        self._log = folder.metrics
+    def __init__(self, folder: RunFolder, leaks: bool = False) -> None:
+        """`leaks` marks the figures of a model with a block that reads what it must not."""
+        self._log, self._marks = folder.metrics, {"leaks": True} if leaks else {}
 
     def on_report(self, status: Status, metrics: Metrics) -> None:
-        self._log.append(metrics)
+        self._log.append({**metrics, **self._marks})
 
 
 class TensorBoard(Callback):

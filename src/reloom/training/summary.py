@@ -14,6 +14,7 @@ from reloom.data.templates.base import Encoded
 from reloom.models.families import FAMILIES
 from reloom.models.lora import AdaptedModel
 from reloom.models.stock import StockModel
+from reloom.training.leaks import find_leaks
 from reloom.training.plan import Plan
 from reloom.training.timing import in_words
 
@@ -24,7 +25,8 @@ _SAMPLED_SEQUENCES = 64
 _ADAPTERS_RATE = 0.001
 
 
-def warn_of_surprises(plan: Plan) -> None:
+def warn_of_surprises(plan: Plan) -> list[str]:
+    """Returns the warnings of blocks that leak, which the run's end repeats."""
     for binding in plan.ignored:
         logger.warning(f"{binding.where}: {binding.key} is ignored: this run ({plan.model.name}) does not read it.")
     rate, base = plan.settings.learning_rate, plan.model.base if isinstance(plan.model, AdaptedModel) else plan.model
@@ -38,6 +40,10 @@ def warn_of_surprises(plan: Plan) -> None:
             "Trax's own LSH attention is not causal: later tokens change earlier logits, so its scores can "
             "flatter it. @FastReformer's LSH is strictly causal."
         )
+    leaks = find_leaks(plan.model, plan.max_length)
+    for leak in leaks:
+        logger.warning(leak)
+    return leaks
 
 
 def describe_run(plan: Plan, data: Prepared, sequences: Stream, val_sequences: Stream) -> None:

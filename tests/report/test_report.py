@@ -24,10 +24,13 @@ class FileTokenizer:
         return {"bpe.model": b"a report never reads it"}
 
 
-def write_run(path, losses=(4.0, 2.0, 3.0), tokenizer="one", bits_per_nat=0.5, kind="pairs", lines=None):
+def write_run(
+    path, losses=(4.0, 2.0, 3.0), tokenizer="one", bits_per_nat=0.5, kind="pairs", lines=None, gin="", val="v"
+):
     """A run that reports at step 1, then evaluates every 100 steps."""
     folder = RunFolder(path)
-    folder.write_record(RunRecord({}, kind, "GPT2", 12345, tokenizer), "", plain_template(kind, FileTokenizer()), None)
+    record = RunRecord({"validation data": val}, kind, "GPT2", 12345, tokenizer)
+    folder.write_record(record, gin, plain_template(kind, FileTokenizer()), None)
     if lines is None:
         lines = [{"step": 1, "train_loss": 9.0, "tokens_per_second": 1.0, "elapsed_seconds": 5.0}]
         for count, loss in enumerate(losses, 1):
@@ -67,7 +70,10 @@ def test_json_gives_size_speed_and_best_score(tmp_path, capsys):
     size = {"name": "a", "model": "GPT2", "parameters": 12345, "steps": 300}
     best = {"best_step": 200, "val_loss": 2.0, "val_bits_per_byte": 1.0, "val_accuracy": 0.5}
     run = {**size, "elapsed_seconds": 35.0, "tokens_per_second": 2000.0, **best}
-    assert json.loads(capsys.readouterr().out) == {"out": str(out), "same_tokenizer": True, "runs": [run]}
+    run |= {"settings": {}, "by_position": None, "leaks": False}
+    printed = json.loads(capsys.readouterr().out)
+    assert [group["runs"] for group in printed.pop("groups")] == [["a"]]
+    assert printed == {"out": str(out), "same_tokenizer": True, "runs": [run]}
     assert {"12,345", "2,000", "1.0000", "50.0%"} <= set(Page(out).texts)
 
 
@@ -148,6 +154,7 @@ def test_unfinished_and_damaged_runs_still_report(tmp_path, capsys, suffix):
         (["a", "typo"], "typo does not exist"),
         (["."], "not a run folder"),
         (["bundle"], "is a bundle"),
+        (["a", "-max_length", "64"], "for -by_position"),
         (["a", "-out", "r.pdf"], "End it in .html or .png"),
         (["a", "-out", "folder.png"], "is a folder"),
         (["a", "-out", "a/run.json/r.html"], "where a folder is needed"),

@@ -1,5 +1,6 @@
 """`evaluate -by_position` and `-max_length`."""
 
+import errno
 import json
 
 import jax
@@ -83,7 +84,8 @@ def test_the_command_packs_to_a_longer_length_and_leaves_the_losses_for_the_repo
     assert figures == pytest.approx(whole | {"max_length": 100}, rel=1e-5)
     assert (ranges[-1]["start"], ranges[-1]["end"]) == (64, 100)
     assert sum(part["tokens"] for part in ranges) == whole["tokens"]
-    assert json.loads((run / "by_position.json").read_text())["by_position"] == ranges
+    assert main(["report", str(run), "-out", str(tmp_path / "r.html"), "-json"]) == 0
+    assert json.loads(capsys.readouterr().out)["runs"][0]["by_position"] == ranges
 
 
 def test_answers_see_as_much_as_max_length_allows(run, model, capsys):
@@ -101,3 +103,19 @@ def test_a_position_table_allows_shorter_sequences_only():
     before = sorted(files.names_in(files.locate(table.path)))
     assert table.evaluate(LONG, max_length=16, by_position=True)["by_position"][-1]["end"] == 16
     assert sorted(files.names_in(files.locate(table.path))) == before
+
+
+def test_a_folder_that_cannot_take_the_file_is_still_evaluated_and_drawn(run, model, tmp_path, monkeypatch, capsys):
+    (run / "by_position.json").write_text("mine")
+    assert main(["report", str(run), "-by_position", "-out", str(tmp_path / "r.html"), "-json"]) == 0
+    ranges = json.loads(capsys.readouterr().out)["runs"][0]["by_position"]
+    assert (run / "by_position.json").read_text() == "mine"
+    (run / "by_position.json").unlink()
+
+    def refuse(path, content):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(files, "write_atomically", refuse)
+    assert main(["evaluate", "-dir", str(run), "-by_position"]) == 0
+    printed = capsys.readouterr()
+    assert f"{ranges[-1]['loss']:.4f}" in printed.out.splitlines()[-1] and "Read-only" in printed.err

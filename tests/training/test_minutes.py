@@ -10,6 +10,7 @@ import reloom
 from reloom.errors import UserError
 from reloom.store.weights import read_weights
 from reloom.training import loop, meter
+from reloom.training.evaluation import Evaluator
 from reloom.training.trainer import Trainer
 from tests.runs import PAIRS, TRAINING
 from tests.tiny import tiny_config
@@ -73,6 +74,18 @@ def test_steps_already_taken_keep_their_rates_when_the_first_timing_was_far_off(
 def test_minutes_win_over_a_configs_length_and_the_steps_flag_wins_over_them(train, pace):
     assert train("short", minutes=0.001, gin="run.epochs = 5").step == 1
     assert train("short", steps=2, gin="run.minutes = 1").step == 2
+
+
+def test_the_time_on_record_sums_over_resumes_and_leaves_out_compiling(train, pace, monkeypatch):
+    def slow(evaluator, weights):
+        pace.now += 1000 * (evaluator._compiled is None)
+        compile_evaluation(evaluator, weights)
+
+    compile_evaluation, pace.discarded = Evaluator.compile, 1000.0
+    monkeypatch.setattr(Evaluator, "compile", slow)
+    train("run", steps=1)
+    times = [line["elapsed_seconds"] for line in train("run", steps=2).history]
+    assert times == pytest.approx([3, 6], abs=0.01)
 
 
 @pytest.mark.parametrize("flags", [{"minutes": 1, "steps": 5}, {"minutes": 0}, {"minutes": math.nan}])

@@ -1,40 +1,48 @@
 """`reloom report`."""
 
 import argparse
-import dataclasses
-import os
+from typing import TYPE_CHECKING, Any
 
 from reloom.cli.console import say
 from reloom.cli.flags import add_json_flag, flag, print_json
+from reloom.cli.streams import printable
 from reloom.errors import UserError
+
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from reloom.report.runs import Run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folders", nargs="*", metavar="DIR", help="run folders (default: train)")
     flag(parser, "dir", "a run folder, as DIR", action="append", default=[])
     flag(parser, "out", "a .html or .png file (default: report.html)", default="report.html", metavar="FILE")
+    flag(parser, "by_position", "first score each run by position, on its validation data", action="store_true")
+    flag(parser, "max_length", "tokens in a sequence for -by_position (default: as trained)", type=int, metavar="N")
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from reloom.report.page import is_page, render_page
-    from reloom.report.picture import render_picture
-    from reloom.report.runs import read_runs, share_a_tokenizer
-    from reloom.report.table import make_table
-    from reloom.store import files, ownership
+    from reloom.report.runs import read_runs
+    from reloom.report.writing import require_usable, write_report
 
-    renderers = {".html": render_page, ".htm": render_page, ".png": render_picture}
-    if not args.out.lower().endswith(tuple(renderers)):
-        raise UserError(f"-out {args.out} names no known kind of file. End it in .html or .png.")
-    out = files.locate(args.out)
-    target = out if files.is_remote(out) else files.locate(os.path.realpath(out))
-    ownership.require_writable(target, "-out", is_page)
+    if args.max_length is not None and not args.by_position:
+        raise UserError("-max_length sets the length for -by_position. Add that, or leave it out.")
+    require_usable(args.out)
     runs = read_runs([*args.folders, *args.dir] or ["train"])
-    content = renderers["." + args.out.lower().rpartition(".")[2]](runs)
-    ownership.write_file(target, content, "-out", is_page)
-    if args.json:
-        summaries = [dataclasses.asdict(run.summary()) for run in runs]
-        print_json({"out": str(out), "same_tokenizer": share_a_tokenizer(runs), "runs": summaries})
+    if args.by_position:
+        from reloom.api.positions import with_positions
+
+        runs = with_positions(runs, args.max_length)
+    print_report(runs, write_report(runs, args.out), args.json)
+
+
+def print_report(runs: "Sequence[Run]", out: str, in_json: bool, **more: Any) -> None:
+    from reloom.report.writing import as_json, as_text
+
+    if in_json:
+        print_json({"out": out, **as_json(runs), **more})
     else:
-        print(make_table(runs).as_text())
+        print(printable(as_text(runs)))
     say(f"Wrote {out}")

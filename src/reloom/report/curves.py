@@ -48,7 +48,7 @@ class Curve:
 
 
 def pen(index: int) -> tuple[str, tuple[float, ...]]:
-    """The colour and dashes of a run's lines."""
+    """The colour and dashes of the lines of a run, and of its other seeds."""
     return _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
 
 
@@ -61,9 +61,9 @@ def draw_curves(figure: Figure | SubFigure, runs: Sequence[Run]) -> None:
 
     grid = figure.subplots(2, 2, sharex="col", sharey="row")
     for row, curves, is_validation in zip(grid, (validation, training), (True, False), strict=True):
-        for index, curve in enumerate(curves):
+        for run, curve in zip(runs, curves, strict=True):
             for axes, across in zip(row, (curve.steps, curve.seconds / seconds), strict=True):
-                _draw(axes, across, curve.values, index, is_validation)
+                _draw(axes, across, curve.values, run.group, is_validation)
         subject = "Validation" if is_validation else "Training (bytes estimated)" if in_bits else "Training"
         for axes, against in zip(row, ("steps", "time"), strict=True):
             axes.set_title(f"{subject}, against {against}")

@@ -1,16 +1,17 @@
 """The report as one HTML file that runs no script and fetches nothing."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 
 import matplotlib.style
 from etils import epath
 from matplotlib.figure import Figure
 
-from reloom.report.curves import FAINT_INK, INK, RULE, SIZE_INCHES, STYLE, draw_curves, pen
+from reloom.report.curves import FAINT_INK, INK, RULE, STYLE, pen
+from reloom.report.figure import draw_panels, size_of_panels
 from reloom.report.runs import Run
-from reloom.report.table import BITS_COLUMN, TEXT_COLUMNS, Table, make_table
+from reloom.report.table import Table, make_tables
 
 _CSS = f"""
 body {{ font: 15px/1.5 system-ui, sans-serif; color: {INK}; background: #fff; max-width: 70rem; margin: 2rem auto;
@@ -25,7 +26,7 @@ figure {{ margin: 1.5rem 0; }}
 figure svg {{ width: 100%; height: auto; }}
 figcaption, .note {{ color: {FAINT_INK}; font-size: .9rem; }}
 .runs {{ overflow-x: auto; white-space: nowrap; font-variant-numeric: tabular-nums; }}
-.runs :is(th, td):nth-child(n + {TEXT_COLUMNS + 1}) {{ text-align: right; }}
+.number {{ text-align: right; }}
 .swatch {{ margin-right: .5rem; vertical-align: middle; }}
 .samples {{ table-layout: fixed; }}
 .samples td {{ white-space: pre-wrap; overflow-wrap: anywhere; }}
@@ -38,7 +39,7 @@ _CAPTION = (
 
 def render_page(runs: Sequence[Run]) -> bytes:
     title = escape(runs[0].name) if len(runs) == 1 else f"{len(runs)} runs compared"
-    samples = "".join(_samples(run, index) for index, run in enumerate(runs) if run.samples)
+    samples = "".join(_samples(run) for run in runs if run.samples)
     page = f"""<!doctype html>
 <html lang="en">
 <head>
@@ -50,7 +51,7 @@ def render_page(runs: Sequence[Run]) -> bytes:
 </head>
 <body>
 <h1>{title}</h1>
-{_table(make_table(runs))}
+{"".join(map(_table, make_tables(runs)))}
 <figure>{_curves(runs)}<figcaption>{_CAPTION}</figcaption></figure>
 {samples and f"<h2>Samples</h2>{samples}"}
 </body>
@@ -67,24 +68,30 @@ def is_page(path: epath.Path) -> bool:
 
 def _table(table: Table) -> str:
     def cell(row: int, column: int, text: str) -> str:
-        content = f"<b>{escape(text)}</b>" if row == table.winner and column in (0, BITS_COLUMN) else escape(text)
-        return content if column else _swatch(row) + content
+        content = f"<b>{escape(text)}</b>" if table.is_bold(row, column) else escape(text)
+        return content if column or not table.pens else _swatch(table.pens[row]) + content
 
     rows = [[cell(row, *item) for item in enumerate(texts)] for row, texts in enumerate(table.rows)]
     notes = "".join(f'<p class="note">{escape(note)}</p>' for note in table.notes)
-    return f'<div class="runs"><table>{_rows(table.header, rows)}</table></div>{notes}'
+    title = table.title and f"<h2>{table.title}</h2>"
+    return f'{title}<div class="runs"><table>{_rows(table.header, rows, table.text_columns)}</table></div>{notes}'
 
 
-def _samples(run: Run, index: int) -> str:
+def _samples(run: Run) -> str:
     rows = [[escape(text) for text in sample.values()] for sample in run.samples]
     header = [key.capitalize() for key in run.samples[0]]
-    return f'<h3>{_swatch(index)}{escape(run.name)}</h3><table class="samples">{_rows(header, rows)}</table>'
+    title = f"<h3>{_swatch(run.group)}{escape(run.name)}</h3>"
+    return f'{title}<table class="samples">{_rows(header, rows, len(header))}</table>'
 
 
-def _rows(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """The cells are HTML already."""
-    head = "".join(f"<th>{cell}</th>" for cell in header)
-    body = ("".join(f'<td dir="auto">{cell}</td>' for cell in row) for row in rows)
+def _rows(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> str:
+    """The cells of `rows` are HTML already."""
+
+    def line(tag: str, cells: Iterable[str]) -> str:
+        kinds = ['dir="auto"'] * text_columns + ['class="number"'] * (len(header) - text_columns)
+        return "".join(f"<{tag} {kind}>{cell}</{tag}>" for kind, cell in zip(kinds, cells, strict=False))
+
+    head, body = line("th", map(escape, header)), (line("td", row) for row in rows)
     return "".join(f"<tr>{cells}</tr>\n" for cells in [head, *body])
 
 
@@ -97,8 +104,8 @@ def _swatch(index: int) -> str:
 
 def _curves(runs: Sequence[Run]) -> str:
     with matplotlib.style.context(["default", STYLE]):
-        figure = Figure(figsize=SIZE_INCHES, layout="constrained")
-        draw_curves(figure, runs)
+        figure = Figure(figsize=size_of_panels(runs), layout="constrained")
+        draw_panels(figure, runs)
         no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
         figure.savefig(drawing := io.StringIO(), format="svg", metadata=no_metadata)
     return '<svg role="img" aria-label="Loss against steps and time"' + drawing.getvalue().partition("<svg")[2]

@@ -7,7 +7,9 @@ import statistics
 from collections.abc import Sequence
 
 from reloom.errors import UserError
+from reloom.report.settings import Settings, group_numbers, read_settings
 from reloom.store.bundle import is_bundle
+from reloom.store.positions_file import PositionLosses, read_positions
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.store.samples_file import read_samples
 
@@ -38,6 +40,14 @@ class Run:
     record: RunRecord
     lines: list[Line]
     samples: list[dict[str, str]]
+    path: str
+    settings: Settings
+    group: int  # Shared by runs that differ in their seed alone.
+    positions: PositionLosses | None
+
+    @property
+    def leaks(self) -> bool:
+        return bool(self.lines_with("leaks"))
 
     @property
     def best(self) -> Line:
@@ -55,7 +65,7 @@ class Run:
             parameters=self.record.parameters,
             steps=int(self.lines[-1]["step"]),
             elapsed_seconds=self.lines[-1].get("elapsed_seconds"),
-            tokens_per_second=statistics.median(speeds[1:] or speeds) if speeds else None,  # The first step compiles.
+            tokens_per_second=statistics.median(speeds[1:] or speeds) if speeds else None,  # The first step is slow.
             best_step=int(best["step"]) if best else None,
             val_loss=best.get("val_loss"),
             val_bits_per_byte=best.get("val_bits_per_byte"),
@@ -84,9 +94,12 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
     for problem in problems:
         logger.warning(f"{problem}, so it is left out.")
     names = short_names([str(folder.path) for folder, _, _ in usable])
+    settings = [read_settings(folder, record) for folder, record, _ in usable]
     return [
-        Run(name, record, lines, read_samples(folder.path))
-        for name, (folder, record, lines) in zip(names, usable, strict=True)
+        Run(name, record, lines, read_samples(folder.path), str(folder.path), own, group, read_positions(folder.path))
+        for name, (folder, record, lines), own, group in zip(
+            names, usable, settings, group_numbers(settings), strict=True
+        )
     ]
 
 

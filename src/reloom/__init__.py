@@ -7,10 +7,11 @@ from reloom import errors
 
 if TYPE_CHECKING:
     from reloom.api.model import Model, load
+    from reloom.api.sweeping import Sweep, sweep
     from reloom.api.training import Run, train
     from reloom.training.callbacks import Callback, Status
 
-__all__ = ["Callback", "Model", "Run", "Status", "__version__", "errors", "load", "train"]
+__all__ = ["Callback", "Model", "Run", "Status", "Sweep", "__version__", "errors", "load", "sweep", "train"]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -18,6 +19,8 @@ _HOMES = {
     "Status": "training.callbacks",
     "Model": "api.model",
     "load": "api.model",
+    "Sweep": "api.sweeping",
+    "sweep": "api.sweeping",
     "Run": "api.training",
     "train": "api.training",
 }

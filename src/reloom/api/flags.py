@@ -65,6 +65,11 @@ TRAINING = (
     Flag("process_id", None, int, "I", "which of them this is, from 0"),
     TRUST,
 )
+SWEEPING = (
+    Flag("vary", None, list, "'NAME = [VALUE, ...]'", "a binding, or config, and the values to try; repeatable"),
+    Flag("seeds", None, int, "N", "train each combination with the seeds from 0 to N - 1"),
+    Flag("out", None, str, "FILE", "the report, a .html or .png file (default: report.html in -dir)"),
+)
 EVALUATION = (
     Flag("val", None, list, "SOURCE", "what to score (default: the run's validation data)"),
     Flag("answers", None, bool, None, "also answer each context greedily, and give exact_match and chrf"),

@@ -8,12 +8,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from reloom.api.flags import EVALUATION, TRAINING, Flag
+from reloom.api.flags import EVALUATION, SWEEPING, TRAINING, Flag
 from reloom.errors import ReloomError, UserError, from_os_error
 
 _KINDS = {int: "a whole number", float: "a number", str: "text", bool: "True or False", list: "text or a list of texts"}
 _KINDS[tuple] = "a list of numbers"
-_NAMES = "|".join([*(flag.name for flag in (*TRAINING, *EVALUATION)), "dir", "checkpoint", "vary"])
+_NAMES = "|".join([*(flag.name for flag in (*TRAINING, *EVALUATION, *SWEEPING)), "dir", "checkpoint"])
 # Quoted text and whole commands match first, and so stay as they are.
 _FLAG = re.compile(rf"""(?<!\w)'[^'\n]*'|"[^"\n]*"|\breloom \w+ -.*|(?<![^\s(])-({_NAMES})(?![\w/-]|\.\w)( (?=\d))?""")
 

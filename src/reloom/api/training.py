@@ -45,7 +45,7 @@ class Run:
 def train(dir: str | os.PathLike[str] = "train", *, callbacks: Iterable[Callback] = (), **flags: Any) -> Run:
     """Trains into `dir`, or resumes the run there. The keywords are the flags of `reloom train`."""
     with python_errors(), contextlib.ExitStack() as stack:
-        folder, listeners = RunFolder(plain("dir", dir, str)), _checked_callbacks(callbacks)
+        folder, listeners = RunFolder(plain("dir", dir, str)), checked_callbacks(callbacks)
         drafts: list[Path] = []
         for name in ("train", "val"):
             found = []
@@ -66,11 +66,7 @@ def run_flags(
 ) -> Run:
     """What the command and the function share. `inputs` is entered once the hosts have met."""
     config, trust_code = config_from(flags), bool(flags.get("trust_code"))
-
-    from reloom.parallel import startup  # A faulty config should not wait for JAX to load.
-
-    if hosts.host_count() == 1:  # A process joins its cluster once.
-        startup.start(*map(flags.get, ("tpu", "coordinator", "processes", "process_id")))
+    join_cluster(flags)
 
     from reloom.training import job
     from reloom.training.dry_run import dry_run
@@ -81,6 +77,13 @@ def run_flags(
         outcome = job.train(config, directory, trust_code, [_ExportFormats(), *callbacks])
     stop_signal = max(0, outcome.stop_code - 1)
     return Run(directory, outcome.metrics["step"], outcome.metrics, outcome.reports, not outcome.stop_code, stop_signal)
+
+
+def join_cluster(flags: Mapping[str, Any]) -> None:
+    from reloom.parallel import startup  # A faulty config should not wait for JAX to load.
+
+    if hosts.host_count() == 1:  # A process joins its cluster once.
+        startup.start(*map(flags.get, ("tpu", "coordinator", "processes", "process_id")))
 
 
 class _ExportFormats(Callback):
@@ -94,7 +97,7 @@ class _ExportFormats(Callback):
             logger.info(f"Exports: {describe_formats(config, template)}")
 
 
-def _checked_callbacks(callbacks: Any) -> list[Callback]:
+def checked_callbacks(callbacks: Any) -> list[Callback]:
     listed = list(callbacks) if isinstance(callbacks, Iterable) else [] if callbacks is None else [callbacks]
     for callback in listed:
         if not isinstance(callback, Callback):

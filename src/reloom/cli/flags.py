@@ -18,7 +18,7 @@ def add_flags(parser: argparse.ArgumentParser, table: Iterable[Flag]) -> None:
     for entry in table:
         if entry.kind is bool:
             options: dict[str, Any] = {"action": "store_true", "default": None}
-        elif entry.name == "gin":
+        elif entry.name in ("gin", "vary"):
             options = {"action": "append", "metavar": entry.metavar}
         elif entry.kind is list:
             options = {"action": "extend", "nargs": "+", "metavar": entry.metavar}

@@ -29,6 +29,7 @@ COMMANDS = {
     "export": "Write a model out for other tools.",
     "import": "Make a bundle from a Hugging Face model, a PEFT adapter or a Trax checkpoint.",
     "serve": "Serve a model over the OpenAI protocol.",
+    "sweep": "Train a grid of settings and seeds, and report on it.",
     "report": "Draw and compare the curves of runs.",
 }
 # These leave drafts unless they unwind. Others keep SIGTERM's default, which need not wait for a call into XLA.
@@ -83,7 +84,7 @@ def _run(name: str, arguments: list[str]) -> int:
     prepare_process()
     show_log()
     show_progress()
-    if name == "train":  # It guards its own output, since a cluster gives the process a new standard output.
+    if name in ("train", "sweep"):  # They guard their own output, since a cluster gives them a new standard output.
         return command.run(args)
     with contextlib.redirect_stdout(streams.forgiving(sys.stdout) if name in _WRITE_FILES else sys.stdout):
         status = command.run(args) or 0

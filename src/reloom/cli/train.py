@@ -4,12 +4,15 @@ import argparse
 import contextlib
 import shlex
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reloom.api.flags import TRAINING
 from reloom.cli.console import say
 from reloom.cli.flags import add_dir_flag, add_flags, add_json_flag, print_json
 from reloom.cli.streams import forgiving, printable
+
+if TYPE_CHECKING:
+    from reloom.training.callbacks import Callback
 
 _SCORES = (
     ("Loss", "val_loss", ".4f"),
@@ -26,12 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from reloom.api.training import run_flags
-    from reloom.cli.progress import ProgressBar
-    from reloom.cli.signals import StopOnSignal
     from reloom.parallel import hosts
-    from reloom.training.progress import ProgressLog
 
-    result = run_flags(args.dir, vars(args), [ProgressBar() if sys.stderr.isatty() else ProgressLog(), StopOnSignal()])
+    result = run_flags(args.dir, vars(args), terminal_callbacks())
     if args.dry_run:
         (print_json if args.json else _print_sizes)(result.metrics)
         sys.stdout.flush()
@@ -43,6 +43,14 @@ def run(args: argparse.Namespace) -> int:
         with contextlib.redirect_stdout(forgiving(sys.stdout)):
             (print_json if args.json else _print_ending)(result.metrics)
     return 128 + result.stop_signal if result.stop_signal else 0
+
+
+def terminal_callbacks() -> "list[Callback]":
+    from reloom.cli.progress import ProgressBar
+    from reloom.cli.signals import StopOnSignal
+    from reloom.training.progress import ProgressLog
+
+    return [ProgressBar() if sys.stderr.isatty() else ProgressLog(), StopOnSignal()]
 
 
 def _print_sizes(sizes: dict[str, Any]) -> None:

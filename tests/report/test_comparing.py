@@ -52,6 +52,12 @@ def test_a_setting_that_one_run_lacks_counts_only_if_nothing_else_explains_it():
     assert group_numbers([lsh, other | {"LSH.window": "8"}, other, lsh, {}, {}]) == [0, 1, 0, 2, 3, 4]
 
 
+def test_a_dash_is_explained_where_there_is_one(tmp_path):
+    bindings = ["block.norm = 'rms'", "block.norm = 'layer'", "block.bias = False"]
+    runs = read_runs([write_run(tmp_path / str(n), gin=gin) for n, gin in enumerate(bindings)])
+    assert "A dash marks" in as_text(runs) and "A dash marks" not in as_text(runs[:2])
+
+
 def test_files_that_changed_under_one_name_are_not_seeds_of_one_run(tmp_path):
     runs = read_runs([write_run(tmp_path / val, gin=f"run.seed = {n}", val=val) for n, val in enumerate("xy")])
     assert len(groups_of(runs)) == 2 and "The validation data differ" in as_text(runs)
@@ -72,7 +78,8 @@ def test_positions_are_drawn_with_their_difference_from_the_first_run(tmp_path):
     draw_panels(figure := Figure(), runs := read_runs([*paths, write_run(tmp_path / "unscored")]))
     losses, differences = figure.axes[4:]
     assert [line.get_xydata().tolist() for line in losses.lines] == [[[8, 4], [16, 3]], [[8, 4.5], [16, 2]]]
-    assert differences.lines[1].get_ydata().tolist() == [0.5, -1] and "by position" not in as_text(runs)
+    assert differences.lines[1].get_ydata().tolist() == [0.5, -1]
+    assert "not in those panels: unscored." in as_text(runs) and "by position" not in as_text(runs[:2])
 
 
 @pytest.mark.parametrize(("change", "note"), [({"step": 100}, "not from the best"), ({"tokens": 6}, "different data")])

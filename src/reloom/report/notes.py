@@ -22,6 +22,8 @@ def notes_on(runs: Sequence[Run]) -> list[str]:
         notes.append("The validation data differ. To compare the runs, score each with `evaluate -val` on one file.")
     if not all(run.best for run in runs):
         notes.append("A run without scores has not been evaluated yet.")
+    if 0 < len(unscored := [run for run in runs if not run.positions]) < len(runs):
+        notes.append(f"Not scored by position, and so not in those panels: {_named(unscored)}.")
     if stale := [run for run in runs if run.positions and run.positions.step != run.best.get("step")]:
         notes.append(f"The losses by position of {_named(stale)} are not from the best step.")
     if _differ(runs, lambda run: run.positions and sum(part.tokens for part in run.positions.ranges)):

@@ -120,9 +120,10 @@ def _settings_table(runs: Sequence[Run], groups: Sequence[Group]) -> Table | Non
     title, header = "Settings that differ", ["Run", *keys]
     rows = [[_shortened(group.name), *(cell(group, key) for key in keys)] for group in groups]
     turned = [list(column) for column in zip(["Setting", *keys], *rows, strict=True)]
+    notes = ["A dash marks a setting that the run does not read."] * any("-" in row[1:] for row in rows)
     choices = (
-        Table(title, header, rows, len(header), range(len(groups))),
-        Table(title, turned[0], turned[1:], len(turned[0])),
+        Table(title, header, rows, len(header), range(len(groups)), notes=notes),
+        Table(title, turned[0], turned[1:], len(turned[0]), notes=notes),
     )
     return min(choices, key=lambda table: max(_COMFORTABLE_WIDTH, sum(table.widths())))
 

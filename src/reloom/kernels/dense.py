@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from reloom.kernels.target import platform
+
 _PARTS = 4
 
 
@@ -16,7 +18,7 @@ def _dot(left: Array, right: Array) -> Array:
 
 def _goes_in_parts(rows: Array, matrix: Array) -> bool:
     """XLA gives a small matmul with one vector to one CPU core, but spreads a batch of them over several."""
-    return rows.shape[0] == 1 and matrix.shape[0] % _PARTS == 0 and jax.default_backend() == "cpu"
+    return rows.shape[0] == 1 and matrix.shape[0] % _PARTS == 0 and platform() == "cpu"
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

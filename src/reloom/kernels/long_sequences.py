@@ -6,8 +6,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import Mesh
 
 from reloom.kernels.chunks import Tree, join, pad_axis
+from reloom.kernels.target import platform
 
 LONG_ROW = 16_384
 Tokenwise = Callable[[Tree, Array], Array]
@@ -17,9 +19,9 @@ def is_long(length: int) -> bool:
     return length > LONG_ROW
 
 
-def compiler_options(length: int) -> dict[str, str] | None:
+def compiler_options(length: int, mesh: Mesh | None = None) -> dict[str, str] | None:
     """A CPU's default schedule is a few percent faster, but about doubles a long sequence's memory."""
-    is_lean = is_long(length) and jax.default_backend() == "cpu"
+    is_lean = is_long(length) and platform(mesh) == "cpu"
     return {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if is_lean else None
 
 

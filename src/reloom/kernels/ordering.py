@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from reloom.kernels.target import platform
+
 Result = TypeVar("Result")
 
 
@@ -17,7 +19,7 @@ def as_one_unit(work: Callable[[], Result]) -> Result:
     XLA's CPU compiler drops optimization barriers before it fuses and schedules, and then holds every layer's
     activations at once. It cannot move work out of a conditional, or see through the barrier that this one is true.
     """
-    if jax.default_backend() != "cpu":
+    if platform() != "cpu":
         return jax.lax.optimization_barrier(work())
     traced_once = jax.jit(work)
     shapes = traced_once.eval_shape()

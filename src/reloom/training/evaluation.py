@@ -17,6 +17,7 @@ from reloom.data.mixture import Data, MixedCache, Mixture, Stream, sources_of
 from reloom.data.sequences import Batch, Sequences
 from reloom.data.tokenizer import Tokenizer
 from reloom.kernels.long_sequences import compiler_options
+from reloom.kernels.target import traced_for
 from reloom.layers.base import Context, Weights
 from reloom.models.language_model import LanguageModel, Sums
 from reloom.parallel import sharding
@@ -130,8 +131,8 @@ class Evaluator:
     def compile(self, weights: Weights) -> None:
         """`score` calls it too. Calling it first keeps compiling out of a timing."""
         if self._compiled is None:
-            options = compiler_options(self._sequences.length)
-            sums = jax.jit(self._sums, out_shardings=sharding.replicated(self._mesh), compiler_options=options)
+            function, options = traced_for(self._mesh, self._sums), compiler_options(self._sequences.length)
+            sums = jax.jit(function, out_shardings=sharding.replicated(self._mesh), compiler_options=options)
             sample = self._batch(next(iter(sources_of(self._sequences).values())), np.arange(0))
             self._compiled = sums.lower(weights, *sample).compile()
 

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reloom.data.sequences import Batch
 from reloom.kernels.long_sequences import compiler_options
+from reloom.kernels.target import traced_for
 from reloom.layers.base import prefixed, scope
 from reloom.layers.specs import Specs, shapes_of
 from reloom.parallel import sharding
@@ -100,7 +101,8 @@ class Trainer:
         self._frozen = dict(frozen or self._frozen)
 
     def jitted(self) -> Any:
-        return jax.jit(self.step, out_shardings=(self._shardings, sharding.replicated(self.mesh)), donate_argnums=0)
+        step = traced_for(self.mesh, self.step)
+        return jax.jit(step, out_shardings=(self._shardings, sharding.replicated(self.mesh)), donate_argnums=0)
 
     def abstract_arguments(self) -> tuple[Any, ...]:
         def array(shape: tuple[int, ...], dtype: Any, placed: NamedSharding) -> jax.ShapeDtypeStruct:
@@ -114,7 +116,8 @@ class Trainer:
 
     @functools.cached_property
     def compiled(self) -> Any:
-        return self.jitted().lower(*self.abstract_arguments()).compile(compiler_options(self._batch_shape[1]))
+        options = compiler_options(self._batch_shape[1], self.mesh)
+        return self.jitted().lower(*self.abstract_arguments()).compile(options)
 
     def state_bytes(self) -> int:
         """What one device holds of the weights and the optimizer's state."""

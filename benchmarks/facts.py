@@ -75,7 +75,7 @@ def documents(prose: list[str], count: int, seed: int = 0) -> Iterator[dict[str,
 def conversations(prose: list[str], count: int, seed: int = 0) -> Iterator[dict[str, Any]]:
     for passage, facts in _lessons(prose, count, seed):
         told = [turn for start in range(0, len(passage), 4) for turn in exchange("\n".join(passage[start : start + 4]))]
-        yield {"messages": told + [turn for fact in facts[:4] for turn in exchange(fact.question, fact.statement)]}
+        yield {"messages": told + [turn for fact in facts for turn in exchange(fact.question, fact.statement)]}
 
 
 if __name__ == "__main__":

@@ -20,10 +20,10 @@ from benchmarks.harness import Result
 from benchmarks.serving import CHAT, COMPLETIONS, Call, post, server
 
 TRAINED, STEPS, LINES_PER_TURN = 512, 400, 4
-TRIALS = {128: 16, 512: 8, 8192: 4, 131_072: 4, 1_048_576: 2}
+TRIALS = {128: 16, 512: 16, 8192: 8, 131_072: 4, 1_048_576: 3}
 TOKENS_PER_FACT = {"text": 52, "conversation": 72}  # Enough to state it, ask for it and answer.
 # The longest that each is asked at. Full attention is too slow beyond 8,192, and a position table ends at 512.
-LONGEST = {"recall": 1_048_576, "delta": 1_048_576, "llama": 8192}
+LONGEST = {"recall": 1_048_576, "reformer": 1_048_576, "delta": 1_048_576, "llama": 8192}
 LONGEST |= dict.fromkeys(["gpt2", "relm", "hybrid", "encoder_decoder", "trax_reformer"], TRAINED)
 Curves = dict[str, dict[str, list[tuple[int, int, int]]]]  # By model and task: length, recalled, asked.
 
@@ -84,8 +84,8 @@ def ask_all(folder: Path, prose: list[str], trials: dict[int, int]) -> dict[str,
     with server(str(folder), "-max_length", window, "-history", window, "-slots", 1) as (port, _):
         for task, curve in curves.items():
             for length, repeats in trials.items():
-                if length > 8192 and not curve[-1][1]:
-                    break  # Nothing was recalled from less.
+                if length > 8192 and 4 * curve[-1][1] < curve[-1][2]:
+                    break  # Long prompts are slow, and under a quarter came back from a shorter one.
                 rng, hits = random.Random(length), list[bool]()
                 for _ in range(repeats):
                     stated = [Fact.draw(rng) for _ in range(min(8, length // TOKENS_PER_FACT[task]))]

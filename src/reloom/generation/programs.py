@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reloom.generation.sampling import Adjustments, SamplingParams, choose, is_among
 from reloom.generation.settings import Sampling
+from reloom.kernels.precision import unrounded_matmuls
 from reloom.layers.base import Weights
 from reloom.layers.block import Cache
 from reloom.models.language_model import LanguageModel
@@ -174,6 +175,7 @@ _choose = jax.jit(choose, static_argnames="ends")
 
 
 @functools.partial(jax.jit, static_argnames=("model", "mesh"))
+@unrounded_matmuls()
 def _prefill(
     model: LanguageModel, mesh: Mesh | None, weights: Weights, tokens: Array, lengths: Array, prompt_lengths: Array
 ) -> tuple[Array, Cache]:
@@ -184,6 +186,7 @@ def _prefill(
 
 
 @functools.partial(jax.jit, static_argnames=("model", "mesh", "every"), donate_argnames="cache")
+@unrounded_matmuls()
 def _extend(
     model: LanguageModel, mesh: Mesh | None, every: bool, weights: Weights, cache: Cache, tokens: Array, span: Array
 ) -> tuple[Array, Cache]:
@@ -192,6 +195,7 @@ def _extend(
 
 
 @functools.partial(jax.jit, static_argnames="model")
+@unrounded_matmuls()
 def _logits(model: LanguageModel, weights: Weights, tokens: Array) -> Array:
     return model.logits(weights, tokens)
 
@@ -205,6 +209,7 @@ def _jit_decode() -> Any:
     )
 
 
+@unrounded_matmuls()
 def _decode(
     model: LanguageModel,
     mesh: Mesh | None,
@@ -236,6 +241,7 @@ def _decode(
 
 
 @functools.partial(jax.jit, static_argnames="model")
+@unrounded_matmuls()
 def _losses(model: LanguageModel, weights: Weights, tokens: Array, targets: Array, prompt_lengths: Array) -> Array:
     return _token_losses(model.logits(weights, tokens, prompt_lengths), targets)
 

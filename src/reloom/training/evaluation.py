@@ -17,6 +17,7 @@ from reloom.data.mixture import Data, MixedCache, Mixture, Stream, sources_of
 from reloom.data.sequences import Batch, Sequences
 from reloom.data.tokenizer import Tokenizer
 from reloom.kernels.long_sequences import compiler_options
+from reloom.kernels.precision import unrounded_matmuls
 from reloom.kernels.target import traced_for
 from reloom.layers.base import Context, Weights
 from reloom.models.language_model import LanguageModel, Sums
@@ -134,7 +135,8 @@ class Evaluator:
             function, options = traced_for(self._mesh, self._sums), compiler_options(self._sequences.length)
             sums = jax.jit(function, out_shardings=sharding.replicated(self._mesh), compiler_options=options)
             sample = self._batch(next(iter(sources_of(self._sequences).values())), np.arange(0))
-            self._compiled = sums.lower(weights, *sample).compile()
+            with unrounded_matmuls(self._dtype):
+                self._compiled = sums.lower(weights, *sample).compile()
 
     def score(self, weights: Weights) -> Score:
         self.compile(weights)

@@ -7,6 +7,8 @@ import reloom
 from reloom import resources
 from reloom.cli.main import main
 from reloom.compat import tl
+from reloom.config.legacy import for_training
+from reloom.config.statements import parse
 from reloom.store.loading import load_model
 from tests.runs import read_metrics, tiny_arguments, train_tiny
 
@@ -25,6 +27,11 @@ def test_a_gin_file_from_an_older_trax_project_trains_as_it_is(tmp_path, capsys)
     loaded = load_model(folder)
     assert (loaded.tokenizer.vocab_size, loaded.model.max_len) == (290, 32)
     assert {(1, 4, 1, 4), (1, 1, 8, 12)} <= {weight.shape for weight in loaded.weights.values()}  # Axial positions.
+
+
+def test_a_kind_of_positions_given_as_the_axial_shape_becomes_pos_type():
+    older = "train.model = @trax.models.ReformerLM\nReformerLM.axial_pos_shape = 'fixed-base'\n"
+    assert for_training(parse(older, "older.gin")).values_of("ReformerLM") == {"pos_type": "fixed-base"}
 
 
 def test_the_documented_block_of_ones_own_trains(tmp_path):

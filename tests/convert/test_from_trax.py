@@ -166,6 +166,25 @@ def test_separate_weights_may_be_bfloat16_and_must_be_whole(tmp_path):
         read_checkpoint(checkpoint)
 
 
+def test_the_shards_of_trax_1_3_7_are_read_in_order_and_must_be_whole(tmp_path):
+    checkpoint, shards = tmp_path / "model.pkl.gz", [tmp_path / f"model.pkl.gz.shard{n}" for n in range(2)]
+    checkpoint.write_bytes(gzip.compress(pickle.dumps({"flat_weights": 2, "version_timestamp": "Oct-28-2020"})))
+    halves = np.float32([0.5, -1.5]).astype(jnp.bfloat16)
+    parts = [[np.float32([1, 2]), (halves.view(np.uint16), "bfloat16")], [np.float32([3])]]
+    for shard, part in zip(shards, parts, strict=True):
+        with pytest.raises(UserError, match=f"{shard.name}, which is missing"):
+            read_checkpoint(checkpoint)
+        shard.write_bytes(pickle.dumps(part, pickle.HIGHEST_PROTOCOL))
+    assert [array.tolist() for array in read_checkpoint(checkpoint)[0]] == [[1, 2], [0.5, -1.5], [3]]
+    shards[1].write_bytes(shards[1].read_bytes()[:-9])
+    with pytest.raises(UserError, match="shard1 is damaged"):
+        read_checkpoint(checkpoint)
+    shards[1].write_bytes(pickle.dumps([MakesAFolder(str(tmp_path / "made"))]))
+    with pytest.raises(UserError, match="no part of a Trax checkpoint"):
+        read_checkpoint(checkpoint)
+    assert not (tmp_path / "made").exists()
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = path

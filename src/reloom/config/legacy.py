@@ -54,6 +54,9 @@ def _translate(binding: Binding, keeps_max_len: bool) -> list[Binding]:
 
     if name == "train" and parameter in _TRAIN:
         return [] if binding.value is None else [moved("run", new) for new in _TRAIN[parameter]]
+    if parameter == "axial_pos_shape" and value and isinstance(value, str):  # Such as 'fixed-base'.
+        logger.warning(f"{binding.where}: Trax now takes {value!r} as pos_type, not {parameter}; using that.")
+        return [moved(binding.selector, "pos_type")]
     if parameter in _RENAMED_PARAMETERS:
         logger.warning(f"{binding.where}: Trax now calls {parameter} {_RENAMED_PARAMETERS[parameter]}; using that.")
         return [moved(binding.selector, _RENAMED_PARAMETERS[parameter])]

@@ -17,6 +17,7 @@ from reloom.errors import UserError
 
 _UNREADABLE = (pickle.UnpicklingError, EOFError, zlib.error, gzip.BadGzipFile, MemoryError, OverflowError)
 _MALFORMED = (ValueError, TypeError, AttributeError, LookupError)
+_SHARDING_VERSION = "Oct-28-2020"  # How Trax 1.3.7 stamps a checkpoint.
 
 
 class _Ignored:
@@ -112,18 +113,25 @@ def read_checkpoint(path: Path) -> tuple[list[np.ndarray], int]:
         if not isinstance(content, dict) or "flat_weights" not in content:
             raise ValueError("it has no flat_weights, which Trax has written since 1.3")
         flat, step = content["flat_weights"], content.get("step")
-        arrays = _read_beside(path) if isinstance(flat, int) else [item.value for item in flat if item is not None]
+        arrays = _read_beside(path, content) if isinstance(flat, int) else _values(flat)
         return [_as_float32(array) for array in arrays], step if isinstance(step, int) else 0
     except _UNREADABLE + _MALFORMED as error:
         raise _damaged(path, error) from None
 
 
-def _read_beside(path: Path) -> list[np.ndarray]:
+def _values(weights: Any) -> list[np.ndarray]:
+    """Trax 1.3.7 writes a bfloat16 array as a pair: its bits, and the type's name."""
+    return [(item[0] if isinstance(item, tuple) else item).value for item in weights if item is not None]
+
+
+def _read_beside(path: Path, content: dict[str, Any]) -> list[np.ndarray]:
     """`Loop` keeps the weights in a second file. Trax itself reads a truncated one without a word."""
     places = [path.with_name(path.name.removesuffix(".pkl.gz") + ".weights.npy.gz"), path.with_name(f"{path.name}.npy")]
     source = next((place for place in places if place.is_file()), None)
     if source is None:
-        raise UserError(f"{path} keeps its weights in {places[0].name}, which is missing. Copy it to the same folder.")
+        if content.get("version_timestamp") == _SHARDING_VERSION or Path(f"{path}.shard0").is_file():
+            return [array for number in range(content["flat_weights"]) for array in _read_shard(path, number)]
+        raise _missing(path, places[0])
     arrays = []
     try:
         with gzip.open(source) as file:
@@ -134,9 +142,25 @@ def _read_beside(path: Path) -> list[np.ndarray]:
     return arrays
 
 
+def _read_shard(path: Path, number: int) -> list[np.ndarray]:
+    """The memory-efficient trainer of Trax 1.3.7 spreads the weights over pickles, and `flat_weights` counts them."""
+    shard = Path(f"{path}.shard{number}")
+    if not shard.is_file():
+        raise _missing(path, shard)
+    try:
+        with shard.open("rb") as file:
+            return _values(_Unpickler(file, shard).load())
+    except _UNREADABLE + _MALFORMED as error:
+        raise _damaged(shard, error) from None
+
+
 def _as_float32(array: np.ndarray) -> np.ndarray:
     is_bfloat16 = array.dtype.kind in "uV" and array.dtype.itemsize == 2  # Trax saves its bits as uint16.
     return (array.view(ml_dtypes.bfloat16) if is_bfloat16 else array).astype(np.float32)
+
+
+def _missing(path: Path, part: Path) -> UserError:
+    return UserError(f"{path} keeps weights in {part.name}, which is missing. Copy it to the same folder.")
 
 
 def _damaged(path: Path, error: BaseException) -> UserError:

@@ -1,6 +1,7 @@
 import gzip
 import http.server
 import threading
+from unittest import mock
 
 import pytest
 
@@ -152,3 +153,7 @@ def test_tensorflow_datasets(read, tmp_path, monkeypatch, capsys):
         read("tfds:reloom_quiz:dev")
     with pytest.raises(UserError, match="no data set reloom_absent"):
         read("tfds:reloom_absent")
+    for kind in (tfds.download.download_manager.NonMatchingChecksumError, tfds.download.extractor.ExtractError):
+        monkeypatch.setattr(ReloomQuiz, "download_and_prepare", mock.Mock(side_effect=kind("not that file")))
+        with pytest.raises(UserError, match="reloom_quiz:test: not that file"):
+            read("tfds:reloom_quiz:test")

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import jax
 import numpy as np
@@ -113,6 +114,16 @@ def test_another_model_is_refused_and_nothing_is_set_aside(checkpoints, name, ar
     with pytest.raises(UserError) as refusal:
         checkpoints.restore_latest(targets(other))
     assert difference in str(refusal.value)
+    assert checkpoints.steps() == [1]
+
+
+@pytest.mark.parametrize("status", ["UNKNOWN", "INTERNAL", "CANCELLED", "UNAVAILABLE"])
+def test_a_network_fault_is_not_taken_for_damage(checkpoints, monkeypatch, status):
+    samples.save(checkpoints, 1, state(1))
+    failure = ValueError(f"{status}: Error opening zarr driver: CURL error SSL peer certificate was not OK")
+    monkeypatch.setattr(items, "arrays_handler", mock.Mock(**{"return_value.restore.side_effect": failure}))
+    with pytest.raises(RunError, match=r"could not read .*certificate"):
+        checkpoints.restore_latest(targets(state(1)))
     assert checkpoints.steps() == [1]
 
 

@@ -187,3 +187,13 @@ def test_a_bucket_that_refuses_gives_one_message(bucket, monkeypatch):
     monkeypatch.setattr(bucket, "_open", forbidden)
     with pytest.raises(UserError, match=r"Forbidden.*your access"), RunFolder(RUN).claim():
         pass
+
+
+def test_a_folders_placeholder_is_not_one_of_its_entries(bucket, monkeypatch):
+    folder, listing = files.locate("gs://mocked/made"), bucket.ls
+    (folder / "other").write_bytes(b"")
+    # As gcsfs does, list the placeholder as the folder itself.
+    monkeypatch.setattr(bucket, "ls", lambda path, detail, **_: ["mocked/made", *listing(path, detail=False)])
+    assert files.names_in(folder) == ["other"]
+    (folder / "made").write_bytes(b"")
+    assert files.names_in(folder) == ["made", "other"]

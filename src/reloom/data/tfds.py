@@ -38,10 +38,11 @@ def _copy(name: str, split: str, target: Path) -> None:
             records = builder.as_dataset(split=split, shuffle_files=False)
         except tfds.core.DatasetNotFoundError:
             raise UserError(f"TensorFlow Datasets has no data set {name}. Check the name in its catalogue.") from None
-        except (ValueError, KeyError, AssertionError, ImportError, tfds.download.DownloadError, OSError) as error:
+        except Exception as error:  # A changed download and a bad archive each have a kind that TFDS does not export.
             raise UserError(
                 f"Cannot load {PREFIX}{name}:{split}: {str(error).strip()[:500]}\n"
-                "Check the name and the split, or prepare the data set with `tfds build` first."
+                "Check the name and the split, or prepare the data set with `tfds build` first. "
+                "If its source has changed, download the files yourself and give their path."
             ) from None
         with target.open("w", encoding="utf-8", errors="surrogateescape") as file:
             for record in tfds.as_numpy(records):

@@ -76,9 +76,13 @@ def is_remote(path: epath.Path) -> bool:
 
 def names_in(folder: epath.Path) -> list[str]:
     try:
-        return sorted(entry.name for entry in folder.iterdir())
+        names = {entry.name for entry in folder.iterdir()}
     except (FileNotFoundError, NotADirectoryError):
         return []
+    # A folder made in the cloud's console has a placeholder object, which gcsfs lists under the folder's own name.
+    if is_remote(folder) and folder.name in names and not (folder / folder.name).exists():
+        names.remove(folder.name)
+    return sorted(names)
 
 
 def read_if_present(path: epath.Path) -> bytes | None:

@@ -5,6 +5,7 @@ Orbax notices neither a flipped bit nor a wrong type, which is what the manifest
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -21,15 +22,10 @@ from reloom.store import checksums, files
 from reloom.store.manifest import MANIFEST_FILE, DamagedError, Manifest
 
 ARRAYS_ITEM = "arrays"
-# How TensorStore begins a message about the machine or the network. A sound checkpoint must not be set aside for it.
-_NOT_DAMAGE = (
-    "ABORTED",
-    "DEADLINE_EXCEEDED",
-    "PERMISSION_DENIED",
-    "RESOURCE_EXHAUSTED",
-    "UNAUTHENTICATED",
-    "UNAVAILABLE",
-)
+# TensorStore begins a message with a status. Any but these is about the machine or the network, and a sound
+# checkpoint must not be set aside for it.
+_STATUS = re.compile(r"([A-Z_]+): ")
+_DAMAGE_STATUSES = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT_FOUND", "OUT_OF_RANGE")
 _READ_BYTES = 2**27  # Orbax holds what it reads twice, so it is given a part of the arrays at a time.
 _REMOTE_READ_BYTES = 2**32  # Object storage is slow to answer.
 
@@ -97,7 +93,8 @@ def read_arrays(checkpoint: epath.Path, targets: Mapping[str, jax.ShapeDtypeStru
         except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
             raise
         except Exception as error:  # Orbax raises plain `Exception` too.
-            if (cause := first_cause(error)).startswith(_NOT_DAMAGE) or _is_failing_storage(error):
+            cause = first_cause(error)
+            if _is_failing_storage(error):
                 raise RunError(f"could not read {checkpoint}: {cause}. Fix that and run the command again.") from None
             raise DamagedError(f"its arrays cannot be read: {cause}") from error
         for name, target in part.items():
@@ -119,6 +116,8 @@ def _innermost(error: BaseException) -> BaseException:
 
 def _is_failing_storage(error: BaseException) -> bool:
     """Damage shows as a file that is missing or makes no sense. Storage clients raise their own kinds."""
+    if (status := _STATUS.match(first_cause(error))) and status[1] not in _DAMAGE_STATUSES:
+        return True
     return not isinstance(
         _innermost(error), FileNotFoundError | NotADirectoryError | ValueError | LookupError | TypeError
     )

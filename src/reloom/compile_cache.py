@@ -19,9 +19,14 @@ def keep_compiled_programs() -> None:
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_own_folder()))
     os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2 * 2**30))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
-    if os.environ["JAX_COMPILATION_CACHE_DIR"] == str(_own_folder()) and not isinstance(warnings.showwarning, _Repair):
+    if is_in_own_folder() and not isinstance(warnings.showwarning, _Repair):
         warnings.filterwarnings("always", _FAILURE)
         warnings.showwarning = _Repair(warnings.showwarning)
+
+
+def is_in_own_folder() -> bool:
+    """False where the user has chosen the cache's folder."""
+    return os.environ.get("JAX_COMPILATION_CACHE_DIR") == str(_own_folder())
 
 
 class _Repair:

@@ -1,5 +1,6 @@
 """Start-up against mocks of the chips, the metadata server, the Pathways client and the meeting itself."""
 
+import os
 import socket
 import sys
 from unittest import mock
@@ -9,7 +10,10 @@ import pytest
 from jax._src import cloud_tpu_init, hardware_utils
 from jax._src.clusters import cloud_tpu_cluster
 
+from reloom import compile_cache
+from reloom.compat import jax_clusters
 from reloom.errors import RunError, UserError
+from reloom.generation.api import load_for_generation
 from reloom.parallel import cluster, tpu
 from reloom.parallel.cluster import Address
 from reloom.parallel.startup import start
@@ -62,7 +66,7 @@ def test_without_flags_nothing_is_started(world):
 
 def test_the_flags_name_the_cluster(world):
     start(None, "[::1]:1234", 4, 3)
-    world.join.assert_called_once_with(Address("[::1]", 1234), 4, 3)
+    world.join.assert_called_once_with(Address("[::1]", 1234), 4, 3, None)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +110,46 @@ def test_slurm_is_detected(world, monkeypatch, tasks, calls):
     assert world.join.mock_calls == calls
 
 
+def test_the_users_choice_of_gpus_is_left_to_jax(world, monkeypatch):
+    set_variables(monkeypatch, SLURM_JOB_ID=7, SLURM_STEP_NODELIST="localhost", SLURM_NTASKS=2, SLURM_PROCID=1)
+    set_variables(monkeypatch, SLURM_LOCALID=1, JAX_LOCAL_DEVICE_IDS="2,3")
+    start(None, None, None, None)
+    world.join.assert_called_once_with(Address("localhost", 61447), 2, 1, None)
+
+
+def test_open_mpi_is_detected_even_inside_a_slurm_job(world, monkeypatch):
+    set_variables(monkeypatch, SLURM_JOB_ID=7, SLURM_STEP_NODELIST="other", SLURM_NTASKS=2, SLURM_PROCID=0)
+    set_variables(monkeypatch, SLURM_LOCALID=0, OMPI_MCA_orte_hnp_uri="12288.0;tcp://127.0.0.1:34911")
+    set_variables(monkeypatch, OMPI_COMM_WORLD_SIZE=8, OMPI_COMM_WORLD_RANK=5, OMPI_COMM_WORLD_LOCAL_RANK=1)
+    start(None, None, None, None)
+    world.join.assert_called_once_with(Address("127.0.0.1", 61443), 8, 5, 1)
+
+
+def test_open_mpi_5_needs_only_the_coordinator(world, monkeypatch):
+    set_variables(monkeypatch, OMPI_COMM_WORLD_SIZE=8, OMPI_COMM_WORLD_RANK=5, OMPI_COMM_WORLD_LOCAL_RANK=1)
+    with pytest.raises(UserError, match="-coordinator HOST:PORT"):
+        start(None, None, None, None)
+    start(None, "127.0.0.1:1234", None, None)
+    world.join.assert_called_once_with(Address("127.0.0.1", 1234), 8, 5, 1)
+
+
+@pytest.mark.parametrize(
+    ("backend", "chosen", "is_off"), [("gpu", None, True), ("gpu", "shared", False), ("cpu", None, False)]
+)
+def test_gpu_hosts_keep_compiled_programs_only_in_a_chosen_folder(world, monkeypatch, backend, chosen, is_off):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", chosen or str(compile_cache._own_folder()))
+    monkeypatch.setattr(jax, "default_backend", lambda: backend)
+    start(None, "127.0.0.1:1234", 2, 1)
+    assert world.settings == ({"jax_enable_compilation_cache": False} if is_off else {})
+
+
+def test_a_failed_collective_is_reported_with_its_cause(monkeypatch):
+    monkeypatch.setattr(cluster, "_give_up", sys.exit)
+    error = jax.errors.JaxRuntimeError("INTERNAL: NCCL operation failed: no socket interface found")
+    with pytest.raises(SystemExit, match=r"checkpoint is intact.*no socket interface found"):
+        cluster._leave_at_once(type(error), error, None)
+
+
 def test_with_no_tpu_it_gives_the_command_and_connects_to_nothing(world, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py", "-tpu", "127.0.0.1", "-dir", "train"])
     with pytest.raises(UserError, match="no TPU") as refusal:
@@ -143,6 +187,48 @@ def test_a_slice_on_kubernetes(world, chips, monkeypatch):
     world.join.assert_called_once_with(Address("127.0.0.1", 8482), 2, 1)
 
 
+@pytest.mark.parametrize(
+    ("multislice", "expected"),
+    [
+        ({}, (Address("127.0.0.1", 8482), 2, 1)),
+        (
+            {"MEGASCALE_NUM_SLICES": 3, "MEGASCALE_SLICE_ID": 2, "MEGASCALE_COORDINATOR_ADDRESS": "127.0.0.9:8080"},
+            (Address("127.0.0.9", 8482), 6, 5),
+        ),
+    ],
+)
+def test_told_to_skip_the_metadata_it_reads_only_the_environment(world, chips, monkeypatch, multislice, expected):
+    set_variables(monkeypatch, TPU_WORKER_HOSTNAMES="127.0.0.1,127.0.0.2", TPU_WORKER_ID=1, **multislice)
+    before = dict(os.environ)
+    tpu.start_on_chips(None, None, None)
+    world.join.assert_called_once_with(*expected)
+    world.get_metadata.assert_not_called()
+    assert os.environ == before
+
+
+@pytest.mark.parametrize(
+    ("workers", "variables", "has_started", "uses_cpu"),
+    [
+        (2, {}, False, True),
+        (1, {}, False, False),
+        (2, {}, True, False),
+        (2, {"TPU_PROCESS_BOUNDS": "1,1,1"}, False, False),
+    ],
+)
+def test_one_worker_of_a_slice_generates_on_its_cpu(
+    world, worker, monkeypatch, caplog, workers, variables, has_started, uses_cpu
+):
+    worker(0, of=workers)
+    set_variables(monkeypatch, **variables)
+    monkeypatch.setattr(tpu, "is_default_backend", lambda: True)
+    monkeypatch.setattr(jax_clusters, "has_chosen_devices", lambda: has_started)
+    monkeypatch.setattr(jax, "local_devices", sys.exit)  # Where a slice would wait for its other workers.
+    with pytest.raises(SystemExit):
+        load_for_generation("run")
+    assert world.settings == ({"jax_platforms": "cpu"} if uses_cpu else {})
+    assert ("using the CPU" in caplog.text) == uses_cpu
+
+
 def test_a_slice_joins_up_without_the_flag(world, worker, monkeypatch):
     worker(1, of=2)
     monkeypatch.setattr(tpu, "is_default_backend", lambda: True)
@@ -173,6 +259,13 @@ def test_pathways_is_configured_before_its_client_starts(world, monkeypatch):
     assert seen == {"jax_platforms": "proxy", "jax_backend_target": "grpc://127.0.0.1:29000"}
     assert seen.keys() <= jax.config.values.keys()
     world.devices.assert_called_once()
+
+
+def test_pathways_own_checkpoints_are_refused_before_it_starts(world, monkeypatch):
+    monkeypatch.setenv("ENABLE_PATHWAYS_PERSISTENCE", "1")
+    with pytest.raises(UserError, match=r"ENABLE_PATHWAYS_PERSISTENCE.*Unset it"):
+        start("grpc://127.0.0.1:29000", None, None, None)
+    assert (world.mock_calls, world.settings) == ([], {})
 
 
 def test_pathways_failures_are_one_message(world, monkeypatch):

@@ -18,11 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from reloom.parallel.mesh import make_mesh
+    from reloom.parallel.tpu import use_cpu_on_a_slice
     from reloom.store.loading import load_model
     from reloom.training.scoring import Request, score_model
 
     given = {flag.name: value for flag in EVALUATION if (value := getattr(args, flag.name)) is not None}
     request = Request.of(args.dir, given)
+    use_cpu_on_a_slice()
     figures = score_model(load_model(args.dir, args.checkpoint, args.trust_code, make_mesh()), request)
     if args.json:
         print_json(figures)

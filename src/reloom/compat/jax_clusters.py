@@ -1,4 +1,4 @@
-"""The parts of JAX's start-up that it keeps private. Only a run on a TPU, under Slurm or on several hosts needs them.
+"""The parts of JAX's start-up that it keeps private. Only a run on a TPU, or of several processes, needs them.
 
 tests/parallel/ exercises each: test_startup.py against mocked machines, and test_clusters.py with real processes.
 """
@@ -9,6 +9,7 @@ from jax._src import cloud_tpu_init, clusters, distributed, hardware_utils, xla_
 from jax._src.lib import _jax
 
 # `jax.distributed.initialize` asks these too, but tells nobody the answers, and fails where there is no cluster.
+OPEN_MPI = clusters.OmpiCluster
 SLURM = clusters.SlurmCluster
 TPU_PLATFORMS = (clusters.GkeTpuCluster, clusters.GceTpuCluster)
 
@@ -29,6 +30,11 @@ def has_tpu_runtime() -> bool:
 
 def is_tpu_vm() -> bool:
     return cloud_tpu_init.running_in_cloud_tpu_vm
+
+
+def has_chosen_devices() -> bool:
+    """Every public way to ask would choose them."""
+    return xla_bridge.backends_are_initialized()
 
 
 def bind_cpu_collectives(hostname: str) -> None:

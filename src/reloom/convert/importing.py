@@ -14,6 +14,7 @@ from reloom.convert.from_peft import read_peft
 from reloom.convert.from_trax import TraxOptions, read_trax
 from reloom.convert.hub_files import HubFiles, is_hub_id
 from reloom.errors import UserError
+from reloom.parallel.tpu import use_cpu_on_a_slice
 from reloom.store import files, ownership
 from reloom.store.bundle import MANIFEST_FILE, is_bundle, write_bundle
 from reloom.store.stored import StoredWeights
@@ -37,6 +38,7 @@ def import_model(
     source: str, out: str, options: TraxOptions, trust_code: bool = False, base: str | None = None
 ) -> dict[str, Any]:
     ownership.require_replaceable(files.locate(out), MANIFEST_FILE, "bundle")  # Before any download.
+    use_cpu_on_a_slice()
     stored = _read(source, options, trust_code, base)
     if broken := [name for name, weight in stored.weights.items() if not np.isfinite(np.asarray(weight)).all()]:
         raise UserError(f"the weight {broken[0]} of {source} holds NaN or infinity. Import an earlier checkpoint.")

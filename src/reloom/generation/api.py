@@ -20,6 +20,7 @@ from reloom.generation.prefixes import PrefixCache
 from reloom.generation.programs import Programs
 from reloom.generation.settings import Sampling
 from reloom.parallel.mesh import make_mesh
+from reloom.parallel.tpu import use_cpu_on_a_slice
 from reloom.store.loading import LoadedModel, load_model, with_max_length
 
 logger = logging.getLogger(__name__)
@@ -164,6 +165,7 @@ def load_for_generation(
     max_length: int | None = None,
 ) -> LoadedModel:
     """With several `devices`, each holds a part of every matrix."""
+    use_cpu_on_a_slice()
     present = jax.local_devices()
     if not isinstance(devices, int) or not 1 <= devices <= len(present):
         raise UserError(

@@ -150,7 +150,8 @@ def _leave_on_abort(_signal: int) -> None:
 
 def _leave_at_once(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
     if isinstance(error, jax.errors.JaxRuntimeError | ValueError) and _BROKEN_CONNECTION.search(str(error)):
-        _give_up(f"another host of this run was lost. {_RESUME}")
+        # The same words come with a wrong network interface or driver, which only the error itself can tell.
+        _give_up(f"another host of this run was lost, or cannot be reached. {_RESUME} JAX says: {error}")
     sys.__excepthook__(kind, error, traceback)
     _give_up(f"this host failed. {_RESUME}")
 

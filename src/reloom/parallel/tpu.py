@@ -1,8 +1,12 @@
-"""Starts on the chips of a TPU VM or a slice, or on remote ones through Pathways. Never falls back to the CPU."""
+"""Starts on the chips of a TPU VM or a slice, or on remote ones through Pathways. Only inference may use the CPU."""
 
+import contextlib
 import importlib
+import logging
+import os
 import shlex
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,7 +15,10 @@ from reloom.errors import RunError, UserError
 from reloom.parallel import cluster
 from reloom.parallel.cluster import Address
 
+logger = logging.getLogger(__name__)
+
 COORDINATOR_PORT = 8482  # JAX's own choice on TPUs.
+_MULTISLICE_VARIABLES = ("MEGASCALE_COORDINATOR_ADDRESS", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
 
 
 def require_chips() -> None:
@@ -49,7 +56,24 @@ def start_on_chips(coordinator: Address | None, processes: int | None, process_i
         raise UserError(f"the TPU did not start. Check that no other process is using it. JAX says: {error}") from None
 
 
+def use_cpu_on_a_slice() -> None:
+    """For work on one host, before it uses a device. A slice's chips start only once every worker asks for them."""
+    if not is_default_backend() or _jax_clusters().has_chosen_devices() or jax.distributed.is_initialized():
+        return
+    if "1,1,1" in (os.environ.get("TPU_PROCESS_BOUNDS"), os.environ.get("TPU_HOST_BOUNDS")):  # Told to start alone.
+        return
+    with contextlib.suppress(OSError, RuntimeError, ValueError), _metadata_only_if_allowed():  # Then libtpu decides.
+        if _slice_of_several_workers():
+            jax.config.update("jax_platforms", "cpu")
+            logger.warning("using the CPU: this is one worker of a TPU slice, whose chips start only all together.")
+
+
 def start_on_pathways(proxy: Address) -> None:
+    if os.environ.get("ENABLE_PATHWAYS_PERSISTENCE") == "1":
+        raise UserError(
+            "with ENABLE_PATHWAYS_PERSISTENCE=1, Pathways would write checkpoints in a layout that Reloom cannot "
+            "read back. Unset it."
+        )
     try:
         pathways = importlib.import_module("pathwaysutils")
     except ImportError:
@@ -71,17 +95,34 @@ def start_on_pathways(proxy: Address) -> None:
 def _find_place_in_slice(coordinator: Address | None) -> tuple[Address | None, int, int]:
     """Asks what `jax.distributed.initialize` asks, beforehand, so that a lone VM needs no coordinator."""
     try:
-        for platform in _jax_clusters().TPU_PLATFORMS:
-            if platform.is_env_present() and (processes := platform.get_process_count()) > 1:
+        with _metadata_only_if_allowed():
+            if platform := _slice_of_several_workers():
                 if coordinator is None:
                     found = platform.get_coordinator_address(cluster.connect_seconds(), None)
                     coordinator = Address.parse(found, "-tpu")
-                return coordinator, processes, platform.get_process_id()
+                return coordinator, platform.get_process_count(), platform.get_process_id()
     except (OSError, RuntimeError, ValueError) as error:
         raise UserError(
             f"cannot find this worker's place in the TPU slice ({error}). Give -tpu with -processes and -process_id."
         ) from None
     return None, 1, 0
+
+
+def _slice_of_several_workers() -> Any:
+    platforms = _jax_clusters().TPU_PLATFORMS
+    return next((found for found in platforms if found.is_env_present() and found.get_process_count() > 1), None)
+
+
+@contextlib.contextmanager
+def _metadata_only_if_allowed() -> Iterator[None]:
+    """Despite TPU_SKIP_MDS_QUERY, JAX asks the metadata server for each of these that is unset, but not if empty."""
+    unset = [name for name in _MULTISLICE_VARIABLES if "TPU_SKIP_MDS_QUERY" in os.environ and name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, ""))
+    try:
+        yield
+    finally:  # libtpu reads them too.
+        for name in unset:
+            del os.environ[name]
 
 
 def _jax_clusters() -> Any:

@@ -20,6 +20,7 @@ from reloom.models.language_model import LanguageModel
 from reloom.models.lora import AdaptedModel
 from reloom.models.resolving import build_saved_model
 from reloom.parallel.sharding import weight_shardings
+from reloom.parallel.tpu import use_cpu_on_a_slice
 from reloom.store import files
 from reloom.store.bundle import is_bundle
 from reloom.store.differences import differences, summarise
@@ -67,6 +68,7 @@ def load_model(
     mesh: jax.sharding.Mesh | None = None,
 ) -> LoadedModel:
     """A run folder's config is the user's own and may run their code. A bundle's may only with `trust_code`."""
+    use_cpu_on_a_slice()
     folder = files.locate(path)
     stored = read_weights(folder, checkpoint)
     model = build_stored_model(stored, trust_code or not is_bundle(folder))

@@ -9,7 +9,7 @@ from reloom.errors import UserError
 from reloom.layers import Context
 from reloom.layers.specs import frozen
 from reloom.optimizers import AdamW
-from reloom.parallel.mesh import batch_shards, make_mesh
+from reloom.parallel.mesh import make_mesh
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 from tests.reference import kernels as naive
@@ -23,7 +23,7 @@ ONE_DEVICE = make_mesh(devices=jax.devices()[:1])
 
 def trainer_of(model, mesh=ONE_DEVICE, freeze=(), dtype="float32", **options):
     specs = frozen(model.specs(), freeze, dtype)
-    trainer = Trainer(Step(model, AdamW(eps=1e-3), shards=batch_shards(mesh), **options), mesh, 4, 12, specs)
+    trainer = Trainer(Step(model, AdamW(eps=1e-3), **options), mesh, 4, 12, specs)
     trainer.initialise(0, lively_weights(model))
     return trainer
 

@@ -7,7 +7,7 @@ import pytest
 
 from reloom.data.sequences import Batch
 from reloom.optimizers import AdamW
-from reloom.parallel.mesh import batch_shards, make_mesh
+from reloom.parallel.mesh import make_mesh
 from reloom.parallel.sharding import shard_batch
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
@@ -27,7 +27,7 @@ LAYOUTS = {"data": (1, 1), "fsdp": (4, 1), "tensor": (1, 4), "fsdp_and_tensor": 
 
 
 def trainer_on(model, mesh, **options):
-    trainer = Trainer(Step(model, AdamW(), shards=batch_shards(mesh), **options), mesh, 4, 12)
+    trainer = Trainer(Step(model, AdamW(), **options), mesh, 4, 12)
     trainer.initialise(0, lively_weights(model))
     return trainer
 
@@ -96,7 +96,7 @@ def test_clipping_and_steps_that_are_not_finite(small):
 
 @pytest.mark.parametrize("name", ["reformer", "relm", "gpt2"])
 def test_fully_sharded_state_is_created_in_quarters(name):
-    trainer = Trainer(Step(tiny_model(name, extra="sizes.d_model = 64"), AdamW(), shards=4), make_mesh(fsdp=-1), 4, 12)
+    trainer = Trainer(Step(tiny_model(name, extra="sizes.d_model = 64"), AdamW()), make_mesh(fsdp=-1), 4, 12)
     trainer.initialise(0)
     arrays = jax.tree.leaves(trainer.state)
     held = sum(x.addressable_shards[0].data.nbytes for x in arrays)

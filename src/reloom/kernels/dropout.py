@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from reloom.parallel.sharding import batch_shard_index
+
 
 def mix(seed: Array, salt: Array | int) -> Array:
     """A well-scrambled uint32 for each (seed, salt)."""
@@ -23,7 +25,8 @@ def dropout(x: Array, rate: float, seed: Array | None) -> Array:
     """Zeroes a share `rate` of `x` and scales up the rest. Without a seed it does nothing."""
     if seed is None or rate == 0:
         return x
-    index = jnp.uint32(0)
+    shard = batch_shard_index()  # The batch is the first axis, so earlier shards hold the earlier elements.
+    index = jnp.uint32(0) if shard is None else shard.astype(jnp.uint32) * jnp.uint32(x.size % 2**32)
     for axis in range(x.ndim):
         stride = jnp.uint32(math.prod(x.shape[axis + 1 :]) % 2**32)
         index += stride * jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis)

@@ -13,6 +13,7 @@ from reloom.kernels.long_sequences import is_long
 from reloom.kernels.ordering import as_one_unit
 from reloom.layers.base import Context, Weights, scope
 from reloom.layers.block import Branch
+from reloom.parallel.gathering import has_shards, whole
 
 Streams = tuple[Array, Array]
 
@@ -38,16 +39,17 @@ class ReversibleBranch(tl.ReversibleLayer):
 
     def forward(self, inputs: Any) -> Any:
         x1, x2, carried = inputs
-        context = self._context(carried)
-        if in_place := self._in_place(self.weights, x2, context):
-            total, self.state = in_place.add(self.weights, x2, context.positions, x1)
+        context, weights = self._context(carried), whole(self.weights)
+        if in_place := self._in_place(weights, x2, context):
+            total, self.state = in_place.add(weights, x2, context.positions, x1)
             return x2, total, carried
-        update, self.state = self._branch.routed_update(self.weights, x2, context)
+        update, self.state = self._branch.routed_update(weights, x2, context)
         return x2, x1 + update, carried
 
     def reverse(self, output: Any, weights: Any = (), state: Any = (), new_state: Any = (), rng: Any = None) -> Any:
         x2, total, carried = output
-        return total - self._branch.routed_update(weights, x2, self._context(carried), new_state)[0], x2, carried
+        update, _ = self._branch.routed_update(whole(weights), x2, self._context(carried), new_state)
+        return total - update, x2, carried
 
     def reverse_and_grad(
         self, output: Any, grad: Any, weights: Any = (), state: Any = (), new_state: Any = (), rng: Any = None
@@ -55,6 +57,9 @@ class ReversibleBranch(tl.ReversibleLayer):
         x2, total, carried = output
         x2_grad, total_grad, _ = grad
         context = self._context(carried)
+        if has_shards(weights):  # Or XLA would keep what the forward pass gathered.
+            weights, total_grad = jax.lax.optimization_barrier((weights, total_grad))
+        weights, scatter = jax.vjp(whole, weights)
 
         def undo() -> tuple[Array, Array, Weights]:
             update, weight_grads, through_branch = self._branch.update_and_grads(
@@ -67,7 +72,7 @@ class ReversibleBranch(tl.ReversibleLayer):
             x1, x2_grad, weight_grads = in_place.undo(weights, x2, context.positions, new_state, total_grad, start)
         else:
             x1, x2_grad, weight_grads = as_one_unit(undo)
-        return (x1, x2, carried), ((total_grad, x2_grad, dict.fromkeys(carried)), weight_grads)
+        return (x1, x2, carried), ((total_grad, x2_grad, dict.fromkeys(carried)), *scatter(weight_grads))
 
 
 def run_reversibly(branches: dict[str, Branch], weights: Weights, x: Array, context: Context) -> Streams:

@@ -13,6 +13,7 @@ from reloom.layers.base import Context, Weights, scope
 from reloom.layers.block import Block, Branch
 from reloom.layers.building import describe_block
 from reloom.layers.specs import name_hash
+from reloom.parallel.gathering import whole
 
 _FEWEST_REPEATS = 4  # A loop is a little slower than its layers written out, which are quick to compile if few.
 Update = Callable[..., Array]
@@ -68,7 +69,7 @@ def scan_layers(
 def _update(branch: Branch, apart: list[Weights], index: Array, own: Weights, x: Array, context: Context) -> Array:
     # Stacking the frozen weights too would hold the model twice. This copies one layer at a time.
     chosen = jax.lax.switch(index, [lambda turn=turn: turn for turn in apart])
-    return branch.update({**chosen, **own}, x, context)
+    return branch.update(whole({**chosen, **own}), x, context)
 
 
 def _split(weights: Weights, name: str) -> tuple[Weights, Weights]:

@@ -14,6 +14,7 @@ from reloom.layers.block import Block, Branch, Cache, branch_specs
 from reloom.layers.reversible import run_reversibly
 from reloom.layers.scanning import can_scan, repeated_branches, scan_layers
 from reloom.layers.swap import Swap
+from reloom.parallel.gathering import has_shards, refetching, whole
 
 _POLICIES = {
     "none": jax.checkpoint_policies.everything_saveable,
@@ -85,8 +86,11 @@ class Stack:
             return run_reversibly(self.branches, weights, x, context)
 
         def update_of(name: str, branch: Branch, x: Array) -> Array:
-            update = _recomputed(self._policy(name), branch.update, context.swap)
-            return update(scope(weights, name), x, context.within(name))
+            own, policy = scope(weights, name), self._policy(name)
+            if policy == "none" and has_shards(own):
+                return refetching(whole, branch.update)(own, x, context.within(name))
+            update = _recomputed(policy, lambda own, *rest: branch.update(whole(own), *rest), context.swap)
+            return update(own, x, context.within(name))
 
         if not (context.streamlined and can_scan(self.repeated, weights, context)):
             return self.walk(x, update_of)

@@ -13,6 +13,7 @@ from reloom.errors import UserError
 from reloom.layers.base import Context, Weights
 from reloom.layers.block import Branch
 from reloom.layers.specs import Spec, Specs
+from reloom.parallel.sharding import batch_shard_index
 
 
 class StockLayer:
@@ -57,6 +58,8 @@ class StockLayer:
     def apply(self, weights: Weights, x: Array, context: Context) -> Array:
         seed = context.dropout_seed
         mode, key = ("eval", jax.random.PRNGKey(0)) if seed is None else ("train", jax.random.PRNGKey(seed))
+        if seed is not None and (shard := batch_shard_index()) is not None:
+            key = jax.random.fold_in(key, shard)  # Or every device would drop the same elements.
         template, state = self._init(mode, x, key)
         leaves = [weights[name] if _is_weight(leaf) else leaf for name, leaf in _named_leaves(template)]
         return self._layers[mode].pure_fn(x, jax.tree.unflatten(jax.tree.structure(template), leaves), state, key)[0]

@@ -21,7 +21,7 @@ from jax.sharding import Mesh, PartitionSpec
 from reloom.errors import UserError
 from reloom.kernels.ordering import as_one_unit
 from reloom.layers.swap_file import SwapFile
-from reloom.parallel.mesh import BATCH_AXES
+from reloom.parallel.sharding import batch_shard_index
 
 logger = logging.getLogger(__name__)
 
@@ -99,8 +99,8 @@ class Swap:
         return swapped
 
     def _store(self, x: Array) -> Array:
-        def on_device(x: Array) -> Array:
-            rows, device = x.reshape(-1, x.shape[-1]), jax.lax.axis_index(self._mesh.axis_names)
+        def on_device(device: Array, x: Array) -> Array:
+            rows = x.reshape(-1, x.shape[-1])
             size, starts = _pieces(x.shape, x.dtype)
 
             def write(start: Array) -> Array:
@@ -110,32 +110,41 @@ class Swap:
 
             return jax.lax.map(write, starts)
 
-        return self._on_each_device(on_device, BATCH_AXES, self._mesh.axis_names)(x)
+        return self._on_each_device(on_device, x, None, "tensor")
 
-    def _load(self, tickets: Array, whole: jax.ShapeDtypeStruct) -> Array:
-        shape = jax.NamedSharding(self._mesh, PartitionSpec(BATCH_AXES)).shard_shape(whole.shape)
-        size, starts = _pieces(shape, whole.dtype)
-        piece = jax.ShapeDtypeStruct((size, shape[-1]), whole.dtype)
+    def _load(self, tickets: Array, stored: jax.ShapeDtypeStruct) -> Array:
+        shape = stored.shape
+        size, starts = _pieces(shape, stored.dtype)
+        piece = jax.ShapeDtypeStruct((size, shape[-1]), stored.dtype)
         callback = functools.partial(self._read, piece, len(starts))  # The next branch's input is read meanwhile.
 
-        def on_device(tickets: Array) -> Array:
-            device = jax.lax.axis_index(self._mesh.axis_names)
-
+        def on_device(device: Array, tickets: Array) -> Array:
             def read(rows: Array, place: tuple[Array, Array]) -> tuple[Array, None]:
                 ticket, start = place
                 values = io_callback(callback, piece, device, ticket)
                 return jax.lax.dynamic_update_slice(rows, values, (start, 0)), None
 
-            empty = jnp.zeros((math.prod(shape[:-1]), shape[-1]), whole.dtype)
+            empty = jnp.zeros((math.prod(shape[:-1]), shape[-1]), stored.dtype)
             return jax.lax.scan(read, empty, (tickets, jnp.asarray(starts)), reverse=True)[0].reshape(shape)
 
-        return self._on_each_device(on_device, self._mesh.axis_names, BATCH_AXES)(tickets)
+        return self._on_each_device(on_device, tickets, "tensor", None)
 
     def _on_each_device(
-        self, function: Callable[[Array], Array], inputs: Any, outputs: Any
-    ) -> Callable[[Array], Array]:
-        in_specs, out_specs = PartitionSpec(inputs), PartitionSpec(outputs)
-        return jax.shard_map(function, mesh=self._mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        self, function: Callable[[Array, Array], Array], x: Array, split_in: str | None, split_out: str | None
+    ) -> Array:
+        """`function(device, x)`. The step has split the batch already, but a callback needs `tensor` split too."""
+        shard, count = batch_shard_index(), self._mesh.shape["tensor"]
+        first = jnp.int32(0) if shard is None else shard * count
+        if count == 1:
+            return function(first, x)
+        return jax.shard_map(
+            lambda device, x: function(device[0], x),
+            mesh=self._mesh if shard is None else None,
+            in_specs=(PartitionSpec("tensor"), PartitionSpec(split_in)),
+            out_specs=PartitionSpec(split_out),
+            axis_names=set(self._mesh.axis_names) if shard is None else {"tensor"},
+            check_vma=False,
+        )(first + jnp.arange(count), x)
 
     # Neither callback raises: the step would lose the weights that it was donated, and leave other devices waiting.
     def _write(self, device: Array, operands: list[Array]) -> np.int32:

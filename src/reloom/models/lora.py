@@ -21,6 +21,7 @@ from reloom.layers.block import Cache
 from reloom.layers.scanning import Stacked
 from reloom.layers.specs import Spec, Specs, matching, name_hash
 from reloom.models.language_model import LanguageModel, Sums
+from reloom.parallel.gathering import whole
 
 
 class Target(NamedTuple):
@@ -153,7 +154,7 @@ class AdaptedModel(LanguageModel):
             if self._base_specs[kernel].parts:
                 result[key] = adapter
             else:  # Its layer does not call `dense`, so it needs the sum.
-                result[kernel] = weights[kernel] + adapter.a @ adapter.b
+                result[kernel] = whole(weights[kernel]) + adapter.a @ adapter.b
         return result
 
     def _adapter(self, names: list[str], context: Context | None, factors: list[Any], salt: Array) -> Adapter:

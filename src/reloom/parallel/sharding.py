@@ -37,6 +37,50 @@ def batch_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
 
 
+def fsdp_axis(placed: NamedSharding) -> int | None:
+    """Which axis of a weight `fsdp` splits, counted from the end."""
+    return placed.spec.index("fsdp") - len(placed.spec) if "fsdp" in placed.spec else None
+
+
+def summed_over_shards(
+    function: Callable[..., tuple[Any, dict[str, Any]]], placed: Mapping[str, NamedSharding]
+) -> Callable[..., tuple[Any, dict[str, Any]]]:
+    """Runs `function(weights, frozen, batch, *shared) -> (loss, gradients)` on each device's sequences, and sums.
+
+    Left free, the compiler may gather activations in place of weights, and sum a gradient in each turn of a loop.
+    Here nothing crosses the batch axes unless it is asked for. `function` sees its part of each weight that `fsdp`
+    splits, and returns that part's gradient, already summed over `fsdp`. The `tensor` axis is left to the compiler.
+    """
+    mesh = next(iter(placed.values())).mesh
+    if all(mesh.shape[axis] == 1 for axis in BATCH_AXES):
+        return function
+    own = {name: PartitionSpec(*(axis if axis == "fsdp" else None for axis in x.spec)) for name, x in placed.items()}
+
+    def on_device(*arguments: Any) -> tuple[Any, dict[str, Any]]:
+        loss, grads = function(*arguments)
+        summed = {name: jax.lax.psum(x, "data" if "fsdp" in own[name] else BATCH_AXES) for name, x in grads.items()}
+        return jax.lax.psum(loss, BATCH_AXES), summed
+
+    def run(weights: dict[str, Any], frozen: dict[str, Any], batch: Any, *shared: Any) -> tuple[Any, dict[str, Any]]:
+        of_weights, of_frozen = ({name: own[name] for name in names} for names in (weights, frozen))
+        return jax.shard_map(
+            on_device,
+            mesh=mesh,
+            in_specs=(of_weights, of_frozen, PartitionSpec(BATCH_AXES), *[PartitionSpec()] * len(shared)),
+            out_specs=(PartitionSpec(), of_weights),
+            axis_names=set(BATCH_AXES if mesh.shape["tensor"] > 1 else mesh.axis_names),
+            check_vma=False,
+        )(weights, frozen, batch, *shared)
+
+    return run
+
+
+def batch_shard_index() -> jax.Array | None:
+    """Inside `summed_over_shards`, which part of the batch this device holds."""
+    is_inside = set(BATCH_AXES) <= set(jax.sharding.get_abstract_mesh().manual_axes)
+    return jax.lax.axis_index(BATCH_AXES) if is_inside else None
+
+
 def shard_batch(read: Callable[[int, int], Any], sequences: int, mesh: Mesh) -> Any:
     """A global batch of `sequences`, of which this host calls `read(first, count)` for its own sequences alone."""
     sharding = batch_sharding(mesh)

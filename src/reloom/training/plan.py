@@ -78,9 +78,7 @@ def make_plan(config: Config, vocab_size: int, mesh: Mesh | None = None) -> Plan
         bindings = session.used_bindings()
         ignored = _ignored(config, settings, bindings)
     dtype = compute_dtype(settings.precision)
-    step = Step(
-        model, optimizer, dtype, batch_shards(mesh), settings.accumulate, settings.clip_norm, settings.label_smoothing
-    )
+    step = Step(model, optimizer, dtype, settings.accumulate, settings.clip_norm, settings.label_smoothing)
     step = dataclasses.replace(step, swap=swap_for(model, settings, length, mesh))
     specs = frozen(model.specs(), settings.freeze, settings.frozen_dtype.replace("auto", "float32"))
     trainer = Trainer(step, mesh, settings.batch_size, length, specs)

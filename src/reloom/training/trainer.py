@@ -29,7 +29,6 @@ class Trainer:
         groups = step.model.stackable()
         self._groups = groups if all(specs[name].trainable for names in groups.values() for name in names) else {}
         stacked, self.mesh = frozenset(self._groups), mesh
-        self.step = dataclasses.replace(step, optimizer=step.optimizer.for_weights(specs, stacked), stacked=stacked)
         self._batch_shape = (batch_size, length)
         self._per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         self._placed = sharding.weight_shardings(specs, mesh)
@@ -37,6 +36,9 @@ class Trainer:
         trained = {name: x for name, x in weights.items() if specs[name].trainable}
         self._frozen_shapes: dict[str, Any] = {name: x for name, x in weights.items() if name not in trained}
         trained = stack(trained, self._groups)
+        placed = {name: x.sharding for name, x in (trained | self._frozen_shapes).items()}
+        informed = step.optimizer.for_weights(specs, stacked)
+        self.step = dataclasses.replace(step, optimizer=informed, stacked=stacked, shardings=placed)
         everywhere, optimizer = sharding.replicated(mesh), {}
         for name, x in jax.eval_shape(self.step.optimizer.init_all, trained).items():
             weight = trained[name.partition(".")[2]]

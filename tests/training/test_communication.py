@@ -1,0 +1,46 @@
+"""What the compiled step sends between devices."""
+
+import math
+
+import pytest
+
+from reloom.optimizers import AdamW
+from reloom.parallel.collectives import bytes_by_kind, collectives
+from reloom.parallel.mesh import make_mesh
+from reloom.training.step import Step
+from reloom.training.trainer import Trainer
+from tests.tiny import FAMILIES, MODELS, tiny_model
+
+WIDE = "sizes.d_model = 32\nsizes.dropout = 0.1\n"
+ADAPTERS = {"whole": "", "lora": "lora.rank = 4\n"}
+
+
+def cases(*quick):
+    every = [(name, kind) for name in MODELS | FAMILIES for kind in ADAPTERS]
+    return [pytest.param(*case, marks=() if case in quick else pytest.mark.exhaustive) for case in every]
+
+
+def sent(model, mesh, batch_size, **options):
+    return collectives(Trainer(Step(model, AdamW(), **options), mesh, batch_size, 48).compiled.as_text())
+
+
+def float32_bytes(specs):
+    return sum(4 * math.prod(spec.shape) for spec in specs)
+
+
+@pytest.mark.parametrize(("name", "kind"), cases(("gpt2", "whole")))
+def test_fsdp_moves_the_weights_and_no_activations(name, kind):
+    model = tiny_model(name, extra=WIDE + ADAPTERS[kind])
+    # The larger batch is cut into chunks, for the feed-forward branches and for the loss.
+    small, large = (bytes_by_kind(sent(model, make_mesh(fsdp=4), size)) for size in (4, 400))
+    assert small == large
+    assert 1 <= sum(large.values()) / float32_bytes(model.specs().values()) <= 3.5
+
+
+@pytest.mark.parametrize(("name", "kind"), cases(("relm", "whole")))
+def test_data_parallelism_sums_each_gradient_once(name, kind):
+    model = tiny_model(name, extra=WIDE + ADAPTERS[kind])
+    found = sent(model, make_mesh(), 800, accumulate=2)
+    assert {(one.kind, one.in_loop) for one in found} == {("all-reduce", False)}
+    gradients = float32_bytes(spec for spec in model.specs().values() if spec.trainable)
+    assert 0 <= bytes_by_kind(found)["all-reduce"] - gradients <= 32  # The loss and the counts of tokens.

@@ -70,7 +70,7 @@ class Config:
         return {b.parameter: b.value for b in self.bindings if b.key == f"{selector}.{b.parameter}"}
 
     def where(self, keep: Callable[[Binding], bool]) -> "Config":
-        return Config(self.imports, tuple(filter(keep, self.bindings)))
+        return dataclasses.replace(self, bindings=tuple(filter(keep, self.bindings)))
 
 
 def bound(values: dict[str, Any], where: str) -> Config:

@@ -1,52 +1,81 @@
-"""Estimates the memory of one device for the full-size presets, fully sharded over 1 to 256 devices.
+"""What one chip holds and exchanges in a step of the full-size presets, and of a LoRA fine-tune of an 8B Llama.
 
-It only compiles, as `-dry_run` does: each preset for one CPU device, at its own batch and at one row.
+It only compiles, as `train -dry_run -topology` does: with the TPU's compiler where libtpu is installed, and otherwise
+with the CPU's, for as many simulated devices. Each result says which.
 """
 
+import importlib.util
+import json
 import math
 import os
+import sys
+import tempfile
+from pathlib import Path
 
 from benchmarks import harness
 from benchmarks.harness import Result
 
-PRESETS = ("reformer_large", "relm_large", "gpt2_124m")
-DEVICES = (1, 4, 8, 32, 256)
+LLAMA_8B = {
+    "model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336,
+    "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 8192,
+    "tie_word_embeddings": False, "dtype": "bfloat16",
+}  # fmt: skip
+FSDP = "mesh.fsdp = -1"
+CASES = (
+    ("reformer_large", "v5e-8"),
+    ("reformer_large", "v5e-256"),
+    ("relm_large", "v5e-8"),
+    ("gpt2_124m", "v5e-8"),
+    ("gpt2_124m", "v5e-8", FSDP),
+    ("lora", "v5e-8", FSDP),
+)
+HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
 
 
-def estimate(preset: str) -> list[Result]:
+def size_step(preset: str, name: str, *bindings: str) -> dict:
     from reloom.config.layering import load_config
-    from reloom.config.settings import tokenizer_options
-    from reloom.parallel.sharding import partition
+    from reloom.parallel.compile_only import Target, compiling_for
+    from reloom.parallel.topology import parse_topology
     from reloom.training.dry_run import dry_run
-    from reloom.training.plan import make_plan
 
-    config = load_config(preset, [])
-    plan = make_plan(config, tokenizer_options(config).vocab_size)
-    batch = plan.settings.batch_size
-    whole, one_row = (dry_run(c)["temporary_bytes"] for c in (config, load_config(preset, ["run.batch_size = 1"])))
-    results = []
-    for devices in DEVICES:
-        state = 0.0
-        for name, array in plan.trainer.named_arrays().items():
-            spec = plan.trainer.specs.get(name.split(".", 1 if name.startswith("weights.") else 2)[-1])
-            is_alike = spec is not None and spec.shape == array.shape
-            is_split = is_alike and "fsdp" in partition(spec.shape, spec.axes, {"fsdp": devices, "tensor": 1})
-            state += math.prod(array.shape) * array.dtype.itemsize / (devices if is_split else 1)
-        # A step's own memory is about linear in its rows. Its constant part, whole gradients, is an upper bound.
-        rows = max(1, batch // devices)
-        step = one_row + (whole - one_row) * (rows - 1) / (batch - 1)
-        results += [
-            Result(f"{preset}, {devices} device(s): weights and optimizer", state / 1e9, "GB"),
-            Result(f"{preset}, {devices} device(s) of {rows} row(s): in all", (state + step) / 1e9, "GB"),
-        ]
-    return results
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(LLAMA_8B))
+        config = load_config(preset, bindings, {"run.init_from": folder} if preset == "lora" else {})
+        if HAS_LIBTPU:
+            with compiling_for(parse_topology(name)) as target:
+                return dry_run(config, target=target)
+        import jax
+
+        return dry_run(config, target=Target("simulated devices", jax.devices(), sys.maxsize))
+
+
+def measure_case(preset: str, name: str, *bindings: str) -> list[Result]:
+    from reloom.parallel.topology import parse_topology
+
+    topology = parse_topology(name)
+    devices = math.prod(topology.shape)
+    environment = {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "JAX_NUM_CPU_DEVICES": str(devices),
+        # The programs never run, and a CPU's buffers are laid out before its code is optimised.
+        "XLA_FLAGS": "" if HAS_LIBTPU else "--xla_backend_optimization_level=0",
+    }
+    sizes = harness.run_worker("benchmarks.scaling", "worker", preset, name, *bindings, env=environment)
+    case = ", ".join([preset, *bindings, name if HAS_LIBTPU else f"{devices} simulated CPU devices"])
+    return [
+        Result(f"{case}: weights and optimizer", sizes["state_bytes"] / 1e9, "GB"),
+        Result(f"{case}: in all", sizes["step_bytes"] / 1e9, "GB", at_most=topology.chip.memory_bytes / 1e9),
+        Result(f"{case}: a step", sizes["flops_per_step"] / 1e12, "TFLOP"),
+        *(Result(f"{case}: {kind}", size / 1e9, "GB") for kind, size in sizes["collective_bytes"].items()),
+    ]
 
 
 def measure(quick: bool) -> list[Result]:
-    # Read as JAX starts. The programs never run, and their buffers are laid out before their code is optimised.
-    os.environ.update(harness.ENVIRONMENT, JAX_NUM_CPU_DEVICES="1", XLA_FLAGS="--xla_backend_optimization_level=0")
-    return [result for preset in (("gpt2",) if quick else PRESETS) for result in estimate(preset)]
+    return [result for case in ([("gpt2", "v5e-8", FSDP)] if quick else CASES) for result in measure_case(*case)]
 
 
 if __name__ == "__main__":
-    harness.main("scaling", measure)
+    if sys.argv[1:2] == ["worker"]:
+        print(json.dumps(size_step(*sys.argv[2:])))
+    else:
+        harness.main("scaling", measure)

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+import jax
+
 from reloom.api.flags import config_from
 from reloom.api.grid import Point
 from reloom.config import session, statements
@@ -10,7 +12,7 @@ from reloom.errors import UserError
 from reloom.training.plan import make_plan
 
 
-def check_points(points: Sequence[Point]) -> dict[str, Mapping[str, str]]:
+def check_points(points: Sequence[Point], devices: Sequence[jax.Device] | None = None) -> dict[str, Mapping[str, str]]:
     """Returns the bindings in force in each run. A fine-tune has none until its source is read."""
     planned: dict[str, Mapping[str, str]] = {}
     idle, configs = set(points[0].bindings), set()
@@ -22,7 +24,7 @@ def check_points(points: Sequence[Point]) -> dict[str, Mapping[str, str]]:
                 with session.in_force(config):  # It checks the names.
                     planned[point.name], idle = {}, set()
             else:
-                plan = make_plan(config, tokenizer_options(config).vocab_size)
+                plan = make_plan(config, tokenizer_options(config).vocab_size, devices=devices)
                 planned[point.name] = plan.bindings
                 idle &= {binding.key for binding in plan.ignored}
         except UserError as error:

@@ -13,7 +13,7 @@ from typing import Any
 from reloom.api.flags import SWEEPING, TRAINING
 from reloom.api.grid import Point, grid_of
 from reloom.api.keywords import checked, plain, python_errors
-from reloom.api.training import Run, checked_callbacks, join_cluster, run_flags
+from reloom.api.training import Run, checked_callbacks, devices_for, run_flags
 from reloom.atomic import staged
 from reloom.environment import release_freed_memory
 from reloom.errors import ReloomError, UserError
@@ -52,11 +52,10 @@ def run_sweep(directory: str, flags: Mapping[str, Any], callbacks: Callable[[], 
     if root.exists() and (not root.is_dir() or (root / INDEX_FILE).exists() or is_bundle(root)):
         raise UserError(f"{root} is a file, a run or a bundle. Give -dir a folder that is to hold the sweep's runs.")
     require_usable(out := flags.get("out") or str(root / "report.html"))
-    join_cluster(flags)
+    with devices_for(flags) as target:
+        from reloom.api.preflight import check_points  # A faulty grid should not wait for Trax to load.
 
-    from reloom.api.preflight import check_points  # A faulty grid should not wait for Trax to load.
-
-    planned, result = check_points(points), Sweep()
+        planned, result = check_points(points, target.devices if target else None), Sweep()
     for number, point in enumerate(points, 1):
         _say(f"Run {number} of {len(points)}: {point.name}")
         folder = RunFolder(root / point.name)

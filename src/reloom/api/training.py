@@ -15,14 +15,18 @@ from reloom.api.keywords import checked, plain, python_errors
 from reloom.api.records import as_sources, each_source
 from reloom.errors import UserError
 from reloom.parallel import hosts
+from reloom.parallel.topology import parse_topology
 from reloom.store.run_folder import RunFolder
 from reloom.training.callbacks import Callback, Status
 from reloom.training.progress import ProgressLog
 
 if TYPE_CHECKING:
     from reloom.api.model import Model
+    from reloom.parallel.compile_only import Target
 
 logger = logging.getLogger(__name__)
+
+_CLUSTER_FLAGS = ("tpu", "coordinator", "processes", "process_id")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,24 +70,32 @@ def run_flags(
 ) -> Run:
     """What the command and the function share. `inputs` is entered once the hosts have met."""
     config, trust_code = config_from(flags), bool(flags.get("trust_code"))
-    join_cluster(flags)
+    with devices_for(flags) as target:
+        from reloom.training import job
+        from reloom.training.dry_run import dry_run
 
-    from reloom.training import job
-    from reloom.training.dry_run import dry_run
-
-    if flags.get("dry_run"):
-        return Run(directory, 0, dry_run(config, trust_code), [], finished=False)
+        if flags.get("dry_run"):
+            return Run(directory, 0, dry_run(config, trust_code, target), [], finished=False)
     with inputs or contextlib.nullcontext():
         outcome = job.train(config, directory, trust_code, [_ExportFormats(), *callbacks])
     stop_signal = max(0, outcome.stop_code - 1)
     return Run(directory, outcome.metrics["step"], outcome.metrics, outcome.reports, not outcome.stop_code, stop_signal)
 
 
-def join_cluster(flags: Mapping[str, Any]) -> None:
-    from reloom.parallel import startup  # A faulty config should not wait for JAX to load.
+def devices_for(flags: Mapping[str, Any]) -> "contextlib.AbstractContextManager[Target | None]":
+    """Gives the slice that -topology names. Without one, it joins this process's cluster and gives None."""
+    from reloom.parallel import compile_only, startup  # A faulty config should not wait for JAX to load.
 
-    if hosts.host_count() == 1:  # A process joins its cluster once.
-        startup.start(*map(flags.get, ("tpu", "coordinator", "processes", "process_id")))
+    if flags.get("topology") is None:
+        compile_only.require_own_devices()
+        if hosts.host_count() == 1:  # A process joins its cluster once.
+            startup.start(*map(flags.get, _CLUSTER_FLAGS))
+        return contextlib.nullcontext()
+    if not flags.get("dry_run"):
+        raise UserError("-topology only compiles. Add -dry_run, or to train, leave it out.")
+    if given := [name for name in _CLUSTER_FLAGS if flags.get(name) is not None]:
+        raise UserError(f"-topology compiles on this machine alone. Leave out -{' and -'.join(given)}.")
+    return compile_only.compiling_for(parse_topology(flags["topology"]))
 
 
 class _ExportFormats(Callback):

@@ -57,10 +57,15 @@ def _print_sizes(sizes: dict[str, Any]) -> None:
     print(printable(sizes["config"]))
     flops = sizes["flops_per_token"]
     print(f"# {sizes['model']}: {sizes['parameters']:,} parameters, {flops:,} FLOPs per token to train.")
+    print(f"# A step is {sizes['flops_per_step']:.3g} FLOPs, on {sizes['layout']}.")
     print(
         f"# A step needs about {sizes['step_bytes'] / 1e9:,.2f} GB on each of {sizes['devices']} device(s), "
         f"{sizes['state_bytes'] / 1e9:,.2f} GB of it for the weights and the optimizer."
     )
+    if moved := [f"{kind} {size / 1e6:,.1f} MB" for kind, size in sizes["collective_bytes"].items()]:
+        print(f"# Each device's collectives in a step: {', '.join(moved)}.")
+    if "topology" in sizes:
+        print(f"# That fits {sizes['topology']}, whose chips have {sizes['chip_bytes'] / 1e9:,.2f} GB each.")
 
 
 def _print_ending(metrics: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from reloom.convert import peft_layout
-from reloom.convert.from_huggingface import read_huggingface
+from reloom.convert.from_huggingface import Outline, outline_huggingface, read_huggingface
 from reloom.convert.from_peft import read_peft
 from reloom.convert.from_trax import TraxOptions, read_trax
 from reloom.convert.hub_files import HubFiles, is_hub_id
@@ -25,13 +25,13 @@ _TRAX_FILE = "model.pkl.gz"
 
 def read_source(name: str) -> StoredWeights:
     """A run, a bundle, or a Hugging Face model or adapter by its folder or Hub id. A local path wins over a Hub id."""
-    path = Path(name).expanduser()
-    is_foreign = any((path / file).is_file() for file in ("config.json", peft_layout.CONFIG_FILE)) and not _is_ours(
-        path
-    )
-    if is_foreign or (is_hub_id(name) and not path.exists()):
-        return _read_hub(name)
-    return read_weights(name)
+    return _read_hub(name) if _is_foreign(name) else read_weights(name)
+
+
+def read_outline(name: str) -> Outline | None:
+    """That of a Hugging Face model, for which no weight is read or downloaded. None for any other source."""
+    hub = HubFiles(name)
+    return outline_huggingface(hub) if _is_foreign(name) and not hub.find(peft_layout.CONFIG_FILE) else None
 
 
 def import_model(
@@ -85,6 +85,12 @@ def _read_hub(source: str, base: str | None = None) -> StoredWeights:
 def _refuse_base(source: str, base: str | None) -> None:
     if base is not None:
         raise UserError(f"-base names the base of a PEFT adapter, and {source} is not one. Leave it out.")
+
+
+def _is_foreign(name: str) -> bool:
+    path = Path(name).expanduser()
+    has_config = any((path / file).is_file() for file in ("config.json", peft_layout.CONFIG_FILE))
+    return (has_config and not _is_ours(path)) or (is_hub_id(name) and not path.exists())
 
 
 def _is_ours(path: Path) -> bool:

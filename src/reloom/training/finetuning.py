@@ -13,6 +13,7 @@ import numpy as np
 from reloom.config import layering, saved, session, upgrades
 from reloom.config.registry import parameters
 from reloom.config.statements import Binding, Config, bound
+from reloom.convert.from_huggingface import Outline
 from reloom.errors import UserError
 from reloom.models.families import FAMILIES
 from reloom.models.lora import AdaptedModel
@@ -30,8 +31,7 @@ _SMALLEST_WEIGHTS = 0.01  # A model that has hardly trained may still hold zeros
 
 def starting_from(config: Config, source: StoredWeights, trusted: bool) -> tuple[Config, StoredWeights]:
     """Completes the config from the source. Its adapters train on if they are the ones asked for, else they merge."""
-    trained_with = {binding.key: repr(binding.value) for binding in saved.parse(source.config_text).bindings}
-    config = with_model_of(upgrades.as_trained(config, trained_with), source.config_text, trusted)
+    config = _with_source_model(config, source.config_text, trusted)
     if source.model_config is None:  # Format version 1. Where its code may not run, its bindings are compared instead.
         with contextlib.suppress(UserError):
             source = dataclasses.replace(source, model_config=build_stored_model(source, trusted).config)
@@ -49,6 +49,16 @@ def starting_from(config: Config, source: StoredWeights, trusted: bool) -> tuple
     if _awaits_adapter_rate(config):
         config += bound({"Muon.adapter_rate": _adapter_rate(matrices)}, "the source")
     return _with_frozen_dtype(config, "bfloat16" if is_narrow else "float32"), source
+
+
+def shaped_like(config: Config, outline: Outline) -> Config:
+    """Completes the config as `starting_from` would, but for the adapters' rate, which needs the weights."""
+    return _with_frozen_dtype(_with_source_model(config, outline.config_text, trusted=False), outline.dtype)
+
+
+def _with_source_model(config: Config, config_text: str, trusted: bool) -> Config:
+    trained_with = {binding.key: repr(binding.value) for binding in saved.parse(config_text).bindings}
+    return with_model_of(upgrades.as_trained(config, trained_with), config_text, trusted)
 
 
 def resuming_from(config: Config, config_text: str) -> Config:

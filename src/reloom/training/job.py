@@ -43,15 +43,21 @@ class Outcome:
     stop_code: int  # As in `Status`.
 
 
-def resolve_source(config: Config, trust_code: bool) -> tuple[Config, StoredWeights | None]:
-    """Reads what `run.init_from` names, and completes the config from it."""
+def source_name(config: Config) -> str | None:
     origin = config.values_of("run").get("init_from")
     if origin is None:
-        return config, None
+        return None
     if not isinstance(origin, str):
         raise UserError(f"run.init_from = {origin!r} is not a path or a Hub id. Put the name in quotes.")
     if tokenizer_options(config).model:
         raise UserError("-init_from brings its own tokenizer, which its weights need. Leave out -tokenizer.")
+    return origin
+
+
+def resolve_source(config: Config, trust_code: bool) -> tuple[Config, StoredWeights | None]:
+    """Reads what `run.init_from` names, and completes the config from it."""
+    if (origin := source_name(config)) is None:
+        return config, None
     source = read_source(origin)
     place = files.locate(origin)
     is_own_run = (place / INDEX_FILE).exists() and not is_bundle(place)

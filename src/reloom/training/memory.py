@@ -18,9 +18,16 @@ _REMEDY = (
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
+def step_bytes(trainer: Trainer) -> int:
+    """What one device holds during a step. The new state takes the old one's place, and a TPU pads its arrays."""
+    analysis = trainer.compiled.memory_analysis()
+    arguments, code = (analysis.argument_size_in_bytes, analysis.generated_code_size_in_bytes) if analysis else (0, 0)
+    return max(trainer.state_bytes(), arguments) + trainer.temporary_bytes() + code
+
+
 def require_room(trainer: Trainer) -> None:
     """Compiles the step. On a CPU, the system would kill a process that is too large without a word."""
-    needed = (trainer.state_bytes() + trainer.temporary_bytes()) * jax.local_device_count()
+    needed = step_bytes(trainer) * jax.local_device_count()
     total = _memory_bytes()
     if jax.default_backend() == "cpu" and needed > total:
         raise UserError(

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from reloom import resources
 from reloom.compat import trax
 from reloom.config import session
 from reloom.config.legacy import require_axial_length
@@ -24,6 +23,7 @@ from reloom.models.language_model import LanguageModel
 from reloom.models.resolving import model_in_force, unused_sizes
 from reloom.optimizers import Optimizer, StockOptimizer
 from reloom.parallel.mesh import batch_shards, make_mesh
+from reloom.training.batch_size import with_even_batch
 from reloom.training.step import Step
 from reloom.training.swapping import swap_for
 from reloom.training.trainer import Trainer
@@ -62,22 +62,27 @@ class Plan:
             return _schedule(self.settings, steps)
 
 
-def make_plan(config: Config, vocab_size: int, mesh: Mesh | None = None) -> Plan:
-    config = _with_batch_size(_DEFAULTS + config, mesh)
+def make_plan(
+    config: Config, vocab_size: int, mesh: Mesh | None = None, devices: Sequence[jax.Device] | None = None
+) -> Plan:
+    """Without a `mesh`, the config's is laid over `devices`, or else over all that there are."""
+    config = _DEFAULTS + config
+    with session.in_force(config):
+        layout = MeshConfig()
+        mesh = mesh or make_mesh(layout.fsdp, layout.tensor, devices)
+        config = with_even_batch(config, RunConfig(), batch_shards(mesh))
     with session.in_force(config):
         settings, length = RunConfig(), configured_data().max_length
         require_axial_length(config, length)
-        configured_tokenizer()
-        layout = MeshConfig()
-        mesh = mesh or make_mesh(layout.fsdp, layout.tensor)
-        _require_even_split(settings, batch_shards(mesh))
+        configured_tokenizer()  # These two are called to be listed among the bindings in force.
+        MeshConfig()
         optimizer = _optimizer(settings)
         _schedule(settings, settings.steps)
         before = session.used_bindings()
         model = model_in_force(settings.model, vocab_size, length)
         bindings = session.used_bindings()
         ignored = _ignored(config, settings, bindings)
-    dtype = compute_dtype(settings.precision)
+    dtype = compute_dtype(settings.precision, mesh)
     step = Step(model, optimizer, dtype, settings.accumulate, settings.clip_norm, settings.label_smoothing)
     step = dataclasses.replace(step, swap=swap_for(model, settings, length, mesh))
     specs = frozen(model.specs(), settings.freeze, settings.frozen_dtype.replace("auto", "float32"))
@@ -85,35 +90,13 @@ def make_plan(config: Config, vocab_size: int, mesh: Mesh | None = None) -> Plan
     return Plan(config, settings, length, trainer, bindings, frozenset(bindings.keys() - before.keys()), ignored)
 
 
-def _with_batch_size(config: Config, mesh: Mesh | None) -> Config:
-    """Preset `lora` takes the smallest batch that divides: one sequence for each device and micro-batch."""
-    binding = config.find("run.batch_size")
-    if not binding or not binding.where.startswith(str(resources.PRESETS / "lora.gin")):
-        return config
-    with session.in_force(config):
-        layout, accumulate = MeshConfig(), RunConfig().accumulate
-    shards = batch_shards(mesh or make_mesh(layout.fsdp, layout.tensor))
-    return config + bound({"run.batch_size": shards * accumulate}, "the number of devices")
-
-
-def compute_dtype(precision: str) -> DTypeLike:
+def compute_dtype(precision: str, mesh: Mesh) -> DTypeLike:
     if precision != "auto":
         return jnp.dtype(precision)
-    device = jax.local_devices()[0]
-    capability = str(getattr(device, "compute_capability", "")) if device.platform == "gpu" else ""
+    platform = mesh.devices.flat[0].platform
+    capability = str(getattr(mesh.local_devices[0], "compute_capability", "")) if platform == "gpu" else ""
     is_ampere_or_later = capability.partition(".")[0].isdigit() and float(capability) >= 8
-    return jnp.dtype("bfloat16" if device.platform == "tpu" or is_ampere_or_later else "float32")
-
-
-def _require_even_split(settings: RunConfig, shards: int) -> None:
-    unit = shards * settings.accumulate
-    if settings.batch_size % unit:
-        below = settings.batch_size // unit * unit
-        sizes = " or ".join(str(size) for size in (below, below + unit) if size)
-        raise UserError(
-            f"a batch of {settings.batch_size} sequences does not divide among {shards} device(s) "
-            f"and {settings.accumulate} micro-batch(es). Use -batch_size {sizes}, or any multiple of {unit}."
-        )
+    return jnp.dtype("bfloat16" if platform == "tpu" or is_ampere_or_later else "float32")
 
 
 def _optimizer(settings: RunConfig) -> Optimizer:

@@ -3,7 +3,6 @@
 import logging
 import math
 
-import jax
 import numpy as np
 
 from reloom.data.mixture import Mixture, Stream, sources_of
@@ -14,6 +13,8 @@ from reloom.data.templates.base import Encoded
 from reloom.models.families import FAMILIES
 from reloom.models.lora import AdaptedModel
 from reloom.models.stock import StockModel
+from reloom.parallel.mesh import batch_shards
+from reloom.training.batch_size import rounded_from
 from reloom.training.leaks import find_leaks
 from reloom.training.plan import Plan
 from reloom.training.timing import in_words
@@ -29,6 +30,11 @@ def warn_of_surprises(plan: Plan) -> list[str]:
     """Returns the warnings of blocks that leak, which the run's end repeats."""
     for binding in plan.ignored:
         logger.warning(f"{binding.where}: {binding.key} is ignored: this run ({plan.model.name}) does not read it.")
+    if size := rounded_from(plan.config):
+        logger.info(
+            f"The preset's batch of {size} is rounded up to {plan.settings.batch_size}, to divide among "
+            f"{batch_shards(plan.trainer.mesh)} device(s) and {plan.settings.accumulate} micro-batch(es)."
+        )
     rate, base = plan.settings.learning_rate, plan.model.base if isinstance(plan.model, AdaptedModel) else plan.model
     if plan.settings.init_from and base is plan.model and base.name in FAMILIES and rate >= _ADAPTERS_RATE:
         logger.warning(
@@ -46,12 +52,17 @@ def warn_of_surprises(plan: Plan) -> list[str]:
     return leaks
 
 
-def describe_run(plan: Plan, data: Prepared, sequences: Stream, val_sequences: Stream) -> None:
-    mesh, settings = plan.trainer.mesh, plan.settings
+def describe_devices(plan: Plan) -> str:
+    mesh = plan.trainer.mesh
     axes = ", ".join(f"{axis} {size}" for axis, size in mesh.shape.items() if size > 1)
-    hosts = f" on {jax.process_count()} hosts" * (jax.process_count() > 1)
-    dtype = np.dtype(plan.trainer.step.dtype).name
-    logger.info(f"Devices: {mesh.size} x {jax.devices()[0].device_kind}{hosts}{f' ({axes})' * bool(axes)}, {dtype}")
+    count = len({device.process_index for device in mesh.devices.flat})
+    hosts, dtype = f" on {count} hosts" * (count > 1), np.dtype(plan.trainer.step.dtype).name
+    return f"{mesh.size} x {mesh.devices.flat[0].device_kind}{hosts}{f' ({axes})' * bool(axes)}, {dtype}"
+
+
+def describe_run(plan: Plan, data: Prepared, sequences: Stream, val_sequences: Stream) -> None:
+    settings = plan.settings
+    logger.info(f"Devices: {describe_devices(plan)}")
     kind = "conversations" if data.train.n_answers > len(data.train) else data.train.kind
     sources = sources_of(sequences).values()
     count = sum(map(len, sources))

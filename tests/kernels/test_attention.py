@@ -1,12 +1,10 @@
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.test_util import check_grads
 
-from reloom.kernels import cudnn_attention, lsh, lsh_cache
+from reloom.kernels import lsh, lsh_cache
 from reloom.kernels.banded_attention import banded_attention
 from reloom.kernels.full_attention import full_attention
 from reloom.kernels.softmax_attention import attend
@@ -135,26 +133,3 @@ def test_gradient_under_attention_dropout():
     qkv = [x[0, :, :7] for x in QKV]
     assert not np.allclose(dropped(*qkv)[0], attend(*qkv, np.zeros(7, int), np.arange(7), None, 0.4)[0])
     check_grads(dropped, qkv, order=1, modes=["rev"], eps=1e-2)
-
-
-def test_the_cudnn_call_has_the_right_layout_and_mask(monkeypatch):
-    portable, asked = jax.nn.dot_product_attention, []
-
-    def on_the_cpu(*args, implementation, **kwargs):
-        asked.append(implementation)
-        return portable(*args, **kwargs)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", on_the_cpu)
-    assert_same_value_and_gradient(
-        functools.partial(cudnn_attention.fused_attention, first=STARTS, last=PLACES),
-        lambda *qkv: naive.counted_attention(*qkv, naive.causal_counts(POSITIONS)),
-        *QKV,
-    )
-    assert set(asked) == {"cudnn"}
-
-
-def test_a_gpu_without_cudnn_falls_back_with_a_warning(monkeypatch, capsys):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    q = jax.ShapeDtypeStruct((1, 2, 64, 8), jnp.bfloat16)
-    assert not cudnn_attention.applies(q, q, has_dropout=False)
-    assert "cuDNN attention is unavailable" in capsys.readouterr().err

@@ -1,30 +1,89 @@
 """No accelerator is needed to lower a step for one. These show that it lowers, not that it runs."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
 
 from reloom.config.layering import load_config
 from reloom.config.settings import tokenizer_options
+from reloom.data.sequences import Batch
+from reloom.kernels import cudnn_attention, splash_attention
+from reloom.kernels.attention import FUSED_KERNELS
+from reloom.optimizers import AdamW
+from reloom.parallel.mesh import AXES, make_mesh
+from reloom.parallel.sharding import shard_batch
 from reloom.training.plan import make_plan
+from reloom.training.step import Step
+from reloom.training.trainer import Trainer
+from tests.reference.kernels import assert_trees_close, packed_positions
+from tests.tiny import lively_weights, tiny_model
+
+TPUS = AbstractMesh((1, 2, 2), AXES, abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu"))
+FUSED_CALLS = {"tpu": "tpu_custom_call", "cuda": "__cudnn$fmha"}
+
+
+@pytest.fixture(autouse=True)
+def as_if_cudnn_were_installed(monkeypatch):
+    """Its call cannot be lowered for an abstract mesh, so the CPUs stand in for GPUs."""
+    monkeypatch.setitem(FUSED_KERNELS, "cpu", cudnn_attention)
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(cudnn_attention, "_works", lambda *form: True)
+
+
+def lowered(preset, platform, *bindings):
+    config = load_config(preset, ["run.precision = 'bfloat16'", *bindings])
+    mesh = TPUS if platform == "tpu" else make_mesh(2, 2)
+    plan = make_plan(config, tokenizer_options(config).vocab_size, mesh)
+    traced = plan.trainer.jitted().trace(*plan.trainer.abstract_arguments())
+    return plan, traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def on_both(*case, quick):
+    return [pytest.param(*case, name, marks=() if name == quick else pytest.mark.exhaustive) for name in FUSED_CALLS]
 
 
 @pytest.mark.parametrize(
-    ("preset", "policy", "offloads"),
+    ("preset", "policy", "offloads", "platform"),
     [
-        ("reformer_large", "offload", False),  # It is reversible, so it keeps nothing to offload.
-        ("relm_large", "offload", True),
-        ("gpt2_124m", "offload", True),
-        ("gpt2", "keep_products", False),
+        *on_both("reformer_large", "offload", False, quick="tpu"),  # It is reversible, so it keeps nothing to offload.
+        *on_both("relm_large", "offload", True, quick="tpu"),
+        *on_both("gpt2_124m", "offload", True, quick="cuda"),
+        *on_both("gpt2", "keep_products", False, quick="tpu"),
     ],
 )
-def test_steps_lower_for_tpu_and_cuda_in_bfloat16(preset, policy, offloads, monkeypatch):
-    bindings = ["run.precision = 'bfloat16'", "mesh.fsdp = 2", "mesh.tensor = 2"]
-    config = load_config(preset, [*bindings, f"recompute.mixer = {policy!r}", f"recompute.mlp = {policy!r}"])
-    plan = make_plan(config, tokenizer_options(config).vocab_size)
+def test_steps_lower_in_bfloat16_with_fused_attention(preset, policy, offloads, platform):
+    plan, program = lowered(preset, platform, f"recompute.mixer = {policy!r}", f"recompute.mlp = {policy!r}")
     assert len(plan.ignored) == (2 if preset == "reformer_large" else 0)
-    trainer = plan.trainer
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    exported = jax.export.export(trainer.jitted(), platforms=["tpu", "cuda"])(*trainer.abstract_arguments())
-    program = exported.mlir_module()
     assert "xbf16>" in program
     assert ("pinned_host" in program) == offloads
+    assert (FUSED_CALLS[platform] in program) == (preset != "relm_large")
+
+
+def test_cudnn_is_never_left_for_the_compiler_to_split():
+    _, program = lowered("encoder_decoder", "cuda", "sizes.n_layers = 1", "sizes.dropout = 0.0")
+    assert FUSED_CALLS["cuda"] in program and "CustomSPMDPartitioning" not in program
+
+
+def test_the_switch_turns_fused_attention_off():
+    _, program = lowered("gpt2", "tpu", "sizes.n_layers = 1", "run.attention_kernel = 'portable'")
+    assert FUSED_CALLS["tpu"] not in program
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["gemma3", "reformer", "encoder_decoder"])
+def test_a_sharded_step_with_interpreted_splash_equals_the_portable_one(name, monkeypatch):
+    monkeypatch.setitem(FUSED_KERNELS, "cpu", splash_attention)
+    model, mesh, random = tiny_model(name, extra="data.max_length = 128"), make_mesh(2, 2), np.random.default_rng(0)
+    positions, mask = packed_positions([128], [50, 1, 77]), np.float32(random.random((2, 128)) < 0.8)
+    batch = Batch(*random.integers(0, 50, (2, 2, 128), np.int32), positions, mask, np.full(2, 128, np.int32))
+    rows = shard_batch(lambda first, count: Batch(*(x[first : first + count] for x in batch)), 2, mesh)
+    results = {}
+    for kernel in ("auto", "portable"):
+        trainer = Trainer(Step(model, AdamW(), jnp.float32, attention_kernel=kernel), mesh, 2, 128)
+        assert ("pallas_call" in str(trainer.jitted().trace(*trainer.abstract_arguments()).jaxpr)) == (kernel == "auto")
+        trainer.initialise(0, lively_weights(model))
+        loss = trainer.one_step(rows, np.array([0, 1], np.uint32), 0.01)["loss"]
+        results[kernel] = jax.device_get((loss, trainer.state.optimizer))  # Adam's first moments are the gradients.
+    assert_trees_close(*results.values(), tolerance=1e-5)

@@ -63,7 +63,7 @@ def test_a_run_folder_holds_what_the_manual_says(finished):
 
 def test_neither_resuming_nor_evaluating_changes_the_weights(finished, tmp_path):
     train(tmp_path / "run", "-steps", 2, "-eval_every", 1)
-    train(tmp_path / "run", "-eval_every", 3)
+    train(tmp_path / "run", "-eval_every", 3, "-gin", "run.attention_kernel = 'portable'")
     assert_same_weights(tmp_path / "run", finished)
     losses = [[line["train_loss"] for line in read_metrics(folder)] for folder in (tmp_path / "run", finished)]
     assert losses[0] == losses[1]

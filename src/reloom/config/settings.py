@@ -54,6 +54,7 @@ class RunConfig:
     minutes: float | None = None
     init_allow: Sequence[str] = ()
     swap_dir: str | None = None
+    attention_kernel: str = "auto"
 
     def __post_init__(self) -> None:
         for name in (
@@ -87,6 +88,7 @@ class RunConfig:
         require_positive("run", patience=self.patience)
         require_share("run.label_smoothing", self.label_smoothing)
         require_choice("run.precision", self.precision, ("auto", "float32", "bfloat16"))
+        require_choice("run.attention_kernel", self.attention_kernel, ("auto", "fused", "portable"))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,9 +12,7 @@ from reloom.config.model import AttentionConfig
 from reloom.config.options import BlockOptions
 from reloom.errors import UserError
 from reloom.kernels import cached_attention as cached
-from reloom.kernels import cudnn_attention
-from reloom.kernels.banded_attention import banded_attention
-from reloom.kernels.full_attention import full_attention
+from reloom.kernels.attention import attention
 from reloom.kernels.in_place import InPlace, Windowed
 from reloom.kernels.long_sequences import map_if_long
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
@@ -115,11 +113,10 @@ class HeadedBranch(Branch):
         return context.dropout(y, self._dropout)
 
     def _in_range(
-        self, q: Array, k: Array, v: Array, first: Array, last: Array, context: Context, causal: bool
+        self, q: Array, k: Array, v: Array, first: Array, last: Array, context: Context, **mask: Any
     ) -> Array:
-        if cudnn_attention.applies(q, k, has_dropout=self._dropout > 0 and context.seed is not None):
-            return cudnn_attention.fused_attention(q, k, v, first, last)
-        return full_attention(q, k, v, first, last, context.dropout_seed, causal=causal, rate=self._dropout)
+        seed, kernel = context.dropout_seed, context.attention_kernel
+        return attention(q, k, v, first, last, seed, rate=self._dropout, kernel=kernel, **mask)
 
     def mixing_flops(self, length: int) -> int:
         return 4 * self._n_heads * self._d_head * self._keys_seen(length)
@@ -145,24 +142,19 @@ class FullAttention(HeadedBranch):
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
         return self._in_range(q, k, v, context.starts, context.starts + context.positions, context, causal=True)
 
-    def _repeated(self, heads: Array) -> Array:
-        """Keys or values, once for each query head."""
-        group = self._n_heads // heads.shape[1]
-        return jnp.repeat(heads, group, axis=1) if group > 1 else heads
-
     def _slots(self, capacity: int) -> int:
         return capacity
 
     def update(self, weights: Weights, x: Array, context: Context) -> Array:
         q, k, v = self._qkv(weights, x, context)
-        return self._finish(weights, self._attend(q, self._repeated(k), self._repeated(v), context), context)
+        return self._finish(weights, self._attend(q, k, v, context), context)
 
     def prefill(
         self, weights: Weights, x: Array, context: Context, lengths: Array, capacity: int
     ) -> tuple[Array, Cache]:
         q, k, v = self._qkv(weights, x, context)
         cache = tuple(cached.fill_ring(heads, lengths, self._slots(capacity)) for heads in (k, v))
-        return self._finish(weights, self._attend(q, self._repeated(k), self._repeated(v), context), context), cache
+        return self._finish(weights, self._attend(q, k, v, context), context), cache
 
     def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Array, Cache]:
         q, *new = self._qkv(weights, x, context)
@@ -202,10 +194,8 @@ class LocalAttention(FullAttention):
         return dataclasses.replace(super().config(), window=self._window)
 
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
-        places = jnp.arange(q.shape[2])
-        first = jnp.maximum(context.starts, places - self._window + 1)[:, None]
-        seed = context.dropout_seed
-        return banded_attention(q, k, v, first, places, seed, window=self._window, rate=self._dropout)[0]
+        ranges = context.starts, context.starts + context.positions
+        return self._in_range(q, k, v, *ranges, context, causal=True, window=self._window)
 
     def in_place(self, context: Context) -> InPlace | None:
         if self._dropout or type(self) is not LocalAttention:

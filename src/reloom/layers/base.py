@@ -50,6 +50,8 @@ class Context:
     streamlined: bool = dataclasses.field(default=False, metadata={"static": True})
     # Where the policy 'disk' keeps activations. Only a training step has one; without it the policy is 'all'.
     swap: Swap | None = dataclasses.field(default=None, metadata={"static": True})
+    # `run.attention_kernel`, while training. Generation and exports keep the portable kernel, which runs anywhere.
+    attention_kernel: str = dataclasses.field(default="portable", metadata={"static": True})
 
     @classmethod
     def whole_rows(cls, x: Array, seed: Array | None = None) -> "Context":

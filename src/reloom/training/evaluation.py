@@ -120,6 +120,7 @@ class Evaluator:
         most: int | None = None,
         dtype: DTypeLike = jnp.float32,
         by_position: bool = False,
+        attention_kernel: str = "portable",
     ) -> None:
         """Of each source it scores `most` sequences at most, evenly spread, and the same ones each time."""
         self._model, self._sequences, self._mesh, self._most, self._dtype = model, sequences, mesh, most, dtype
@@ -127,6 +128,7 @@ class Evaluator:
         count = max(len(self._indices(source)) for source in sources_of(sequences).values())
         self._batch_size = -(-min(batch_size, count) // shards) * shards
         self._ranges = position_ranges(sequences.length) if by_position else [range(sequences.length)]
+        self._attention_kernel = attention_kernel
         self._compiled: Any = None
 
     def compile(self, weights: Weights) -> None:
@@ -150,6 +152,7 @@ class Evaluator:
         is_whole = len(self._ranges) == 1
         streamlined = self._model.config.streamlined and is_whole  # It would run the head once for each mask.
         context = Context(batch.positions, dtype=self._dtype, shards=self._shards, streamlined=streamlined)
+        context = dataclasses.replace(context, attention_kernel=self._attention_kernel)
 
         def under(mask: jax.Array) -> Sums:
             return self._model.loss(weights, batch.inputs, batch.targets, mask, context)[1]

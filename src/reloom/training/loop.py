@@ -216,7 +216,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
     def _init_evaluator(self, eval_task: Any) -> Evaluator:
         step, settings = self._trainer.step, self._settings
         size = settings.batch_size // settings.accumulate
-        return Evaluator(step.model, eval_task.labeled_data, self._trainer.mesh, size, settings.eval_rows, step.dtype)
+        scored = step.model, eval_task.labeled_data, self._trainer.mesh, size, settings.eval_rows, step.dtype
+        return Evaluator(*scored, attention_kernel=step.attention_kernel)
 
     def new_rng(self) -> np.ndarray:
         return np.array([self._settings.seed, self.step], np.uint32)

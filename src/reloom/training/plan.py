@@ -86,6 +86,7 @@ def make_plan(
     step = Step(model, optimizer, dtype, settings.accumulate, settings.clip_norm, settings.label_smoothing)
     step = dataclasses.replace(step, swap=swap_for(model, settings, length, mesh))
     specs = frozen(model.specs(), settings.freeze, settings.frozen_dtype.replace("auto", "float32"))
+    step = dataclasses.replace(step, attention_kernel=settings.attention_kernel)
     trainer = Trainer(step, mesh, settings.batch_size, length, specs)
     return Plan(config, settings, length, trainer, bindings, frozenset(bindings.keys() - before.keys()), ignored)
 

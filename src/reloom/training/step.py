@@ -37,6 +37,7 @@ class Step:
     accumulate: int = 1
     clip_norm: float | None = None
     label_smoothing: float = 0.0
+    attention_kernel: str = "auto"
     stacked: frozenset[str] = frozenset()  # See training/stacking.py.
     swap: Swap | None = None
     shardings: Mapping[str, NamedSharding] | None = None  # Of every weight. Without them it is for one device.
@@ -86,7 +87,9 @@ class Step:
         held = self._gathered(frozen)
 
         def objective(weights: Named, part: Batch, index: Array | int) -> tuple[Array, Array]:
-            context = dataclasses.replace(shared, positions=part.positions, micro_batch=index)
+            context = dataclasses.replace(
+                shared, positions=part.positions, micro_batch=index, attention_kernel=self.attention_kernel
+            )
             # Weighting the tokens, not the result, spares a pass over every gradient.
             total, sums = self.model.loss(
                 self.for_model(self._gathered(weights), held),

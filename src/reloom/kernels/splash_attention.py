@@ -1,0 +1,43 @@
+"""Causal attention through JAX's splash kernel for TPUs. Elsewhere Pallas interprets it, which only tests do."""
+
+import jax
+from jax import Array
+
+from reloom.kernels.chunks import pad_axis
+from reloom.kernels.target import platform
+
+_LANES = 128  # Every block is a multiple of this.
+_LARGEST_BLOCK = 512
+_LARGEST_HEAD = 256
+_LONGEST = 65_536  # The kernel's tables of blocks grow with the square of the length, and are made while tracing.
+
+
+def applies(q: Array, k: Array, causal: bool, window: int | None) -> bool:
+    """Segment ids cannot express an encoder's ranges, which overlap in a conversation."""
+    return causal and _LANES <= q.shape[2] <= _LONGEST and q.shape[3] <= _LARGEST_HEAD
+
+
+def fused_attention(
+    q: Array, k: Array, v: Array, first: Array, last: Array, *, causal: bool, window: int | None = None
+) -> Array:
+    """As `attention`, on one device. Blocks beyond the diagonal or the window are skipped."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as splash  # Slow to import, and only TPUs need it.
+
+    _, heads, length, _ = q.shape
+    # Blocks are as even as they can be, and no wider than the window needs, as a query's block reads two of them.
+    largest = min(_LARGEST_BLOCK, _whole_lanes(window or length))
+    count = -(-length // largest)
+    block = _whole_lanes(-(-length // count))
+    shape = count * block, count * block
+    mask = splash.LocalMask(shape, (window - 1, 0), offset=0) if window else splash.CausalMask(shape)
+    sizes = splash.BlockSizes(block, block, block_q_dkv=block, block_kv_dkv=block, block_q_dq=block, block_kv_dq=block)
+    kernel = splash.make_splash_mha_single_device(
+        splash.MultiHeadMask([mask] * heads), block_sizes=sizes, interpret=platform() != "tpu"
+    )
+    # An example's start serves as its id. Padding comes last, so only padding sees it.
+    q, k, v, ids = *(pad_axis(x, 2, shape[0]) for x in (q, k, v)), pad_axis(first, 1, shape[0])
+    return jax.vmap(kernel)(q, k, v, splash.SegmentIds(ids, ids))[:, :, :length]
+
+
+def _whole_lanes(size: int) -> int:
+    return -(-size // _LANES) * _LANES

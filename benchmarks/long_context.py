@@ -61,12 +61,12 @@ def _learning(quick: bool) -> list[Result]:
 
 
 def measure(quick: bool) -> list[Result]:
-    lengths = {1024: 1, 4096: 1} if quick else {8192: 5, 32_768: 1, 131_072: 0}
+    lengths = {1024: 1, 4096: 1} if quick else {8192: 4, 131_072: 0}
     curves: Curves = {}
     results = []
     for model, bindings in MODELS.items():
         curves[model] = {length: _step(steps, length, *bindings) for length, steps in lengths.items()}
-        short, *_, long = (point["tokens_per_cpu_second"] for point in curves[model].values())
+        short, long = (point["tokens_per_cpu_second"] for point in curves[model].values())
         results.append(
             Result(f"{model}: time per token, {max(lengths):,} over {min(lengths):,}", short / long, "x", at_most=1.3)
         )

@@ -55,7 +55,8 @@ def uses_splash(function, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("length", "window"), [(530, None), (400, 37), exhaustive(128, 1), exhaustive(384, 129), exhaustive(200, 999)]
+    ("length", "window"),
+    [(400, 37), exhaustive(530, None), exhaustive(128, 1), exhaustive(384, 129), exhaustive(200, 999)],
 )
 def test_splash_with_packing_windows_and_grouped_queries(splash, length, window):
     qkv, ranges, twin = packed(length, window=window)

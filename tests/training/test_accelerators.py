@@ -71,6 +71,20 @@ def test_the_switch_turns_fused_attention_off():
     assert FUSED_CALLS["tpu"] not in program
 
 
+@pytest.mark.parametrize(("name", "extra"), [("reformer", ""), ("gpt2", "recompute.mlp = 'all'")])
+def test_only_a_cpu_gets_its_barriers_and_small_chunks(name, extra):
+    model = tiny_model(name, extra=f"block.chunk_tokens = 12\n{extra}")
+    chunk = "[1,12,16]"  # A quarter of a sequence.
+
+    def program(mesh):
+        trainer = Trainer(Step(model, AdamW()), mesh, 1, 48)
+        return str(trainer.jitted().trace(*trainer.abstract_arguments()).jaxpr)
+
+    on_cpu, on_tpu = program(make_mesh(devices=jax.devices()[:1])), program(TPUS.update(axis_sizes=(1, 1, 1)))
+    assert "optimization_barrier" in on_cpu and chunk in on_cpu
+    assert "optimization_barrier" not in on_tpu and chunk not in on_tpu
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["gemma3", "reformer", "encoder_decoder"])
 def test_a_sharded_step_with_interpreted_splash_equals_the_portable_one(name, monkeypatch):

@@ -11,8 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from reloom.kernels.target import platform
+
 Tree = Any
 Wanted = Callable[[Tree], Array] | None
+# Each chunk reads the weights and adds to their gradient. Beside fast matmuls, only a large chunk hides that cost.
+_ACCELERATOR_SCALE = 4
+
+
+def rounded_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
 
 
 def pad_axis(x: Array, axis: int, length: int, value: int = 0) -> Array:
@@ -37,7 +45,9 @@ def join(pieces: Array, length: int, axis: int = 1) -> Array:
 
 
 def chunk_count(sequences: int, length: int, chunk_tokens: int) -> int:
-    return min(length, -(-sequences * length // chunk_tokens))
+    """`chunk_tokens` is the size for a CPU."""
+    size = chunk_tokens if platform() == "cpu" else _ACCELERATOR_SCALE * chunk_tokens
+    return min(length, -(-sequences * length // size))
 
 
 def _split_all(tree: Tree, count: int) -> Tree:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from reloom.kernels.chunks import pad_axis
+from reloom.kernels.chunks import pad_axis, rounded_up
 from reloom.kernels.full_attention import full_attention
 
 logger = logging.getLogger(__name__)
@@ -33,10 +33,10 @@ def fused_attention(
     if window:  # Before release 9.10.2, cuDNN refuses a window of its own beside a mask.
         first = jnp.maximum(first, last - window + 1)
     chunk = _chunk(length, window)
-    size = chunk or _rounded_up(length, _MULTIPLE)
+    size = chunk or rounded_up(length, _MULTIPLE)
 
     def in_chunks(x: Array) -> Array:
-        return pad_axis(x, 1, _rounded_up(length, size)).reshape(batch, -1, size, *x.shape[2:])
+        return pad_axis(x, 1, rounded_up(length, size)).reshape(batch, -1, size, *x.shape[2:])
 
     q, k, v = (in_chunks(x.swapaxes(1, 2)) for x in (q, k, v))
     if chunk:  # Each chunk reads the one before it and itself. The first chunk's ranges never reach back.
@@ -53,13 +53,9 @@ def fused_attention(
     return out.reshape(batch, -1, *out.shape[2:])[:, :length].swapaxes(1, 2)
 
 
-def _rounded_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
 def _chunk(length: int, window: int | None) -> int:
     """How many queries of local attention go together, or 0 where the whole sequence is no more work."""
-    chunk = _rounded_up(window or length, _MULTIPLE)
+    chunk = rounded_up(window or length, _MULTIPLE)
     return chunk if 4 * chunk <= length else 0
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from reloom.kernels.ordering import barrier_on_cpu
 from reloom.kernels.target import platform
 
 _PARTS = 4
@@ -35,7 +36,7 @@ def _backward(dtype: DTypeLike, saved: tuple[Array, Array], grad: Array) -> tupl
     x, kernel = saved
     grad = grad.astype(dtype)
     # A CPU must transpose one operand in memory first. The barriers stop XLA from choosing the wider one.
-    fixed = jax.lax.optimization_barrier
+    fixed = barrier_on_cpu
     widens = x.shape[1] <= grad.shape[1]
     kernel_grad = _dot(fixed(x.T), grad) if widens else fixed(_dot(fixed(grad.T), x)).T
     return _dot(grad, fixed(kernel).astype(dtype).T), kernel_grad.astype(kernel.dtype)
@@ -57,7 +58,7 @@ def matmul(x: Array, kernel: Array, dtype: DTypeLike = jnp.float32) -> Array:
 
 def matmul_with_table(x: Array, table: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """`matmul(x, table.T)` for the few rows of decoding. The barriers stop XLA from transposing the table instead."""
-    fixed = jax.lax.optimization_barrier
+    fixed = barrier_on_cpu
     rows, table = x.reshape(-1, x.shape[-1]).astype(dtype), table.astype(dtype)
     if _goes_in_parts(rows, table):
         y = _dot(table.reshape(_PARTS, -1, table.shape[1]), fixed(jnp.tile(rows.T, (_PARTS, 1, 1))))

@@ -13,14 +13,19 @@ from reloom.kernels.target import platform
 Result = TypeVar("Result")
 
 
-def as_one_unit(work: Callable[[], Result]) -> Result:
-    """`work()`, all of whose results are computed before any is used. Its gradient is a unit too.
+def barrier_on_cpu(x: Array) -> Array:
+    """For a choice that XLA's CPU compiler makes badly. The others are left to make their own."""
+    return jax.lax.optimization_barrier(x) if platform() == "cpu" else x
+
+
+def as_one_unit(work: Callable[[], Result], on_accelerators: bool = False) -> Result:
+    """`work()`, all of whose results a CPU computes before any is used. Its gradient is a unit too.
 
     XLA's CPU compiler drops optimization barriers before it fuses and schedules, and then holds every layer's
     activations at once. It cannot move work out of a conditional, or see through the barrier that this one is true.
     """
     if platform() != "cpu":
-        return jax.lax.optimization_barrier(work())
+        return jax.lax.optimization_barrier(work()) if on_accelerators else work()
     traced_once = jax.jit(work)
     shapes = traced_once.eval_shape()
     always = jax.lax.optimization_barrier(True)

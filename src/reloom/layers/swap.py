@@ -79,7 +79,7 @@ class Swap:
             shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
 
             def forward(others: Any, x: Array) -> tuple[Array, Any]:
-                y, tickets = as_one_unit(lambda: (run(others, x), self._store(x)))
+                y, tickets = as_one_unit(lambda: (run(others, x), self._store(x)), on_accelerators=True)
                 return y, (others, tickets)
 
             def backward(saved: Any, cotangent: Array) -> Any:
@@ -90,7 +90,7 @@ class Swap:
                     grads = jax.vjp(run, saved[0], self._load(tickets, shape))[1](cotangent)
                     return jax.tree.map(lambda grad: None if grad.dtype == jax.dtypes.float0 else grad, grads)
 
-                return as_one_unit(pull_back)
+                return as_one_unit(pull_back, on_accelerators=True)
 
             differentiable = jax.custom_vjp(run)
             differentiable.defvjp(forward, backward)

@@ -12,11 +12,12 @@ from reloom.training.trainer import Trainer
 from tests.tiny import FAMILIES, MODELS, tiny_model
 
 WIDE = "sizes.d_model = 32\nsizes.dropout = 0.1\n"
-ADAPTERS = {"whole": "", "lora": "lora.rank = 4\n"}
+DEEP = "sizes.n_layers = 16\n"
+KINDS = {"whole": "", "lora": "lora.rank = 4\n", "loop": DEEP, "lora_loop": DEEP + "lora.rank = 4\n"}
 
 
 def cases(*quick):
-    every = [(name, kind) for name in MODELS | FAMILIES for kind in ADAPTERS]
+    every = [(name, kind) for name in MODELS | FAMILIES for kind in KINDS if not ("trax" in name and "loop" in kind)]
     return [pytest.param(*case, marks=() if case in quick else pytest.mark.exhaustive) for case in every]
 
 
@@ -30,17 +31,25 @@ def float32_bytes(specs):
 
 @pytest.mark.parametrize(("name", "kind"), cases(("gpt2", "whole")))
 def test_fsdp_moves_the_weights_and_no_activations(name, kind):
-    model = tiny_model(name, extra=WIDE + ADAPTERS[kind])
+    model = tiny_model(name, extra=WIDE + KINDS[kind])
     # The larger batch is cut into chunks, for the feed-forward branches and for the loss.
     small, large = (bytes_by_kind(sent(model, make_mesh(fsdp=4), size)) for size in (4, 400))
     assert small == large
     assert 1 <= sum(large.values()) / float32_bytes(model.specs().values()) <= 3.5
 
 
-@pytest.mark.parametrize(("name", "kind"), cases(("relm", "whole")))
+@pytest.mark.parametrize(("name", "kind"), cases(("relm", "loop")))
 def test_data_parallelism_sums_each_gradient_once(name, kind):
-    model = tiny_model(name, extra=WIDE + ADAPTERS[kind])
+    model = tiny_model(name, extra=WIDE + KINDS[kind])
     found = sent(model, make_mesh(), 800, accumulate=2)
     assert {(one.kind, one.in_loop) for one in found} == {("all-reduce", False)}
     gradients = float32_bytes(spec for spec in model.specs().values() if spec.trainable)
     assert 0 <= bytes_by_kind(found)["all-reduce"] - gradients <= 32  # The loss and the counts of tokens.
+
+
+@pytest.mark.parametrize("name", ["relm", pytest.param("reformer", marks=pytest.mark.exhaustive)])
+def test_a_blocks_matrices_are_gathered_again_for_the_backward_pass_and_not_kept(name):
+    model = tiny_model(name, extra=WIDE + DEEP)
+    specs = [spec for spec in model.specs().values() if len(spec.shape) > 1]
+    twice = float32_bytes(spec for spec in specs if spec.role == "matrix")
+    assert bytes_by_kind(sent(model, make_mesh(fsdp=4), 4))["all-gather"] == float32_bytes(specs) + twice

@@ -46,7 +46,7 @@ class Context:
     dtype: DTypeLike = dataclasses.field(default=jnp.float32, metadata={"static": True})
     # Into how many parts the batch is cut across devices, so that chunk sizes hold for each device.
     shards: int = dataclasses.field(default=1, metadata={"static": True})
-    # Whether the head skips tokens that are not scored, and repeated layers run as a loop. Both reorder sums.
+    # Whether the head skips tokens that are not scored, and unstacked layers run as a loop. Both reorder sums.
     streamlined: bool = dataclasses.field(default=False, metadata={"static": True})
     # Where the policy 'disk' keeps activations. Only a training step has one; without it the policy is 'all'.
     swap: Swap | None = dataclasses.field(default=None, metadata={"static": True})

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,11 @@ from reloom.layers.base import Context, Weights, scope
 from reloom.layers.block import Block, Branch
 from reloom.layers.building import describe_block
 from reloom.layers.specs import name_hash
-from reloom.parallel.gathering import whole
+from reloom.parallel.gathering import has_shards, refetching, whole
 
 _FEWEST_REPEATS = 4  # A loop is a little slower than its layers written out, which are quick to compile if few.
 Update = Callable[..., Array]
+Streams = tuple[Array, ...]
 
 
 @jax.tree_util.register_dataclass
@@ -40,36 +41,73 @@ def repeated_branches(name: str, blocks: Sequence[Block]) -> list[list[str]]:
 
 def can_scan(names: Sequence[Sequence[str]], weights: Weights, context: Context) -> bool:
     """A gradient needs its weight `Stacked`. The others must be alike in every turn."""
-    parts = [[_split(weights, name) for name in turns] for turns in names]
-    has_stacked = any(turns[0][0] for turns in parts)
-    are_alike = all(_layout(apart) == _layout(turns[0][1]) for turns in parts for _, apart in turns)
-    return has_stacked or (bool(names) and context.seed is None and are_alike)
+    if any(_split(weights, turns[0])[0] for turns in names):
+        return True
+    if not (names and context.streamlined and context.seed is None):
+        return False
+    layouts = [[_layout(scope(weights, name)) for name in turns] for turns in names]
+    return all(layout == turns[0] for turns in layouts for layout in turns)
+
+
+class LoopWeights(NamedTuple):
+    """Those of one branch of the pattern."""
+
+    stacked: Weights  # Inside the loop, the turn's own.
+    apart: list[Weights]  # For each turn. Stacking the frozen weights too would hold the model twice.
+
+    @classmethod
+    def of(cls, turns: Sequence[str], weights: Weights) -> "LoopWeights":
+        return cls(_split(weights, turns[0])[0], [_split(weights, name)[1] for name in turns])
+
+    def chosen(self, index: Array) -> Weights:
+        """A copy of one turn's weights that are held apart."""
+        return jax.lax.switch(index, [lambda turn=turn: turn for turn in self.apart]) if self.apart[0] else {}
+
+
+def salts(turns: Sequence[str]) -> Array:
+    """What gives each turn the randomness that its layer has outside a loop."""
+    return jnp.array(list(map(name_hash, turns)), jnp.uint32)
 
 
 def scan_layers(
     names: Sequence[Sequence[str]],
     branches: dict[str, Branch],
     weights: Weights,
-    x: Array,
+    streams: Streams,
     context: Context,
-    checkpointed: Callable[[str, Update], Update],
-) -> Array:
-    def one_turn(x: Array, turn: Any) -> tuple[Array, None]:
-        index, parts = turn
-        for turns, (salt, own) in zip(names, parts, strict=True):
-            branch, apart = branches[turns[0]], [_split(weights, name)[1] for name in turns]
-            y = checkpointed(turns[0], functools.partial(_update, branch))(apart, index, own, x, context.salted(salt))
-            x = x + y if branch.residual else y
-        return x, None
+    recomputed: Callable[[str, Update], Update | None],
+) -> Streams:
+    """`recomputed(name, update)` is None for a branch that keeps its activations."""
+    parts = [LoopWeights.of(turns, weights) for turns in names]
 
-    parts = [(jnp.array(list(map(name_hash, turns)), jnp.uint32), _split(weights, turns[0])[0]) for turns in names]
-    return jax.lax.scan(one_turn, x, (jnp.arange(len(names[0])), parts))[0]
+    def one_turn(streams: Streams, turn: Any) -> tuple[Streams, None]:
+        index, slices = turn
+        for turns, part, (salt, own) in zip(names, parts, slices, strict=True):
+            branch = branches[turns[0]]
+            update = recomputed(turns[0], functools.partial(_update, branch)) or _keeping(branch, part)
+            y = update((part._replace(stacked=own), index), streams[-1], context.salted(salt))
+            streams = (*streams[1:], streams[0] + y if branch.residual else y)
+        return streams, None
+
+    slices = [(salts(turns), part.stacked) for turns, part in zip(names, parts, strict=True)]
+    return jax.lax.scan(one_turn, streams, (jnp.arange(len(names[0])), slices))[0]
 
 
-def _update(branch: Branch, apart: list[Weights], index: Array, own: Weights, x: Array, context: Context) -> Array:
-    # Stacking the frozen weights too would hold the model twice. This copies one layer at a time.
-    chosen = jax.lax.switch(index, [lambda turn=turn: turn for turn in apart])
-    return branch.update(whole({**chosen, **own}), x, context)
+def _update(branch: Branch, turn: tuple[LoopWeights, Array], x: Array, context: Context) -> Array:
+    part, index = turn
+    return branch.update(whole({**part.chosen(index), **part.stacked}), x, context)
+
+
+def _keeping(branch: Branch, part: LoopWeights) -> Update:
+    """The update of a branch whose activations wait for the backward pass. No copy of its weights waits with them."""
+    if not (has_shards(part) or (part.stacked and part.apart[0])):
+        return functools.partial(_update, branch)
+
+    def fetch(turn: tuple[LoopWeights, Array]) -> Weights:
+        part, index = turn
+        return whole({**jax.lax.stop_gradient(part).chosen(index), **part.stacked})
+
+    return refetching(fetch, branch.update)
 
 
 def _split(weights: Weights, name: str) -> tuple[Weights, Weights]:

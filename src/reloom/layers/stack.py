@@ -12,12 +12,11 @@ from reloom.kernels.ordering import as_one_unit
 from reloom.layers.base import MATMUL, Context, Specs, Weights, prefixed, scope
 from reloom.layers.block import Block, Branch, Cache, branch_specs
 from reloom.layers.reversible import run_reversibly
-from reloom.layers.scanning import can_scan, repeated_branches, scan_layers
+from reloom.layers.scanning import Streams, can_scan, repeated_branches, scan_layers
 from reloom.layers.swap import Swap
 from reloom.parallel.gathering import has_shards, refetching, whole
 
 _POLICIES = {
-    "none": jax.checkpoint_policies.everything_saveable,
     "all": jax.checkpoint_policies.nothing_saveable,
     "disk": jax.checkpoint_policies.nothing_saveable,
     "keep_products": jax.checkpoint_policies.save_only_these_names(MATMUL),
@@ -39,9 +38,6 @@ def _recomputed(policy: str, function: Callable[..., Array], swap: Swap | None) 
     return lambda *arguments: as_one_unit(lambda: recomputed(*arguments))
 
 
-Streams = tuple[Array, ...]
-
-
 class Stack:
     """Runs blocks over one residual stream, or over two if it is reversible."""
 
@@ -59,7 +55,7 @@ class Stack:
                 "Use LoU.wiring = 'residual', or Decoder.reversible = False."
             )
         self._recompute = None if reversible else recompute or Recompute()
-        self.repeated = [] if reversible else repeated_branches(name, blocks)
+        self.repeated = repeated_branches(name, blocks)
 
     @property
     def n_streams(self) -> int:
@@ -73,17 +69,20 @@ class Stack:
     def weight_specs(self, width: int) -> Specs:
         return branch_specs(self.branches, width)
 
-    def walk(self, x: Array, update_of: Callable[[str, Branch, Array], Array], skip: int = 0) -> Streams:
+    def walk(self, x: Array, update_of: Callable[[str, Branch, Array], Array]) -> Streams:
         """The wiring alone, under plain autodiff. Each branch reads the last stream and adds to the first."""
-        streams = (x,) * self.n_streams
+        return self._walk((x,) * self.n_streams, update_of, 0)
+
+    def _walk(self, streams: Streams, update_of: Callable[[str, Branch, Array], Array], skip: int) -> Streams:
         for name, branch in list(self.branches.items())[skip:]:
             update = update_of(name, branch, streams[-1])
             streams = (*streams[1:], streams[0] + update if branch.residual else update)
         return streams
 
     def apply(self, weights: Weights, x: Array, context: Context) -> Streams:
+        looped = self.repeated if can_scan(self.repeated, weights, context) else []
         if self.reversible and context.seed is not None:
-            return run_reversibly(self.branches, weights, x, context)
+            return run_reversibly(self.branches, looped, weights, x, context)
 
         def update_of(name: str, branch: Branch, x: Array) -> Array:
             own, policy = scope(weights, name), self._policy(name)
@@ -92,16 +91,16 @@ class Stack:
             update = _recomputed(policy, lambda own, *rest: branch.update(whole(own), *rest), context.swap)
             return update(own, x, context.within(name))
 
-        if not (context.streamlined and can_scan(self.repeated, weights, context)):
-            return self.walk(x, update_of)
-
-        def checkpointed(name: str, update: Callable[..., Array]) -> Callable[..., Array]:
-            if self._policy(name) == "disk" and context.swap:
+        def recomputed_in_loop(name: str, update: Callable[..., Array]) -> Callable[..., Array] | None:
+            policy = self._policy(name)
+            if policy == "disk" and context.swap:
                 return context.swap.recomputed(update)
-            return jax.checkpoint(update, policy=_POLICIES[self._policy(name)], prevent_cse=False)
+            return None if policy == "none" else jax.checkpoint(update, policy=_POLICIES[policy], prevent_cse=False)
 
-        x = scan_layers(self.repeated, self.branches, weights, x, context, checkpointed)
-        return self.walk(x, update_of, skip=sum(map(len, self.repeated)))
+        streams = (x,) * self.n_streams
+        if looped:
+            streams = scan_layers(looped, self.branches, weights, streams, context, recomputed_in_loop)
+        return self._walk(streams, update_of, skip=sum(map(len, looped)))
 
     def _policy(self, name: str) -> str:
         if self._recompute is None:

@@ -76,6 +76,14 @@ class StackedModel(LanguageModel):
     def repeated_branches(self) -> list[list[str]]:
         return [turns for stack in self._stacks() for turns in stack.repeated]
 
+    def stackable(self) -> dict[str, list[str]]:
+        specs = self.specs()
+        return {
+            f"{turns[0]}.{key}": [f"{name}.{key}" for name in turns]
+            for turns in self.repeated_branches()
+            for key in scope(specs, turns[0])
+        }
+
     def weight_specs(self, width: int) -> Specs:
         padded = -(-self.vocab_size // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
         features = self._config.d_model * self._stack.n_streams

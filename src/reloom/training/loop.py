@@ -293,8 +293,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
 
     def save_checkpoint(self, basename: str = "model") -> None:
         def save() -> None:
-            arrays, state = self._trainer.named_arrays(), dataclasses.asdict(self.state)
-            self._checkpoints.save(self.step, arrays, state, self._report.get("val_loss"))
+            with self._trainer.lending_arrays() as arrays:
+                self._checkpoints.save(self.step, arrays, dataclasses.asdict(self.state), self._report.get("val_loss"))
             self._saved_step = self.step
 
         self._worker.submit(save).result()

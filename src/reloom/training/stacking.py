@@ -1,6 +1,6 @@
-"""Between steps, a deep model's adapters are held with the layers stacked. Checkpoints name each layer as usual.
+"""Between steps, a deep model's weights are held with the layers stacked. Checkpoints name each layer as usual.
 
-Hundreds of small arrays would each need kernels of their own, which take a minute to compile.
+The layers then run as one loop, and the optimizer updates them together, so compiling does not grow with depth.
 """
 
 from collections.abc import Mapping, Sequence
@@ -8,36 +8,50 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from reloom.kernels.target import platform
+from reloom.layers.specs import Specs
+from reloom.models.language_model import LanguageModel
 
 Groups = Mapping[str, Sequence[str]]  # The names that are stacked, by the first of them.
+# On a CPU a loop's copies of weights and activations slow every step, which only a deep model's compiling repays.
+MOST_UNROLLED_ON_CPU = 12
 
 
-def stack(arrays: Mapping[str, Any], groups: Groups) -> dict[str, Any]:
-    """Takes arrays or their shapes, each with a sharding."""
-    result = dict(arrays)
+def groups_to_stack(model: LanguageModel, specs: Specs, mesh: Mesh) -> Groups:
+    """None if some of them are frozen, or if the layers are better written out."""
+    config = model.config
+    if platform(mesh) == "cpu" and not config.lora and len(config.blocks + config.encoder) <= MOST_UNROLLED_ON_CPU:
+        return {}
+    groups = model.stackable()
+    return groups if all(specs[name].trainable for names in groups.values() for name in names) else {}
+
+
+def stack(arrays: dict[str, Any], groups: Groups) -> dict[str, Any]:
+    """Takes arrays or their shapes, each with a sharding. It changes `arrays`, so as not to hold everything twice."""
     for first, names in groups.items():
-        members = [result.pop(name) for name in names]
+        members = [arrays.pop(name) for name in names]
         one = members[0]
         placed = NamedSharding(one.sharding.mesh, PartitionSpec(None, *one.sharding.spec))
         if isinstance(one, jax.ShapeDtypeStruct):
-            result[first] = jax.ShapeDtypeStruct((len(names), *one.shape), one.dtype, sharding=placed)
+            arrays[first] = jax.ShapeDtypeStruct((len(names), *one.shape), one.dtype, sharding=placed)
         else:
-            result[first] = jax.jit(jnp.stack, out_shardings=placed)(members)
-    return result
+            arrays[first] = jax.jit(jnp.stack, out_shardings=placed)(members)
+    return arrays
 
 
-def unstack(arrays: Mapping[str, Any], groups: Groups) -> dict[str, Any]:
-    result = dict(arrays)
+def unstack(arrays: dict[str, Any], groups: Groups) -> dict[str, Any]:
+    """Undoes `stack`, and changes `arrays` likewise."""
     for first, names in groups.items():
         whole = arrays[first]
         placed = NamedSharding(whole.sharding.mesh, PartitionSpec(*whole.sharding.spec[1:]))
         for index, name in enumerate(names):
             if isinstance(whole, jax.ShapeDtypeStruct):
-                result[name] = jax.ShapeDtypeStruct(whole.shape[1:], whole.dtype, sharding=placed)
+                arrays[name] = jax.ShapeDtypeStruct(whole.shape[1:], whole.dtype, sharding=placed)
             else:
-                result[name] = jax.jit(_layer, out_shardings=placed)(whole, index)
-    return result
+                arrays[name] = jax.jit(_layer, out_shardings=placed)(whole, index)
+    return arrays
 
 
 def _layer(whole: jax.Array, index: jax.Array) -> jax.Array:

@@ -1,9 +1,10 @@
 """Holds the weights and the optimizer's state on the mesh, and runs the compiled step on them."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from reloom.kernels.target import traced_for
 from reloom.layers.base import prefixed, scope
 from reloom.layers.specs import Specs, shapes_of
 from reloom.parallel import sharding
-from reloom.training.stacking import stack, unstack
+from reloom.training.stacking import groups_to_stack, stack, unstack
 from reloom.training.step import State, Step
 
 
@@ -26,8 +27,7 @@ class Trainer:
 
     def __init__(self, step: Step, mesh: Mesh, batch_size: int, length: int, specs: Specs | None = None) -> None:
         self.specs = specs = specs or step.model.specs()
-        groups = step.model.stackable()
-        self._groups = groups if all(specs[name].trainable for names in groups.values() for name in names) else {}
+        self._groups = groups_to_stack(step.model, specs, mesh)
         stacked, self.mesh = frozenset(self._groups), mesh
         self._batch_shape = (batch_size, length)
         self._per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
@@ -77,7 +77,7 @@ class Trainer:
     @property
     def weights(self) -> dict[str, Any]:
         """Every weight, by its own name."""
-        return unstack(self.state.weights, self._groups) | self._frozen
+        return unstack(dict(self.state.weights), self._groups) | self._frozen
 
     @property
     def loss_weights(self) -> dict[str, Any]:
@@ -86,20 +86,35 @@ class Trainer:
 
     def named_arrays(self) -> dict[str, Any]:
         """The state as a checkpoint holds it."""
-        weights, optimizer, count = self.state
-        weights, optimizer = unstack(weights, self._groups), unstack(optimizer, self._optimizer_groups)
-        return prefixed("weights", weights) | prefixed("optimizer", {**optimizer, "count": count})
+        return self._named(dict(self.state.weights), dict(self.state.optimizer), self.state.updates)
+
+    @contextlib.contextmanager
+    def lending_arrays(self) -> Iterator[dict[str, Any]]:
+        """`named_arrays`, in place of the state and not beside it: devices may have no room for both."""
+        (weights, optimizer, count), self.state = self.state, self.shapes
+        arrays = self._named(weights, optimizer, count)
+        try:
+            yield arrays
+        finally:
+            self.restore(arrays)
+
+    def _named(self, weights: dict[str, Any], optimizer: dict[str, Any], count: Any) -> dict[str, Any]:
+        arrays = prefixed("weights", unstack(weights, self._groups))
+        arrays |= prefixed("optimizer", {**unstack(optimizer, self._optimizer_groups), "count": count})
+        weights.clear()
+        optimizer.clear()
+        return arrays
 
     def frozen_arrays(self) -> dict[str, Any]:
         """The weights that never change, which a run stores once."""
         return self._frozen
 
-    def restore(self, arrays: Mapping[str, jax.Array], frozen: Mapping[str, jax.Array] | None = None) -> None:
-        optimizer = scope(arrays, "optimizer")
+    def restore(self, arrays: dict[str, jax.Array], frozen: Mapping[str, jax.Array] | None = None) -> None:
+        """Empties `arrays`, so that each is freed as it is stacked."""
+        weights, optimizer = scope(arrays, "weights"), scope(arrays, "optimizer")
+        arrays.clear()
         count = optimizer.pop("count")
-        self.state = State(
-            stack(scope(arrays, "weights"), self._groups), stack(optimizer, self._optimizer_groups), count
-        )
+        self.state = State(stack(weights, self._groups), stack(optimizer, self._optimizer_groups), count)
         self._frozen = dict(frozen or self._frozen)
 
     def jitted(self) -> Any:

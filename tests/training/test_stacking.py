@@ -21,8 +21,11 @@ OPTIMIZERS = {
     "adam": lambda: StockOptimizer(trax.optimizers.Adam(0.0, eps=1e-3)),
     "adafactor": lambda: StockOptimizer(trax.optimizers.Adafactor(0.0, epsilon1=1e-6)),
 }
-FOUR = "sizes.n_layers = 4\nsizes.dropout = 0.1\n"
-PATTERN = "sizes.n_layers = 9\nsizes.dropout = 0.1\n"  # Four turns of two layers, and one layer outside the loop.
+# Rounding in a reversed pass can put a unit on the other side of ReLU's kink, which changes the gradient outright.
+SMOOTH = "sizes.dropout = 0.1\nblock.activation = 'gelu'\n"
+LORA = "lora.rank = 2\nlora.alpha = 2\nlora.dropout = 0.1\n"
+FOUR = SMOOTH + "sizes.n_layers = 4\n"
+PATTERN = SMOOTH + "sizes.n_layers = 9\n"  # Four turns of two layers, and one layer outside the loop.
 
 
 def slow(*case):
@@ -34,8 +37,8 @@ def slow(*case):
     [
         ("reformer", FOUR + "FastReformer.attention = ['local']", "muon", (4, 1)),
         slow("reformer", PATTERN, "adam", (2, 2)),
-        slow("reformer", PATTERN + "lora.rank = 2\nlora.dropout = 0.1", "adamw", (4, 1)),
-        slow("llama", FOUR + "lora.rank = 2\nlora.dropout = 0.1", "muon", (2, 1)),
+        slow("reformer", PATTERN + LORA, "adamw", (4, 1)),
+        slow("llama", FOUR + LORA, "muon", (2, 1)),
         slow("gpt2", FOUR + "recompute.mixer = 'all'\nrecompute.mlp = 'keep_products'", "adafactor", (2, 1)),
         slow("hybrid", PATTERN, "adamw", (1, 1)),
         slow("delta", FOUR, "adamw", (4, 1)),

@@ -1,4 +1,4 @@
-"""Greedy decoding against `transformers`, batched against alone, and ReLM's time a token along a row.
+"""Greedy decoding against `transformers`, batched against alone, and time per token along a sequence.
 
 Weights are random, and the end token is banned, so that every side writes the same number of tokens.
 """
@@ -6,7 +6,9 @@ Weights are random, and the end token is banned, so that every side writes the s
 import dataclasses
 import functools
 import json
+import random
 import statistics
+import string
 import sys
 import time
 from collections.abc import Callable
@@ -120,7 +122,28 @@ def time_relm(size: Workload) -> dict[str, float]:
     return {"early": statistics.median(eighths[0]), "late": statistics.median(eighths[-1])}
 
 
-WORKERS = {"reloom": time_reloom, "transformers": time_transformers, "relm": time_relm}
+def time_lsh(size: Workload) -> dict[str, float]:
+    """The median time a token after a short prompt and after a long one."""
+    from reloom.generation.engine import Engine
+    from reloom.generation.settings import Sampling
+
+    length, count = 512 * size.new_tokens, 4 * size.new_tokens
+    engine = Engine(random_model("FastReformer", dataclasses.replace(size, layers=2), length).loaded)
+
+    def after(tokens: int) -> float:
+        prompt = "".join(random.Random(0).choices(string.ascii_letters, k=tokens - count))
+        job, times = engine.submit(prompt, Sampling(max_tokens=count, min_tokens=count, temperature=0)), []
+        while not job.finish_reason:
+            before, began = len(job.tokens), time.perf_counter()
+            engine.step()
+            if before:
+                times.append((time.perf_counter() - began) / (len(job.tokens) - before))
+        return statistics.median(times)
+
+    return {"early": after(length // 64), "late": after(length)}
+
+
+WORKERS = {"reloom": time_reloom, "transformers": time_transformers, "relm": time_relm, "lsh": time_lsh}
 
 
 def measure(quick: bool) -> list[Result]:
@@ -136,12 +159,14 @@ def measure(quick: bool) -> list[Result]:
         ]
         if "batched" in ours:
             results.append(Result(f"{label}, {JOBS} prompts at once over one", ours["batched"] / ours["alone"], "x"))
-    relm = worker("relm", "quick" if quick else "small")
+    relm, lsh = (worker(name, "quick" if quick else "small") for name in ("relm", "lsh"))
     growth = relm["late"] / relm["early"]
     return [
         *results,
         Result("ReLM, a token at the start of a row", 1000 * relm["early"], "ms"),
         Result("ReLM, a token at its end over one at its start", growth, "x", at_most=None if quick else 1.1),
+        Result("Reformer, a token after a short prompt", 1000 * lsh["early"], "ms"),
+        Result("Reformer, a token after one 64 times as long", 1000 * lsh["late"], "ms"),
     ]
 
 

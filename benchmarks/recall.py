@@ -9,7 +9,7 @@ import itertools
 import json
 import random
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,9 @@ def in_conversation(port: int, lines: list[str], asked: list[Fact]) -> Iterator[
         yield written.endswith(f" {fact.value}.")
 
 
-def ask_all(folder: Path, prose: list[str], trials: dict[int, int]) -> dict[str, list[tuple[int, int, int]]]:
+def ask_all(
+    folder: Path, prose: list[str], trials: dict[int, int], tasks: Iterable[str] = TOKENS_PER_FACT
+) -> dict[str, list[tuple[int, int, int]]]:
     tokenizer = reloom.load(folder).loaded.tokenizer
     sizes = {line: len(tokenizer.encode(f"{line}\n")) for line in prose}
     per_turn = 7  # Two roles' marks, and "Go on."
@@ -79,7 +81,7 @@ def ask_all(folder: Path, prose: list[str], trials: dict[int, int]) -> dict[str,
         "text": sizes.__getitem__,
         "conversation": lambda line: sizes[line] + -(-per_turn // LINES_PER_TURN),
     }
-    curves: dict[str, list[tuple[int, int, int]]] = {task: [] for task in counts}
+    curves: dict[str, list[tuple[int, int, int]]] = {task: [] for task in tasks}
     window = max(trials) * 9 // 8 if max(trials) > TRAINED else TRAINED
     with server(str(folder), "-max_length", window, "-history", window, "-slots", 1) as (port, _):
         for task, curve in curves.items():

@@ -20,7 +20,7 @@ from benchmarks.harness import Result
 from benchmarks.serving import CHAT, COMPLETIONS, Call, post, server
 
 TRAINED, STEPS, LINES_PER_TURN = 512, 400, 4
-TRIALS = {128: 16, 512: 16, 8192: 8, 131_072: 4, 1_048_576: 3}
+TRIALS = {128: 16, 512: 16, 8192: 8, 131_072: 4, 1_048_576: 2}
 TOKENS_PER_FACT = {"text": 52, "conversation": 72}  # Enough to state it, ask for it and answer.
 # The longest that each is asked at. Full attention is too slow beyond 8,192, and a position table ends at 512.
 LONGEST = {"recall": 1_048_576, "reformer": 1_048_576, "delta": 1_048_576, "llama": 8192}

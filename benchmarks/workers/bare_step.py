@@ -22,7 +22,7 @@ if __name__ == "__main__":
     from reloom.training.plan import make_plan
 
     steps, config = int(sys.argv[1]), load_config(sys.argv[2], sys.argv[3:])
-    plan = make_plan(config, tokenizer_options(config).vocab_size)
+    plan = make_plan(config, tokenizer_options(config).vocab_size, scores_all=True)
     trainer, length, rows = plan.trainer, plan.max_length, plan.settings.batch_size
     sizes = {"temporary_bytes": trainer.temporary_bytes(), "weight_bytes": 4 * plan.model.n_parameters()}
     if steps < 0:

@@ -75,7 +75,7 @@ def test_the_loop_over_layers_takes_the_step_of_the_layers_written_out(name, ext
         expected[first] = np.stack([expected.pop(name) for name in names])
     naive.assert_trees_close(grads, expected, 1e-4)
     without_dropout = jax.jit(model.loss)(
-        trainer.loss_weights, BATCH.inputs, BATCH.targets, BATCH.mask, Context(BATCH.positions, streamlined=True)
+        trainer.loss_weights, BATCH.inputs, BATCH.targets, BATCH.mask, Context(BATCH.positions, scored_only=True)
     )
     assert float(without_dropout[0]) != pytest.approx(float(loss), rel=1e-3)
 
@@ -120,7 +120,7 @@ def test_skipping_unscored_chunks_changes_no_sum_or_gradient():
     mask, positions = np.float32(random.random((26, 47)) < 0.3), np.tile(np.arange(47), (26, 1))
 
     def sums(weights, streamlined):
-        context = Context(positions, streamlined=streamlined)
+        context = Context(positions, scored_only=streamlined, looped=streamlined)
         return jax.grad(lambda w: model.loss(w, tokens, targets, mask / mask.sum(), context), has_aux=True)(weights)
 
     naive.assert_trees_close(*(jax.jit(sums, static_argnums=1)(lively_weights(model), flag) for flag in (True, False)))

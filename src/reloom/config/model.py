@@ -105,11 +105,6 @@ class ModelConfig(Value):
         """Whether building it runs code that only its gin file names: a user's block, or a model of Trax's."""
         return not self.blocks or any(block.branches is None for block in (*self.encoder, *self.blocks))
 
-    @property
-    def streamlined(self) -> bool:
-        """See `Context.streamlined`. Runs of the kinds that format version 1 could hold keep their bits instead."""
-        return self.lora is not None or self.separate_projections
-
     def to_json(self) -> dict[str, Any]:
         return json.loads(json.dumps(dataclasses.asdict(self)))
 

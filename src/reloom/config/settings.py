@@ -55,6 +55,7 @@ class RunConfig:
     init_allow: Sequence[str] = ()
     swap_dir: str | None = None
     attention_kernel: str = "auto"
+    activation_megabytes: int = 1000
 
     def __post_init__(self) -> None:
         for name in (
@@ -68,7 +69,7 @@ class RunConfig:
             "keep_checkpoints",
         ):
             require_whole(f"run.{name}", getattr(self, name), least=1)
-        for name in ("seed", "warmup_steps", "samples"):
+        for name in ("seed", "warmup_steps", "samples", "activation_megabytes"):
             require_whole(f"run.{name}", getattr(self, name))
         for name in ("epochs", "minutes", "learning_rate", "clip_norm"):
             require_above_zero(f"run.{name}", getattr(self, name))

@@ -10,12 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.kernels.dropout import dropout
+from reloom.kernels.ordering import barrier_on_cpu
 
 MASKED = -1e30
 
 
 def _einsum(pattern: str, left: Array, right: Array) -> Array:
     return jnp.einsum(pattern, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+
+
+def _summed_over_queries(wide: Array, narrow: Array) -> Array:
+    """[..., Q, K] and [..., Q, d] -> [..., K, d]. A CPU's fast matmul needs one transposed, so let it be the narrow."""
+    turned = barrier_on_cpu(narrow.swapaxes(-1, -2))
+    return barrier_on_cpu(_einsum("...dq,...qk->...dk", turned, wide.astype(narrow.dtype))).swapaxes(-1, -2)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(6,))
@@ -48,8 +55,8 @@ def _backward(rate: float, saved: tuple, cotangents: tuple[Array, Array]) -> tup
     shift = cotangents[1][..., None] / total - jnp.sum(out_grad * out, -1, keepdims=True)
     logit_grad = weights * (dropout(_einsum("...qd,...kd->...qk", out_grad, v), rate, seed) + shift)
     q_grad = _einsum("...qk,...kd->...qd", logit_grad, k)
-    k_grad = _einsum("...qk,...qd->...kd", logit_grad, q)
-    v_grad = _einsum("...qk,...qd->...kd", dropout(weights, rate, seed), out_grad.astype(v.dtype))
+    k_grad = _summed_over_queries(logit_grad, q)
+    v_grad = _summed_over_queries(dropout(weights, rate, seed), out_grad.astype(v.dtype))
     return q_grad.astype(q.dtype), k_grad.astype(k.dtype), v_grad.astype(v.dtype), None, None, None
 
 

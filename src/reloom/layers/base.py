@@ -46,8 +46,12 @@ class Context:
     dtype: DTypeLike = dataclasses.field(default=jnp.float32, metadata={"static": True})
     # Into how many parts the batch is cut across devices, so that chunk sizes hold for each device.
     shards: int = dataclasses.field(default=1, metadata={"static": True})
-    # Whether the head skips tokens that are not scored, and unstacked layers run as a loop. Both reorder sums.
-    streamlined: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Whether the head skips tokens that are not scored. That costs a little where all are.
+    scored_only: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Whether layers run as a loop outside training even if their weights are not stacked.
+    looped: bool = dataclasses.field(default=False, metadata={"static": True})
+    # A reversible stack whose activations take at most this many bytes keeps them, and so runs forward only once.
+    activation_budget: float = dataclasses.field(default=0, metadata={"static": True})
     # Where the policy 'disk' keeps activations. Only a training step has one; without it the policy is 'all'.
     swap: Swap | None = dataclasses.field(default=None, metadata={"static": True})
     # `run.attention_kernel`, while training. Generation and exports keep the portable kernel, which runs anywhere.

@@ -8,6 +8,7 @@ from jax import Array
 
 from reloom.config.options import RopeScaling
 from reloom.errors import UserError
+from reloom.kernels.ordering import as_one_unit
 from reloom.layers.base import Context, NamedLayer, Weights
 from reloom.layers.specs import Spec, Specs
 
@@ -31,7 +32,12 @@ def rotate(heads: Array, positions: Array, base: float = 10_000.0, scaling: Rope
     """Rotary positions (Su et al., 2021) on [batch, heads, time, d], pairing the two halves of d."""
     half = heads.shape[-1] // 2
     angles = positions[:, None, :, None] * rotary_frequencies(half, base, scaling)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+
+    def waves() -> tuple[Array, Array]:
+        return jnp.cos(angles), jnp.sin(angles)
+
+    # A CPU would fuse them into each use, and so compute them again for every head.
+    cos, sin = waves() if heads.shape[2] == 1 else as_one_unit(waves)
     left, right = heads[..., :half], heads[..., half:]
     return jnp.concatenate([left * cos - right * sin, left * sin + right * cos], axis=-1)
 

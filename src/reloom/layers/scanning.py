@@ -43,7 +43,7 @@ def can_scan(names: Sequence[Sequence[str]], weights: Weights, context: Context)
     """A gradient needs its weight `Stacked`. The others must be alike in every turn."""
     if any(_split(weights, turns[0])[0] for turns in names):
         return True
-    if not (names and context.streamlined and context.seed is None):
+    if not (names and context.looped and context.seed is None):
         return False
     layouts = [[_layout(scope(weights, name)) for name in turns] for turns in names]
     return all(layout == turns[0] for turns in layouts for layout in turns)

@@ -8,6 +8,7 @@ from jax import Array
 
 from reloom.config.options import Recompute
 from reloom.errors import UserError
+from reloom.kernels.long_sequences import is_long
 from reloom.kernels.ordering import as_one_unit
 from reloom.layers.base import MATMUL, Context, Specs, Weights, prefixed, scope
 from reloom.layers.block import Block, Branch, Cache, branch_specs
@@ -81,9 +82,18 @@ class Stack:
 
     def apply(self, weights: Weights, x: Array, context: Context) -> Streams:
         looped = self.repeated if can_scan(self.repeated, weights, context) else []
-        if self.reversible and context.seed is not None:
+        if self.reversible and context.seed is not None and not self._can_keep(looped, weights, x, context):
             return run_reversibly(self.branches, looped, weights, x, context)
+        return self._forward(looped, weights, x, context)
 
+    def _can_keep(self, looped: list[list[str]], weights: Weights, x: Array, context: Context) -> bool:
+        """From shapes alone, not from free memory, so that a resumed run computes the same bits."""
+        if len(self.branches) * x.nbytes >= context.activation_budget or is_long(x.shape[1]):
+            return False
+        kept = jax.eval_shape(lambda x: jax.vjp(lambda x: self._forward(looped, weights, x, context), x)[1], x)
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(kept)) <= context.activation_budget
+
+    def _forward(self, looped: list[list[str]], weights: Weights, x: Array, context: Context) -> Streams:
         def update_of(name: str, branch: Branch, x: Array) -> Array:
             own, policy = scope(weights, name), self._policy(name)
             if policy == "none" and has_shards(own):

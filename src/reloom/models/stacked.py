@@ -147,7 +147,7 @@ class StackedModel(LanguageModel):
 
         streams, labels = self._streams(weights, tokens, mask, context), (targets, mask)
         size, wanted = _LOSS_CHUNK_TOKENS, None
-        if context.streamlined:
+        if context.scored_only:
             streams, labels = _scored_first((streams, labels), mask, context.shards)
             size, wanted = _SCORED_CHUNK_TOKENS, lambda chunk: jnp.any(chunk[1][1] != 0)
         batch, length = labels[0].shape

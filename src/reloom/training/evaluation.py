@@ -23,6 +23,7 @@ from reloom.layers.base import Context, Weights
 from reloom.models.language_model import LanguageModel, Sums
 from reloom.parallel import sharding
 from reloom.parallel.mesh import batch_shards
+from reloom.training.stacking import MOST_UNROLLED_ON_CPU
 
 _FIRST_RANGE = 8  # Positions.
 _NEGLIGIBLE = 1e-30
@@ -150,9 +151,14 @@ class Evaluator:
     def _sums(self, weights: Weights, batch: Batch, n_bytes: jax.Array) -> tuple[jax.Array, ...]:
         """The fields of a `Score`, each with a value for each range."""
         is_whole = len(self._ranges) == 1
-        streamlined = self._model.config.streamlined and is_whole  # It would run the head once for each mask.
-        context = Context(batch.positions, dtype=self._dtype, shards=self._shards, streamlined=streamlined)
-        context = dataclasses.replace(context, attention_kernel=self._attention_kernel)
+        context = Context(
+            batch.positions,
+            dtype=self._dtype,
+            shards=self._shards,
+            scored_only=is_whole,  # Otherwise it would run the head once for each mask.
+            looped=is_whole and len(self._model.config.blocks) > MOST_UNROLLED_ON_CPU,
+            attention_kernel=self._attention_kernel,
+        )
 
         def under(mask: jax.Array) -> Sums:
             return self._model.loss(weights, batch.inputs, batch.targets, mask, context)[1]

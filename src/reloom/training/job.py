@@ -75,8 +75,8 @@ def train(config: Config, directory: str, trust_code: bool = False, callbacks: S
         hosts.require_agreement({key: value for key, value in plan.bindings.items() if key not in _PATHS})
         with hosts.chief_first():
             data = _prepare_data(plan, folder, template, pins, is_new=record is None)
-            if data.tokenizer.vocab_size != plan.model.vocab_size:
-                plan = make_plan(plan.config, data.tokenizer.vocab_size)
+            if data.tokenizer.vocab_size != plan.model.vocab_size or data.train.kind == "text":
+                plan = make_plan(plan.config, data.tokenizer.vocab_size, scores_all=data.train.kind == "text")
             sequences = sequences_for(plan.model, data.train, data.tokenizer, plan.max_length, scoring=False)
             val_sequences = sequences_for(plan.model, data.val, data.tokenizer, plan.max_length, scoring=True)
         hosts.require_agreement(resuming.data_facts(data))

@@ -63,9 +63,16 @@ class Plan:
 
 
 def make_plan(
-    config: Config, vocab_size: int, mesh: Mesh | None = None, devices: Sequence[jax.Device] | None = None
+    config: Config,
+    vocab_size: int,
+    mesh: Mesh | None = None,
+    devices: Sequence[jax.Device] | None = None,
+    scores_all: bool = False,
 ) -> Plan:
-    """Without a `mesh`, the config's is laid over `devices`, or else over all that there are."""
+    """Without a `mesh`, the config's is laid over `devices`, or else over all that there are.
+
+    `scores_all` says that the data is plain text, which leaves the head no tokens to skip.
+    """
     config = _DEFAULTS + config
     with session.in_force(config):
         layout = MeshConfig()
@@ -83,10 +90,19 @@ def make_plan(
         bindings = session.used_bindings()
         ignored = _ignored(config, settings, bindings)
     dtype = compute_dtype(settings.precision, mesh)
-    step = Step(model, optimizer, dtype, settings.accumulate, settings.clip_norm, settings.label_smoothing)
-    step = dataclasses.replace(step, swap=swap_for(model, settings, length, mesh))
+    step = Step(
+        model,
+        optimizer,
+        dtype,
+        settings.accumulate,
+        settings.clip_norm,
+        settings.label_smoothing,
+        settings.attention_kernel,
+        scored_only=not scores_all,
+        activation_budget=1e6 * settings.activation_megabytes,
+        swap=swap_for(model, settings, length, mesh),
+    )
     specs = frozen(model.specs(), settings.freeze, settings.frozen_dtype.replace("auto", "float32"))
-    step = dataclasses.replace(step, attention_kernel=settings.attention_kernel)
     trainer = Trainer(step, mesh, settings.batch_size, length, specs)
     return Plan(config, settings, length, trainer, bindings, frozenset(bindings.keys() - before.keys()), ignored)
 

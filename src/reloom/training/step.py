@@ -37,7 +37,9 @@ class Step:
     accumulate: int = 1
     clip_norm: float | None = None
     label_smoothing: float = 0.0
-    attention_kernel: str = "auto"
+    attention_kernel: str = "auto"  # This and the next two are as in `Context`.
+    scored_only: bool = True
+    activation_budget: float = 0
     stacked: frozenset[str] = frozenset()  # See training/stacking.py.
     swap: Swap | None = None
     shardings: Mapping[str, NamedSharding] | None = None  # Of every weight. Without them it is for one device.
@@ -57,7 +59,7 @@ class Step:
         is_finite = jnp.isfinite(loss) & jnp.isfinite(norm) & jnp.isfinite(rate)
         state = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
         tokens = {"scored": jnp.sum(batch.mask), "tokens": jnp.sum(batch.lengths)}
-        return state, {"loss": loss, "is_finite": is_finite, "signal": signals.max(), **tokens}
+        return state, {"loss": loss, "gradient_norm": norm, "is_finite": is_finite, "signal": signals.max(), **tokens}
 
     def for_model(self, weights: Mapping[str, Any], frozen: Mapping[str, Any]) -> dict[str, Any]:
         return dict(frozen) | {name: Stacked(x) if name in self.stacked else x for name, x in weights.items()}
@@ -82,14 +84,19 @@ class Step:
         self, weights: Named, frozen: Named, batch: Batch, seed: Array, scored: Array
     ) -> tuple[Array, Named]:
         """What one device's sequences add."""
-        streamlined = self.model.config.streamlined
-        shared = Context(batch.positions, seed, dtype=self.dtype, streamlined=streamlined, swap=self.swap)
+        shared = Context(
+            batch.positions,
+            seed,
+            dtype=self.dtype,
+            scored_only=self.scored_only,
+            activation_budget=self.activation_budget,
+            swap=self.swap,
+            attention_kernel=self.attention_kernel,
+        )
         held = self._gathered(frozen)
 
         def objective(weights: Named, part: Batch, index: Array | int) -> tuple[Array, Array]:
-            context = dataclasses.replace(
-                shared, positions=part.positions, micro_batch=index, attention_kernel=self.attention_kernel
-            )
+            context = dataclasses.replace(shared, positions=part.positions, micro_batch=index)
             # Weighting the tokens, not the result, spares a pass over every gradient.
             total, sums = self.model.loss(
                 self.for_model(self._gathered(weights), held),

@@ -81,7 +81,7 @@ class Trainer:
 
     @property
     def loss_weights(self) -> dict[str, Any]:
-        """The same for the model's `loss` in a streamlined context, without a copy."""
+        """The same for the model's `loss`, without a copy."""
         return self.step.for_model(self.state.weights, self._frozen)
 
     def named_arrays(self) -> dict[str, Any]:

@@ -10,13 +10,16 @@ if TYPE_CHECKING:
     from reloom.api.sweeping import Sweep, sweep
     from reloom.api.training import Run, train
     from reloom.training.callbacks import Callback, Status
+    from reloom.training.trackers import MLflow, WeightsAndBiases
 
-__all__ = ["Callback", "Model", "Run", "Status", "Sweep", "__version__", "errors", "load", "sweep", "train"]
+__all__ = ["Callback", "MLflow", "Model", "Run", "Status", "Sweep", "WeightsAndBiases", "__version__", "errors", "load", "sweep", "train"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "Callback": "training.callbacks",
     "Status": "training.callbacks",
+    "MLflow": "training.trackers",
+    "WeightsAndBiases": "training.trackers",
     "Model": "api.model",
     "load": "api.model",
     "Sweep": "api.sweeping",

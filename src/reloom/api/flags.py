@@ -58,6 +58,7 @@ TRAINING = (
     Flag("checkpoint_every", "run.checkpoint_every", int, "N", "steps between checkpoints"),
     Flag("eval_every", "run.eval_every", int, "N", "steps between evaluations"),
     Flag("init_from", "run.init_from", str, "MODEL", "fine-tune a run, a bundle, or a Hugging Face folder or Hub id"),
+    Flag("track", None, list, "NAME", "also send the settings and metrics to wandb or mlflow"),
     Flag("dry_run", None, bool, None, "print the config, sizes and memory estimate, and stop"),
     Flag("topology", None, str, "SLICE", "with -dry_run: compile for a TPU slice such as v5e-8, without its chips"),
     Flag("tpu", None, str, "ADDRESS[:PORT]", "train on TPUs: worker 0's address, or grpc://HOST:PORT"),

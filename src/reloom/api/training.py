@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 from reloom.api.flags import TRAINING, config_from
 from reloom.api.keywords import checked, plain, python_errors
 from reloom.api.records import as_sources, each_source
+from reloom.checks import require_choice
 from reloom.errors import UserError
 from reloom.parallel import hosts
 from reloom.parallel.topology import parse_topology
 from reloom.store.run_folder import RunFolder
 from reloom.training.callbacks import Callback, Status
 from reloom.training.progress import ProgressLog
+from reloom.training.trackers import TRACKERS
 
 if TYPE_CHECKING:
     from reloom.api.model import Model
@@ -70,6 +72,9 @@ def run_flags(
 ) -> Run:
     """What the command and the function share. `inputs` is entered once the hosts have met."""
     config, trust_code = config_from(flags), bool(flags.get("trust_code"))
+    for name in (tracked := dict.fromkeys(flags.get("track") or ())):
+        require_choice("-track", name, TRACKERS)
+    callbacks = [*callbacks, *(TRACKERS[name]() for name in tracked)]
     with devices_for(flags) as target:
         from reloom.training import job
         from reloom.training.dry_run import dry_run

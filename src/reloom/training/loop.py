@@ -24,7 +24,7 @@ from reloom.environment import release_freed_memory
 from reloom.parallel import hosts, sharding
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
-from reloom.training import summary, timing
+from reloom.training import summary, timing, usage
 from reloom.training.callbacks import Callback, Callbacks, Status
 from reloom.training.evaluation import Evaluator, losses_by_source
 from reloom.training.memory import require_room
@@ -128,6 +128,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         if self.is_finished:
             return
         self.compile()
+        flops = self._plan.model.flops_per_token(self._plan.max_length)
+        self._mfu_per_token = flops / usage.peak_flops(self._trainer.mesh, self._trainer.step.dtype)
         with self._cleanup as cleanup:
             cleanup.enter_context(self._worker)
             trial = self._time_steps()
@@ -252,7 +254,10 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             "step": self.step,
             "train_loss": averages["train_loss"],
             "learning_rate": float(self.tasks[0].learning_rate(self.step)),
+            "gradient_norm": averages["gradient_norm"],
             "tokens_per_second": averages["tokens_per_second"],
+            "mfu": averages["tokens_per_second"] * self._mfu_per_token,
+            "peak_memory_bytes": usage.peak_memory_bytes(self._trainer.mesh),
         }
         # A signal may leave only seconds, so saving comes before an evaluation, except at the very end.
         is_scored = self._is_due(self._settings.eval_every) and (not self.stop_code or is_last)

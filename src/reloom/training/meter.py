@@ -24,8 +24,8 @@ class Meter:
         self.restart()
 
     def restart(self) -> None:
-        self._loss = self._scored = 0.0
-        self._tokens = self._steps = 0
+        self._loss = self._scored = self._norms = 0.0
+        self._tokens = self._steps = self._finite_steps = 0
         self._opened = time.perf_counter()
 
     def pause(self) -> None:
@@ -45,6 +45,8 @@ class Meter:
             if statistics["is_finite"]:
                 self._loss += float(statistics["loss"])
                 self._scored += float(statistics["scored"])
+                self._norms += float(statistics["gradient_norm"])
+                self._finite_steps += 1
                 self.skipped_in_a_row = 0
             else:
                 self._note_skipped(step)
@@ -54,6 +56,7 @@ class Meter:
         seconds = time.perf_counter() - self._opened
         return {
             "train_loss": self._loss / self._scored if self._scored else math.nan,
+            "gradient_norm": self._norms / self._finite_steps if self._finite_steps else math.nan,
             "tokens_per_second": self._tokens / seconds,
             "seconds_per_step": seconds / max(1, self._steps),
         }

@@ -1,0 +1,155 @@
+"""Weights & Biases and MLflow. Each runs on a thread of its own, so that its failures and delays never stop a run."""
+
+import abc
+import hashlib
+import json
+import logging
+import math
+import os
+import queue
+import re
+import threading
+import time
+from typing import Any
+
+from reloom.config import saved
+from reloom.store.run_folder import RunFolder
+from reloom.training.callbacks import Callback, Metrics, Status
+
+logger = logging.getLogger(__name__)
+
+CLOSING_SECONDS = 20.0  # How long the end of a run waits for a tracker.
+
+
+class Tracker(Callback, abc.ABC):
+    """A resumed run goes on in the tracker's run that it began. One tracker may follow several runs in turn."""
+
+    extra: str  # Reloom's extra that installs it.
+
+    @abc.abstractmethod
+    def open(self, key: str, name: str, settings: dict[str, Any]) -> Any:
+        """Starts or resumes the run that `key` identifies. What it returns is given to `log` and `close`."""
+
+    @abc.abstractmethod
+    def log(self, run: Any, step: int, metrics: dict[str, float]) -> None: ...
+
+    @abc.abstractmethod
+    def close(self, run: Any) -> None: ...
+
+    def on_start(self, status: Status) -> None:
+        self._reports: queue.SimpleQueue[Metrics | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._follow, args=(status, self._reports), daemon=True)
+        self._thread.start()
+
+    def on_report(self, status: Status, metrics: Metrics) -> None:
+        if status.is_chief:
+            self._reports.put(metrics)
+
+    def on_end(self, status: Status) -> None:
+        self._reports.put(None)
+        self._thread.join(CLOSING_SECONDS)
+        if self._thread.is_alive():
+            self._warn(f"has not finished after {CLOSING_SECONDS:g} s, and may lack the last figures")
+
+    def _follow(self, status: Status, reports: "queue.SimpleQueue[Metrics | None]") -> None:
+        run, has_warned = None, False
+        for report in iter(reports.get, None):
+            try:
+                if run is None:
+                    run = self.open(*_identify(status))
+                figures = {name: value for name, value in report.items() if name != "step" and math.isfinite(value)}
+                self.log(run, report["step"], figures)
+            except ImportError as error:
+                self._warn(f"cannot start ({error}). Run pip install '.[{self.extra}]' in Reloom's folder")
+                return
+            except Exception as error:  # The next report tries again.
+                if not has_warned:
+                    self._warn(f"failed ({type(error).__name__}: {error})")
+                has_warned = True
+        try:
+            if run is not None:
+                self.close(run)
+        except Exception as error:
+            self._warn(f"failed to close ({type(error).__name__}: {error})")
+
+    def _warn(self, trouble: str) -> None:
+        logger.warning(f"{type(self).__name__} {trouble}. Training is not affected, and metrics.jsonl has every figure.")
+
+
+def _identify(status: Status) -> tuple[str, str, dict[str, Any]]:
+    """The first report holds timings, so no other run has it, and it stays when a run resumes or its folder moves."""
+    folder = RunFolder(status.dir)
+    key = hashlib.sha256(json.dumps(folder.metrics.read()[:1]).encode()).hexdigest()[:16]
+    values = {binding.key: binding.value for binding in saved.parse(status.config).bindings}
+    settings = {key: x if isinstance(x, bool | int | float | str | None) else repr(x) for key, x in values.items()}
+    return key, os.path.basename(os.path.abspath(status.dir)), settings
+
+
+class WeightsAndBiases(Tracker):
+    """The keywords go to `wandb.init`, which also reads its own variables, such as WANDB_PROJECT and WANDB_MODE."""
+
+    extra = "wandb"
+
+    def __init__(self, **init: Any) -> None:
+        self._init = init
+
+    def open(self, key: str, name: str, settings: dict[str, Any]) -> Any:
+        import wandb
+
+        project, name = os.environ.get("WANDB_PROJECT", "reloom"), os.environ.get("WANDB_NAME", name)
+        quiet = wandb.Settings(console="off", save_code=False)  # The console shows samples of the user's text.
+        defaults: dict[str, Any] = dict(id=key, name=name, project=project, resume="allow", settings=quiet)
+        run = wandb.init(**defaults | {"reinit": "create_new"} | self._init)
+        run.config.update(settings, allow_val_change=True)
+        run.define_metric("*", step_metric="step")  # Its own steps cannot go back, as a resumed run's do.
+        return run
+
+    def log(self, run: Any, step: int, metrics: dict[str, float]) -> None:
+        run.log({"step": step, **metrics})
+
+    def close(self, run: Any) -> None:
+        run.finish()
+
+
+class MLflow(Tracker):
+    """Without them, the address is MLFLOW_TRACKING_URI, and the experiment MLFLOW_EXPERIMENT_NAME or 'reloom'."""
+
+    extra = "mlflow"
+
+    def __init__(self, tracking_uri: str | None = None, experiment: str | None = None) -> None:
+        self._uri, self._experiment = tracking_uri, experiment
+
+    def open(self, key: str, name: str, settings: dict[str, Any]) -> Any:
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        client = MlflowClient(self._uri)
+        title = self._experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME", "reloom")
+        known = client.get_experiment_by_name(title)
+        experiment = known.experiment_id if known else client.create_experiment(title)
+        if earlier := client.search_runs([experiment], f"tags.reloom_run = '{key}'"):
+            client.update_run(earlier[0].info.run_id, "RUNNING")
+            return client, earlier[0].info.run_id  # Its parameters cannot change, so they stay the first command's.
+        run_id = client.create_run(experiment, tags={"reloom_run": key}, run_name=name).info.run_id
+        client.log_batch(run_id, params=[Param(_mlflow_name(name), str(value)) for name, value in settings.items()])
+        return client, run_id
+
+    def log(self, run: Any, step: int, metrics: dict[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        client, run_id = run
+        now = int(1000 * time.time())
+        client.log_batch(run_id, [Metric(_mlflow_name(name), value, now, step) for name, value in metrics.items()])
+
+    def close(self, run: Any) -> None:
+        client, run_id = run
+        client.set_terminated(run_id)
+
+
+def _mlflow_name(name: str) -> str:
+    """MLflow takes few characters, and no name that reads as another path. A source's name may be any path or URL."""
+    kind, slash, source = name.partition("/")
+    return kind + slash + re.sub(r"[^\w .-]|^\.", "_", source)[-200:]
+
+
+TRACKERS = {"wandb": WeightsAndBiases, "mlflow": MLflow}

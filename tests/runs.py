@@ -15,6 +15,7 @@ run.warmup_steps = 1
 run.learning_rate = 0.01
 run.report_every = 1
 run.samples = 0
+run.activation_megabytes = 0  # Or models this small would never reverse.
 """
 
 

@@ -12,7 +12,20 @@ if TYPE_CHECKING:
     from reloom.training.callbacks import Callback, Status
     from reloom.training.trackers import MLflow, WeightsAndBiases
 
-__all__ = ["Callback", "MLflow", "Model", "Run", "Status", "Sweep", "WeightsAndBiases", "__version__", "errors", "load", "sweep", "train"]
+__all__ = [
+    "Callback",
+    "MLflow",
+    "Model",
+    "Run",
+    "Status",
+    "Sweep",
+    "WeightsAndBiases",
+    "__version__",
+    "errors",
+    "load",
+    "sweep",
+    "train",
+]
 __version__ = "0.1.0"
 
 _HOMES = {

@@ -119,8 +119,8 @@ def test_skipping_unscored_chunks_changes_no_sum_or_gradient():
     tokens, targets = random.integers(0, 50, (2, 26, 47))
     mask, positions = np.float32(random.random((26, 47)) < 0.3), np.tile(np.arange(47), (26, 1))
 
-    def sums(weights, streamlined):
-        context = Context(positions, scored_only=streamlined, looped=streamlined)
+    def sums(weights, fast):
+        context = Context(positions, scored_only=fast, looped=fast)
         return jax.grad(lambda w: model.loss(w, tokens, targets, mask / mask.sum(), context), has_aux=True)(weights)
 
     naive.assert_trees_close(*(jax.jit(sums, static_argnums=1)(lively_weights(model), flag) for flag in (True, False)))

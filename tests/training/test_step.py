@@ -60,6 +60,17 @@ def test_four_devices_give_the_losses_of_one(name, layout):
     assert losses(name)[2] < losses(name)[0]
 
 
+def test_a_reversible_stack_keeps_activations_that_fit_and_gives_the_same_gradients():
+    model = tiny_model("recall", extra="sizes.dropout = 0.1")
+    arguments = lively_weights(model), BATCH, jnp.uint32(3)
+    reversed_, tight, kept = (
+        jax.jit(Step(model, AdamW(), activation_budget=budget).gradients).lower(*arguments) for budget in (0, 2e4, 1e9)
+    )
+    assert tight.as_text() == reversed_.as_text()
+    assert kept.as_text().count("dot_general") < reversed_.as_text().count("dot_general")
+    assert_trees_close(kept.compile()(*arguments), reversed_.compile()(*arguments))
+
+
 def test_accumulation_equals_one_large_batch():
     model = tiny_model("reformer")
     whole, parts = (

@@ -22,6 +22,7 @@ MOST_TOKENS_PER_CALL = 32
 LONGEST_READ_AT_ONCE = 2048
 _PIECE = 64  # Tokens that `extend` reads. Fewer spend their time fetching weights; more keep other jobs waiting.
 _SHORT_PROMPT, _SMALLEST_CAPACITY = 32, 128
+_FEW_ROWS, _MOST_TRANSPOSED_BYTES = range(4, 17), 2**27
 
 
 class Programs:
@@ -81,7 +82,7 @@ class Programs:
         count: int,
     ) -> tuple[np.ndarray, Array, Cache]:
         """Up to `count` more tokens a row, fewer if a `live` row ends, and the last logits. It uses `cache` up."""
-        arguments = (self._weights, cache, tokens, positions, live, params, self._banned, np.int32(count))
+        arguments = (self._weights_for(len(tokens)), cache, tokens, positions, live, params, self._banned, np.int32(count))
         written, done, logits, cache = _jit_decode()(self._model, self._mesh, self._ends, *arguments)
         return np.asarray(written)[:, : int(done)], logits, cache
 
@@ -97,7 +98,8 @@ class Programs:
 
     def compile_decoding(self, capacity: int, rows: int) -> None:
         zeros, params = np.zeros(rows, np.int32), SamplingParams.stack([self.idle_params] * rows)
-        arguments = (self._weights, self._cache_layout(rows, capacity), zeros, zeros, zeros > 0, params, self._banned)
+        cache = self._cache_layout(rows, capacity)
+        arguments = (self._weights_for(rows), cache, zeros, zeros, zeros > 0, params, self._banned)
         _jit_decode().lower(self._model, self._mesh, self._ends, *arguments, np.int32(0)).compile()
 
     def losses(self, tokens: Sequence[int], prompt_length: int) -> np.ndarray:
@@ -125,6 +127,18 @@ class Programs:
 
     def one_row(self, cache: Cache, row: int, capacity: int) -> Cache:
         return self.copy_row(self.empty_cache(1, capacity), 0, cache, row)
+
+    def _weights_for(self, rows: int) -> Weights:
+        return self._with_transposes if rows in _FEW_ROWS else self._weights
+
+    @functools.cached_property
+    def _with_transposes(self) -> Weights:
+        """A CPU multiplies a few rows much faster by a kernel that is stored transposed. A small model keeps both."""
+        kernels = {name: self._weights[name] for name, spec in self._model.specs().items() if spec.role == "matrix"}
+        is_small = sum(x.nbytes for x in kernels.values()) <= _MOST_TRANSPOSED_BYTES
+        if self._mesh or jax.default_backend() != "cpu" or not is_small:
+            return self._weights
+        return {**self._weights, **{f"{name}.transposed": jnp.asarray(x).T for name, x in kernels.items()}}
 
     def _cache_layout(self, rows: int, capacity: int) -> Cache:
         def widened(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

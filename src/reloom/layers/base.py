@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from reloom.compat import tl
-from reloom.kernels.dense import matmul
+from reloom.kernels.dense import matmul, matmul_with_table
 from reloom.kernels.dropout import dropout, mix
 from reloom.layers.specs import FROM_STREAM, Axes, Spec, Specs, name_hash
 from reloom.layers.swap import Swap
@@ -127,7 +127,10 @@ def dense_specs(
 
 
 def dense(weights: Weights, name: str, x: Array, context: Context) -> Array:
-    y = matmul(x, weights[f"{name}.kernel"], context.dtype)
+    if (table := weights.get(f"{name}.kernel.transposed")) is not None:  # generation/programs.py puts it there.
+        y = matmul_with_table(x, table, context.dtype)
+    else:
+        y = matmul(x, weights[f"{name}.kernel"], context.dtype)
     if f"{name}.bias" in weights:
         y += weights[f"{name}.bias"]
     if (adapter := weights.get(f"{name}.adapter")) is not None:  # models/lora.py puts it there.

@@ -73,7 +73,7 @@ class Tracker(Callback, abc.ABC):
             self._warn(f"failed to close ({type(error).__name__}: {error})")
 
     def _warn(self, trouble: str) -> None:
-        logger.warning(f"{type(self).__name__} {trouble}. Training is not affected, and metrics.jsonl has every figure.")
+        logger.warning(f"{type(self).__name__} {trouble}. Training is not affected; metrics.jsonl has every figure.")
 
 
 def _identify(status: Status) -> tuple[str, str, dict[str, Any]]:

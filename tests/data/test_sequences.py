@@ -37,6 +37,17 @@ def everything(rows):
     return rows.ordered(range(len(rows)))
 
 
+def test_noise_rises_with_the_epochs_and_changes_only_inputs_of_text(cache_of, byte_tokenizer):
+    rows = Sequences(cache_of([("abcdefgh" * 20, "stuvwxyz" * 20)] * 10), byte_tokenizer, 330)
+    clean, noisy = (rows.shuffled(7, 0, 12 * len(rows), noise) for noise in (0, 0.3))
+    changed = clean.inputs != noisy.inputs
+    expected = [0, 0, 0, 0.05, 0.1, 0.15, 0.2, 0.25, 0.3, 0.3, 0.3, 0.3]
+    assert changed.reshape(12, -1).sum(1) / 3200 == pytest.approx(expected, rel=0.15)
+    assert not np.isin([clean.inputs[changed], noisy.inputs[changed]], byte_tokenizer.special).any()
+    np.testing.assert_equal(clean[1:], noisy[1:])
+    np.testing.assert_equal(rows.shuffled(7, 95, 2, 0.3).inputs, noisy.inputs[95:97])
+
+
 def test_a_packed_row(cache_of, byte_tokenizer):
     rows = Sequences(cache_of([("ab", "cd"), "xé"]), byte_tokenizer, 12)
     batch = rows.ordered([0, 1])

@@ -34,12 +34,14 @@ def test_old_runs_keep_their_model_and_new_ones_get_the_upgrade(tmp_path, monkey
     new = train(tmp_path / "new", 1)
     assert (new.positions, dict(new.blocks[0].branches)["mixer"].next_values) == ("none", True)
     assert train(tmp_path / "new", 2) == new
+    assert "run.token_noise = 0.0\n" in (tmp_path / "old" / "config.gin").read_text()
+    assert "run.token_noise = 0.3\n" in (tmp_path / "new" / "config.gin").read_text()
 
 
 @pytest.mark.parametrize("name", [resources.DEFAULT_CONFIG, *statements.preset_names()])
 def test_an_upgrade_comes_last_and_changes_every_value_that_it_binds(name):
     config = load_config(name)
-    before = upgrades.as_trained(config, {})
+    before = upgrades.as_trained(config, "")
     for binding in filter(upgrades.is_upgrade, config.bindings):
         assert config.find(binding.key) is binding
         assert not before.find(binding.key) or before.find(binding.key).value != binding.value

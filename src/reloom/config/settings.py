@@ -56,6 +56,7 @@ class RunConfig:
     swap_dir: str | None = None
     attention_kernel: str = "auto"
     activation_megabytes: int = 1000
+    token_noise: float = 0.0
 
     def __post_init__(self) -> None:
         for name in (
@@ -87,7 +88,8 @@ class RunConfig:
         if "://" in (self.swap_dir or ""):
             raise UserError(f"run.swap_dir = {self.swap_dir!r} is an address. Name a folder on a local disk.")
         require_positive("run", patience=self.patience)
-        require_share("run.label_smoothing", self.label_smoothing)
+        for name in ("label_smoothing", "token_noise"):
+            require_share(f"run.{name}", getattr(self, name))
         require_choice("run.precision", self.precision, ("auto", "float32", "bfloat16"))
         require_choice("run.attention_kernel", self.attention_kernel, ("auto", "fused", "portable"))
 

@@ -1,8 +1,9 @@
 """What the presets have gained since a release. A model that was trained without it stays as it was."""
 
-from collections.abc import Mapping
+import os
 
 from reloom import resources
+from reloom.config import saved
 from reloom.config.statements import Binding, Config
 
 # A preset includes these last, so leaving one out gives the preset as it was. None repeats an older value.
@@ -10,11 +11,12 @@ _UPGRADES = resources.PRESETS / "upgrades"
 
 
 def is_upgrade(binding: Binding) -> bool:
-    return binding.where.startswith(str(_UPGRADES))
+    return os.path.dirname(os.path.normpath(_file(binding))) == str(_UPGRADES)
 
 
-def as_trained(config: Config, trained_with: Mapping[str, str]) -> Config:
-    """Without each upgrade of which the model has nothing. `trained_with` holds the text of its bindings' values."""
+def as_trained(config: Config, saved_text: str) -> Config:
+    """Without each upgrade of which the model's saved config has nothing."""
+    trained_with = {binding.key: repr(binding.value) for binding in saved.parse(saved_text).bindings}
     in_force = [binding for binding in config.bindings if is_upgrade(binding) and config.find(binding.key) is binding]
     taken = {_file(binding) for binding in in_force if trained_with.get(binding.key) == repr(binding.value)}
     return config.where(lambda binding: not is_upgrade(binding) or _file(binding) in taken)

@@ -70,10 +70,10 @@ class Mixture:
             number -= before
         raise AssertionError("the last rate is 1")
 
-    def shuffled(self, seed: int, first: int, count: int) -> Batch:
+    def shuffled(self, seed: int, first: int, count: int, noise: float = 0.0) -> Batch:
         """As in `Sequences`."""
         places = map(self.place, range(int(first), int(first) + count))
-        return _joined(self._parts[index].shuffled(mix(int(seed), index), number, 1) for index, number in places)
+        return _joined(self._parts[index].shuffled(mix(int(seed), index), k, 1, noise) for index, k in places)
 
 
 Stream = Sequences | Mixture

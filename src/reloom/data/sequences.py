@@ -9,6 +9,7 @@ import numpy as np
 from reloom.data.cache import TokenCache
 from reloom.data.notes import counted
 from reloom.data.options import MIN_LENGTH
+from reloom.data.noise import noise_in, with_noise
 from reloom.data.packing import Items, Layout, Plan
 from reloom.data.ragged import Ragged, unpack
 from reloom.data.shuffle import mix, permute
@@ -68,14 +69,18 @@ class Sequences:
     def __len__(self) -> int:
         return self._plan.sequences
 
-    def shuffled(self, seed: int, first: int, count: int) -> Batch:
+    def shuffled(self, seed: int, first: int, count: int, noise: float = 0.0) -> Batch:
         """Sequences `first` to `first + count` of an endless stream that holds every sequence once an epoch."""
-        sequences = []
-        for number in range(int(first), int(first) + count):
+        sequences, numbers = [], range(int(first), int(first) + count)
+        for number in numbers:
             epoch, index = divmod(number, len(self))
             key = mix(int(seed), epoch)
             sequences.append(self._sequence(permute(index, len(self), key), key))
-        return self._batch(sequences)
+        batch = self._batch(sequences)
+        for inputs, number in zip(batch.inputs, numbers, strict=True):
+            if share := noise_in(number // len(self), noise):
+                inputs[:] = with_noise(inputs, share, mix(int(seed), number), self._tokenizer)
+        return batch
 
     def ordered(self, indices: Iterable[int]) -> Batch:
         """Those sequences, the same every time. An index past the end gives a sequence of padding."""

@@ -57,8 +57,7 @@ def shaped_like(config: Config, outline: Outline) -> Config:
 
 
 def _with_source_model(config: Config, config_text: str, trusted: bool) -> Config:
-    trained_with = {binding.key: repr(binding.value) for binding in saved.parse(config_text).bindings}
-    return with_model_of(upgrades.as_trained(config, trained_with), config_text, trusted)
+    return with_model_of(upgrades.as_trained(config, config_text), config_text, trusted)
 
 
 def resuming_from(config: Config, config_text: str) -> Config:

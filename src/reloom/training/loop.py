@@ -202,10 +202,10 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             self.save_checkpoint()
 
     def _batch(self, index: int) -> Batch:
-        size, seed = self._settings.batch_size, self._settings.seed
+        size, seed, noise = self._settings.batch_size, self._settings.seed, self._settings.token_noise
         start = self._first_sequence + index * size
         return sharding.shard_batch(
-            lambda first, count: self._sequences.shuffled(seed, start + first, count), size, self._trainer.mesh
+            lambda first, count: self._sequences.shuffled(seed, start + first, count, noise), size, self._trainer.mesh
         )
 
     def _batches(self) -> Iterator[Batch]:

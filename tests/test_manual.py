@@ -1,0 +1,114 @@
+"""Runs the manual's commands as they are written, page by page, with tiny settings and made-up files."""
+
+import io
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from reloom.cli.main import main
+from tests.runs import PAIRS
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = ["README.md", "data/README.md", "export/README.md", *(f"docs/{x.name}" for x in sorted(ROOT.glob("docs/*.md")))]
+# These name another machine, a service or a disk, or a file that only Trax writes. Their own tests use stand-ins.
+ELSEWHERE = re.compile(r"-tpu|-coordinator|-topology|://|hf:|/mnt/|\.pkl")
+HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A folder of that name takes its place.
+SMALLER = {
+    "-steps": lambda steps: max(2, int(steps) // 1000),
+    "-minutes": lambda _: 0.001,
+    "-max_length": lambda _: 128,
+    "-seeds": lambda _: 1,
+}
+QUICK = ["run.steps = 2", "run.epochs = None", "run.samples = 0", "run.batch_size = 4", "data.max_length = 64"]
+SMALL = ["sizes.d_model = 32", "sizes.n_layers = 2", "sizes.n_heads = 2", "tokenizer.vocab_size = 300"]
+
+
+def commands(page):
+    text = (ROOT / page).read_text().replace("\\\n", "")
+    lines = re.findall(r"^(?:    )?(?:reloom|python train\.py)( .*|)$", text, re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines if not ELSEWHERE.search(line)]
+
+
+def tiny(words):
+    command, *flags = words if words and not words[0].startswith("-") else ["train", *words]
+    flags = [str(SMALLER.get(flag, str)(word)) for flag, word in zip(["", *flags], flags, strict=False)]
+    if command in ("train", "sweep"):
+        bindings = QUICK if "-init_from" in flags else QUICK + SMALL
+        flags = [*(word for binding in bindings for word in ("-gin", binding)), *flags]
+    return [command, *flags]
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    talks = [{"messages": [{"role": "user", "content": q}, {"role": "assistant", "content": a}]} for q, a in PAIRS]
+    files = {
+        "chat.jsonl train.jsonl val.jsonl mine.jsonl facts.jsonl": "".join(json.dumps(talk) + "\n" for talk in talks),
+        "pairs.tsv talk.tsv my-pairs.tsv data/context-val.txt": "".join(f"{q}\t{a}\n" for q, a in PAIRS),
+        "faq.csv": "question,answer\n" + "".join(f"{q},{a}\n" for q, a in PAIRS),
+        "train.csv test.csv": "text,category\n" + "".join(f"{q},label_{len(a)}\n" for q, a in PAIRS),
+        "play.csv": "speaker,line,scene\n" + "".join(f"Ann,{q},{n}\nCook,{a},{n}\n" for n, (q, a) in enumerate(PAIRS)),
+        "novel.txt chat.txt corpus.txt general/book.txt": "".join(f"{q} {a}.\n" for q, a in PAIRS * 8),
+        "prompt.txt prompts.txt": "What follows 3?\n",
+    }
+    for names, text in files.items():
+        for name in names.split():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text(text)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        for line in (
+            "train -dir made/mine -config llama -train chat.jsonl",
+            f"export -dir made/mine -format huggingface -out {HUB_ID}",
+            f"train -dir made/bot -init_from {HUB_ID} -train chat.jsonl",
+            "train -dir made/train -config reformer -train pairs.tsv",
+            "train -dir made/runs/recall -config recall -train novel.txt",
+        ):
+            assert main(tiny(line.split())) == 0
+    return folder
+
+
+def bring_the_runs_that_it_reads(words):
+    for flag, name in zip(words, words[1:], strict=False):
+        is_read = flag == "-init_from" or (flag == "-dir" and words[0] not in ("train", "sweep", "import"))
+        if is_read and not Path(name).exists():
+            shutil.copytree(Path("made", name), name)
+
+
+def serves(words):
+    with subprocess.Popen([sys.executable, "-m", "reloom", *words, "-port", "0", "-json"], stdout=subprocess.PIPE) as x:
+        try:
+            with urllib.request.urlopen(json.loads(x.stdout.readline())["url"]) as response:
+                return response.status == 200
+        finally:
+            x.kill()
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_every_command_of_a_page_succeeds(page, workspace, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "work"))
+    for words in map(tiny, commands(page)):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
+        if words[0] == "train" and "-dir" not in words:  # Each such example stands alone.
+            shutil.rmtree("train", ignore_errors=True)
+        bring_the_runs_that_it_reads(words)
+        assert serves(words) if words[0] == "serve" else main(words) == 0, shlex.join(words)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for target in re.findall(r"\]\((?!https?:)([^)\s]+)\)", (ROOT / page).read_text()):
+        name, _, anchor = target.partition("#")
+        path = (ROOT / page).parent / name if name else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], target

@@ -6,6 +6,8 @@ BIN := .venv/bin
 train: .venv/requirements.installed
 	$(BIN)/python train.py $(ARGS)
 
+test test-integration test-exhaustive: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/.pytest_cache/compiled
+
 test: .venv/requirements-dev.installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 

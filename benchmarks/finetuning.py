@@ -17,7 +17,6 @@ from benchmarks.harness import Result
 from benchmarks.workers.lora_task import BATCH, CHAT_SYSTEM, INTENT_SYSTEM, LENGTH, MODEL, RANK
 
 Figures = dict[str, float]
-HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # What the `reloom` command gives itself.
 
 
 class Figure(NamedTuple):
@@ -82,7 +81,7 @@ def _evaluate(run: Path, *flags: object) -> dict[str, Any]:
 
 def _decoding(args: argparse.Namespace, scratch: Path) -> Figures:
     runs.reloom("import", "-from", args.model, "-dir", scratch / "bundle")
-    cold = HUGE_PAGES | {"RELOOM_CACHE": str(scratch / "cache")}
+    cold = {"RELOOM_CACHE": str(scratch / "cache")}
     return harness.run_worker("benchmarks.workers.reloom_decoding", scratch / "bundle", args.new_tokens, env=cold)
 
 
@@ -96,7 +95,7 @@ def _reloom(part: str, args: argparse.Namespace) -> Figures:
 
 def _peft(part: str, args: argparse.Namespace) -> Figures:
     request = json.dumps(vars(args) | {"corpora": harness.corpora()}, default=str)
-    return harness.run_worker("benchmarks.workers.peft_lora", part, request, env=HUGE_PAGES)
+    return harness.run_worker("benchmarks.workers.peft_lora", part, request)
 
 
 SIDES: dict[str, Callable[[str, argparse.Namespace], Figures]] = {"reloom": _reloom, "peft": _peft}

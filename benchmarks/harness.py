@@ -13,7 +13,13 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
-ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1", "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "3"}
+ENVIRONMENT = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "NO_GCE_CHECK": "true",
+    "TF_CPP_MIN_LOG_LEVEL": "3",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # The `reloom` command gives itself huge pages, so peers get them too.
+}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Each small preset learns real text in 200 steps, and the Reformer beats xz in 600."""
+"""Each small preset learns real text in 200 steps, and the Reformer goes on to 600."""
 
 import tempfile
 
@@ -13,7 +13,7 @@ def _bits_per_byte(preset: str, steps: int, data: list[object]) -> float:
 
 
 def measure(quick: bool) -> list[Result]:
-    dialogues = [("reformer", 600, 1.25)] + [
+    dialogues = [("reformer", 600, 0.82)] + [
         (name, 200, 2.0) for name in ("reformer", "relm", "gpt2", "hybrid", "trax_reformer")
     ]
     results = [

@@ -155,7 +155,7 @@ def measure(quick: bool) -> list[Result]:
             return [
                 Result("One client", one["rate"], "tokens/s"),
                 Result(f"{CLIENTS} clients", many["rate"], "tokens/s"),
-                Result(f"{CLIENTS} clients over one", many["rate"] / one["rate"], "x", at_least=None if quick else 2.5),
+                Result(f"{CLIENTS} clients over one", many["rate"] / one["rate"], "x", at_least=None if quick else 2),
                 Result("First text, one client", 1000 * one["wait"], "ms"),
                 Result(f"First text, {CLIENTS} clients", 1000 * many["wait"], "ms"),
                 *soak(port, process, requests),

@@ -9,7 +9,7 @@ from benchmarks.harness import Result
 
 TRAINING_CHARACTERS = 1_003_854
 NANOGPT_GFLOP = 19_200  # Its CPU recipe took 123 s where JAX multiplied matrices at 156 GFLOP/s.
-PRESETS = {"shakespeare": (1.52, 1), "shakespeare_best": (1.4697, 6)}
+PRESETS = {"shakespeare": (1.45, 1), "shakespeare_best": (1.40, 6)}
 
 
 def measure(quick: bool) -> list[Result]:

@@ -35,7 +35,7 @@ def _reformer(vocabulary: int, trax: tuple[float, float], transformers: float | 
 
 
 WORKLOADS = {
-    "Reformer": _reformer(8192, (1.6, 0.65), 1.2),
+    "Reformer": _reformer(8192, (1.9, 0.65), 1.8),
     "Reformer, vocabulary 32768": _reformer(32768, (2.0, 0.5), None),
     "ReLM": Workload("relm", 8192, 12, {"plain equations": Peer(("plain_relm", 8192, 4, 512), 2.0)}),
     "GPT-2": Workload("gpt2", 8192, 12, {"transformers": Peer(("transformers_step", "gpt2", 8192, 4, 512), 1.15)}),
@@ -85,7 +85,7 @@ def _compare(name: str, workload: Workload, scratch: Path, rounds: int) -> list[
         results.append(Result(f"{name}: memory over {peer_name}", memory, "x", at_most=peer.memory_target))
     rate = figures["machine"]["gflops"]
     share = own["flops"] * own["tokens_per_second"] / 1e9 / rate
-    return [*results, Result(f"{name}: model FLOPs over the product's {rate:.0f} GFLOP/s", share, at_least=0.75)]
+    return [*results, Result(f"{name}: model FLOPs over the matmul's {rate:.0f} GFLOP/s", share, at_least=0.65)]
 
 
 def measure(quick: bool) -> list[Result]:

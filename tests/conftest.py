@@ -8,7 +8,7 @@ os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1] / "src")  # F
 os.environ.setdefault("RELOOM_CACHE", tempfile.mkdtemp(prefix="reloom-tests-"))
 # Tiny models spend their time compiling, not running, and many tests compile the same program.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(os.environ["RELOOM_CACHE"], "compiled"))
-os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
+os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", "-1")  # With a limit, each write lists every entry.
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault(
     "XLA_FLAGS",
@@ -34,3 +34,12 @@ def corpora():
     if not folder.is_dir():
         pytest.skip("the public corpora are absent; set RELOOM_CORPORA to their folder")
     return folder
+
+
+@pytest.fixture
+def no_xla_flags(monkeypatch):
+    """TensorFlow has an older XLA, which aborts on a flag that it does not know."""
+    import jax
+
+    jax.devices()  # JAX reads the flags once, and so keeps them.
+    monkeypatch.delenv("XLA_FLAGS")

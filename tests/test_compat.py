@@ -59,6 +59,7 @@ assert tensorflow.config.get_visible_devices("GPU") == []
 """
 
 
+@pytest.mark.integration
 def test_inference_needs_no_tensorflow_and_the_rest_of_trax_loads_silently_from_any_thread():
     environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
     command = [sys.executable, "-c", IN_TWO_STAGES]

@@ -1,6 +1,7 @@
 """Runs the manual's commands as they are written, page by page, with tiny settings and made-up files."""
 
 import io
+import itertools
 import json
 import re
 import shlex
@@ -76,7 +77,7 @@ def workspace(tmp_path_factory):
 
 
 def bring_the_runs_that_it_reads(words):
-    for flag, name in zip(words, words[1:], strict=False):
+    for flag, name in itertools.pairwise(words):
         is_read = flag == "-init_from" or (flag == "-dir" and words[0] not in ("train", "sweep", "import"))
         if is_read and not Path(name).exists():
             shutil.copytree(Path("made", name), name)
@@ -92,6 +93,7 @@ def serves(words):
 
 
 @pytest.mark.integration
+@pytest.mark.usefixtures("no_xla_flags")
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_every_command_of_a_page_succeeds(page, workspace, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "work"))

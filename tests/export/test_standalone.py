@@ -91,6 +91,7 @@ def assert_same(completion, tokens, text):
 
 
 @cases("recall", "gpt2_text")
+@pytest.mark.integration
 def test_the_runner_writes_what_generate_writes(names, tmp_path):
     models, folders = exported(names, "stablehlo", tmp_path)
     requests = [*((prompt, {"temperature": 0}) for prompt in PROMPTS), (PROMPTS[0], SEEDED)]
@@ -138,15 +139,9 @@ def test_the_runner_frames_and_decodes_text_as_the_template_does(name, system, t
     assert text.decode(template.tokenizer.encode("한글뷁")[:-1], "x") == "한글�"
 
 
-@pytest.fixture
-def no_xla_flags(monkeypatch):
-    """TensorFlow has an older XLA, which aborts on a flag that it does not know."""
-    jax.devices()  # JAX reads the flags once, and so keeps them.
-    monkeypatch.delenv("XLA_FLAGS")
-
-
 @cases("roles")
 @pytest.mark.usefixtures("no_xla_flags")
+@pytest.mark.integration
 def test_a_savedmodel_writes_what_generate_writes(names, tmp_path):
     models, folders = exported(names, "savedmodel", tmp_path)
     request = []

@@ -8,6 +8,7 @@ from reloom.training import memory
 
 def test_a_containers_limit_counts_as_the_machines_memory(tmp_path, monkeypatch):
     limit, trainer = tmp_path / "memory.max", mock.Mock(state_bytes=lambda: 10**8, temporary_bytes=lambda: 0)
+    trainer.compiled.memory_analysis.return_value = None
     monkeypatch.setattr(memory, "_CONTAINER_LIMITS", (tmp_path / "absent", limit))
     monkeypatch.setattr(memory.psutil, "swap_memory", lambda: mock.Mock(total=0))
     limit.write_text("max\n")

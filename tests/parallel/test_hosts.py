@@ -43,6 +43,7 @@ def test_one_host_needs_no_one():
         raise UserError("bad")
 
 
+@pytest.mark.integration
 def test_each_task_finds_its_place(results):
     assert [host["place"] for host in results] == [[0, 2, 4], [1, 2, 4]]
 
@@ -98,6 +99,7 @@ def test_one_process_resumes_what_two_saved(results, folder):
 
 
 @pytest.mark.parametrize("process_id", [0, 1])
+@pytest.mark.integration
 def test_waiting_for_others_who_never_come_ends_with_a_message(launch, tmp_path, process_id):
     lonely = launch(*SCENARIOS, "cooperate", tmp_path, free_address(), process_id, RELOOM_CONNECT_TIMEOUT="1")
     lonely.assert_ends(1, "did not all meet at the coordinator")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from reloom.data.cache import TokenCache
+from reloom.data.noise import noise_in, with_noise
 from reloom.data.notes import counted
 from reloom.data.options import MIN_LENGTH
-from reloom.data.noise import noise_in, with_noise
 from reloom.data.packing import Items, Layout, Plan
 from reloom.data.ragged import Ragged, unpack
 from reloom.data.shuffle import mix, permute

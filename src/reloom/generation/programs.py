@@ -82,7 +82,16 @@ class Programs:
         count: int,
     ) -> tuple[np.ndarray, Array, Cache]:
         """Up to `count` more tokens a row, fewer if a `live` row ends, and the last logits. It uses `cache` up."""
-        arguments = (self._weights_for(len(tokens)), cache, tokens, positions, live, params, self._banned, np.int32(count))
+        arguments = (
+            self._weights_for(len(tokens)),
+            cache,
+            tokens,
+            positions,
+            live,
+            params,
+            self._banned,
+            np.int32(count),
+        )
         written, done, logits, cache = _jit_decode()(self._model, self._mesh, self._ends, *arguments)
         return np.asarray(written)[:, : int(done)], logits, cache
 

@@ -21,7 +21,8 @@ from reloom.models.language_model import LanguageModel, Sums
 
 _VOCAB_MULTIPLE = 128
 _LOSS_CHUNK_TOKENS = 1024
-_SCORED_CHUNK_TOKENS = 256  # Half a chunk is wasted on average, but smaller matmuls are slower.
+# With no gradient to add up, or where half a chunk is wasted on unscored tokens. Smaller matmuls are slower.
+_SMALL_CHUNK_TOKENS = 256
 
 
 def _scored_first(arrays: chunks.Tree, mask: Array, shards: int) -> chunks.Tree:
@@ -146,10 +147,10 @@ class StackedModel(LanguageModel):
             return cross_entropy(self._padded_logits(head, streams, dtype), *labels, self.vocab_size, smoothing)
 
         streams, labels = self._streams(weights, tokens, mask, context), (targets, mask)
-        size, wanted = _LOSS_CHUNK_TOKENS, None
+        size, wanted = _SMALL_CHUNK_TOKENS if context.seed is None else _LOSS_CHUNK_TOKENS, None
         if context.scored_only:
             streams, labels = _scored_first((streams, labels), mask, context.shards)
-            size, wanted = _SCORED_CHUNK_TOKENS, lambda chunk: jnp.any(chunk[1][1] != 0)
+            size, wanted = _SMALL_CHUNK_TOKENS, lambda chunk: jnp.any(chunk[1][1] != 0)
         batch, length = labels[0].shape
         count = chunks.chunk_count(batch, length, size * context.shards)
         return chunks.sum_chunks(chunk_loss, count, wanted, self._head_weights(weights), streams, labels)

@@ -99,7 +99,8 @@ class WeightsAndBiases(Tracker):
         project, name = os.environ.get("WANDB_PROJECT", "reloom"), os.environ.get("WANDB_NAME", name)
         quiet = wandb.Settings(console="off", save_code=False)  # The console shows samples of the user's text.
         defaults: dict[str, Any] = dict(id=key, name=name, project=project, resume="allow", settings=quiet)
-        run = wandb.init(**defaults | {"reinit": "create_new"} | self._init)
+        defaults["reinit"] = "create_new"  # Other threads may be training too.
+        run = wandb.init(**defaults | self._init)
         run.config.update(settings, allow_val_change=True)
         run.define_metric("*", step_metric="step")  # Its own steps cannot go back, as a resumed run's do.
         return run

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -10,6 +11,7 @@ os.environ.setdefault("RELOOM_CACHE", tempfile.mkdtemp(prefix="reloom-tests-"))
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(os.environ["RELOOM_CACHE"], "compiled"))
 os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", "-1")  # With a limit, each write lists every entry.
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault(
     "XLA_FLAGS",
     "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1",
@@ -21,6 +23,7 @@ import pytest
 from reloom.cli.console import show_log
 from reloom.environment import quieten_libraries
 
+gc.set_threshold(100_000, 20, 100)  # Tracing makes many small objects, and little garbage.
 quieten_libraries()
 show_log()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -49,6 +49,12 @@ def test_it_resumes_from_its_saved_config(recorded):
     assert losses == pytest.approx(recorded["resumed"], rel=1e-5)
 
 
+@pytest.mark.parametrize("folder", ["version_1/run"])
+def test_it_resumes_without_its_saved_config(recorded):
+    Path("run/config.gin").unlink()
+    assert observing.resumed_losses("run", recorded["train_flags"]) == pytest.approx(recorded["resumed"], rel=1e-5)
+
+
 @pytest.mark.parametrize("folder", ["version_1/own_block_bundle"])
 def test_a_bundle_with_its_own_block_still_needs_trust(recorded, capsys):
     assert main(["generate", "-dir", "own_block_bundle", "-prompt", "Hello"]) == 2

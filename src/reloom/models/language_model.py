@@ -65,6 +65,10 @@ class LanguageModel(NamedLayer):
         """The model's FLOPs for training on one token, forward and backward, without any recomputation."""
         return 6 * self.n_parameters()
 
+    def head_flops_per_token(self) -> int:
+        """The part of `flops_per_token` that is skipped for a token that is not scored."""
+        return 0
+
     def initial_weights(self, seed: int, shardings: Mapping[str, Any] | None = None) -> dict[str, Array]:
         """Each weight is created where it will live, and depends on its name and the seed alone.
 

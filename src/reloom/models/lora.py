@@ -117,6 +117,9 @@ class AdaptedModel(LanguageModel):
         )
         return self._base.flops_per_token(length) - 2 * frozen + 6 * added
 
+    def head_flops_per_token(self) -> int:
+        return self._base.head_flops_per_token() * 2 // 3
+
     def initial_weights(self, seed: int, shardings: Mapping[str, Any] | None = None) -> dict[str, Array]:
         wanted = dict.fromkeys(self.specs()) if shardings is None else shardings
         of_base = {name: placed for name, placed in wanted.items() if name in self._base_specs}

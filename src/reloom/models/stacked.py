@@ -108,6 +108,10 @@ class StackedModel(LanguageModel):
         mixing = sum(branch.mixing_flops(length) for stack in self._stacks() for branch in stack.branches.values())
         return 6 * in_matmuls + 3 * mixing
 
+    def head_flops_per_token(self) -> int:
+        head = "tokens.embedding" if self._config.tied_head else "head.kernel"
+        return 6 * math.prod(self.weight_shapes()[head].shape)
+
     def _embed(self, weights: Weights, tokens: Array, context: Context) -> Array:
         x = jnp.asarray(weights["tokens.embedding"])[tokens].astype(jnp.float32)
         if self._config.embedding_scale != 1:

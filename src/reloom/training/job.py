@@ -184,6 +184,6 @@ def _first_plan(
         config = finetuning.resuming_from(config, folder.read_config())
     template = folder.read_template()
     assert template is not None
-    plan = make_plan(upgrades.as_trained(config, folder.read_config()), template.tokenizer.vocab_size)
+    plan = make_plan(upgrades.as_trained(config, resuming.last_config(folder)), template.tokenizer.vocab_size)
     resuming.require_same_settings(plan, record, folder)
     return plan, None, template

@@ -128,8 +128,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         if self.is_finished:
             return
         self.compile()
-        flops = self._plan.model.flops_per_token(self._plan.max_length)
-        self._mfu_per_token = flops / usage.peak_flops(self._trainer.mesh, self._trainer.step.dtype)
+        peak = usage.peak_flops(self._trainer.mesh, self._trainer.step.dtype)
+        self._mfu = usage.mfu_of(self._plan.model, self._plan.max_length, peak)
         with self._cleanup as cleanup:
             cleanup.enter_context(self._worker)
             trial = self._time_steps()
@@ -256,7 +256,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             "learning_rate": float(self.tasks[0].learning_rate(self.step)),
             "gradient_norm": averages["gradient_norm"],
             "tokens_per_second": averages["tokens_per_second"],
-            "mfu": averages["tokens_per_second"] * self._mfu_per_token,
+            "mfu": self._mfu(averages["tokens_per_second"], self._meter.scored_share()),
             "peak_memory_bytes": usage.peak_memory_bytes(self._trainer.mesh),
         }
         # A signal may leave only seconds, so saving comes before an evaluation, except at the very end.

@@ -12,8 +12,8 @@ from reloom.training.trainer import Trainer
 
 _REMEDY = (
     "Lower -batch_size, or in a new run -max_length; or keep the batch and raise run.accumulate; or, on several "
-    "devices, set mesh.fsdp = -1; or, if the model is not reversible, set recompute.mixer and recompute.mlp to 'all', "
-    "or to 'disk'."
+    "devices, set mesh.fsdp = -1; or, if the model is reversible, set run.activation_megabytes = 0, and if not, set "
+    "recompute.mixer and recompute.mlp to 'all', or to 'disk'."
 )
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 

@@ -61,6 +61,9 @@ class Meter:
             "seconds_per_step": seconds / max(1, self._steps),
         }
 
+    def scored_share(self) -> float:
+        return self._scored / max(1, self._tokens)
+
     def total_seconds(self) -> float:
         return self._seconds + time.perf_counter() - self._opened
 

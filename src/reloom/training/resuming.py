@@ -75,7 +75,7 @@ def require_same_data(data: Prepared, plan: Plan, record: RunRecord, folder: Run
 def require_like_scores(plan: Plan, sequences: int, folder: RunFolder) -> None:
     """The best checkpoint is chosen by comparing scores, so all must be of the same sequences."""
     new = plan.settings.eval_rows
-    old = _last_settings(folder).get("run.eval_rows", repr(new))
+    old = _settings(last_config(folder)).get("run.eval_rows", repr(new))
     if not old.isdecimal() or min(int(old), sequences) == min(new, sequences):
         return
     scores = hosts.from_chief(lambda: list(steps.scores(folder.checkpoints_dir).values()))
@@ -88,16 +88,16 @@ def require_like_scores(plan: Plan, sequences: int, folder: RunFolder) -> None:
 
 
 def describe_changes(plan: Plan, folder: RunFolder) -> None:
-    old, new = _last_settings(folder), _settings(plan.config_text)
+    old, new = _settings(last_config(folder)), _settings(plan.config_text)
     if changes := [f"{key} from {old[key]} to {value}" for key, value in new.items() if old.get(key, value) != value]:
         logger.info(f"This command changes {', '.join(changes)}.")
 
 
-def _last_settings(folder: RunFolder) -> dict[str, str]:
+def last_config(folder: RunFolder) -> str:
     try:
-        return _settings(folder.read_config())
+        return folder.read_config()
     except UserError:  # A run of format version 1 may have lost its config.gin, which resuming writes again.
-        return {}
+        return ""
 
 
 def _settings(config_text: str) -> dict[str, str]:

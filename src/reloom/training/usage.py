@@ -1,14 +1,18 @@
 """How much of its devices a run uses: their memory, and their rate of matmuls."""
 
 import functools
+import math
 import resource
 import sys
 import timeit
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
+
+from reloom.models.language_model import LanguageModel
 
 # The makers' dense bfloat16 TFLOP/s for one JAX device, by `device_kind`.
 _PEAK_TFLOPS = {
@@ -23,6 +27,12 @@ _PEAK_TFLOPS = {
     "NVIDIA H100 80GB HBM3": 989,
     "NVIDIA H200": 989,
 }
+
+
+def mfu_of(model: LanguageModel, length: int, peak: float) -> Callable[[float, float], float]:
+    """Model FLOP utilisation, from the tokens per second and the share of them that are scored."""
+    flops, head = model.flops_per_token(length), model.head_flops_per_token()
+    return lambda tokens_per_second, scored: tokens_per_second * (flops - (1 - scored) * head) / peak
 
 
 def peak_flops(mesh: Mesh, dtype: DTypeLike) -> float:
@@ -41,7 +51,10 @@ def _matmul_rate(device: jax.Device, dtype: jnp.dtype) -> float:
     return 2 * side**3 / min(timeit.repeat(lambda: matmul(x, x).block_until_ready(), number=1, repeat=6))
 
 
-def peak_memory_bytes(mesh: Mesh) -> int:
+def peak_memory_bytes(mesh: Mesh) -> float:
     """The most that any of this host's devices has held. For a CPU, it is the process's resident memory."""
-    peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in mesh.local_devices]
+    try:
+        peaks = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in mesh.local_devices]
+    except jax.errors.JaxRuntimeError:  # Devices behind a Pathways proxy do not say.
+        return math.nan
     return max(peaks) or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -15,6 +15,7 @@ import pytest
 
 import reloom
 from reloom.cli.main import main
+from reloom.compat.mosaic import MosaicError
 from reloom.config.layering import load_config
 from reloom.errors import RunError, UserError
 from reloom.parallel import compile_only
@@ -87,6 +88,7 @@ def test_the_settings_that_a_refusal_names_fit(tmp_path):
     [
         ("RESOURCE_EXHAUSTED: Ran out of memory on HBM", UserError, 5, "recompute.mlp was not enough"),
         ("RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem.", RunError, 1, "does not compile"),
+        ("INTERNAL: Mosaic failed to compile TPU kernel", RunError, 1, "Try -gin .run.attention_kernel = 'portable'"),
     ],
 )
 def test_the_compilers_own_refusals_are_told_apart(message, error, tries, ending, monkeypatch):
@@ -94,7 +96,7 @@ def test_the_compilers_own_refusals_are_told_apart(message, error, tries, ending
 
     def refuse(trainer):
         tried.append((trainer.mesh.shape["fsdp"], trainer.step.accumulate))
-        raise jax.errors.JaxRuntimeError(f"{message}\nA long report")
+        raise (MosaicError if "Mosaic" in message else jax.errors.JaxRuntimeError)(f"{message}\nA long report")
 
     monkeypatch.setattr(fitting, "step_bytes", refuse)
     plan = make_plan(load_config("gpt2", ["run.batch_size = 48"]), 300)

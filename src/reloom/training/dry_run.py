@@ -40,13 +40,16 @@ def dry_run(config: Config, trust_code: bool = False, target: Target | None = No
 
 
 def _plan(config: Config, trust_code: bool, target: Target | None) -> Plan:
+    """That of plain text, whose step takes the most memory."""
     devices = target.devices if target else None
     if target and (origin := source_name(config)) and (outline := read_outline(origin)):
-        return make_plan(finetuning.shaped_like(config, outline), outline.vocab_size, devices=devices)
+        return make_plan(finetuning.shaped_like(config, outline), outline.vocab_size, devices=devices, scores_all=True)
     config, source = resolve_source(config, trust_code)
     options = tokenizer_options(config)
     tokenizer = source.tokenizer if source else options.model and find_tokenizer(options.model, options.symbols)
-    plan = make_plan(config, tokenizer.vocab_size if tokenizer else options.vocab_size, devices=devices)
+    plan = make_plan(
+        config, tokenizer.vocab_size if tokenizer else options.vocab_size, devices=devices, scores_all=True
+    )
     if source:
         finetuning.select_weights(plan, source)
     return plan

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from reloom.compat.mosaic import MosaicError
 from reloom.config.statements import bound
 from reloom.errors import RunError, UserError
 from reloom.parallel.compile_only import Target
@@ -17,6 +18,7 @@ from reloom.training.plan import Plan, make_plan
 logger = logging.getLogger(__name__)
 
 _POLICIES = ("recompute.mixer", "recompute.mlp")
+_PORTABLE = "run.attention_kernel = 'portable'"
 _STATE_WORTH_SPLITTING = 1 / 8  # Of a chip's memory.
 _ACCUMULATE_STRIDE = 4  # Each try is a compilation, which takes minutes.
 
@@ -32,7 +34,8 @@ def require_fit(plan: Plan, target: Target) -> None:
         settings |= change
         flags = " ".join(f"-gin {_quoted(f'{key} = {value!r}')}" for key, value in settings.items())
         logger.info(f"It does not fit. Trying {flags}")
-        trial = make_plan(plan.config + bound(settings, "the dry run"), plan.model.vocab_size, devices=target.devices)
+        config = plan.config + bound(settings, "the dry run")
+        trial = make_plan(config, plan.model.vocab_size, devices=target.devices, scores_all=True)
         if not _shortfall(trial, target):
             raise UserError(f"{problem} It fits, in {step_bytes(trial.trainer) / 1e9:,.2f} GB, with {flags}")
     tried = f" Setting {', '.join(settings)} was not enough." * bool(settings)
@@ -44,11 +47,12 @@ def _shortfall(plan: Plan, target: Target) -> str | None:
         return f"the weights and the optimizer alone take {state / 1e9:,.2f} GB"
     try:
         needed = step_bytes(plan.trainer)
-    except jax.errors.JaxRuntimeError as error:
+    except (jax.errors.JaxRuntimeError, MosaicError) as error:
         cause = str(error).partition("\n")[0].rstrip(". ")
         if "RESOURCE_EXHAUSTED" in cause and "hbm" in cause.lower():  # A kernel can also exhaust a core's own memory.
             return f"the compiler says {cause}"
-        raise RunError(f"the step does not compile for {target.name}. The compiler says {cause}.") from None
+        remedy = "" if plan.settings.attention_kernel == "portable" else f" Try -gin {_quoted(_PORTABLE)}."
+        raise RunError(f"the step does not compile for {target.name}. The compiler says {cause}.{remedy}") from None
     return f"it needs {needed / 1e9:,.2f} GB" if needed > target.memory_bytes else None
 
 

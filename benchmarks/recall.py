@@ -108,14 +108,14 @@ def ask_all(
 def draw(curves: Curves, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure = Figure(figsize=(9, 3.6), layout="constrained")
     for axes, task in zip(figure.subplots(1, 2, sharey=True), TOKENS_PER_FACT, strict=True):
         for (model, tasks), marker in zip(curves.items(), "osD^v<>xP", strict=False):
             lengths, recalled, asked = zip(*tasks[task], strict=True)
             shares = [100 * hits / total for hits, total in zip(recalled, asked, strict=True)]
             axes.plot(lengths, shares, marker=marker, fillstyle="none", label=model)
         axes.set(xscale="log", xlabel="tokens", title=f"In a {task}", ylim=(-4, 104))
-        axes.set_xticks(list(TRIALS), [f"{length:,}" for length in TRIALS])
+        axes.set_xticks(list(TRIALS), [f"{length:,}" for length in TRIALS], rotation=20)
         axes.minorticks_off()
         axes.grid(alpha=0.3)
     figure.axes[0].set_ylabel("facts recalled (%)")

@@ -1,5 +1,7 @@
 """A run that began before its preset gained settings goes on as it was, with its original command."""
 
+import shutil
+
 import pytest
 
 import reloom
@@ -7,6 +9,8 @@ from reloom import resources
 from reloom.cli.main import main
 from reloom.config import statements, upgrades
 from reloom.config.layering import load_config
+from reloom.training.plan import make_plan
+from reloom.training.summary import warn_of_surprises
 from tests.runs import PAIRS, read_metrics
 
 TINY = ["sizes.d_model = 16", "sizes.d_ff = 32", "tokenizer.vocab_size = 300", "run.samples = 0"]
@@ -39,9 +43,32 @@ def test_old_runs_keep_their_model_and_new_ones_get_the_upgrade(tmp_path, monkey
 
 
 @pytest.mark.parametrize("name", [resources.DEFAULT_CONFIG, *statements.preset_names()])
-def test_an_upgrade_comes_last_and_changes_every_value_that_it_binds(name):
+def test_an_upgrade_is_in_force_and_changes_every_value_that_it_binds(name):
     config = load_config(name)
     before = upgrades.as_trained(config, "")
     for binding in filter(upgrades.is_upgrade, config.bindings):
         assert config.find(binding.key) is binding
         assert not before.find(binding.key) or before.find(binding.key).value != binding.value
+
+
+def test_a_copy_of_the_presets_has_upgrades_too(tmp_path):
+    config = load_config(str(shutil.copytree(resources.PRESETS, tmp_path / "configs") / "relm.gin"))
+    assert config.find("run.token_noise") and not upgrades.as_trained(config, "").find("run.token_noise")
+
+
+def test_a_line_added_to_the_default_config_wins_over_its_upgrade(tmp_path):
+    text = resources.DEFAULT_CONFIG.read_text().replace("sizes.d_ff", "FastReformer.positions = 'axial'\nsizes.d_ff")
+    (tmp_path / "config.gin").write_text(text)
+    assert load_config(str(tmp_path / "config.gin")).find("FastReformer.positions").value == "axial"
+
+
+@pytest.mark.parametrize(
+    ("bindings", "warns"),
+    [([], False), (["FastReformer.attention = ['full']"], True), (["LSHBlock.next_values = False"], True)],
+)
+def test_a_model_left_with_no_positions_gets_a_warning(bindings, warns, caplog):
+    warn_of_surprises(make_plan(load_config(resources.DEFAULT_CONFIG, bindings), 300))
+    assert ("block.rotary = True" in caplog.text) == warns
+    caplog.clear()
+    warn_of_surprises(make_plan(load_config(resources.DEFAULT_CONFIG, [*bindings, "block.rotary = True"]), 300))
+    assert not caplog.text

@@ -48,4 +48,4 @@ def _print_ending(result: "Sweep", args: argparse.Namespace) -> None:
             print(f"{name}: {run.metrics['parameters']:,} parameters, {run.metrics['step_bytes'] / 1e9:,.2f} GB a step")
     if failures:
         names = " ".join(failures)
-        say(f"Error: these runs failed, for the reasons above: {names}. The same command tries them again.")
+        say(f"Error: these runs failed, for the reasons above: {names}. Fix those and run the command again.")

@@ -1,17 +1,19 @@
 """What the presets have gained since a release. A model that was trained without it stays as it was."""
 
-import os
+from pathlib import Path
 
 from reloom import resources
 from reloom.config import saved
 from reloom.config.statements import Binding, Config
 
-# A preset includes these last, so leaving one out gives the preset as it was. None repeats an older value.
+# No preset overrides these, so leaving one out gives the preset as it was. None repeats an older value.
 _UPGRADES = resources.PRESETS / "upgrades"
 
 
 def is_upgrade(binding: Binding) -> bool:
-    return os.path.dirname(os.path.normpath(_file(binding))) == str(_UPGRADES)
+    """By name, since an installed Reloom may be given a clone's copy of a preset."""
+    file = Path(_file(binding))
+    return file.parent.name == _UPGRADES.name and (_UPGRADES / file.name).is_file()
 
 
 def as_trained(config: Config, saved_text: str) -> Config:

@@ -12,6 +12,8 @@ from reloom.config.registry import wanted_settings
 from reloom.config.settings import Sizes, data_options
 from reloom.config.statements import Binding, Config
 from reloom.errors import ReloomError, UserError
+from reloom.models.building import build_model
+from reloom.models.families import FAMILIES
 from reloom.models.language_model import LanguageModel
 from reloom.models.lora import AdaptedModel
 from reloom.models.stock import StockModel
@@ -33,6 +35,7 @@ def model_in_force(factory: Callable[..., Any] | None, vocab_size: int, max_leng
             raise UserError(f"run.model = @{name} is not a model. Try @FastReformer, @ReLM or @GPT2.")
         if not isinstance(model, LanguageModel):
             model = StockModel(build, vocab_size, max_length, "eval", name)
+        model = _lengthened(model, max_length)
         model.check_length(max_length)
         model.specs()
     except ReloomError:
@@ -42,6 +45,13 @@ def model_in_force(factory: Callable[..., Any] | None, vocab_size: int, max_leng
         raise UserError(f"cannot build {name}: {cause}. Check its gin bindings and sizes.*.") from error
     lora = LoRAConfig()
     return AdaptedModel(model, lora) if lora.rank else model
+
+
+def _lengthened(model: LanguageModel, length: int) -> LanguageModel:
+    """With no position table, a model may be fine-tuned on longer sequences. It keeps its buckets."""
+    if length <= model.max_len or model.why_not_longer() or model.config.needs_gin or model.name in FAMILIES:
+        return model
+    return build_model(dataclasses.replace(model.config, max_len=length))
 
 
 def unused_sizes(factory: Callable[..., Any]) -> set[str]:

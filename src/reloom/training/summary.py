@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from reloom.config.model import AttentionConfig, ModelConfig
 from reloom.data.mixture import Mixture, Stream, sources_of
 from reloom.data.notes import counted
 from reloom.data.prepare import Prepared
@@ -46,10 +47,23 @@ def warn_of_surprises(plan: Plan) -> list[str]:
             "Trax's own LSH attention is not causal: later tokens change earlier logits, so its scores can "
             "flatter it. @FastReformer's LSH is strictly causal."
         )
+    if _lacks_positions(plan.model.config):
+        logger.warning(
+            f"this {base.name} has no position table and no rotary positions, so its attention cannot see the order "
+            "of tokens. Add -gin 'block.rotary = True'."
+        )
     leaks = find_leaks(plan.model, plan.max_length)
     for leak in leaks:
         logger.warning(leak)
     return leaks
+
+
+def _lacks_positions(config: ModelConfig) -> bool:
+    """A recurrence gives an order too, and so does LSH with next values."""
+    if config.needs_gin or config.positions != "none":
+        return False
+    mixers = [branch for block in config.blocks for _, branch in block.branches or () if branch.type != "feed_forward"]
+    return all(isinstance(x, AttentionConfig) and not x.options.rotary and not x.next_values for x in mixers)
 
 
 def describe_devices(plan: Plan) -> str:

@@ -12,7 +12,7 @@ from benchmarks import harness, runs
 from benchmarks.harness import Result
 
 MEMORY_TARGETS = {1_048_576: 8.0}
-MODELS = {"FastReformer": []} | {
+MODELS = {"FastReformer": ["run.activation_megabytes = 0"]} | {
     f"ReLM, {policy!r}": ["run.model = @ReLM", f"recompute.mixer = {policy!r}", f"recompute.mlp = {policy!r}"]
     for policy in ("all", "disk")
 }

@@ -122,7 +122,8 @@ def test_a_second_ctrl_c_stops_at_once():
 
 def test_a_flipped_bit_costs_only_the_steps_since_the_checkpoint_before(run, unbroken, capsys):
     shutil.copytree(unbroken, run)
-    flip_bit(largest_file(run / "checkpoints" / str(STEPS)))
+    # The merged index, which holds the small arrays. Larger files also hold superseded indexes, which nothing reads.
+    flip_bit(largest_file(run / "checkpoints" / str(STEPS) / "arrays" / "d"))
     assert main(arguments(run)) == 0
     assert f"step {STEPS} is damaged" in capsys.readouterr().err
     assert_same_ending(run, unbroken)

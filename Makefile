@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL ?= $(BIN)/python -m pip install -q
+VENV_INSTALL ?= $(BIN)/python -m pip install -q
 
 .PHONY: train test test-integration test-exhaustive lint bench
 
@@ -34,5 +34,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: %.txt requirements.txt | $(BIN)/python
-	$(INSTALL) -r $<
+	$(VENV_INSTALL) -r $<
 	touch $@

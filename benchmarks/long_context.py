@@ -79,8 +79,8 @@ def measure(quick: bool) -> list[Result]:
             results.append(Result(f"{model}, {length:,} tokens: speed", point["tokens_per_cpu_second"], "tokens/CPU s"))
             # The time that a step waits for its disk shows only here.
             results.append(Result(f"{model}, {length:,} tokens: by the clock", point["tokens_per_second"], "tokens/s"))
-    length, reversed_always = 4096 if quick else 65_536, "run.activation_megabytes = 0"
-    sizes = [_step(-1, length, f"sizes.n_layers = {depth}", reversed_always) for depth in (4, 16)]
+    length = 4096 if quick else 65_536
+    sizes = [_step(-1, length, f"sizes.n_layers = {depth}", *MODELS["FastReformer"]) for depth in (4, 16)]
     shallow, deep = (size["temporary_bytes"] - size["weight_bytes"] for size in sizes)
     results.append(Result("Temporary memory, 16 layers over 4", deep / shallow, "x", at_most=1.2))
     _draw(curves)

@@ -8,7 +8,7 @@ from benchmarks.harness import Result
 from reloom.data.sequences import Batch
 from reloom.models.resolving import resolve_model_config
 from reloom.optimizers import AdamW, warmup_linear
-from reloom.parallel.mesh import make_mesh
+from reloom.parallel.sharding import make_mesh
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 

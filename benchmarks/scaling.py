@@ -34,8 +34,7 @@ HAS_LIBTPU = importlib.util.find_spec("libtpu") is not None
 
 def size_step(preset: str, name: str, *bindings: str) -> dict:
     from reloom.config.layering import load_config
-    from reloom.parallel.compile_only import Target, compiling_for
-    from reloom.parallel.topology import parse_topology
+    from reloom.parallel.topology import Target, compiling_for, parse_topology
     from reloom.training.dry_run import dry_run
 
     with tempfile.TemporaryDirectory() as folder:

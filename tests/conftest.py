@@ -20,7 +20,7 @@ os.environ.setdefault(
 import hypothesis
 import pytest
 
-from reloom.cli.console import show_log
+from reloom.cli.terminal import show_log
 from reloom.environment import quieten_libraries
 
 gc.set_threshold(100_000, 20, 100)  # Tracing makes many small objects, and little garbage.

@@ -8,7 +8,7 @@ import pytest
 import reloom
 from reloom.api import sweeping
 from reloom.api.flags import config_from
-from reloom.api.grid import grid_of
+from reloom.api.sweeping import grid_of
 from reloom.cli.main import main
 from reloom.errors import RunError
 from tests.runs import read_metrics, tiny_arguments

@@ -14,7 +14,7 @@ import pytest
 import reloom
 from reloom.cli.main import main
 from reloom.errors import UserError
-from reloom.store.weights import read_weights
+from reloom.store.loading import read_weights
 from reloom.training.trainer import Trainer
 from tests.runs import PAIRS, TRAINING, tiny_arguments
 from tests.tiny import tiny_config

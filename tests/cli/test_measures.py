@@ -6,8 +6,8 @@ from reloom.cli.main import main
 from reloom.data.measures import Model
 from reloom.data.options import TokenizerOptions
 from reloom.data.template import plain_template
-from reloom.data.templates.roles import RoleTemplate
-from reloom.data.vocabulary import train_tokenizer
+from reloom.data.templates.plain import RoleTemplate
+from reloom.data.tokenizer import train_tokenizer
 from tests.export.samples import refusal
 from tests.generation.models import lively_model, save
 

@@ -13,7 +13,7 @@ import time
 import pytest
 
 from reloom import resources
-from reloom.cli import interrupts, streams
+from reloom.cli import signals, terminal
 from reloom.cli.main import main
 from reloom.export import folder as export_folder
 from tests.export.samples import tiny_bundle
@@ -43,7 +43,7 @@ def wait_for_the_signal():
 
 
 def test_only_control_characters_are_spelt_out():
-    assert streams.printable("a\tb\r\n한 🙂\\\rc\x1b\x9b") == "a\tb\r\n한 🙂\\\\u000dc\\u001b\\u009b"
+    assert terminal.printable("a\tb\r\n한 🙂\\\rc\x1b\x9b") == "a\tb\r\n한 🙂\\\\u000dc\\u001b\\u009b"
 
 
 def test_data_names_and_errors_cannot_drive_a_terminal(tmp_path, monkeypatch):
@@ -59,7 +59,7 @@ def test_data_names_and_errors_cannot_drive_a_terminal(tmp_path, monkeypatch):
     assert (out.getvalue() + err.getvalue()).replace("\n", "").isprintable()
 
 
-@pytest.mark.parametrize(("kind", "expected"), [(Terminal, streams.printable(HOSTILE)), (io.StringIO, HOSTILE)])
+@pytest.mark.parametrize(("kind", "expected"), [(Terminal, terminal.printable(HOSTILE)), (io.StringIO, HOSTILE)])
 def test_a_models_text_is_escaped_on_a_terminal_and_exact_in_a_file(command, monkeypatch, kind, expected):
     monkeypatch.setattr(sys, "stdout", out := kind())
     assert command("generate", lambda: print(*HOSTILE, sep="", end="")) == 0
@@ -68,7 +68,7 @@ def test_a_models_text_is_escaped_on_a_terminal_and_exact_in_a_file(command, mon
 
 def test_samples_are_escaped_on_their_way_to_tee(capsys):
     importlib.import_module("reloom.cli.train")._print_ending({"samples": [{"model": HOSTILE}]})
-    assert streams.printable(HOSTILE) in capsys.readouterr().out
+    assert terminal.printable(HOSTILE) in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -119,8 +119,8 @@ def test_ctrl_c_is_not_lost_in_a_finalizer(command):
 
 def test_nohup_is_obeyed():
     earlier = signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    replaced = interrupts.handle(interrupts.STOPPING, print)
-    interrupts.restore(replaced | {signal.SIGHUP: earlier})
+    replaced = signals.handle(signals.STOPPING, print)
+    signals.restore(replaced | {signal.SIGHUP: earlier})
     assert set(replaced) == {signal.SIGINT, signal.SIGTERM}
 
 

@@ -6,7 +6,7 @@ from reloom.cli.main import main
 from reloom.config import statements
 from reloom.config.layering import load_config
 from reloom.models.resolving import build_saved_model
-from reloom.parallel.mesh import make_mesh
+from reloom.parallel.sharding import make_mesh
 from reloom.training.finetuning import with_model_of
 from reloom.training.plan import make_plan
 from tests.runs import tiny_arguments

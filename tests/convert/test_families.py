@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from reloom.convert.importing import read_source
 from reloom.convert.lazy import LazyWeight, list_tensors
+from reloom.formats.importing import read_source
 from tests.convert.samples import family_bundle
 from tests.export.samples import export, refusal
 

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from reloom.convert.importing import read_source
+from reloom.formats.importing import read_source
 from reloom.store.stored import Origin
 from tests.export.samples import export, refusal, tiny_bundle
 

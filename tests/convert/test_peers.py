@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import reloom
-from reloom.convert.importing import read_source
 from reloom.data.examples import as_messages
-from reloom.data.templates.roles import RoleTemplate
+from reloom.data.templates.plain import RoleTemplate
 from reloom.export import huggingface
 from reloom.export.folder import write_files
+from reloom.formats.importing import read_source
 from tests.convert import peers
 from tests.convert.samples import family_bundle
 from tests.data.chat_styles import model_files

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from reloom.convert.importing import read_source
+from reloom.formats.importing import read_source
 from reloom.store.stored import Origin
 from tests.convert.samples import family_bundle
 from tests.export.samples import command, export, refusal, tiny_bundle

@@ -8,7 +8,7 @@ from reloom.data.notes import Notes
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources
 from reloom.data.templates.plain import joined_pairs
-from reloom.data.vocabulary import train_tokenizer
+from reloom.data.tokenizer import train_tokenizer
 
 
 @pytest.fixture(autouse=True)

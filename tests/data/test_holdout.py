@@ -3,13 +3,11 @@ import random
 
 import pytest
 
-from reloom.data import holdout, survey
+from reloom.data import holdout
 from reloom.data.examples import Conversation, Document, Message, Pair
-from reloom.data.grouping import placed
-from reloom.data.holdout import choose_holdout
+from reloom.data.holdout import Survey, choose_holdout, placed
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
-from reloom.data.survey import Survey
 from tests.store.samples import template
 
 PAIRS = [Pair(f"What follows {n}?", f"It is {n + 1}.") for n in range(200)]
@@ -100,7 +98,7 @@ def test_the_tail_of_a_document_is_held_out_of_its_copy_too():
 
 
 def test_more_groups_than_are_remembered_still_give_the_share_with_copies_together(monkeypatch):
-    for module in (survey, holdout):
+    for module in (holdout, holdout):
         monkeypatch.setattr(module, "MOST_GROUPS", 100)
     examples = [Pair(f"What follows {n % 5000}?", "More.") for n in range(10_000)]
     train, val = split(examples)

@@ -10,9 +10,9 @@ import urllib.parse
 import pytest
 
 from reloom.data import download
+from reloom.data.corpus import find_parts
 from reloom.data.notes import Notes
 from reloom.data.options import DataOptions
-from reloom.data.parts import find_parts
 from reloom.data.sources import Pins
 from reloom.errors import RunError, UserError
 from tests.runs import read_metrics, train_tiny

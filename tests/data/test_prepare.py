@@ -5,14 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from reloom import resources
-from reloom.data import cache, vocabulary
+from reloom.data import cache
 from reloom.data.corpus import Corpus
 from reloom.data.entries import cached, file_digest
 from reloom.data.examples import Pair
+from reloom.data.holdout import Survey
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources, prepare
 from reloom.data.sequences import Sequences
-from reloom.data.survey import Survey
+from reloom.data.tokenizer import SAMPLE_CHARACTERS, train_tokenizer
 from reloom.errors import UserError
 
 PAIRS = [(f"What follows {i}?", f"It is {i + 1}.") for i in range(200)]
@@ -93,7 +94,7 @@ def test_the_cache_follows_content_tokenizer_and_format(write, run, tmp_path, by
 def test_a_file_that_changes_while_it_is_read_leaves_no_wrong_cache(write, run, monkeypatch):
     def train_and_edit(*arguments):
         write("a.txt", TABS * 2)
-        return vocabulary.train_tokenizer(*arguments)
+        return train_tokenizer(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"a\.txt changed"):
         patch.setattr("reloom.data.prepare.train_tokenizer", train_and_edit)
@@ -158,7 +159,7 @@ def test_a_large_corpus_is_sampled_evenly_and_by_seed(write, run, monkeypatch):
     survey = Survey((Pair("question", "answer") for _ in range(50_000)), 30_000, seed=0)
     assert 600 < len(survey.sample) <= 1000
     assert {index // 5000 for index, *_ in survey.sample} == set(range(10))
-    monkeypatch.setitem(vocabulary.SAMPLE_CHARACTERS, "bpe", 2000)
+    monkeypatch.setitem(SAMPLE_CHARACTERS, "bpe", 2000)
     write("a.txt", TABS)
     models = [run("a.txt", f"c{i}", TokenizerOptions(seed=seed)).tokenizer.files() for i, seed in enumerate([0, 0, 1])]
     assert models[0] == models[1] != models[2]

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from reloom.data import packing
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
-from reloom.data.sequences import Sequences
-from reloom.data.shuffle import permute
+from reloom.data.sequences import Sequences, permute
 
 
 def spell(tokenizer, ids):

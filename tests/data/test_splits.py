@@ -3,11 +3,11 @@ import json
 
 import pytest
 
+from reloom.data.corpus import find_parts
 from reloom.data.options import DataOptions
-from reloom.data.parts import find_parts
 from reloom.data.sources import Pins
 from reloom.errors import UserError
-from reloom.store.record import RunRecord
+from reloom.store.run_folder import RunRecord
 
 SHARD = "-00000-of-00001.parquet"
 

@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
-from reloom.cli.progress_bar import show_progress
-from reloom.data import progress
-from reloom.data.stream import prefetch
+from reloom.cli.terminal import show_progress
+from reloom.data import notes
+from reloom.data.sequences import prefetch
 
 
 def test_items_come_in_order_and_are_made_ahead():
@@ -35,10 +35,10 @@ def test_an_error_arrives_in_its_turn_and_closing_ends_the_thread():
 
 @pytest.mark.parametrize(("terminal", "shown"), [(False, "Reading: 1.0 of 4.0 MB"), (True, "25%")])
 def test_slow_work_shows_progress(terminal, shown, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(notes, "_QUIET_SECONDS", 0)
     monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
     monkeypatch.setenv("TERM", "xterm")
     show_progress()
-    with progress.progress("Reading", 4_000_000) as advance:
+    with notes.progress("Reading", 4_000_000) as advance:
         advance(1_000_000)
     assert shown in capsys.readouterr().err

@@ -11,8 +11,7 @@ from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
 from reloom.data.sources import find_tokenizer
 from reloom.data.template import plain_template
-from reloom.data.tokenizer import TOKENIZER_FILES, tokenizer_from_files
-from reloom.data.vocabulary import train_tokenizer
+from reloom.data.tokenizer import TOKENIZER_FILES, tokenizer_from_files, train_tokenizer
 from reloom.errors import UserError
 
 TEXTS = [f"Line {i} of <pad> the ▁text,\tin /tmp:\n\n  안녕 {'ab' * (i % 7)}." for i in range(60)]

@@ -6,8 +6,8 @@ import pytest
 
 from reloom.data.answers import answers
 from reloom.data.options import DataOptions, TokenizerOptions
+from reloom.data.packing import Splitter
 from reloom.data.prepare import prepare
-from reloom.data.splitting import Splitter
 from tests.data.chat_styles import model_files, styled_template
 from tests.data.test_chat_templates import HOSTILE, with_source
 from tests.data.test_readers import jsonl

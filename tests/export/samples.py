@@ -14,8 +14,8 @@ from reloom.cli.main import main
 from reloom.data.options import TokenizerOptions
 from reloom.data.pretrained import read_pretrained
 from reloom.data.template import plain_template
+from reloom.data.tokenizer import train_tokenizer
 from reloom.data.tokenizer_json import JsonTokenizer
-from reloom.data.vocabulary import train_tokenizer
 from reloom.models.resolving import resolve_model_config
 from reloom.store.bundle import write_bundle
 from reloom.store.stored import StoredWeights

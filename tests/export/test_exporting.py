@@ -7,8 +7,8 @@ import safetensors.numpy
 
 import reloom
 from reloom.export import folder as export_folder
-from reloom.store.tensor_file import write_tensors
-from reloom.store.weights import read_weights
+from reloom.store.bundle import write_tensors
+from reloom.store.loading import read_weights
 from tests.export.samples import command, contents, export, refusal, tiny_bundle
 from tests.runs import train_tiny
 from tests.tiny import OURS

@@ -8,13 +8,13 @@ from tokenizers import normalizers, pre_tokenizers
 
 import reloom
 from reloom.data.template import plain_template
-from reloom.data.templates.roles import RoleTemplate
+from reloom.data.templates.plain import RoleTemplate
 from reloom.data.tokenizer import SentencePieceTokenizer
 from reloom.errors import UserError
-from reloom.export.formats import describe_formats
 from reloom.export.gguf import describe
 from reloom.export.llama_cpp.modelfile import modelfile
 from reloom.export.llama_cpp.vocabulary import vocabulary_of
+from reloom.formats.exporting import describe_formats
 from tests.convert.samples import family_bundle
 from tests.data.chat_styles import styled_template
 from tests.export.samples import contents, export, foreign_model, refusal, restyled, tiny_bundle, tokenizer

@@ -15,11 +15,10 @@ from reloom.data.examples import as_messages
 from reloom.data.options import TokenizerOptions
 from reloom.data.template import plain_template
 from reloom.data.templates.chat import worded_template
-from reloom.data.templates.roles import RoleTemplate
-from reloom.data.tokenizer import SentencePieceTokenizer
-from reloom.data.vocabulary import train_tokenizer
+from reloom.data.templates.plain import RoleTemplate
+from reloom.data.tokenizer import SentencePieceTokenizer, train_tokenizer
 from reloom.export import checking
-from reloom.generation.history import within_history
+from reloom.generation.prompts import within_history
 from tests.convert.samples import family_bundle
 from tests.data.chat_styles import styled_template
 from tests.export.llama_server import FLOAT32, serving

@@ -11,7 +11,7 @@ import pytest
 import reloom
 from reloom import resources
 from reloom.data.template import plain_template
-from reloom.data.templates.roles import RoleTemplate
+from reloom.data.templates.plain import RoleTemplate
 from reloom.data.tokenizer import SentencePieceTokenizer
 from reloom.export.folder import write_files
 from reloom.export.prompting import prompting_record, standalone_tokenizer

@@ -5,10 +5,10 @@ import pytest
 import tensorstore
 
 from reloom.errors import RunError, UserError
-from reloom.store import items
+from reloom.store import arrays
 from reloom.store.checkpoints import Checkpoints
+from reloom.store.loading import read_weights
 from reloom.store.run_folder import RunFolder
-from reloom.store.weights import read_weights
 from tests.store import samples
 from tests.store.samples import (
     assert_identical,
@@ -102,14 +102,14 @@ def test_a_reader_falls_back_without_touching_the_folder(run, capsys):
 
 
 def test_a_reader_follows_a_run_that_deletes_what_it_was_reading(run, monkeypatch, capsys):
-    read_arrays, trainer = items.read_arrays, Checkpoints(RunFolder(run), keep=1)
+    read_arrays, trainer = arrays.read_arrays, Checkpoints(RunFolder(run), keep=1)
 
     def overtaken(*arguments):
         monkeypatch.undo()
         samples.save(trainer, 3, state(3), {}, 0.1)
         return read_arrays(*arguments)
 
-    monkeypatch.setattr(items, "read_arrays", overtaken)
+    monkeypatch.setattr(arrays, "read_arrays", overtaken)
     assert read_weights(run).step == 3
     assert capsys.readouterr().err == ""
 

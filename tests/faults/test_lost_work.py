@@ -7,8 +7,8 @@ import pytest
 from reloom.errors import UserError
 from reloom.store import locks
 from reloom.store.checkpoints import Checkpoints
+from reloom.store.loading import read_weights
 from reloom.store.run_folder import RunFolder
-from reloom.store.weights import read_weights
 from tests.faults.commands import reloom, train
 from tests.faults.writes import after_each_write, copy_over, killed
 from tests.store import bucket as fake

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from reloom.store.weights import read_weights
-from reloom.training import job, memory
+from reloom.store.loading import read_weights
+from reloom.training import job, trainer
 from tests.faults.commands import edit, reloom, train, write_pairs
 from tests.runs import PAIRS
 from tests.store.samples import flip_bit
@@ -161,7 +161,7 @@ def test_of_a_model_that_needs_importing(home, refusal):
 )
 def test_of_a_resume_that_is_out_of_memory(home, refusal, monkeypatch, remedy):
     with monkeypatch.context() as patch:
-        patch.setattr(memory, "_memory_bytes", lambda: 1)
+        patch.setattr(trainer, "_memory_bytes", lambda: 1)
         message = refusal(train("-steps", 6, "-batch_size", 64))
     assert re.search(r"-batch_size|\w+\.\w+", " ".join(map(str, remedy)))[0] in message
     assert train("-steps", 6, "-batch_size", 64, *remedy) == 0

@@ -9,10 +9,9 @@ from reloom.data.folders import data_files
 from reloom.data.sources import find_sources
 from reloom.errors import UserError
 from reloom.store.checkpoints import Checkpoints
-from reloom.store.loading import load_model
+from reloom.store.loading import load_model, read_weights
 from reloom.store.run_folder import RunFolder
-from reloom.store.weights import read_weights
-from reloom.training import memory
+from reloom.training import trainer
 from tests.faults.commands import edit, reloom, train, write_pairs
 from tests.runs import PAIRS
 from tests.store import samples
@@ -124,7 +123,7 @@ def test_a_command_that_takes_no_step_changes_nothing(home, capsys, monkeypatch)
     before = contents("run")
     assert train("-steps", 3, "-gin", "AdamW.b1 = 0.5") == 0
     assert "nothing to train" in capsys.readouterr().err
-    monkeypatch.setattr(memory, "_memory_bytes", lambda: 1)
+    monkeypatch.setattr(trainer, "_memory_bytes", lambda: 1)
     assert train("-steps", 9) == 2
     assert contents("run") == before
 

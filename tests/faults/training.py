@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from reloom.store.checkpoints import Checkpoints
-from reloom.store.manifest import Manifest
 from reloom.store.run_folder import RunFolder
+from reloom.store.steps import Manifest
 from tests.parallel.processes import free_address
 from tests.runs import read_metrics
 

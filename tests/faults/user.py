@@ -20,9 +20,8 @@ import numpy as np
 
 from reloom.errors import UserError
 from reloom.store.checkpoints import Checkpoints
-from reloom.store.loading import build_stored_model, load_model
+from reloom.store.loading import build_stored_model, load_model, read_weights
 from reloom.store.run_folder import RunFolder
-from reloom.store.weights import read_weights
 from reloom.training.trainer import Trainer
 from tests.faults import commands
 from tests.faults.writes import copy_over, killed

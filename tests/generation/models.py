@@ -7,7 +7,7 @@ import numpy as np
 
 from reloom.data.options import TokenizerOptions
 from reloom.data.template import plain_template
-from reloom.data.vocabulary import train_tokenizer
+from reloom.data.tokenizer import train_tokenizer
 from reloom.generation.api import Model
 from reloom.models.resolving import resolve_model_config
 from reloom.store.bundle import write_bundle

@@ -3,10 +3,10 @@ import dataclasses
 import pytest
 
 from reloom.data.examples import as_messages
-from reloom.data.templates.roles import RoleTemplate
+from reloom.data.templates.plain import RoleTemplate
 from reloom.errors import UserError
 from reloom.generation.api import Model, with_system
-from reloom.generation.history import History, open_window
+from reloom.generation.prompts import History, open_window
 from tests.generation.models import exactly, lively_model, tokenizer
 
 SIZE = 48

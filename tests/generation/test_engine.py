@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from reloom.generation.engine import Engine
-from reloom.generation.history import open_window
+from reloom.generation.prompts import open_window
 from reloom.generation.settings import Sampling
 from tests.generation.models import exactly, lively_model
 

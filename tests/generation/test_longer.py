@@ -25,13 +25,13 @@ def recall_model(kind="text"):
 def test_a_long_prompt_read_in_pieces_gives_what_the_full_pass_does(monkeypatch, caplog):
     for module in ("reading", "programs"):
         monkeypatch.setattr(f"reloom.generation.{module}.LONGEST_READ_AT_ONCE", 64)
-    monkeypatch.setattr("reloom.data.progress._QUIET_SECONDS", 0)
-    monkeypatch.setattr("reloom.data.progress.logger.filters", [])  # An earlier command's progress bar.
+    monkeypatch.setattr("reloom.data.notes._QUIET_SECONDS", 0)
+    monkeypatch.setattr("reloom.data.notes.logger.filters", [])  # An earlier command's progress bar.
     monkeypatch.setattr(Programs, "prefill", None)
     loaded = with_max_length(recall_model().loaded, 256)
     ids = [loaded.tokenizer.special.start, *loaded.tokenizer.encode(PROSE)]
     assert 128 < len(ids) < 250
-    with caplog.at_level(logging.DEBUG, "reloom.data.progress"):
+    with caplog.at_level(logging.DEBUG, "reloom.data.notes"):
         done = Model(loaded).generate(PROSE, temperature=0, logprobs=0, **exactly(5))
     full = full_pass_logprobs(loaded, ids + done.tokens)
     expected = full[np.arange(len(full) - 1), (ids + done.tokens)[1:]]

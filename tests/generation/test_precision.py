@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from reloom.generation import programs
-from reloom.kernels.precision import unrounded_matmuls
+from reloom.kernels.target import unrounded_matmuls
 from tests.generation.models import lively_model
 
 

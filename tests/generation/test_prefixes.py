@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from reloom.generation.engine import Engine
-from reloom.generation.opening import TokenIds
 from reloom.generation.prefixes import Prefix, PrefixCache
 from reloom.generation.programs import Programs
+from reloom.generation.prompts import TokenIds
 from reloom.generation.settings import Sampling
 from tests.generation.models import exactly, lively_model
 

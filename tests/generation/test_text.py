@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reloom.generation.text import TextStream
+from reloom.generation.job import TextStream
 
 LETTERS = "ab 한😀"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from reloom.data.templates.base import Frame
-from reloom.generation.window import Window
+from reloom.generation.prompts import Window
 from tests.generation.models import lively_model, tokenizer
 
 SIZE = 48

@@ -5,9 +5,7 @@ import pytest
 from jax.test_util import check_grads
 
 from reloom.kernels import lsh, lsh_cache
-from reloom.kernels.banded_attention import banded_attention
-from reloom.kernels.full_attention import full_attention
-from reloom.kernels.softmax_attention import attend
+from reloom.kernels.portable_attention import attend, banded_attention, full_attention
 from tests.reference import kernels as naive
 from tests.reference.kernels import assert_same_value_and_gradient, normal
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from reloom.kernels import cudnn_attention, splash_attention
 from reloom.kernels.attention import FUSED_KERNELS, attention
 from reloom.kernels.target import traced_for
-from reloom.parallel.mesh import BATCH_AXES, make_mesh
+from reloom.parallel.sharding import BATCH_AXES, make_mesh
 from tests.reference import kernels as naive
 from tests.reference.kernels import assert_same_value_and_gradient, normal
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from reloom.kernels.short_convolution import next_history, short_convolution
+from reloom.kernels.delta_rule import next_history, short_convolution
 from tests.reference import delta as naive
 from tests.reference.kernels import assert_same_value_and_gradient, normal, packed_positions
 

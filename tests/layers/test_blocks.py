@@ -7,7 +7,7 @@ from reloom.config import session
 from reloom.config.options import Recompute
 from reloom.config.statements import parse
 from reloom.errors import UserError
-from reloom.kernels import long_sequences, stretches
+from reloom.kernels import long_sequences
 from reloom.layers import Context
 from reloom.layers.base import scope
 from reloom.layers.stack import Stack
@@ -90,7 +90,7 @@ def test_long_reversible_rows_are_updated_in_place_with_the_same_gradients(block
     stack, weights = build(["plain"], gin, reversible=True)
     whole = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)
     monkeypatch.setattr(long_sequences, "LONG_ROW", 20)
-    monkeypatch.setattr(stretches, "STRETCH_TOKENS", 7)  # The last stretch overlaps the one before.
+    monkeypatch.setattr(long_sequences, "STRETCH_TOKENS", 7)  # The last stretch overlaps the one before.
     assert all(branch.in_place(TRAINING) for branch in stack.branches.values())
     assert_trees_close(gradients(lambda w, x: stack.apply(w, x, TRAINING), weights), whole)
 

@@ -10,11 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reloom.cli.console import say
+from reloom.cli.terminal import say
 from reloom.errors import ReloomError, UserError
 from reloom.parallel import hosts
-from reloom.parallel.mesh import make_mesh
-from reloom.parallel.sharding import shard_batch
+from reloom.parallel.sharding import make_mesh, shard_batch
 from reloom.parallel.startup import start
 from reloom.store import run_folder
 from reloom.store.checkpoints import Checkpoints

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 from reloom.cli.main import main
-from reloom.parallel.mesh import make_mesh
+from reloom.parallel.sharding import make_mesh
 from tests.faults.training import RELOOM, cluster_flags, last_reported_step, saved_steps
 from tests.parallel.processes import launcher
 from tests.runs import PAIRS, read_metrics, tiny_arguments

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from reloom.parallel.collectives import Collective, bytes_by_kind, collectives
-from reloom.parallel.mesh import make_mesh
+from reloom.parallel.sharding import make_mesh
 
 TPU_PROGRAM = """HloModule step, is_scheduled=true
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 from reloom.errors import UserError
-from reloom.parallel.mesh import make_mesh
+from reloom.parallel.sharding import make_mesh
 from reloom.parallel.topology import parse_topology
 from reloom.training.plan import compute_dtype
 

@@ -8,12 +8,10 @@ from matplotlib.figure import Figure
 from reloom import resources
 from reloom.cli.main import main
 from reloom.report.figure import draw_panels
-from reloom.report.runs import read_runs
-from reloom.report.settings import differing_keys, group_numbers
-from reloom.report.spread import groups_of
+from reloom.report.runs import differing_keys, group_numbers, groups_of, read_runs
 from reloom.report.writing import as_text
 from reloom.store import files
-from reloom.store.positions_file import PositionLosses, RangeLoss, write_positions
+from reloom.store.results import PositionLosses, RangeLoss, write_positions
 from tests.report.test_report import MARKUP, Page, write_run
 
 

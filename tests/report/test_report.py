@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from reloom.cli.main import main
 from reloom.data.template import plain_template
-from reloom.report.curves import draw_curves, pen
+from reloom.report.figure import draw_curves, pen
 from reloom.report.runs import read_runs, short_names
 from reloom.report.table import duration, make_table
 from reloom.store.run_folder import RunFolder, RunRecord

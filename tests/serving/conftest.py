@@ -4,7 +4,7 @@ import pytest
 
 from reloom.data.options import TokenizerOptions
 from reloom.data.template import plain_template
-from reloom.data.vocabulary import train_tokenizer
+from reloom.data.tokenizer import train_tokenizer
 from reloom.store.bundle import write_bundle
 from reloom.store.stored import StoredWeights
 from tests.serving.browsers import Chat, chromium

@@ -10,11 +10,9 @@ import httpx
 
 from reloom.data.template import plain_template
 from reloom.errors import UserError
-from reloom.generation.opening import TokenIds
-from reloom.serving.app import make_app
-from reloom.serving.guards import LoopbackGuard
-from reloom.serving.limits import Limits
-from reloom.serving.served import Served
+from reloom.generation.prompts import TokenIds
+from reloom.serving.app import LoopbackGuard, make_app
+from reloom.serving.limits import Limits, Served
 from reloom.serving.server import Server, listen, url_of
 from reloom.serving.worker import Worker
 from tests.generation.models import tokenizer

@@ -1,7 +1,7 @@
 """The server prompts and samples a model as it was trained to be, and says so."""
 
 from reloom.data.template import plain_template
-from reloom.data.templates.roles import RoleTemplate
+from reloom.data.templates.plain import RoleTemplate
 from tests.generation.models import tokenizer
 from tests.serving.servers import EchoEngine, complete, serving
 

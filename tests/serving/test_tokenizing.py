@@ -4,7 +4,7 @@ import jinja2
 import pytest
 
 from reloom.data.examples import as_messages
-from reloom.data.templates.roles import RoleTemplate
+from reloom.data.templates.plain import RoleTemplate
 from tests.data.chat_styles import styled_template
 from tests.generation.models import tokenizer
 from tests.serving.servers import EchoEngine, serving

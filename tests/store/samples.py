@@ -12,8 +12,8 @@ import numpy as np
 
 from reloom.data.options import TokenizerOptions
 from reloom.data.template import plain_template
-from reloom.data.vocabulary import train_tokenizer
-from reloom.store import checksums
+from reloom.data.tokenizer import train_tokenizer
+from reloom.store import arrays as checksums
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.store.stored import StoredWeights
 

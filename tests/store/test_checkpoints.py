@@ -7,7 +7,6 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reloom.errors import RunError, UserError
-from reloom.store import items
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
 from tests.store import samples
@@ -80,7 +79,7 @@ def test_two_runs_save_at_once(tmp_path):
 
 def test_large_checkpoints_are_read_in_parts(checkpoints, monkeypatch):
     samples.save(checkpoints, 1, state(1))
-    monkeypatch.setattr(items, "_READ_BYTES", 16)
+    monkeypatch.setattr("reloom.store.arrays._READ_BYTES", 16)
     assert_identical(checkpoints.restore_latest(targets(state(1))).arrays, state(1))
 
 
@@ -121,7 +120,9 @@ def test_another_model_is_refused_and_nothing_is_set_aside(checkpoints, name, ar
 def test_a_network_fault_is_not_taken_for_damage(checkpoints, monkeypatch, status):
     samples.save(checkpoints, 1, state(1))
     failure = ValueError(f"{status}: Error opening zarr driver: CURL error SSL peer certificate was not OK")
-    monkeypatch.setattr(items, "arrays_handler", mock.Mock(**{"return_value.restore.side_effect": failure}))
+    monkeypatch.setattr(
+        "reloom.store.arrays.arrays_handler", mock.Mock(**{"return_value.restore.side_effect": failure})
+    )
     with pytest.raises(RunError, match=r"could not read .*certificate"):
         checkpoints.restore_latest(targets(state(1)))
     assert checkpoints.steps() == [1]

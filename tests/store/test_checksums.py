@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reloom.store.checksums import combine, local_sum
+from reloom.store.arrays import combine, local_sum
 
 
 def checksum(array):

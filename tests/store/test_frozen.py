@@ -6,9 +6,9 @@ import pytest
 
 from reloom.errors import UserError
 from reloom.store.checkpoints import Checkpoints
-from reloom.store.manifest import Manifest
+from reloom.store.loading import read_weights
 from reloom.store.run_folder import RunFolder
-from reloom.store.weights import read_weights
+from reloom.store.steps import Manifest
 from tests.store import samples
 from tests.store.samples import assert_identical, contents, flip_bit, largest_file, state, targets
 

@@ -4,7 +4,7 @@ import pytest
 
 from reloom.errors import UserError
 from reloom.models.resolving import resolve_model_config
-from reloom.parallel.mesh import make_mesh
+from reloom.parallel.sharding import make_mesh
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import load_model
 from tests.store.samples import assert_identical, stored, tokenizer

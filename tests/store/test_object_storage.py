@@ -11,8 +11,8 @@ from reloom.errors import RunError, UserError
 from reloom.store import files, locks
 from reloom.store.bundle import write_bundle
 from reloom.store.checkpoints import Checkpoints
+from reloom.store.loading import read_weights
 from reloom.store.run_folder import RunFolder
-from reloom.store.weights import read_weights
 from reloom.training import resuming
 from tests.store import bucket as fake
 from tests.store import samples

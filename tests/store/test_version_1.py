@@ -8,8 +8,7 @@ from reloom.cli.main import main
 from reloom.data.folders import data_files
 from reloom.errors import UserError
 from reloom.store import edited_config
-from reloom.store.index import Index
-from reloom.store.run_folder import RunFolder
+from reloom.store.run_folder import Index, RunFolder
 from tests.store.test_fixtures import FIXTURES
 
 

@@ -3,7 +3,7 @@ import pytest
 from reloom.errors import UserError
 from reloom.store.bundle import write_bundle
 from reloom.store.checkpoints import Checkpoints
-from reloom.store.weights import read_weights
+from reloom.store.loading import read_weights
 from tests.store import samples
 from tests.store.samples import CONFIG, assert_identical, contents, recorded_folder, state
 

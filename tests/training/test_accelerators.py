@@ -12,8 +12,7 @@ from reloom.data.sequences import Batch
 from reloom.kernels import cudnn_attention, splash_attention
 from reloom.kernels.attention import FUSED_KERNELS
 from reloom.optimizers import AdamW
-from reloom.parallel.mesh import AXES, make_mesh
-from reloom.parallel.sharding import shard_batch
+from reloom.parallel.sharding import AXES, make_mesh, shard_batch
 from reloom.training.plan import make_plan
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer

@@ -9,7 +9,7 @@ from reloom.errors import UserError
 from reloom.layers import Context
 from reloom.layers.specs import frozen
 from reloom.optimizers import AdamW
-from reloom.parallel.mesh import make_mesh
+from reloom.parallel.sharding import make_mesh
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 from tests.reference import kernels as naive

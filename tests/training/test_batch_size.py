@@ -6,8 +6,7 @@ from reloom.config import statements
 from reloom.config.layering import load_config
 from reloom.config.settings import RunConfig
 from reloom.errors import UserError
-from reloom.training.batch_size import rounded_from, with_even_batch
-from reloom.training.plan import make_plan
+from reloom.training.plan import make_plan, rounded_from, with_even_batch
 from reloom.training.summary import warn_of_surprises
 
 

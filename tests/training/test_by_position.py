@@ -12,9 +12,9 @@ from reloom.cli.main import main
 from reloom.data.options import DataOptions
 from reloom.data.prepare import encode_sources
 from reloom.errors import UserError
-from reloom.parallel.mesh import make_mesh
+from reloom.evaluation.loss import Evaluator, position_ranges, sequences_for
+from reloom.parallel.sharding import make_mesh
 from reloom.store import files
-from reloom.training.evaluation import Evaluator, position_ranges, sequences_for
 from tests.runs import PAIRS, train_tiny
 from tests.tiny import lively_weights, tiny_model
 

@@ -6,7 +6,7 @@ import pytest
 
 from reloom.optimizers import AdamW
 from reloom.parallel.collectives import bytes_by_kind, collectives
-from reloom.parallel.mesh import make_mesh
+from reloom.parallel.sharding import make_mesh
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 from tests.tiny import FAMILIES, MODELS, tiny_model

@@ -18,9 +18,8 @@ from reloom.cli.main import main
 from reloom.compat.mosaic import MosaicError
 from reloom.config.layering import load_config
 from reloom.errors import RunError, UserError
-from reloom.parallel import compile_only
-from reloom.training import fitting
-from reloom.training.dry_run import dry_run
+from reloom.parallel.topology import Target
+from reloom.training.dry_run import dry_run, require_fit
 from reloom.training.plan import make_plan
 from tests.runs import tiny_arguments
 
@@ -40,8 +39,8 @@ def requests(monkeypatch):
         seen.append({"name": name, "platform": platform, "environment": dict(os.environ), **options})
         return types.SimpleNamespace(devices=jax.devices())
 
-    monkeypatch.setattr(compile_only, "_has_compiler", lambda: True)
-    monkeypatch.setattr(compile_only.topologies, "get_topology_desc", describe)
+    monkeypatch.setattr("reloom.parallel.topology._has_compiler", lambda: True)
+    monkeypatch.setattr("reloom.parallel.topology.topologies.get_topology_desc", describe)
     return seen
 
 
@@ -76,7 +75,7 @@ def test_the_settings_that_a_refusal_names_fit(tmp_path):
     flags = arguments(tmp_path, gin="run.batch_size = 16")
     file = flags[flags.index("-config") + 1]
     needed = dry_run(load_config(file))["step_bytes"]
-    small = compile_only.Target("a small slice", jax.devices(), needed * 3 // 4)
+    small = Target("a small slice", jax.devices(), needed * 3 // 4)
     with pytest.raises(UserError, match="does not fit") as refusal:
         dry_run(load_config(file), target=small)
     bindings = shlex.split(str(refusal.value).rpartition(" with ")[2])[1::2]
@@ -98,10 +97,10 @@ def test_the_compilers_own_refusals_are_told_apart(message, error, tries, ending
         tried.append((trainer.mesh.shape["fsdp"], trainer.step.accumulate))
         raise (MosaicError if "Mosaic" in message else jax.errors.JaxRuntimeError)(f"{message}\nA long report")
 
-    monkeypatch.setattr(fitting, "step_bytes", refuse)
+    monkeypatch.setattr("reloom.training.dry_run.step_bytes", refuse)
     plan = make_plan(load_config("gpt2", ["run.batch_size = 48"]), 300)
     with pytest.raises(error, match=ending) as refusal:
-        fitting.require_fit(plan, compile_only.Target("v5e-4", jax.devices(), 2 * plan.trainer.state_bytes()))
+        require_fit(plan, Target("v5e-4", jax.devices(), 2 * plan.trainer.state_bytes()))
     assert tried == [(1, 1), (4, 1), (4, 4), (4, 12), (4, 12)][:tries]
     assert message in str(refusal.value) and "long report" not in str(refusal.value)
 
@@ -115,14 +114,14 @@ def test_the_compilers_own_refusals_are_told_apart(message, error, tries, ending
     ],
 )
 def test_misuse_is_refused(flags, remedy, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(compile_only, "_has_compiler", lambda: False)
+    monkeypatch.setattr("reloom.parallel.topology._has_compiler", lambda: False)
     assert main(arguments(tmp_path, "-topology", "v5e-8", *flags)) == 2
     assert remedy in capsys.readouterr().err
 
 
 def test_a_process_that_gave_up_its_accelerators_does_not_train(requests, tmp_path, capsys, monkeypatch):
     jax.devices()
-    monkeypatch.setattr(compile_only, "_has_left_accelerators", False)
+    monkeypatch.setattr("reloom.parallel.topology._has_left_accelerators", False)
     jax.config.update("jax_platforms", None)
     assert main(arguments(tmp_path, "-dry_run", "-topology", "v5e-4", gin="mesh.fsdp = 3")) == 2
     assert jax.config.values["jax_platforms"] == "cpu"

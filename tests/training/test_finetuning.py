@@ -8,8 +8,7 @@ import pytest
 
 from reloom.cli.main import main
 from reloom.config.layering import load_config
-from reloom.store.loading import load_model
-from reloom.store.weights import read_weights
+from reloom.store.loading import load_model, read_weights
 from reloom.training import finetuning
 from reloom.training.plan import make_plan
 from reloom.training.summary import warn_of_surprises

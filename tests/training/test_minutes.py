@@ -8,9 +8,9 @@ import pytest
 
 import reloom
 from reloom.errors import UserError
-from reloom.store.weights import read_weights
+from reloom.evaluation.loss import Evaluator
+from reloom.store.loading import read_weights
 from reloom.training import loop, meter
-from reloom.training.evaluation import Evaluator
 from reloom.training.trainer import Trainer
 from tests.runs import PAIRS, TRAINING
 from tests.tiny import tiny_config

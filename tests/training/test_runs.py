@@ -6,9 +6,9 @@ import pytest
 
 from reloom.cli.main import main
 from reloom.compat import trax
-from reloom.store.weights import read_weights
-from reloom.training import memory
-from reloom.training.evaluation import Evaluator, Score
+from reloom.evaluation.loss import Evaluator, Score
+from reloom.store.loading import read_weights
+from reloom.training import trainer
 from tests.runs import PAIRS, read_metrics, tiny_arguments, train_tiny
 
 GIN = """
@@ -126,11 +126,11 @@ def test_a_run_that_stays_non_finite_stops_with_1_and_keeps_its_checkpoint(run, 
 
 
 def test_running_out_of_memory_names_the_settings_to_lower(run, monkeypatch, capsys):
-    monkeypatch.setattr(memory.Trainer, "temporary_bytes", lambda self: 10**15)
+    monkeypatch.setattr(trainer.Trainer, "temporary_bytes", lambda self: 10**15)
     assert status(run, "-steps", 5) == 2
     assert "run.accumulate" in capsys.readouterr().err
-    with pytest.raises(memory.UserError, match="-batch_size"), memory.explaining_exhaustion():
-        memory.jax.numpy.zeros(2**50, "int8").block_until_ready()
+    with pytest.raises(trainer.UserError, match="-batch_size"), trainer.explaining_exhaustion():
+        trainer.jax.numpy.zeros(2**50, "int8").block_until_ready()
 
 
 def test_fine_tuning_takes_the_model_and_tokenizer_of_its_source(run, tmp_path, capsys):

@@ -6,7 +6,7 @@ import pytest
 from reloom.compat import trax
 from reloom.layers import Context
 from reloom.optimizers import AdamW, Muon, StockOptimizer
-from reloom.parallel.mesh import make_mesh
+from reloom.parallel.sharding import make_mesh
 from reloom.training import trainer as trainer_module
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer

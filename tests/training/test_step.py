@@ -7,8 +7,7 @@ import pytest
 
 from reloom.data.sequences import Batch
 from reloom.optimizers import AdamW
-from reloom.parallel.mesh import make_mesh
-from reloom.parallel.sharding import shard_batch
+from reloom.parallel.sharding import make_mesh, shard_batch
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 from tests.reference.kernels import assert_trees_close, packed_positions

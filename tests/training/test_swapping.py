@@ -14,9 +14,9 @@ from reloom.cli.main import main
 from reloom.config.settings import RunConfig
 from reloom.errors import UserError
 from reloom.layers import swap
-from reloom.layers.swap_file import SwapFile
-from reloom.parallel.mesh import batch_shards, make_mesh
-from reloom.training.swapping import swap_for
+from reloom.layers.swap import SwapFile
+from reloom.parallel.sharding import batch_shards, make_mesh
+from reloom.training.plan import swap_for
 from tests.reference.kernels import assert_trees_close
 from tests.runs import read_metrics, tiny_arguments
 from tests.tiny import tiny_model

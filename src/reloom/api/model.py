@@ -3,8 +3,7 @@
 import os
 from typing import Any
 
-from reloom.api.flags import EVALUATION
-from reloom.api.keywords import checked, plain, python_errors
+from reloom.api.flags import EVALUATION, checked, plain, python_errors
 from reloom.api.records import as_sources
 from reloom.generation import api
 from reloom.store import files
@@ -24,7 +23,7 @@ class Model(api.Model):
 
     def evaluate(self, val: Any = None, **flags: Any) -> dict[str, Any]:
         """What `reloom evaluate -json` prints. `val` is paths or records; without it, the run's validation data."""
-        from reloom.training.scoring import Request, score_model
+        from reloom.evaluation.scoring import Request, score_model
 
         with python_errors(), as_sources("val", val) as (sources, _):
             given = checked({"val": sources, **flags}, EVALUATION, "evaluate")
@@ -34,7 +33,7 @@ class Model(api.Model):
         self, out: str | os.PathLike[str], format: str = "bundle", quantize: str | None = None
     ) -> dict[str, Any]:
         """What `reloom export -json` prints."""
-        from reloom.export.exporting import export_loaded
+        from reloom.formats.exporting import export_loaded
 
         with python_errors():
             return export_loaded(self._as_stored, plain("out", out, str), format, quantize)

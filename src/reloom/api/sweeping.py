@@ -1,20 +1,28 @@
 """`reloom.sweep`: a run for each combination of some settings, and then their report."""
 
+import collections
 import contextlib
 import dataclasses
 import gc
+import itertools
 import logging
+import math
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from reloom.api.flags import SWEEPING, TRAINING
-from reloom.api.grid import Point, grid_of
-from reloom.api.keywords import checked, plain, python_errors
+import jax
+
+from reloom.api.flags import SWEEPING, TRAINING, checked, config_from, plain, python_errors
 from reloom.api.training import Run, checked_callbacks, devices_for, run_flags
 from reloom.atomic import staged
+from reloom.checks import require_whole
+from reloom.config import session, statements
+from reloom.config.settings import tokenizer_options
+from reloom.data.entries import digest
 from reloom.environment import release_freed_memory
 from reloom.errors import ReloomError, UserError
 from reloom.parallel import hosts
@@ -22,12 +30,146 @@ from reloom.report import runs as report_runs
 from reloom.report.writing import require_usable, write_report
 from reloom.store import files
 from reloom.store.bundle import is_bundle
-from reloom.store.index import INDEX_FILE
-from reloom.store.run_folder import RunFolder
-from reloom.training.callbacks import Callback
-from reloom.training.progress import ProgressLog
+from reloom.store.run_folder import INDEX_FILE, RunFolder
+from reloom.training.callbacks import Callback, ProgressLog
+from reloom.training.plan import make_plan
 
 logger = logging.getLogger(__name__)
+
+_CONFIG, _SEED = "config", "run.seed"
+_LENGTHS = ("run.minutes", "run.epochs", "run.steps")  # Each overrides those after it.
+_EXAMPLE = "-vary 'sizes.n_layers = [2, 4]'"
+_MOST_RUNS = 10_000
+_LONGEST_VALUE, _LONGEST_NAME = 40, 200
+_PLAIN = re.compile(r"[\w.+-]+", re.ASCII)
+Axes = dict[str, list[Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    name: str
+    bindings: dict[str, Any]  # What varies, without `config`.
+    flags: dict[str, Any]  # All of `reloom train`'s.
+
+
+def grid_of(flags: Mapping[str, Any]) -> list[Point]:
+    """Every combination comes once before any comes with its next seed, so a sweep cut short still compares them."""
+    axes = _axes(flags.get("vary") or (), flags.get("seeds"))
+    _require_no_overriding(axes, flags)
+    if (count := math.prod(map(len, axes.values()))) > _MOST_RUNS:
+        raise UserError(f"the sweep would have {count:,} runs. Give fewer values, for {_MOST_RUNS:,} runs at most.")
+    keys = sorted(axes, key=lambda key: key != _SEED)
+    combinations = itertools.product(*(axes[key] for key in keys))
+    points = [_point(dict(zip(keys, values, strict=True)), flags) for values in combinations]
+    if twice := [name for name, n in collections.Counter(p.name.lower() for p in points).items() if n > 1]:
+        raise UserError(f"two runs would share the folder {twice[0]}. Give each value of -vary once.")
+    return points
+
+
+def _axes(texts: Sequence[str], seeds: int | None) -> Axes:
+    axes: Axes = {}
+    if seeds is not None:
+        require_whole("-seeds", seeds, least=1)
+        axes[_SEED] = list(range(min(seeds, _MOST_RUNS + 1)))
+    for text in texts:
+        key, values = _axis(text)
+        if key in axes:
+            raise UserError(f"{key} is varied twice. Give all its values in one list, and leave out the other.")
+        axes[key] = values
+    if not axes:
+        raise UserError(f"there is nothing to vary. Add, for example, {_EXAMPLE} or -seeds 3.")
+    return axes
+
+
+def _axis(text: str) -> tuple[str, list[Any]]:
+    bindings = statements.parse(text, f"-vary {text!r}", may_include=False).bindings
+    if len(bindings) != 1 or not isinstance(values := bindings[0].value, list | tuple) or not values:
+        raise UserError(f"-vary {text!r} is not one name and a list of its values. Write it as {_EXAMPLE}.")
+    key = bindings[0].key.removesuffix(".")  # A macro has no parameter.
+    if key == _CONFIG and not all(isinstance(value, str) for value in values):
+        raise UserError("""-vary config takes presets or files, in quotes: -vary "config = ['gpt2', 'relm']".""")
+    return key, list(values)
+
+
+def _require_no_overriding(axes: Axes, flags: Mapping[str, Any]) -> None:
+    for flag in TRAINING:
+        beaten = _LENGTHS if flag.binding in _LENGTHS else (flag.binding or flag.name,)
+        if flags.get(flag.name) is not None and (key := next((key for key in axes if key in beaten), None)):
+            raise UserError(f"-{flag.name} would override the values of {key} in every run. Leave it out.")
+
+
+def _point(values: dict[str, Any], flags: Mapping[str, Any]) -> Point:
+    bindings = {key: value for key, value in values.items() if key != _CONFIG}
+    lengths = [index for index, key in enumerate(_LENGTHS) if key in bindings]
+    unset = dict.fromkeys(_LENGTHS[: min(lengths, default=0)])
+    gin = [*(flags.get("gin") or ()), *(f"{key} = {value!r}" for key, value in (unset | bindings).items())]
+    own = {**flags, "gin": gin, "config": values.get(_CONFIG, flags.get("config"))}
+    # The seed is always in the name, so that adding seeds later keeps the runs already made.
+    seed = values[_SEED] if _SEED in values else config_from(own).values_of("run").get("seed", 0)
+    return Point(_name({key: values[key] for key in sorted(values) if key != _SEED} | {_SEED: seed}), bindings, own)
+
+
+def _name(values: dict[str, Any]) -> str:
+    short = [key.rpartition(".")[2].replace("/", "-") for key in values]
+    parts = [
+        f"{label if short.count(label) == 1 or key == _SEED else key.replace('/', '-')}={_slug(value)}"
+        for label, (key, value) in zip(short, values.items(), strict=True)
+    ]
+    name = ",".join(parts[:-1])
+    name = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 9]}-{digest(name)[:8]}"
+    return ",".join(filter(None, [name, parts[-1]]))
+
+
+def _slug(value: Any) -> str:
+    """Safe in any folder's name. Where that loses something, a hash keeps values apart."""
+    items = value if isinstance(value, list | tuple) and value else [value]
+    text = "+".join(item if isinstance(item, str) else repr(item).removeprefix("@") for item in items)
+    if _PLAIN.fullmatch(text) and len(text) <= _LONGEST_VALUE:
+        return text
+    return f"{'_'.join(_PLAIN.findall(text))[-_LONGEST_VALUE:]}-{digest(repr(value))[:6]}"
+
+
+def check_points(points: Sequence[Point], devices: Sequence[jax.Device] | None = None) -> dict[str, Mapping[str, str]]:
+    """Returns the bindings in force in each run. A fine-tune has none until its source is read."""
+    planned: dict[str, Mapping[str, str]] = {}
+    idle, configs = set(points[0].bindings), set()
+    for point in points:
+        try:
+            config = config_from(point.flags)
+            configs.add(repr([(binding.key, binding.value) for binding in config.bindings]))
+            if config.values_of("run").get("init_from"):
+                with session.in_force(config):  # It checks the names.
+                    planned[point.name], idle = {}, set()
+            else:
+                plan = make_plan(config, tokenizer_options(config).vocab_size, devices=devices)
+                planned[point.name] = plan.bindings
+                idle &= {binding.key for binding in plan.ignored}
+        except UserError as error:
+            raise UserError(f"in the run {point.name}: {_as_given(str(error), point)}") from None
+    if idle:
+        raise UserError(f"no run of the sweep reads {min(idle)}. Vary a setting that `reloom train -dry_run` lists.")
+    if len(configs) < len(points) and (macros := [key for key in points[0].bindings if "." not in key]):
+        raise UserError(
+            f"varying {' and '.join(macros)} gives runs that are the same. "
+            "Name a setting in two parts, as in run.steps, or a macro that the config uses."
+        )
+    return planned
+
+
+def changes_since(config_text: str, planned: Mapping[str, str]) -> list[str]:
+    """Where a finished run's saved config differs from what it would be given now."""
+
+    def values(text: str) -> dict[str, object]:
+        return {binding.key: binding.value for binding in statements.parse(text + "\n", "config.gin").bindings}
+
+    old, new = values(config_text), values("\n".join(f"{key} = {value}" for key, value in planned.items()))
+    return [f"{key} = {old[key]!r}, not {value!r}" for key, value in new.items() if old.get(key, value) != value]
+
+
+def _as_given(message: str, point: Point) -> str:
+    for key, value in point.bindings.items():
+        message = message.replace(f"-gin {f'{key} = {value!r}'!r}", "-vary")
+    return message
 
 
 @dataclasses.dataclass
@@ -53,7 +195,7 @@ def run_sweep(directory: str, flags: Mapping[str, Any], callbacks: Callable[[], 
         raise UserError(f"{root} is a file, a run or a bundle. Give -dir a folder that is to hold the sweep's runs.")
     require_usable(out := flags.get("out") or str(root / "report.html"))
     with devices_for(flags) as target:
-        from reloom.api.preflight import check_points  # A faulty grid should not wait for Trax to load.
+        pass  # A faulty grid should not wait for Trax to load.
 
         planned, result = check_points(points, target.devices if target else None), Sweep()
     for number, point in enumerate(points, 1):
@@ -96,7 +238,7 @@ def _share_cache(source: Path, target: Path) -> None:
 
 
 def _warn_if_stale(folder: RunFolder, planned: Mapping[str, str]) -> None:
-    from reloom.api.preflight import changes_since
+    pass
 
     if changes := changes_since(folder.read_config(), planned):
         _say(

@@ -10,21 +10,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from reloom.api.flags import TRAINING, config_from
-from reloom.api.keywords import checked, plain, python_errors
+from reloom.api.flags import TRAINING, checked, config_from, plain, python_errors
 from reloom.api.records import as_sources, each_source
 from reloom.checks import require_choice
 from reloom.errors import UserError
 from reloom.parallel import hosts
 from reloom.parallel.topology import parse_topology
 from reloom.store.run_folder import RunFolder
-from reloom.training.callbacks import Callback, Status
-from reloom.training.progress import ProgressLog
+from reloom.training.callbacks import Callback, ProgressLog, Status
 from reloom.training.trackers import TRACKERS
 
 if TYPE_CHECKING:
     from reloom.api.model import Model
-    from reloom.parallel.compile_only import Target
+    from reloom.parallel.topology import Target
 
 logger = logging.getLogger(__name__)
 
@@ -89,10 +87,13 @@ def run_flags(
 
 def devices_for(flags: Mapping[str, Any]) -> "contextlib.AbstractContextManager[Target | None]":
     """Gives the slice that -topology names. Without one, it joins this process's cluster and gives None."""
-    from reloom.parallel import compile_only, startup  # A faulty config should not wait for JAX to load.
+    from reloom.parallel import (
+        startup,
+        topology,  # A faulty config should not wait for JAX to load.
+    )
 
     if flags.get("topology") is None:
-        compile_only.require_own_devices()
+        topology.require_own_devices()
         if hosts.host_count() == 1:  # A process joins its cluster once.
             startup.start(*map(flags.get, _CLUSTER_FLAGS))
         return contextlib.nullcontext()
@@ -100,14 +101,14 @@ def devices_for(flags: Mapping[str, Any]) -> "contextlib.AbstractContextManager[
         raise UserError("-topology only compiles. Add -dry_run, or to train, leave it out.")
     if given := [name for name in _CLUSTER_FLAGS if flags.get(name) is not None]:
         raise UserError(f"-topology compiles on this machine alone. Leave out -{' and -'.join(given)}.")
-    return compile_only.compiling_for(parse_topology(flags["topology"]))
+    return topology.compiling_for(parse_topology(flags["topology"]))
 
 
 class _ExportFormats(Callback):
     """Says, before any time is spent, where the model will be able to go."""
 
     def on_start(self, status: Status) -> None:
-        from reloom.export.formats import describe_formats
+        from reloom.formats.exporting import describe_formats
 
         folder = RunFolder(status.dir)
         if status.is_chief and (config := folder.read_model_config()) and (template := folder.read_template()):

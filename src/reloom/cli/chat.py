@@ -8,27 +8,27 @@ import sys
 from collections.abc import Iterator
 
 from reloom.checks import require_whole
-from reloom.cli import sampling_flags as shared
-from reloom.cli.console import say, warn
-from reloom.cli.prompts import read_prompts
+from reloom.cli import flags
+from reloom.cli.flags import read_prompts
+from reloom.cli.terminal import say, warn
 from reloom.errors import UserError
 
 _RESET, _QUIT = "/reset", "/quit"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_generation_flags(parser, "message to send instead of reading standard input")
-    shared.add_history_flag(parser)
+    flags.add_generation_flags(parser, "message to send instead of reading standard input")
+    flags.add_history_flag(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    sampling, script = shared.read_sampling(args), read_prompts(args)
+    sampling, script = flags.read_sampling(args), read_prompts(args)
     require_whole("-history", args.history or 0)
-    model = shared.load_flagged_model(args)
+    model = flags.load_flagged_model(args)
 
     from reloom.generation.api import Model
-    from reloom.generation.history import History
     from reloom.generation.prefixes import PrefixCache
+    from reloom.generation.prompts import History
 
     if (model.loaded.template.history if args.history is None else args.history) != 0:
         model = Model(model.loaded, PrefixCache())
@@ -47,13 +47,13 @@ def run(args: argparse.Namespace) -> None:
                 completions.append(model.chat(history.prompt(message), **sampling))
                 answer = completions[-1].text
             else:
-                answer = shared.print_stream(model, history.prompt(message), sampling)
+                answer = flags.print_stream(model, history.prompt(message), sampling)
         except KeyboardInterrupt:  # At a terminal it ends the reply alone.
             if not is_live:
                 raise
         history.add(message, answer)
     if args.json:
-        shared.print_completions(completions)
+        flags.print_completions(completions)
 
 
 def _typed_lines(is_live: bool) -> Iterator[str]:

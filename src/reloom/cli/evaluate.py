@@ -5,7 +5,7 @@ from typing import Any
 
 from reloom.api.flags import EVALUATION
 from reloom.cli.flags import add_flags, add_json_flag, add_model_flags, print_json
-from reloom.cli.streams import printable
+from reloom.cli.terminal import printable
 
 _LABELS = {"accuracy": "next-token accuracy"}
 
@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from reloom.parallel.mesh import make_mesh
-    from reloom.parallel.tpu import use_cpu_on_a_slice
+    from reloom.evaluation.scoring import Request, score_model
+    from reloom.parallel.sharding import make_mesh
+    from reloom.parallel.startup import use_cpu_on_a_slice
     from reloom.store.loading import load_model
-    from reloom.training.scoring import Request, score_model
 
     given = {flag.name: value for flag in EVALUATION if (value := getattr(args, flag.name)) is not None}
     request = Request.of(args.dir, given)

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from reloom.export.exporting import export_model
+    from reloom.formats.exporting import export_model
 
     result = export_model(args.dir, args.format, args.out, args.checkpoint, args.trust_code, args.quantize)
     if args.json:

@@ -8,11 +8,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from reloom.api.flags import READING
-from reloom.cli.accounting import key_lines, shown_message
-from reloom.cli.console import say
 from reloom.cli.flags import add_input_flags, add_json_flag, flag
-from reloom.data.examples import Conversation, Document, Example, Pair, characters, continues
-from reloom.data.notes import Notes, counted
+from reloom.cli.terminal import say
+from reloom.data.examples import Conversation, Document, Example, Message, Pair, characters, continues
+from reloom.data.notes import IGNORED, Notes, counted
 from reloom.errors import UserError
 
 if TYPE_CHECKING:
@@ -23,6 +22,25 @@ if TYPE_CHECKING:
 _OPENING = '{"examples": ['
 # JSON allows these raw, but some tools would end a line at them.
 _LINE_BREAKS = {0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"}
+
+
+def key_lines(notes: Notes) -> list[str]:
+    """A table of each key, its use, and in how many records or turns. The ignored keys come last."""
+    rows = [
+        (path if path.isprintable() else ascii(path), use, f"{count:,}")
+        for path, counts in notes.keys.items()
+        for use, count in counts.items()
+    ]
+    if not rows:
+        return []
+    rows = [("Key", "Use", "Count"), *sorted(rows, key=lambda row: row[1] == IGNORED)]
+    paths, uses, counts = (min(max(map(len, column)), 60) for column in zip(*rows, strict=True))
+    return [f"  {path:<{paths}}  {use:<{uses}}  {count:>{counts}}" for path, use, count in rows]
+
+
+def shown_message(message: Message) -> dict[str, Any]:
+    fields = {name: value for name, value in message.fields.items() if name != "content"}
+    return {"role": message.role, "content": message.content, "scored": message.scored, **fields}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,9 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from reloom.data.corpus import find_parts
     from reloom.data.measures import Measures, measure
     from reloom.data.options import DataOptions
-    from reloom.data.parts import find_parts
     from reloom.data.sources import Pins
 
     if args.limit is not None and args.limit < 0:
@@ -121,8 +139,8 @@ class _Shown:
 def _model(directory: str, system: str | None, max_length: int | None) -> "Model":
     """With the length that the run trains at, or else that a fine-tune of the model would."""
     from reloom.config.saved import saved_data_options
-    from reloom.convert.importing import read_source
     from reloom.data.measures import Model
+    from reloom.formats.importing import read_source
     from reloom.store.run_folder import RunFolder
 
     folder = RunFolder(directory)

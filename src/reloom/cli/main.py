@@ -12,10 +12,9 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from reloom import __version__
-from reloom.cli import streams
-from reloom.cli.console import say, show_log
-from reloom.cli.interrupts import STOPPING, Interrupts
-from reloom.cli.progress_bar import show_progress
+from reloom.cli import terminal
+from reloom.cli.signals import STOPPING, Interrupts
+from reloom.cli.terminal import say, show_log, show_progress
 from reloom.environment import prepare_process, restart_with_huge_pages
 from reloom.errors import ReloomError, from_os_error
 
@@ -42,20 +41,20 @@ def launch(*command: str) -> int:
     callers = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe())]
     if [name for name in callers if name != "runpy"] != [__name__, "__main__"]:
         return main([*command, *sys.argv[1:]])
-    streams.open_closed_streams()
+    terminal.open_closed_streams()
     restart_with_huge_pages()
     try:
         return main([*command, *sys.argv[1:]], owns_process=True)
     except Exception:
-        sys.stderr.write(streams.printable(traceback.format_exc()))
+        sys.stderr.write(terminal.printable(traceback.format_exc()))
         return 1
     finally:
-        streams.drop_unwritten()
+        terminal.drop_unwritten()
 
 
 def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    with streams.guarded():
+    with terminal.guarded():
         name = _top_parser().parse_args(arguments[:1] or ["--help"]).command
         unwinds = name in _WRITE_FOLDERS
         interrupts = Interrupts(STOPPING if unwinds else [signal.SIGINT], may_exit=owns_process and not unwinds)
@@ -68,7 +67,7 @@ def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
         except KeyboardInterrupt:
             return interrupts.exit_status
         except OSError as error:
-            if isinstance(error, BrokenPipeError) and streams.has_lost_its_reader():  # `head` has what it wants.
+            if isinstance(error, BrokenPipeError) and terminal.has_lost_its_reader():  # `head` has what it wants.
                 return 0
             if explained := from_os_error(error):
                 say(f"Error: {explained}")
@@ -86,7 +85,7 @@ def _run(name: str, arguments: list[str]) -> int:
     show_progress()
     if name in ("train", "sweep"):  # They guard their own output, since a cluster gives them a new standard output.
         return command.run(args)
-    with contextlib.redirect_stdout(streams.forgiving(sys.stdout) if name in _WRITE_FILES else sys.stdout):
+    with contextlib.redirect_stdout(terminal.forgiving(sys.stdout) if name in _WRITE_FILES else sys.stdout):
         status = command.run(args) or 0
         sys.stdout.flush()
     return status
@@ -98,7 +97,7 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("-h", "-help", "--help", action="help", help="show this help")
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        super().exit(status, message and streams.printable(message))  # A shell's glob may have made the arguments.
+        super().exit(status, message and terminal.printable(message))  # A shell's glob may have made the arguments.
 
 
 def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:

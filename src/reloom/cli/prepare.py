@@ -3,8 +3,8 @@
 import argparse
 
 from reloom.api.flags import DATA, config_from
-from reloom.cli.console import say
 from reloom.cli.flags import add_dir_flag, add_flags, add_json_flag, print_json
+from reloom.cli.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,8 +2,7 @@
 
 from rich import console, progress
 
-from reloom.training.callbacks import Metrics, Status
-from reloom.training.progress import ProgressLog
+from reloom.training.callbacks import Metrics, ProgressLog, Status
 
 
 class ProgressBar(ProgressLog):

@@ -3,9 +3,8 @@
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from reloom.cli.console import say
 from reloom.cli.flags import add_json_flag, flag, print_json
-from reloom.cli.streams import printable
+from reloom.cli.terminal import printable, say
 from reloom.errors import UserError
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
     require_usable(args.out)
     runs = read_runs([*args.folders, *args.dir] or ["train"])
     if args.by_position:
-        from reloom.api.positions import with_positions
+        from reloom.evaluation.scoring import with_positions
 
         runs = with_positions(runs, args.max_length)
     print_report(runs, write_report(runs, args.out), args.json)

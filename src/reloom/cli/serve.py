@@ -5,9 +5,16 @@ import os
 import sys
 
 from reloom.checks import require_whole
-from reloom.cli.console import say, warn
-from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
-from reloom.cli.sampling_flags import add_history_flag, add_max_length_flag, add_system_flag
+from reloom.cli.flags import (
+    add_history_flag,
+    add_json_flag,
+    add_max_length_flag,
+    add_model_flags,
+    add_system_flag,
+    flag,
+    print_json,
+)
+from reloom.cli.terminal import say, warn
 from reloom.environment import return_large_blocks
 from reloom.errors import UserError
 from reloom.serving.limits import Limits
@@ -48,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     if key is not None and not (key and all("!" <= character <= "~" for character in key)):
         raise UserError(f"the API key (-api_key or ${KEY_VARIABLE}) is unusable. Give it ASCII characters, no spaces.")
 
-    from reloom.serving.guards import LoopbackGuard, host_name
+    from reloom.serving.app import LoopbackGuard, host_name
     from reloom.serving.server import Server, is_loopback, listen, url_of
 
     allowed_hosts = [host_name(given) for given in args.allow_host]
@@ -63,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
         from reloom.generation.engine import Engine
         from reloom.generation.prefixes import PrefixCache
         from reloom.serving.app import make_app
-        from reloom.serving.served import Served
+        from reloom.serving.limits import Served
         from reloom.serving.worker import Worker
 
         loaded = load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length)

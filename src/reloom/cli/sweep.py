@@ -6,10 +6,9 @@ import sys
 from typing import TYPE_CHECKING
 
 from reloom.api.flags import SWEEPING, TRAINING
-from reloom.cli.console import say
 from reloom.cli.flags import add_flags, add_json_flag, flag, print_json
 from reloom.cli.report import print_report
-from reloom.cli.streams import forgiving
+from reloom.cli.terminal import forgiving, say
 from reloom.cli.train import terminal_callbacks
 
 if TYPE_CHECKING:

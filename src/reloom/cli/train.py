@@ -7,9 +7,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from reloom.api.flags import TRAINING
-from reloom.cli.console import say
 from reloom.cli.flags import add_dir_flag, add_flags, add_json_flag, print_json
-from reloom.cli.streams import forgiving, printable
+from reloom.cli.terminal import forgiving, printable, say
 
 if TYPE_CHECKING:
     from reloom.training.callbacks import Callback
@@ -48,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 def terminal_callbacks() -> "list[Callback]":
     from reloom.cli.progress import ProgressBar
     from reloom.cli.signals import StopOnSignal
-    from reloom.training.progress import ProgressLog
+    from reloom.training.callbacks import ProgressLog
 
     return [ProgressBar() if sys.stderr.isatty() else ProgressLog(), StopOnSignal()]
 

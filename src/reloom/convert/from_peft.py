@@ -22,8 +22,7 @@ from reloom.convert.traits import classify
 from reloom.errors import UserError
 from reloom.models import build_model
 from reloom.models.resolving import resolve_model_config
-from reloom.store.differences import summarise
-from reloom.store.stored import StoredWeights
+from reloom.store.stored import StoredWeights, summarise
 
 _VARIANTS = """
     use_dora use_qalora use_bdlora lora_bias modules_to_save trainable_token_indices target_parameters

@@ -22,8 +22,7 @@ from reloom.data.template import plain_template
 from reloom.errors import UserError
 from reloom.models.resolving import resolve_model_config
 from reloom.models.stock import StockModel
-from reloom.store.differences import differences, summarise
-from reloom.store.stored import StoredWeights
+from reloom.store.stored import StoredWeights, differences, summarise
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from reloom.convert.families import Family
 from reloom.convert.lazy import FileTensor, LazyWeight
 from reloom.errors import UserError
 from reloom.layers.specs import Specs
-from reloom.store.differences import differences, summarise
+from reloom.store.stored import differences, summarise
 
 EMBEDDING, HEAD, HUB_HEAD = "tokens.embedding", "head.kernel", "lm_head.weight"
 _ROWS_AT_ONCE = 8192

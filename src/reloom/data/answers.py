@@ -1,12 +1,15 @@
-"""A cache's examples as text again, to put them to a model and compare what it says."""
+"""A cache's examples as text again, to put them to a model, and an evenly spread subset of them."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from reloom.data.cache import TokenCache
-from reloom.data.examples import Message, Prompt
+from reloom.data.cache import CacheWriter, TokenCache
+from reloom.data.entries import cached
+from reloom.data.examples import Conversation, Document, Example, Message, Pair, Prompt
+from reloom.data.notes import Notes
 from reloom.data.templates.plain import PlainTemplate
 
 _PROMPT_TOKENS, _CONTINUATION_TOKENS = 16, 48
@@ -80,3 +83,30 @@ def _pair(cache: TokenCache, index: int) -> Answer:
     if isinstance(template, PlainTemplate) and template.system:  # Prompting puts it back.
         context = context.removeprefix(template.system + template.turn_break)
     return Answer((Message("user", context),), response)
+
+
+def limited(cache: TokenCache, count: int, folder: Path) -> TokenCache:
+    """`count` answers, each after its own context, or that many documents if there are no answers."""
+    if count >= (cache.n_answers or len(cache)):
+        return cache
+
+    def build(draft: Path) -> dict[str, Any]:
+        with CacheWriter(draft, "main", cache.template) as writer:
+            for example in _chosen(cache, count):
+                writer.add(example)
+        return {"main": writer.facts}
+
+    return TokenCache(cached(folder, "subset", [cache.key, count], build), "main", cache.template)
+
+
+def _chosen(cache: TokenCache, count: int) -> Iterator[Example]:
+    template, tokenizer = cache.template, cache.template.tokenizer
+    for answer in answers(cache, count):
+        if cache.n_conversations:
+            earlier = (message._replace(scored=False) for message in answer.messages)
+            yield Conversation((*earlier, Message("assistant", answer.text, scored=True)))
+        else:
+            yield from template.adapt(Pair(answer.messages[0].content, answer.text), Notes())
+    for index in range(0 if cache.n_answers else count):
+        ids = cache.example(index * len(cache) // count)[1]
+        yield Document(tokenizer.decode(ids).removeprefix(" " * tokenizer.adds_space))

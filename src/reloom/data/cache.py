@@ -15,14 +15,73 @@ import numpy as np
 
 from reloom.data.entries import Entry, digest
 from reloom.data.examples import Conversation, Document, Example, Message, Pair, characters
-from reloom.data.history import HistoryCounts
-from reloom.data.ragged import ENCODED, Ragged, RaggedWriter, pack, unpack
-from reloom.data.templates.base import Encoded, Template
+from reloom.data.templates.base import Encoded, Template, system_turns
+from reloom.data.templates.plain import PlainTemplate
 
+ENCODED = "<u4"  # An id, with whether it is scored in the lowest bit.
+_RARE = 0.01  # So small a share of the answers teaches nothing, and may be a stray ` | ` in a question.
 _BATCH_CHARACTERS = 1 << 20
 _EXAMPLE_COST = 16  # In characters, so that a batch of very short examples stays small too.
 _IN_FLIGHT = 2  # While one batch is in Python, the other keeps the cores busy.
 _START, _RESPONSE, _IS_PAIR = range(3)  # The index's columns. A last row marks the end.
+
+
+class RaggedWriter:
+    def __init__(self, files: contextlib.ExitStack, path: Path, dtype: str) -> None:
+        self._values, self._ends = (files.enter_context(open(f"{path}{end}", "wb")) for end in ("", ".ends"))  # noqa: SIM115
+        self._dtype, self._size = dtype, 0
+        self._ends.write(bytes(8))
+
+    def add(self, values: np.ndarray) -> None:
+        self._size += len(values)
+        self._values.write(values.astype(self._dtype).tobytes())
+        self._ends.write(self._size.to_bytes(8, "little"))
+
+
+class Ragged:
+    def __init__(self, entry: Entry, name: str, dtype: str) -> None:
+        self.values, self._ends = entry.array(name, dtype), entry.array(f"{name}.ends", "<i8")
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.values[self._ends[index] : self._ends[index + 1]]
+
+    def lengths(self, indices: np.ndarray) -> np.ndarray:
+        return self._ends[indices + 1] - self._ends[indices]
+
+
+def pack(encoded: Encoded) -> np.ndarray:
+    return encoded.ids << 1 | encoded.scored
+
+
+def unpack(values: np.ndarray) -> Encoded:
+    return Encoded((values >> 1).astype(np.int32), (values & 1).astype(bool))
+
+
+class HistoryCounts:
+    def __init__(self, template: Template) -> None:
+        self._counts = collections.Counter[int]()
+        self._turn_break = template.turn_break if isinstance(template, PlainTemplate) else None
+        self._has_system = template.system is not None
+
+    def add(self, example: Example) -> None:
+        if isinstance(example, Pair):
+            breaks = example.context.count(self._turn_break) if self._turn_break else 0
+            self._counts[breaks and breaks - self._has_system] += 1
+        elif isinstance(example, Conversation):
+            turns = example.messages[system_turns(example.messages) :]
+            self._counts.update(max(index - 1, 0) for index, turn in enumerate(turns) if turn.scored)
+
+    def longest(self) -> int | None:
+        """In turns before the question, the system turn aside. None if there are no answers."""
+        reached = 0
+        for turns, count in sorted(self._counts.items(), reverse=True):
+            reached += count
+            if reached >= _RARE * self._counts.total():
+                return turns
+        return None
 
 
 class TokenCache:

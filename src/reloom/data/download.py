@@ -9,7 +9,7 @@ import filelock
 
 from reloom.atomic import staged_file
 from reloom.data.entries import digest
-from reloom.data.progress import progress
+from reloom.data.notes import progress
 from reloom.errors import UserError
 from reloom.resources import user_cache
 

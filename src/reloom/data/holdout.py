@@ -1,22 +1,135 @@
-"""The rule for which part of a corpus validates."""
+"""Which examples validate: copies stay on one side of the hold-out, and overlap with given validation data is found."""
 
 import bisect
 import dataclasses
 import itertools
+import random
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from reloom.data.examples import Document, Example
-from reloom.data.grouping import Placed
+from reloom.data.examples import PART_CHARACTERS, Conversation, Document, Example, Message, Pair, characters, continues
 from reloom.data.notes import counted
-from reloom.data.shuffle import mix
-from reloom.data.survey import GREAT_SHARE, MANY_DOCUMENTS, MOST_GROUPS, Survey
+from reloom.data.sequences import mix
+from reloom.data.template import Contents
 
+_LONGEST_BREAK = 16  # Characters between two turns in a context, such as ' | ' or '\nAssistant: '.
+_COMPARED = 20  # Characters of the turn before an answer.
+_REMEMBERED = 2**17  # Examples, so that memory does not follow the corpus.
+Placed = tuple[int, int, int, Example]  # The example's number, the characters before it in the corpus, and its group.
+MANY_DOCUMENTS = 100  # From here on, whole documents are held out rather than the text's tail.
+GREAT_SHARE = 0.05  # A long document that is more of the corpus than this would be missed, and swamp validation.
+MOST_GROUPS = 2**17  # No more are remembered, so that memory does not follow the corpus.
+_THOUGHT_END = "</think>"
 MIN_EXAMPLES = 10  # With fewer pairs or characters than these, all of them are needed for training.
 MIN_CHARACTERS = 1000
 _GREAT_GROUP = 4  # Times the mean size. A group that is this large, and a great share too, would swamp validation.
 _ENDLESS = 100  # So many examples that carry on, in only a few groups, are running text rather than conversations.
 _REMEDY = "Give -val to use your own."
 _GOLDEN = 0x9E3779B1  # Multiplying by it spreads the CRCs of similar texts.
+_MOST = 2**17  # Examples and lines, from the start of the validation data.
+_SHORTEST_LINE = 32  # Shorter ones recur by chance.
+_LINES_BY_CHANCE = 0.05  # As do some long ones, such as headings.
+
+
+def placed(examples: Iterable[Example]) -> Iterator[Placed]:
+    """A group is a hash of its first example. Two that collide merely stay together."""
+    index, offset, previous = -1, 0, None
+    group = conversation = digest = 0
+    originals: dict[int, int] = {}  # A copy takes the group of its original, which may be a conversation's.
+    for example in examples:
+        if not continues(example):
+            index += 1
+            before, digest = digest, zlib.crc32(normalised(example.texts))
+            if digest != before:
+                if not _follows(example, previous):
+                    conversation = originals.get(digest, digest)
+                group = originals.get(digest, conversation)
+                if len(originals) < _REMEMBERED and not isinstance(example, Document):
+                    originals[digest] = group
+        yield index, offset, group, example
+        offset, previous = offset + characters(example), example
+
+
+def normalised(texts: Iterable[str]) -> bytes:
+    return "\0".join(map(str.strip, texts)).encode(errors="replace").lower()
+
+
+def _follows(example: Example, previous: Example | None) -> bool:
+    """Whether the example's context holds the exchange before it, as when each answer of a chat has its own line."""
+    if isinstance(example, Pair) and isinstance(previous, Pair):
+        return previous.response in example.context and _quotes(example.context, previous)
+    if isinstance(example, Conversation) and isinstance(previous, Conversation):
+        texts, exchange = example.texts[:-1], previous.texts[-2:]
+        return any(texts[start : start + 2] == exchange for start in range(len(texts)))
+    return False
+
+
+def _quotes(context: str, pair: Pair) -> bool:
+    """The answer alone proves nothing: a prompt may list the labels that it allows."""
+    for start in (context.rfind(pair.response), context.find(pair.response)):
+        for end in range(start - 1, max(1, start - _LONGEST_BREAK - 1), -1):  # Breaks are mostly short.
+            if pair.context.endswith(context[end - _COMPARED : end] if end > _COMPARED else context[:end]):
+                return True
+    return context == pair.response
+
+
+class Survey:
+    """Counts a corpus, and draws an even, seeded sample of at most about `sample_characters` from it."""
+
+    def __init__(self, examples: Iterable[Example], sample_characters: int, seed: int) -> None:
+        self.examples = self.characters = 0
+        self.followers = 0  # Examples that carry on from the one before, and are no copy of it.
+        self.groups: dict[int, int] = {}  # How many examples each has, in the order they first appear.
+        self.starts: list[tuple[int, int]] = []  # The group and the offset of the first few examples.
+        answers = conversations = reasoning = False
+        draw, rate, size = random.Random(seed).random, float(sample_characters > 0), 0
+        kept: list[tuple[float, int, Placed]] = []
+        long: dict[tuple[int, int], int] = {}  # The sizes of the documents in several parts that may still prove great.
+        last: Placed | None = None
+        for item in placed(examples):
+            index, offset, group, example = item
+            length = characters(example)
+            self.examples, self.characters = index + 1, offset + length
+            if isinstance(example, Pair):
+                answers, reasoning = True, reasoning or _THOUGHT_END in example.response
+            elif isinstance(example, Conversation):
+                answers = conversations = True
+                reasoning = reasoning or any(map(_reasons, example.messages))
+            if not continues(example):
+                self.followers += last is not None and group == last[2] and example.texts != last[3].texts
+                start, last = offset, item
+                if len(self.groups) < MOST_GROUPS or group in self.groups:
+                    self.groups[group] = self.groups.get(group, 0) + 1
+                if index < MANY_DOCUMENTS:
+                    self.starts.append((group, offset))
+            else:
+                long = {other: n for other, n in long.items() if n > GREAT_SHARE * offset}
+                long[index, group] = self.characters - start
+            if (lot := draw()) < rate:
+                if length > 2 * PART_CHARACTERS:  # Documents come in parts, but the others do not.
+                    example = _excerpt(example)
+                    item = index, offset, group, example
+                cost = characters(example) + 16  # Tiny examples take memory too.
+                kept.append((lot, cost, item))
+                size += cost
+                if size > sample_characters:
+                    rate *= 0.8
+                    kept = [entry for entry in kept if entry[0] < rate]
+                    size = sum(entry[1] for entry in kept)
+        self.contents = Contents(answers, conversations, reasoning)
+        self.sample = [item for _, _, item in kept]
+        # The group of each great document, by its number.
+        self.great = dict(sorted(place for place, n in long.items() if n > GREAT_SHARE * self.characters))
+
+
+def _reasons(message: Message) -> bool:
+    return message.scored and (_THOUGHT_END in message.content or "reasoning_content" in message.fields)
+
+
+def _excerpt(example: Example) -> Example:
+    if isinstance(example, Pair):
+        return Pair(example.context[-PART_CHARACTERS:], example.response[:PART_CHARACTERS])
+    return Document("\t".join(text[:PART_CHARACTERS] for text in example.texts)[: 16 * PART_CHARACTERS])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,3 +230,63 @@ def _spread_note(held: int, survey: Survey, how: str = "") -> str:
 
 def _nothing(reason: str) -> Holdout:
     return Holdout(f"{reason}, so validation uses the training data and will look too good. {_REMEDY}")
+
+
+class Overlap:
+    """An example counts if training has it whole, or as the start of a conversation. Text counts by its lines."""
+
+    def __init__(self, validation: Iterable[Example]) -> None:
+        self._examples: set[int] = set()
+        self._lines: set[int] = set()
+        for example in itertools.takewhile(lambda _: len(self._examples) + len(self._lines) < _MOST, validation):
+            if isinstance(example, Document):
+                self._lines.update(_lines(example))
+            else:
+                self._examples.update(_answers(example)[-1:])
+        self._totals = len(self._examples), len(self._lines)
+
+    def watch(self, training: Iterable[Example]) -> Iterator[Example]:
+        """Passes the examples on, so that the comparison needs no pass of its own."""
+        for example in training:
+            if isinstance(example, Document):
+                self._lines.difference_update(_lines(example) if self._lines else ())
+            elif self._examples:
+                self._examples.difference_update(_answers(example))
+            yield example
+
+    def counts(self) -> dict[str, tuple[int, int]]:
+        """How many different examples and lines are shared, and of how many."""
+        examples, lines = self._totals
+        return {"examples": (examples - len(self._examples), examples), "lines": (lines - len(self._lines), lines)}
+
+    def warning(self, is_of_val: bool = True) -> str:
+        """Empty if there is nothing to warn of. Without `is_of_val`, it is of a source's own validation split."""
+        examples, lines = self._totals
+        if shared := examples - len(self._examples):
+            found = f"{shared:,} of {examples:,} validation examples"
+        elif (shared := lines - len(self._lines)) > _LINES_BY_CHANCE * lines:
+            found = f"{shared:,} of {lines:,} lines of the validation text"
+        else:
+            return ""
+        instead = "leave out -val" if is_of_val else "name only the train split's files"
+        return (
+            f"the training data also holds {found}, so validation will look too good. "
+            f"Remove them from one side, or {instead} to have a share held out."
+        )
+
+
+def _lines(document: Document) -> Iterator[int]:
+    lines = document.text.split("\n")
+    return map(hash, lines if len(lines) == 1 else [line for line in lines if len(line) >= _SHORTEST_LINE])
+
+
+def _answers(example: Pair | Conversation) -> list[int]:
+    """For each answer, a hash of the turns up to it."""
+    if isinstance(example, Pair):  # The commonest by far.
+        return [hash(normalised(example.texts))]
+    found, before = [], 0
+    for start, (question, answer) in enumerate(itertools.pairwise(example.messages)):
+        exchange = hash(normalised((question.content, answer.content)))
+        before = hash((before, exchange)) if start else exchange
+        found += [before] * answer.scored
+    return found

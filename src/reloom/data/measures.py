@@ -14,9 +14,8 @@ from reloom.data.cache import CacheWriter, TokenCache
 from reloom.data.corpus import Corpus
 from reloom.data.entries import cached
 from reloom.data.examples import Document, Example, continues
-from reloom.data.grouping import normalised
+from reloom.data.holdout import Overlap, normalised
 from reloom.data.notes import Notes, counted
-from reloom.data.overlap import Overlap
 from reloom.data.sequences import Sequences
 from reloom.data.template import Template
 from reloom.data.templates.base import pair_frame, text_frame

@@ -8,8 +8,7 @@ import numpy as np
 
 from reloom.data.cache import TokenCache
 from reloom.data.entries import digest
-from reloom.data.sequences import Batch, Sequences
-from reloom.data.shuffle import mix
+from reloom.data.sequences import Batch, Sequences, mix
 
 
 class MixedCache:

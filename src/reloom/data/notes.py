@@ -1,10 +1,19 @@
-"""What reading chose, skipped and changed, kept apart from file names so that a cache can repeat it."""
+"""What reading reports: its progress, and what it chose, skipped and changed, in a form that a cache can keep."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+logger = logging.getLogger(__name__)
 
 IGNORED = "ignored"
 MAX_KEYS = 1000
+_QUIET_SECONDS = 2
+_LINE_SECONDS = 10
+_UPDATE_SECONDS = 0.1
 
 
 def counted(count: int, noun: str) -> str:
@@ -42,3 +51,38 @@ class Notes:
         for message, (file, line, count) in self.tallies.items():
             lines.append(f"{message}: {count:,} (first in {names[file]}, {self.units.get(str(file), 'line')} {line}).")
         return lines
+
+
+class Progress(NamedTuple):
+    """Each record carries one as `progress`. One record in a while is at level INFO, and the rest are at DEBUG."""
+
+    activity: str
+    done: int
+    total: int | None
+    is_over: bool
+
+
+@contextlib.contextmanager
+def progress(activity: str | None, total: int | None, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with each further amount done. With no activity, it logs nothing."""
+    done, has_begun = 0, False
+    update_due = line_due = time.monotonic() + _QUIET_SECONDS
+
+    def log(level: int, is_over: bool) -> None:
+        amounts = [f"{n / 1e6:,.1f}" if unit == "bytes" else f"{n:,}" for n in ([done, total] if total else [done])]
+        message = f"{activity}: {' of '.join(amounts)} {'MB' if unit == 'bytes' else unit}"
+        logger.log(level, message, extra={"progress": Progress(str(activity), done, total, is_over)})
+
+    def advance(count: int) -> None:
+        nonlocal done, has_begun, update_due, line_due
+        done += count
+        if activity and (now := time.monotonic()) >= update_due:
+            log(logging.INFO if now >= line_due else logging.DEBUG, False)
+            has_begun, update_due = True, now + _UPDATE_SECONDS
+            line_due = now + _LINE_SECONDS if now >= line_due else line_due
+
+    try:
+        yield advance
+    finally:
+        if has_begun:
+            log(logging.DEBUG, True)

@@ -5,33 +5,58 @@ import dataclasses
 import functools
 import logging
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reloom.data.cache import CacheWriter, TokenCache
-from reloom.data.corpus import Corpus
+from reloom.data.corpus import Corpus, Part, find_parts
 from reloom.data.entries import Entry, cached
 from reloom.data.examples import Document, Example
-from reloom.data.grouping import placed
-from reloom.data.holdout import Holdout, choose_holdout
+from reloom.data.holdout import Holdout, Overlap, Survey, choose_holdout, placed
 from reloom.data.mixture import Data, mixed
 from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
-from reloom.data.overlap import Overlap
-from reloom.data.parts import Part, find_parts
 from reloom.data.sources import Pins, find_sources, find_tokenizer
-from reloom.data.survey import Survey
-from reloom.data.symbols import hint_at_symbols
 from reloom.data.template import Contents, Template, choose_template, is_settled, plain_template
-from reloom.data.templates.extras import ONLY_CALLS
+from reloom.data.templates.base import ONLY_CALLS
 from reloom.data.templates.sandbox import TemplateError
-from reloom.data.tokenizer import MODEL_FILE, SentencePieceTokenizer, Tokenizer
-from reloom.data.vocabulary import SAMPLE_CHARACTERS, train_tokenizer
+from reloom.data.tokenizer import MODEL_FILE, SAMPLE_CHARACTERS, SentencePieceTokenizer, Tokenizer, train_tokenizer
 from reloom.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+_HINT = (
+    "The data is full of /n or /b. To learn each as one token, and write /n as a line break, start a new run with "
+    "-gin \"tokenizer.symbols = {'/n': '\\n', '/b': '/b'}\""
+)
+_SYMBOL = re.compile(r"/[nb](?![a-z])")  # Not /bin, and/not or /news.
+_SAMPLE_CHARACTERS = 20_000
+_FEWEST, _WIDEST_SPACING = 5, 500
+
+
+def hint_at_symbols(tokenizer: Tokenizer, cache: TokenCache) -> None:
+    if not tokenizer.symbols and _is_full_of_symbols(_texts(tokenizer, cache)):
+        logger.info(_HINT)
+
+
+def _texts(tokenizer: Tokenizer, cache: TokenCache) -> Iterator[str]:
+    for index in range(cache.n_plain):
+        yield from (tokenizer.decode(ids[:_SAMPLE_CHARACTERS].tolist()) for ids in cache.example(index))
+    for index in range(cache.n_conversations):
+        yield from (message.content for message in cache.conversation(index)[0])
+
+
+def _is_full_of_symbols(texts: Iterable[str]) -> bool:
+    count = size = 0
+    for text in texts:
+        part = text[:_SAMPLE_CHARACTERS]
+        count, size = count + len(_SYMBOL.findall(part)), size + len(part) + 1
+        if size >= _SAMPLE_CHARACTERS:
+            break
+    return count >= max(_FEWEST, size / _WIDEST_SPACING)
 
 
 class Prepared(NamedTuple):

@@ -1,22 +1,65 @@
 """Turns a token cache into sequences of one length. Any sequence of any epoch can be made directly."""
 
+import collections
+import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from reloom.data.cache import TokenCache
-from reloom.data.noise import noise_in, with_noise
+from reloom.data.cache import Ragged, TokenCache, unpack
 from reloom.data.notes import counted
 from reloom.data.options import MIN_LENGTH
-from reloom.data.packing import Items, Layout, Plan
-from reloom.data.ragged import Ragged, unpack
-from reloom.data.shuffle import mix, permute
-from reloom.data.splitting import conversation_pieces
+from reloom.data.packing import Items, Layout, Plan, conversation_pieces
 from reloom.data.templates.base import pair_frame, text_frame
 from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
+
+_MASK = (1 << 64) - 1
+_ROUNDS = 6
+_CLEAN_EPOCHS, _RISING_EPOCHS = 3, 6
+T = TypeVar("T")
+
+
+def mix(*values: int) -> int:
+    """Hashes integers to 64 well-mixed bits, with the SplitMix64 finaliser."""
+    state = 0
+    for value in values:
+        state = (state + value + 0x9E3779B97F4A7C15) & _MASK
+        state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & _MASK
+        state = ((state ^ state >> 27) * 0x94D049BB133111EB) & _MASK
+        state ^= state >> 31
+    return state
+
+
+def permute(index: int, size: int, key: int) -> int:
+    """Where a permutation of `range(size)`, chosen by `key`, sends `index`.
+
+    A Feistel network permutes the next power of four; applying it until the result is in range permutes `size`.
+    """
+    bits = ((size - 1).bit_length() + 1) // 2
+    low = (1 << bits) - 1
+    while True:
+        left, right = index >> bits, index & low
+        for round_ in range(_ROUNDS):
+            left, right = right, (left + mix(key + (right * _ROUNDS + round_))) & low
+        index = left << bits | right
+        if index < size:
+            return index
+
+
+def noise_in(epoch: int, most: float) -> float:
+    """The share of inputs to replace in an epoch, counted from 0. It does not depend on how long the run will be."""
+    return most * min(max((epoch + 1 - _CLEAN_EPOCHS) / _RISING_EPOCHS, 0), 1)
+
+
+def with_noise(inputs: np.ndarray, share: float, key: int, tokenizer: Tokenizer) -> np.ndarray:
+    """Replaces tokens of text by random ones. Padding and the marks of roles stay."""
+    random, is_text = np.random.RandomState(key % 2**32), tokenizer.byte_counts > 0  # Its stream never changes.
+    others = random.choice(np.flatnonzero(is_text), inputs.shape)
+    return np.where(is_text[inputs] & (random.random_sample(inputs.shape) < share), others, inputs)
 
 
 class Batch(NamedTuple):
@@ -185,3 +228,31 @@ def _notes(counts: Counter[str], length: int) -> list[str]:
         if counts[name]:
             notes.append(f"Split {counted(counts[name], noun)} over sequences of {length:,} tokens, dropping nothing.")
     return notes
+
+
+class Prefetcher(Iterator[T]):
+    def __init__(self, make: Callable[[int], T], start: int, depth: int) -> None:
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="reloom-prefetch")
+        self._orders = (self._worker.submit(make, index) for index in itertools.count(start))
+        self._pending = collections.deque(itertools.islice(self._orders, max(1, depth)))
+
+    def __next__(self) -> T:
+        if not self._pending:
+            raise StopIteration
+        self._pending.append(next(self._orders))
+        return self._pending.popleft().result()
+
+    def close(self) -> None:
+        self._pending.clear()
+        self._worker.shutdown(cancel_futures=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def prefetch(make: Callable[[int], T], start: int, depth: int = 2) -> Prefetcher[T]:
+    """Yields `make(start)`, `make(start + 1)`... from a thread. An error is raised where its item was due."""
+    return Prefetcher(make, start, depth)

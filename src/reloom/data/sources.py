@@ -1,28 +1,85 @@
 """Turns the names that users give (files, folders, globs, URLs, data sets) into local files."""
 
+import contextlib
 import dataclasses
+import json
 import logging
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from reloom.data import tfds
-from reloom.data.download import download, is_url, public_name
-from reloom.data.folders import base_of, data_files, is_description, say_left_out, without_own
+import numpy as np
+
+from reloom.data.download import download, fetched_once, is_url, public_name
+from reloom.data.folders import (
+    Purpose,
+    base_of,
+    choose_splits,
+    data_files,
+    find_splits,
+    is_description,
+    kind_of,
+    say_choice,
+    say_left_out,
+    without_own,
+)
+from reloom.data.hub import PREFIX as HUB_PREFIX
 from reloom.data.hub import fetch_splits
-from reloom.data.hub_repository import PREFIX as HUB_PREFIX
 from reloom.data.notes import counted
-from reloom.data.splits import Purpose, choose_splits, find_splits, kind_of, say_choice
 from reloom.data.tokenizer import MODEL_FILE, SYMBOLS_FILE, Tokenizer, symbols_file, tokenizer_from_files
 from reloom.errors import UserError
 
 logger = logging.getLogger(__name__)
 
+PREFIX = "tfds:"
 MAX_TOKENIZER_BYTES = 256 << 20
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$")
 _CONTAINERS = (".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm")
+
+
+def fetch_split(source: str) -> Path:
+    """`source` is `tfds:NAME[:SPLIT]`. The name may have a config and a version, as in `name/config:1.0.0`."""
+    match = re.fullmatch(r"([^:]+(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(.+))?", source.removeprefix(PREFIX))
+    if not match:
+        raise UserError(f"{source} names no data set. Write tfds:NAME or tfds:NAME:SPLIT.")
+    name, split = match[1], match[2] or "train"
+    return fetched_once(f"{PREFIX}{name}:{split}", lambda target: _copy(name, split, target))
+
+
+def _copy(name: str, split: str, target: Path) -> None:
+    import tensorflow_datasets as tfds
+
+    logger.info(f"Copying the {split} split of {name} from TensorFlow Datasets to {target.with_suffix('')}.")
+    with contextlib.redirect_stdout(sys.stderr):  # Standard output is for results.
+        try:
+            builder = tfds.builder(name, try_gcs=False)
+            builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+            records = builder.as_dataset(split=split, shuffle_files=False)
+        except tfds.core.DatasetNotFoundError:
+            raise UserError(f"TensorFlow Datasets has no data set {name}. Check the name in its catalogue.") from None
+        except Exception as error:  # A changed download and a bad archive each have a kind that TFDS does not export.
+            raise UserError(
+                f"Cannot load {PREFIX}{name}:{split}: {str(error).strip()[:500]}\n"
+                "Check the name and the split, or prepare the data set with `tfds build` first. "
+                "If its source has changed, download the files yourself and give their path."
+            ) from None
+        with target.open("w", encoding="utf-8", errors="surrogateescape") as file:
+            for record in tfds.as_numpy(records):
+                file.write(json.dumps(_plain(record), ensure_ascii=False) + "\n")
+
+
+def _plain(value: Any) -> Any:
+    """Text and single numbers, in their structure. Images and other arrays become null."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")  # The reader reports bytes that are not UTF-8.
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return [_plain(item) for item in value]
+    return value.item() if isinstance(value, np.generic) else None
 
 
 class Source(NamedTuple):
@@ -76,8 +133,8 @@ def _expand(name: str, purpose: Purpose, pins: Pins) -> list[Source]:
         return [Source(public_name(name), download(name), _suffix(public_name(name)))]
     if os.path.isfile(path):
         return [Source(name, Path(path), _suffix(name))]
-    if name.startswith(tfds.PREFIX):
-        return [Source(name, tfds.fetch_split(name), ".jsonl")]
+    if name.startswith(PREFIX):
+        return [Source(name, fetch_split(name), ".jsonl")]
     if name.startswith(HUB_PREFIX) and not os.path.exists(path):
         asked, beside = fetch_splits(name, purpose, pins.commits)
         return [Source(file, at, _suffix(file), validates=file not in asked) for file, at in (asked | beside).items()]

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from reloom.data.templates.base import Template
 from reloom.data.templates.chat import ChatTemplate, worded_template
-from reloom.data.templates.plain import PlainTemplate
-from reloom.data.templates.roles import RoleTemplate
+from reloom.data.templates.plain import PlainTemplate, RoleTemplate
 from reloom.data.tokenizer import Tokenizer
 from reloom.data.tokenizer_json import JsonTokenizer
 from reloom.errors import UserError

@@ -9,7 +9,7 @@ import numpy as np
 from reloom.data.templates.base import Frame
 from reloom.errors import RunError
 from reloom.export.prompting import banned_ids, prompt_template
-from reloom.generation.window import WindowRules
+from reloom.generation.prompts import WindowRules
 from reloom.models.language_model import LanguageModel
 from reloom.store.loading import LoadedModel
 

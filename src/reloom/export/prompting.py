@@ -10,7 +10,7 @@ from reloom.data.template import Template
 from reloom.data.templates.chat import ChatTemplate
 from reloom.data.tokenizer import JSON_FILE, MODEL_FILE, SPACE_MARK, Tokenizer
 from reloom.data.tokenizer_json import JsonTokenizer
-from reloom.generation.window import WindowRules
+from reloom.generation.prompts import WindowRules
 from reloom.store.loading import LoadedModel
 
 _PLACE, _BLANKS = "Reloom0prompt0here", "\t \t"

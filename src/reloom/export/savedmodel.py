@@ -11,7 +11,7 @@ from reloom.errors import UserError
 from reloom.export import checking, folder
 from reloom.export.prompting import framing, prompting_record, standalone_tokenizer
 from reloom.export.serving_graph import ServingGraph
-from reloom.generation.window import Window
+from reloom.generation.prompts import Window
 from reloom.store.loading import LoadedModel
 
 _EXTRAS = "assets.extra"  # Where a SavedModel keeps files that its graph does not read.

@@ -13,8 +13,8 @@ from jax.experimental import jax2tf
 
 from reloom.export import steps
 from reloom.export.prompting import banned_ids, framing
+from reloom.generation.prompts import WindowRules
 from reloom.generation.sampling import SamplingParams, choose, is_among
-from reloom.generation.window import WindowRules
 from reloom.layers.base import Weights
 from reloom.store.loading import LoadedModel
 

@@ -14,13 +14,13 @@ from reloom.data.examples import Message, Prompt, as_messages
 from reloom.data.options import require_system
 from reloom.errors import UserError
 from reloom.generation.engine import Engine, Job
-from reloom.generation.history import open_window
-from reloom.generation.logprobs import TokenLogprob
+from reloom.generation.job import TokenLogprob
 from reloom.generation.prefixes import PrefixCache
 from reloom.generation.programs import Programs
+from reloom.generation.prompts import open_window
 from reloom.generation.settings import Sampling
-from reloom.parallel.mesh import make_mesh
-from reloom.parallel.tpu import use_cpu_on_a_slice
+from reloom.parallel.sharding import make_mesh
+from reloom.parallel.startup import use_cpu_on_a_slice
 from reloom.store.loading import LoadedModel, load_model, with_max_length
 
 logger = logging.getLogger(__name__)

@@ -1,18 +1,86 @@
-"""One prompt on its way to a completion."""
+"""One prompt on its way to a completion, with its text and its log probabilities."""
 
+import codecs
+import dataclasses
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from reloom.data.examples import Prompt
+from reloom.data.template import Template
 from reloom.errors import UserError
-from reloom.generation.logprobs import TokenLogprob, logprobs_of
-from reloom.generation.opening import Opening, open_prompt
+from reloom.generation.prompts import Opening, open_prompt
 from reloom.generation.sampling import Adjustments, SamplingParams
 from reloom.generation.settings import Sampling, require_known_ids
-from reloom.generation.text import TextStream
 from reloom.store.loading import LoadedModel
+
+_LOWEST = -9999.0  # JSON has no infinity.
+
+
+class TextStream:
+    """Holds back a character until it is whole, and the start of a stop string until it turns out not to be one."""
+
+    def __init__(self, stops: Sequence[str] = (), drop_first_space: bool = False) -> None:
+        self._stops = stops
+        self._drop_space = drop_first_space
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self.stopped = False
+
+    def push(self, piece: bytes) -> str:
+        """The text that `piece` releases. Once a stop string is whole, `stopped` is set and the text ends before it."""
+        if self._drop_space and piece:
+            piece, self._drop_space = piece.removeprefix(b" "), False
+        text = self._held + self._decoder.decode(piece)
+        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:  # The first to end wins, so that the result does not depend on where tokens divide the text.
+            self.stopped, self._held = True, ""
+            return text[: min(found)[1]]
+        safe = self._safe_length(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def finish(self) -> str:
+        """What was held back in vain. An unfinished last character is dropped."""
+        held, self._held = self._held, ""
+        return held
+
+    def _safe_length(self, text: str) -> int:
+        starts = range(len(text))
+        return next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenLogprob:
+    token: int
+    text: str
+    logprob: float | None  # None for the first token of a prompt.
+    top: tuple["TokenLogprob", ...] = ()  # The likeliest tokens in its place, in descending order.
+
+    @classmethod
+    def unscored(cls, template: Template, token: int) -> "TokenLogprob":
+        return cls(token, template.spelt([token]), None)
+
+
+def logprobs_of(template: Template, logits: np.ndarray, tokens: Sequence[int], count: int) -> list[TokenLogprob]:
+    """Of each token under its row of `logits`, with the `count` likeliest."""
+    entries = []
+    for row, token in zip(logits, tokens, strict=True):
+        shifted = row - row.max()
+        total = np.log(np.exp(shifted).sum())
+        ids = [*_likeliest(row, count), token]
+        values = np.nan_to_num(shifted[ids] - total, nan=_LOWEST, neginf=_LOWEST).tolist()
+        *top, own = (TokenLogprob(i, template.spelt([i]), value) for i, value in zip(ids, values, strict=True))
+        entries.append(dataclasses.replace(own, top=tuple(top)))
+    return entries
+
+
+def _likeliest(row: np.ndarray, count: int) -> list[int]:
+    if count <= 1:
+        return [int(row.argmax())][:count]
+    ids = np.sort(np.argpartition(row, -count)[-count:])
+    return ids[np.argsort(-row[ids], kind="stable")].tolist()
 
 
 class Job:

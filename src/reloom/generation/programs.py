@@ -1,7 +1,8 @@
 """The compiled programs of generation, and the few shapes they come in."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reloom.generation.sampling import Adjustments, SamplingParams, choose, is_among
 from reloom.generation.settings import Sampling
-from reloom.kernels.precision import unrounded_matmuls
+from reloom.kernels.target import unrounded_matmuls
 from reloom.layers.base import Weights
 from reloom.layers.block import Cache
 from reloom.models.language_model import LanguageModel
@@ -280,3 +281,33 @@ def _copy_row(mesh: Mesh | None, target: Array, row: Array, source: Array, sourc
     margins = [(0, new - old, 0) for new, old in zip(target.shape[1:], entry.shape, strict=True)]
     entry = jax.lax.pad(entry, jnp.zeros((), entry.dtype), margins)
     return _placed(mesh, jax.lax.dynamic_update_index_in_dim(target, entry, row, axis=0))
+
+
+class Compiler:
+    def __init__(self, programs: Programs, row_counts: Sequence[int], warmed: int) -> None:
+        """The usual programs for up to `warmed` tokens are compiled already."""
+        self._programs, self._row_counts, self._warmed = programs, row_counts, programs.capacity_for(warmed)
+        self._pool = ThreadPoolExecutor(1, "compiler")
+        self._started: dict[tuple[Any, ...], Future[None]] = {}
+
+    def is_ready(self, length: int, scores: bool = False, decodes: bool = True) -> bool:
+        """Starts compiling what a sequence of this length lacks."""
+        programs = self._programs
+        capacities = programs.capacities_to(programs.capacity_for(length))
+        capacities = capacities if programs.scans_cache else capacities[-1:]
+        futures = [self._start(programs.compile_reading, size, True) for size in capacities if scores]
+        futures += [self._start(programs.compile_reading, size, False) for size in capacities if size > self._warmed]
+        if decodes and capacities[-1] > self._warmed:
+            futures += [self._start(programs.compile_decoding, capacities[-1], rows) for rows in self._row_counts]
+        return all(future.done() and future.result() is None for future in futures)
+
+    def wait(self, seconds: float) -> None:
+        wait([future for future in self._started.values() if not future.done()], seconds, FIRST_COMPLETED)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _start(self, compile_one: Callable[..., None], *shape: int) -> Future[None]:
+        if (compile_one, *shape) not in self._started:
+            self._started[compile_one, *shape] = self._pool.submit(compile_one, *shape)
+        return self._started[compile_one, *shape]

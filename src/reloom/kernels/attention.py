@@ -10,11 +10,10 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from reloom.kernels import cudnn_attention, splash_attention
-from reloom.kernels.banded_attention import banded_attention
 from reloom.kernels.dropout import dropout
-from reloom.kernels.full_attention import full_attention
+from reloom.kernels.portable_attention import banded_attention, full_attention
 from reloom.kernels.target import platform
-from reloom.parallel.mesh import BATCH_AXES
+from reloom.parallel.sharding import BATCH_AXES
 
 FUSED_KERNELS = {"tpu": splash_attention, "gpu": cudnn_attention}
 

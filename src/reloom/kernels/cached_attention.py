@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.kernels.chunks import pad_axis
-from reloom.kernels.softmax_attention import MASKED
+from reloom.kernels.portable_attention import MASKED
 
 
 def fill_ring(x: Array, lengths: Array, slots: int) -> Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.kernels.chunks import pad_axis, rounded_up
-from reloom.kernels.full_attention import full_attention
+from reloom.kernels.portable_attention import full_attention
 
 logger = logging.getLogger(__name__)
 

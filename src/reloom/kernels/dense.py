@@ -7,8 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from reloom.kernels.ordering import barrier_on_cpu
-from reloom.kernels.target import platform
+from reloom.kernels.target import barrier_on_cpu, platform
 
 _PARTS = 4
 

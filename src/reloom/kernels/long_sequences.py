@@ -1,7 +1,9 @@
-"""Rows so long that memory comes before speed."""
+"""Runs a computation over a long sequence a stretch at a time, in place, so that its memory stays bounded."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from reloom.kernels.target import platform
 
 LONG_ROW = 16_384
 Tokenwise = Callable[[Tree, Array], Array]
+STRETCH_TOKENS = 4096
 
 
 def is_long(length: int) -> bool:
@@ -62,3 +65,100 @@ def _backward(function: Tokenwise, count: int, saved: Tree, cotangent: Array) ->
 
 
 _by_stretches.defvjp(_forward, _backward)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stretch:
+    """Places from `start` on. Stretches overlap, and each place is the `own` of one: the others only read it."""
+
+    start: Array
+    own: Array
+    axis: int = 1
+
+    def along(self, axis: int) -> "Stretch":
+        return dataclasses.replace(self, axis=axis)
+
+    def read(self, whole: Array) -> Array:
+        return jax.lax.dynamic_slice_in_dim(whole, self.start, len(self.own), self.axis)
+
+    def owned(self, part: Array, others: Array | int = 0) -> Array:
+        """`part`, with `others` at the places that are not its own."""
+        return jnp.where(self.own.reshape(-1, *[1] * (part.ndim - self.axis - 1)), part, others)
+
+    def write(self, whole: Array, part: Array) -> Array:
+        """Only at its own places."""
+        return jax.lax.dynamic_update_slice_in_dim(whole, self.owned(part, self.read(whole)), self.start, self.axis)
+
+    def add(self, whole: Array, part: Array) -> Array:
+        """At all its places, as a gradient must."""
+        return jax.lax.dynamic_update_slice_in_dim(whole, self.read(whole) + part, self.start, self.axis)
+
+
+def fold(body: Callable[[Tree, Stretch], Tree], carry: Tree, length: int, reach: int = 0) -> Tree:
+    """Passes `carry` through `body` for each stretch. A stretch holds the `reach` places before each of its own."""
+    size = min(length, max(STRETCH_TOKENS, 8 * reach))
+    step = size - reach if size < length else length
+
+    def one(index: Array, carry: Tree) -> Tree:
+        start = jnp.clip(index * step - reach, 0, length - size)
+        return body(carry, Stretch(start, (start + jnp.arange(size)) // step == index))
+
+    return jax.lax.fori_loop(0, -(-length // step), one, carry)
+
+
+def rows_at(whole: Array, places: Array) -> Array:
+    """whole [*lead, time, d]; places [*lead, ...] -> [*lead, ..., d]."""
+    return _over_lead(lambda x, at: x.at[at].get(mode="promise_in_bounds"), whole, places)
+
+
+def add_rows(whole: Array, places: Array, rows: Array) -> Array:
+    """The transpose of `rows_at`, added to `whole`."""
+    return _over_lead(lambda x, at, new: x.at[at].add(new, mode="promise_in_bounds"), whole, places, rows)
+
+
+def _over_lead(function: Callable[..., Array], whole: Array, *others: Array) -> Array:
+    for _ in range(whole.ndim - 2):
+        function = jax.vmap(function)
+    return function(whole, *others)
+
+
+class Undone(NamedTuple):
+    """What undoing a branch changes."""
+
+    stream: Array  # It loses the update.
+    x_grad: Array  # It gains the gradient that comes through the branch.
+    weight_grads: Tree
+
+    def plus(self, weight_grads: Tree) -> "Undone":
+        return self._replace(weight_grads=jax.tree.map(jnp.add, self.weight_grads, weight_grads))
+
+
+class InPlace(Protocol):
+    def add(self, weights: Tree, x: Array, positions: Array, stream: Array) -> tuple[Array, Tree]:
+        """The stream with the update for `x`, and the route that `undo` must follow."""
+
+    def undo(self, weights: Tree, x: Array, positions: Array, route: Tree, cotangent: Array, start: Undone) -> Undone:
+        """`cotangent` is the gradient of the stream."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Windowed:
+    """For an `update(weights, x, positions)` that reads at most `reach` tokens before each token."""
+
+    update: Callable[[Tree, Array, Array], Array]
+    reach: int
+
+    def add(self, weights: Tree, x: Array, positions: Array, stream: Array) -> tuple[Array, Tree]:
+        def one(stream: Array, at: Stretch) -> Array:
+            return at.add(stream, at.owned(self.update(weights, at.read(x), at.read(positions))))
+
+        return fold(one, stream, x.shape[1], self.reach), ()
+
+    def undo(self, weights: Tree, x: Array, positions: Array, route: Tree, cotangent: Array, start: Undone) -> Undone:
+        def one(done: Undone, at: Stretch) -> Undone:
+            update, pull_back = jax.vjp(lambda w, part: self.update(w, part, at.read(positions)), weights, at.read(x))
+            weight_grads, x_grad = pull_back(at.owned(at.read(cotangent)))
+            done = done._replace(stream=at.add(done.stream, -at.owned(update)), x_grad=at.add(done.x_grad, x_grad))
+            return done.plus(weight_grads)
+
+        return fold(one, start, x.shape[1], self.reach)

@@ -13,9 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from reloom.kernels.banded_attention import banded_attention
 from reloom.kernels.dropout import mix
-from reloom.kernels.softmax_attention import MASKED
+from reloom.kernels.portable_attention import MASKED, banded_attention
 
 
 class Route(NamedTuple):

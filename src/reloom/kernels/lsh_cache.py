@@ -13,7 +13,7 @@ from jax import Array
 
 from reloom.kernels import lsh
 from reloom.kernels.cached_attention import extend_ring
-from reloom.kernels.softmax_attention import MASKED
+from reloom.kernels.portable_attention import MASKED
 
 
 class BucketCache(NamedTuple):

@@ -12,10 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.kernels.chunks import Tree
-from reloom.kernels.in_place import Undone
+from reloom.kernels.long_sequences import Stretch, Undone, add_rows, fold, rows_at
 from reloom.kernels.lsh import Route
-from reloom.kernels.ordering import as_one_unit, zeros_after
-from reloom.kernels.stretches import Stretch, add_rows, fold, rows_at
+from reloom.kernels.target import as_one_unit, zeros_after
 
 Heads = tuple[Array, Array]  # qk and v, [batch, heads, time, d].
 Found = tuple[Array, Array]  # Outputs [batch, heads, rounds, time, d], and log-sum-exps with a d of 1.

@@ -13,8 +13,7 @@ from reloom.config.options import BlockOptions
 from reloom.errors import UserError
 from reloom.kernels import cached_attention as cached
 from reloom.kernels.attention import attention
-from reloom.kernels.in_place import InPlace, Windowed
-from reloom.kernels.long_sequences import map_if_long
+from reloom.kernels.long_sequences import InPlace, Windowed, map_if_long
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
 from reloom.layers.block import Branch, Cache
 from reloom.layers.positions import rotate

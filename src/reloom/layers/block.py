@@ -6,7 +6,7 @@ import jax
 from jax import Array
 
 from reloom.kernels import chunks
-from reloom.kernels.in_place import InPlace
+from reloom.kernels.long_sequences import InPlace
 from reloom.layers.base import Context, NamedLayer, Specs, Weights, prefixed, scope
 
 Cache = Any

@@ -13,8 +13,7 @@ from reloom.config.model import DeltaConfig
 from reloom.config.options import BlockOptions
 from reloom.errors import UserError
 from reloom.kernels import chunks, long_sequences
-from reloom.kernels.delta_rule import delta_rule
-from reloom.kernels.short_convolution import next_history, short_convolution
+from reloom.kernels.delta_rule import delta_rule, next_history, short_convolution
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
 from reloom.layers.block import Branch, Cache
 from reloom.layers.specs import INTO_STREAM, Spec

@@ -7,7 +7,7 @@ from jax import Array
 from reloom.checks import require_positive
 from reloom.config.model import FeedForwardConfig
 from reloom.config.options import BlockOptions
-from reloom.kernels.in_place import InPlace, Windowed
+from reloom.kernels.long_sequences import InPlace, Windowed
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
 from reloom.layers.block import TokenwiseBranch
 from reloom.layers.specs import INTO_STREAM

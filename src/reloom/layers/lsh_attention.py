@@ -15,10 +15,10 @@ from reloom.checks import require_positive
 from reloom.config.model import AttentionConfig
 from reloom.errors import UserError
 from reloom.kernels import chunks, lsh, lsh_cache
-from reloom.kernels.in_place import InPlace
+from reloom.kernels.delta_rule import next_history, short_convolution
+from reloom.kernels.long_sequences import InPlace
 from reloom.kernels.lsh_cache import BucketCache
 from reloom.kernels.lsh_in_place import Found, Heads, InPlaceLSH
-from reloom.kernels.short_convolution import next_history, short_convolution
 from reloom.layers.attention import HeadedBranch
 from reloom.layers.base import Context, Specs, Weights
 from reloom.layers.block import Cache, Route

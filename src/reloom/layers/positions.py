@@ -8,7 +8,7 @@ from jax import Array
 
 from reloom.config.options import RopeScaling
 from reloom.errors import UserError
-from reloom.kernels.ordering import as_one_unit
+from reloom.kernels.target import as_one_unit
 from reloom.layers.base import Context, NamedLayer, Weights
 from reloom.layers.specs import Spec, Specs
 

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.compat import tl
-from reloom.kernels.in_place import InPlace, Undone
-from reloom.kernels.long_sequences import is_long
-from reloom.kernels.ordering import as_one_unit
+from reloom.kernels.long_sequences import InPlace, Undone, is_long
+from reloom.kernels.target import as_one_unit
 from reloom.layers.base import Context, Weights, scope
 from reloom.layers.block import Branch, Route
 from reloom.layers.scanning import LoopWeights, salts

@@ -9,7 +9,7 @@ from jax import Array
 from reloom.config.options import Recompute
 from reloom.errors import UserError
 from reloom.kernels.long_sequences import is_long
-from reloom.kernels.ordering import as_one_unit
+from reloom.kernels.target import as_one_unit
 from reloom.layers.base import MATMUL, Context, Specs, Weights, prefixed, scope
 from reloom.layers.block import Block, Branch, Cache, branch_specs
 from reloom.layers.reversible import run_reversibly

@@ -1,8 +1,7 @@
 """Blocks and models. Importing this package registers them with gin."""
 
-from reloom.models.blocks import FullBlock, GPT2Block, LocalBlock, LSHBlock, ReLMBlock
+from reloom.models.blocks import DeltaBlock, FullBlock, GPT2Block, LocalBlock, LSHBlock, ReLMBlock
 from reloom.models.building import build_model
-from reloom.models.delta import DeltaBlock
 from reloom.models.families import Gemma3, Llama, Qwen2, Qwen3
 from reloom.models.language_model import LanguageModel
 from reloom.models.named import GPT2, Decoder, EncoderDecoder, FastReformer, ReLM

@@ -6,7 +6,17 @@ from collections.abc import Sequence
 from reloom.checks import require_above_zero, require_positive
 from reloom.config.registry import call_with_shared, configurable
 from reloom.errors import UserError
-from reloom.layers import Block, BlockOptions, FeedForward, FullAttention, Lo, LocalAttention, LoU, LSHAttention
+from reloom.layers import (
+    Block,
+    BlockOptions,
+    FeedForward,
+    FullAttention,
+    GatedDelta,
+    Lo,
+    LocalAttention,
+    LoU,
+    LSHAttention,
+)
 
 
 def head_size(d_model: int, n_heads: int, d_head: int | None) -> int:
@@ -117,3 +127,19 @@ def ReLMBlock(dropout: float = 0.0, mode: str = "train") -> Block:
     """LoU, then Lo."""
     mixer, mlp = (call_with_shared(branch, dropout=dropout, mode=mode) for branch in (LoU, Lo))
     return Block("ReLMBlock", mode, mixer=mixer, mlp=mlp)
+
+
+@configurable
+def DeltaBlock(
+    conv_size: int = 4,
+    half_lives: Sequence[float] = (4, 4096),
+    d_model: int = 256,
+    n_heads: int = 4,
+    d_head: int | None = None,
+    d_ff: int | None = None,
+    dropout: float = 0.0,
+    mode: str = "train",
+) -> Block:
+    """The gated delta rule and a feed-forward. The heads start with half-lives spread over `half_lives` tokens."""
+    mixer = GatedDelta(n_heads, head_size(d_model, n_heads, d_head), conv_size, half_lives, dropout, mode=mode)
+    return Block("DeltaBlock", mode, mixer=mixer, mlp=FeedForward(d_ff or 4 * d_model, dropout, mode=mode))

@@ -1,12 +1,67 @@
-"""AdamW and Muon, on Optax's update rules."""
+"""The interface that the training step knows, and behind it AdamW, Muon and Trax's own optimizers."""
 
+import abc
+import copy
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self
+
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from reloom.checks import require_above_zero, require_share
 from reloom.config.registry import configurable
-from reloom.optimizers.base import Named, Optimizer
+from reloom.layers.specs import Specs, role_by_name
+
+Named = dict[str, Array]
+
+
+class Optimizer(abc.ABC):
+    """Its state is named `SLOT.WEIGHT`, as in `mu.head.kernel`. Checkpoints hold those names, so they never change."""
+
+    _roles: Mapping[str, str | None] = {}
+    _stacked: Collection[str] = ()
+
+    @abc.abstractmethod
+    def init(self, weight: Array, name: str) -> Named:
+        """The state for one weight."""
+
+    @abc.abstractmethod
+    def update(
+        self, weight: Array, grad: Array, slots: Named, name: str, count: Array, rate: Array
+    ) -> tuple[Array, Named]:
+        """One weight and its state after an update. `count` is the number of updates before it."""
+
+    def for_weights(self, specs: Specs, stacked: Collection[str] = ()) -> Self:
+        """A copy that knows each weight's role, and which weights come with several layers along a first axis."""
+        informed = copy.copy(self)
+        informed._roles = {name: spec.role for name, spec in specs.items()}
+        informed._stacked = stacked
+        return informed
+
+    def role(self, weight: Array, name: str) -> str:
+        return self._roles.get(name) or role_by_name(name, weight.shape)
+
+    def init_all(self, weights: Named) -> Named:
+        states = {name: self._by_layer(name, lambda x, name=name: self.init(x, name))(x) for name, x in weights.items()}
+        return {f"{slot}.{name}": x for name, state in states.items() for slot, x in state.items()}
+
+    def update_all(self, weights: Named, grads: Named, slots: Named, count: Array, rate: Array) -> tuple[Named, Named]:
+        own: dict[str, Named] = {name: {} for name in weights}
+        for full_name, x in slots.items():
+            slot, _, name = full_name.partition(".")
+            own[name][slot] = x
+        new_weights: Named = {}
+        new_slots: Named = {}
+        for name, weight in weights.items():
+            update = self._by_layer(name, lambda *arrays, name=name: self.update(*arrays, name, count, rate))  # type: ignore[call-arg]
+            new_weights[name], updated = update(weight, grads[name], own[name])
+            new_slots |= {f"{slot}.{name}": x for slot, x in updated.items()}
+        return new_weights, new_slots
+
+    def _by_layer(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        return jax.vmap(function) if name in self._stacked else function
 
 
 class _Decoupled(Optimizer):
@@ -81,3 +136,29 @@ class Muon(_Decoupled):
         else:
             direction, rate = direction * max(1, outputs / inputs) ** 0.5, rate * self._matrix_rate
         return self._descend(weight, name, direction, rate), {"momentum": state.mu}
+
+
+class StockOptimizer(Optimizer):
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+
+    def init(self, weight: Array, name: str) -> Named:
+        return _numbered(self._optimizer.init(weight))
+
+    def update(
+        self, weight: Array, grad: Array, slots: Named, name: str, count: Array, rate: Array
+    ) -> tuple[Array, Named]:
+        layout = jax.tree.structure(jax.eval_shape(self._optimizer.init, weight))
+        own = jax.tree.unflatten(layout, [slots[f"slot{index}"] for index in range(len(slots))])
+        settings = {**self._optimizer.opt_params, "learning_rate": rate}
+        weight, own = self._optimizer.update(count, grad, weight, own, settings)
+        return weight, _numbered(own)
+
+    def update_all(self, weights: Named, grads: Named, slots: Named, count: Array, rate: Array) -> tuple[Named, Named]:
+        if (limit := self._optimizer._clip_grad_norm) is not None:
+            grads, _ = optax.clip_by_global_norm(limit).update(grads, optax.EmptyState())
+        return super().update_all(weights, grads, slots, count, rate)
+
+
+def _numbered(slots: Any) -> Named:
+    return {f"slot{index}": x for index, x in enumerate(jax.tree.leaves(slots))}

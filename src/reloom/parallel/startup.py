@@ -1,15 +1,139 @@
 """Decides, from the flags and the environment, which devices and which other hosts this run has."""
 
+import contextlib
+import importlib
+import logging
 import os
+import shlex
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from reloom import compile_cache
-from reloom.errors import UserError
+from reloom.errors import RunError, UserError
 from reloom.parallel import cluster
-from reloom.parallel import tpu as tpus
 from reloom.parallel.cluster import Address
+
+logger = logging.getLogger(__name__)
+
+COORDINATOR_PORT = 8482  # JAX's own choice on TPUs.
+_MULTISLICE_VARIABLES = ("MEGASCALE_COORDINATOR_ADDRESS", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
+
+
+def require_chips() -> None:
+    """Looks only at this machine's PCI devices and installed packages, so that it connects to nothing."""
+    chips = _jax_clusters().count_tpu_chips()
+    if not chips:
+        command = shlex.quote(shlex.join(["reloom", "train", *_train_arguments()]))
+        raise UserError(
+            "-tpu was given, but this machine has no TPU. The command runs on the TPU's own workers: "
+            "install Reloom there with its extra (pip install '.[tpu]'), then start it on all of them with\n"
+            f"  gcloud compute tpus tpu-vm ssh TPU_NAME --zone=ZONE --worker=all --command={command}\n"
+            "To drive remote TPUs through Pathways, use -tpu grpc://HOST:PORT. To train here, leave out -tpu."
+        )
+    if not _jax_clusters().has_tpu_runtime():
+        raise UserError(
+            f"this machine has {chips} TPU chips, but not their runtime, libtpu. "
+            f"Install it with: pip install 'jax[tpu]=={jax.__version__}'"
+        )
+
+
+def is_default_backend() -> bool:
+    return (jax.config.values["jax_platforms"] or "").startswith("tpu") and _jax_clusters().is_tpu_vm()
+
+
+def start_on_chips(coordinator: Address | None, processes: int | None, process_id: int | None) -> None:
+    # With platforms named, JAX raises when one of them fails instead of trying the next.
+    jax.config.update("jax_platforms", "tpu,cpu")
+    if processes is None or process_id is None:
+        coordinator, processes, process_id = _find_place_in_slice(coordinator)
+    if coordinator and processes > 1:
+        cluster.join(coordinator, processes, process_id)
+    try:
+        jax.devices()
+    except RuntimeError as error:
+        raise UserError(f"the TPU did not start. Check that no other process is using it. JAX says: {error}") from None
+
+
+def use_cpu_on_a_slice() -> None:
+    """For work on one host, before it uses a device. A slice's chips start only once every worker asks for them."""
+    if not is_default_backend() or _jax_clusters().has_chosen_devices() or jax.distributed.is_initialized():
+        return
+    if "1,1,1" in (os.environ.get("TPU_PROCESS_BOUNDS"), os.environ.get("TPU_HOST_BOUNDS")):  # Told to start alone.
+        return
+    with contextlib.suppress(OSError, RuntimeError, ValueError), _metadata_only_if_allowed():  # Then libtpu decides.
+        if _slice_of_several_workers():
+            jax.config.update("jax_platforms", "cpu")
+            logger.warning("using the CPU: this is one worker of a TPU slice, whose chips start only all together.")
+
+
+def start_on_pathways(proxy: Address) -> None:
+    if os.environ.get("ENABLE_PATHWAYS_PERSISTENCE") == "1":
+        raise UserError(
+            "with ENABLE_PATHWAYS_PERSISTENCE=1, Pathways would write checkpoints in a layout that Reloom cannot "
+            "read back. Unset it."
+        )
+    try:
+        pathways = importlib.import_module("pathwaysutils")
+    except ImportError:
+        raise UserError(
+            "-tpu grpc://... needs the Pathways client. Install it with: pip install pathwaysutils"
+        ) from None
+    jax.config.update("jax_platforms", "proxy")
+    jax.config.update("jax_backend_target", f"grpc://{proxy}")
+    pathways.initialize()
+    patience = cluster.connect_seconds()
+    remedy = "Check that the proxy server runs at that address."
+    with cluster.deadline(patience, f"the Pathways proxy at {proxy} did not answer within {patience} s. {remedy}"):
+        try:
+            jax.devices()
+        except RuntimeError as error:
+            raise RunError(f"cannot use the Pathways proxy at {proxy}. {remedy} JAX says: {error}") from None
+
+
+def _find_place_in_slice(coordinator: Address | None) -> tuple[Address | None, int, int]:
+    """Asks what `jax.distributed.initialize` asks, beforehand, so that a lone VM needs no coordinator."""
+    try:
+        with _metadata_only_if_allowed():
+            if platform := _slice_of_several_workers():
+                if coordinator is None:
+                    found = platform.get_coordinator_address(cluster.connect_seconds(), None)
+                    coordinator = Address.parse(found, "-tpu")
+                return coordinator, platform.get_process_count(), platform.get_process_id()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"cannot find this worker's place in the TPU slice ({error}). Give -tpu with -processes and -process_id."
+        ) from None
+    return None, 1, 0
+
+
+def _slice_of_several_workers() -> Any:
+    platforms = _jax_clusters().TPU_PLATFORMS
+    return next((found for found in platforms if found.is_env_present() and found.get_process_count() > 1), None)
+
+
+@contextlib.contextmanager
+def _metadata_only_if_allowed() -> Iterator[None]:
+    """Despite TPU_SKIP_MDS_QUERY, JAX asks the metadata server for each of these that is unset, but not if empty."""
+    unset = [name for name in _MULTISLICE_VARIABLES if "TPU_SKIP_MDS_QUERY" in os.environ and name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, ""))
+    try:
+        yield
+    finally:  # libtpu reads them too.
+        for name in unset:
+            del os.environ[name]
+
+
+def _jax_clusters() -> Any:
+    """Imported late, so that a change in JAX's internals cannot break a run that has no TPU."""
+    return importlib.import_module("reloom.compat.jax_clusters")
+
+
+def _train_arguments() -> list[str]:
+    arguments = sys.argv[1:]
+    return arguments[1:] if arguments[:1] == ["train"] else arguments
 
 
 def start(tpu: str | None, coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -17,16 +141,16 @@ def start(tpu: str | None, coordinator: str | None, processes: int | None, proce
     _check_flags(tpu, coordinator, processes, process_id)
     address = None if coordinator is None else Address.parse(coordinator, "-coordinator")
     if tpu is not None and tpu.startswith("grpc://"):
-        tpus.start_on_pathways(Address.parse(tpu.removeprefix("grpc://"), "-tpu grpc://"))
+        start_on_pathways(Address.parse(tpu.removeprefix("grpc://"), "-tpu grpc://"))
     elif tpu is not None:
-        address = Address.parse(tpu, "-tpu", tpus.COORDINATOR_PORT)
-        tpus.require_chips()
-        tpus.start_on_chips(address, processes, process_id)
+        address = Address.parse(tpu, "-tpu", COORDINATOR_PORT)
+        require_chips()
+        start_on_chips(address, processes, process_id)
     elif address and processes is not None and process_id is not None:
         if processes > 1:
             _join(address, processes, process_id)
-    elif tpus.is_default_backend():  # The workers of a slice share their chips whether asked to or not.
-        tpus.start_on_chips(address, None, None)
+    elif is_default_backend():  # The workers of a slice share their chips whether asked to or not.
+        start_on_chips(address, None, None)
     elif (launcher := _launcher()) and launcher.get_process_count() > 1:
         # JAX reads that variable only if it is given no device.
         device = None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else launcher.get_local_process_id()

@@ -1,21 +1,76 @@
-"""What a report needs to know of each run."""
+"""What a report knows of its runs: their scores, how their settings differ, their spread over seeds, and caveats."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
+from reloom.config import statements
 from reloom.errors import UserError
-from reloom.report.settings import Settings, group_numbers, read_settings
 from reloom.store.bundle import is_bundle
-from reloom.store.positions_file import PositionLosses, read_positions
+from reloom.store.results import PositionLosses, read_positions, read_samples
 from reloom.store.run_folder import RunFolder, RunRecord
-from reloom.store.samples_file import read_samples
 
 logger = logging.getLogger(__name__)
 
+Settings = Mapping[str, str]
+SEED = "run.seed"
+VALIDATION_DATA = "validation data"
 Line = dict[str, float]
+_FIGURES = ("steps", "elapsed_seconds", "val_bits_per_byte", "val_loss", "val_accuracy")
+_MOST_NAMES = 3
+
+
+_CONTENTS = ("training data", VALIDATION_DATA)
+# An older release lacks some settings. These values of them leave things as that release had them.
+_OFF = ("None", "False", "()", "[]", "0", "0.0", "'auto'")
+
+
+def read_settings(folder: RunFolder, record: RunRecord) -> dict[str, str]:
+    """Every binding that the run read, defaults included, and the fingerprints of its data."""
+    try:
+        config = statements.parse(folder.read_config() + "\n", "its config.gin", may_include=False)
+    except UserError as error:
+        logger.warning(f"the settings of {folder.path} are left out: {error}")
+        return {}
+    contents = {key: record.identity[key] for key in _CONTENTS if key in record.identity}
+    return {binding.key: repr(binding.value) for binding in config.bindings} | contents
+
+
+def differing_keys(runs: Sequence[Settings]) -> list[str]:
+    """In the order of the saved configs."""
+    found = {key for one, other in itertools.combinations(runs, 2) for key in _differences(one, other)}
+    return [key for key in dict.fromkeys(itertools.chain(*runs)) if key in found]
+
+
+def group_numbers(runs: Sequence[Settings]) -> list[int]:
+    """Runs that differ in their seed and in nothing else get one number. Numbers count up from 0."""
+    groups: list[list[Settings]] = []
+    numbers = []
+    for run in runs:
+        fits = (all(_differences(run, other) == {SEED} for other in group) for group in groups)
+        numbers.append(number := next(itertools.compress(itertools.count(), fits), len(groups)))
+        if number == len(groups):
+            groups.append([])
+        groups[number].append(run)
+    return numbers
+
+
+def _differences(one: Settings, other: Settings) -> set[str]:
+    """Without the settings of a block or an optimizer that only one has: the setting that chose it stands for them."""
+    shared = set(map(_owner, one)) & set(map(_owner, other))
+    keys = {key for key in one.keys() & other.keys() if one[key] != other[key]}
+    keys |= {key for key in one.keys() ^ other.keys() if one.get(key, other.get(key)) not in _OFF}
+    keys = {key for key in keys if _owner(key) in shared or _owner(key) == "lora"}
+    is_explained = any(_owner(key) in ("data", "tokenizer") or key == "run.init_from" for key in keys)
+    return keys - set(_CONTENTS) if is_explained else keys
+
+
+def _owner(key: str) -> str:
+    return key.rpartition(".")[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,3 +179,91 @@ def _read_lines(folder: RunFolder) -> list[Line]:
         for line in folder.metrics.read()
     ]
     return [line for line in lines if "step" in line]
+
+
+@dataclasses.dataclass(frozen=True)
+class Spread:
+    mean: float
+    std: float | None  # The sample standard deviation, which one value does not have.
+    min: float
+    max: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Spread":
+        deviation = statistics.stdev(values) if len(values) > 1 else None
+        return cls(statistics.fmean(values), deviation, min(values), max(values))
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    name: str
+    runs: list[Run]
+
+    @property
+    def scored(self) -> list[Run]:
+        return [run for run in self.runs if run.best]
+
+    def spread(self, figure: str) -> Spread | None:
+        """Of a field of `Summary`, over the runs that have been evaluated."""
+        values = [value for run in self.scored if (value := getattr(run.summary(), figure)) is not None]
+        return Spread.of(values) if values else None
+
+    def to_json(self) -> dict[str, Any]:
+        spreads = {figure: (spread := self.spread(figure)) and dataclasses.asdict(spread) for figure in _FIGURES}
+        return {"name": self.name, "runs": [run.name for run in self.runs], "seeds": len(self.scored), **spreads}
+
+
+def groups_of(runs: Sequence[Run]) -> list[Group]:
+    """Group `i` holds the runs whose `group` is `i`."""
+    members = [[run for run in runs if run.group == number] for number in sorted({run.group for run in runs})]
+    names = [run.name for run in runs]
+    return [Group(_shared_name([run.name for run in group], names), group) for group in members]
+
+
+def _shared_name(names: list[str], all_names: list[str]) -> str:
+    """Such as `wide,seed=*`, where that pattern matches no other run."""
+    start = _common_start(names)
+    end = _common_start([name[len(start) :][::-1] for name in names])[::-1]
+    matching = [name for name in all_names if name.startswith(start) and name.endswith(end)]
+    return f"{start}*{end}" if len(names) > 1 and (start or end) and matching == names else " + ".join(names)
+
+
+def _common_start(texts: Sequence[str]) -> str:
+    alike = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
+    return "".join(letters[0] for letters in alike)
+
+
+def notes_on(runs: Sequence[Run]) -> list[str]:
+    notes = []
+    if leaking := [run for run in runs if run.leaks]:
+        notes.append(f"Do not trust the scores of {_named(leaking)}: a block reads the future or another example.")
+    if not share_a_tokenizer(runs):
+        notes.append("The tokenizers differ: compare bits per byte. Other figures count unlike tokens.")
+    if len({run.record.kind for run in runs}) > 1:
+        notes.append(
+            "Runs on pairs are scored on responses alone and runs on text on every token: they do not compare."
+        )
+    elif _differ(runs, lambda run: run.settings.get(VALIDATION_DATA)):
+        notes.append("The validation data differ. To compare the runs, score each with `evaluate -val` on one file.")
+    if not all(run.best for run in runs):
+        notes.append("A run without scores has not been evaluated yet.")
+    if 0 < len(unscored := [run for run in runs if not run.positions]) < len(runs):
+        notes.append(f"Not scored by position, and so not in those panels: {_named(unscored)}.")
+    if stale := [run for run in runs if run.positions and run.positions.step != run.best.get("step")]:
+        notes.append(f"The losses by position of {_named(stale)} are not from the best step.")
+    if _differ(runs, lambda run: run.positions and sum(part.tokens for part in run.positions.ranges)):
+        notes.append("The losses by position are of different data: they do not compare.")
+    elif _differ(runs, lambda run: run.positions and run.positions.max_length):
+        notes.append("The losses by position are at different lengths, so one position may stand for other tokens.")
+    return notes
+
+
+def _differ(runs: Sequence[Run], fact: Callable[[Run], Hashable]) -> bool:
+    """Among runs with one tokenizer, since another gives other tokens for the same text."""
+    known = {(run.record.tokenizer_fingerprint, fact(run)) for run in runs if fact(run)}
+    return len(known) > len({tokenizer for tokenizer, _ in known})
+
+
+def _named(runs: Sequence[Run]) -> str:
+    more = len(runs) - _MOST_NAMES
+    return ", ".join(run.name for run in runs[:_MOST_NAMES]) + f" and {more} more" * (more > 0)

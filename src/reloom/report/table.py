@@ -5,10 +5,7 @@ from collections.abc import Sequence
 
 from rich.cells import cell_len
 
-from reloom.report.notes import notes_on
-from reloom.report.runs import Run
-from reloom.report.settings import differing_keys
-from reloom.report.spread import Group, Spread, groups_of
+from reloom.report.runs import Group, Run, Spread, differing_keys, groups_of, notes_on
 
 _BITS = "Bits per byte"
 _LONGEST_VALUE = 60

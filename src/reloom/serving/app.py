@@ -1,23 +1,160 @@
 """The routes, and the guards in front of them."""
 
 import asyncio
+import ipaddress
+import re
 import secrets
+from collections.abc import Collection
+from importlib import resources
+from pathlib import PurePath
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
+from pydantic import Field
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from reloom.data.templates.base import jinja_text
+from reloom.data.templates.chat import ChatTemplate
 from reloom.errors import UserError
-from reloom.serving.answers import Answer, ChatAnswer, CompletionAnswer
-from reloom.serving.errors import ApiError
-from reloom.serving.limits import Limits
-from reloom.serving.page import page_routes
-from reloom.serving.reply import Reply, error_response
-from reloom.serving.requests import Body, ChatBody, CompletionBody
-from reloom.serving.served import Served
-from reloom.serving.tokenizing import DetokenizeBody, TokenizeBody, Tokenizing
+from reloom.generation.settings import require_known_ids
+from reloom.serving.answers import Answer, ChatAnswer, CompletionAnswer, Reply, error_response
+from reloom.serving.limits import ApiError, Limits, Served
+from reloom.serving.requests import Body, ChatBody, CompletionBody, JsonObject, blaming
 from reloom.serving.worker import Worker
+
+_ANY = "*"
+_PLACE = re.compile(r"(?:[a-z][a-z0-9+.-]*://)?(?P<name>[a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?/?")
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src 'self'; "
+        "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # Or an upgrade could mix old modules with new.
+}
+
+
+# Keeps web pages from driving a server on loopback.
+# Any page that the user has open can post to 127.0.0.1, and can read the answers by pointing its own name there.
+# The browser then sends that page's `Origin` or `Host`, and it sends JSON to another site only if CORS allows it.
+
+
+def host_name(given: str) -> str:
+    """The name in a value of `-allow_host`, which may be a whole origin."""
+    name = _ANY if given == _ANY else _name_and_port(given)[0]
+    if not name:
+        raise UserError(f"-allow_host {given!r} is not a host name. Give one such as chat.example.com, or '*' for any.")
+    return name
+
+
+class LoopbackGuard:
+    def __init__(self, app: ASGIApp, allowed_hosts: Collection[str] = (), own_name: str = "localhost") -> None:
+        """`own_name` is what the server listens on. Unlike an allowed host's, its other ports are foreign."""
+        self._app, self._allowed, self._own_name = app, set(allowed_hosts), _name_and_port(own_name)[0] or "localhost"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        error = self._refusal(scope["method"], Headers(scope=scope))
+        respond = JSONResponse(error.body, error.status) if error else self._app
+        await respond(scope, receive, send)
+
+    def _refusal(self, method: str, headers: Headers) -> ApiError | None:
+        host, port = _name_and_port(headers.get("host", "localhost"))  # HTTP/1.0 needs none, but a browser sends it.
+        if not (self._is_own(host) or self._is_allowed(host)):
+            return _foreign("Host", headers["host"], host)
+        for origin in headers.getlist("origin"):
+            name, origin_port = _name_and_port(origin) if "://" in origin else ("", None)
+            if not ((self._is_own(name) and origin_port == port) or self._is_allowed(name)):
+                return _foreign("Origin", origin, name)
+        if method == "POST" and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            message = "The body must be sent as JSON. Add the header `Content-Type: application/json`."
+            return ApiError(415, message, code="unsupported_media_type")
+        return None
+
+    def _is_allowed(self, name: str) -> bool:
+        return not self._allowed.isdisjoint({name, _ANY})
+
+    def _is_own(self, name: str) -> bool:
+        try:
+            return ipaddress.ip_address(name.strip("[]")).is_loopback
+        except ValueError:
+            return name in ("localhost", self._own_name) or name.endswith(".localhost")
+
+
+def _name_and_port(place: str) -> tuple[str, str | None]:
+    """The name is empty if `place` is neither a host nor an origin."""
+    match = _PLACE.fullmatch(place.lower())
+    return (match["name"].removesuffix("."), match["port"]) if match else ("", None)
+
+
+def _foreign(header: str, value: str, name: str) -> ApiError:
+    message = (
+        f"This server is for its own machine, and the request's {header} is {value!r}. "
+        f"If that is your proxy or application, start the server with -allow_host {name or repr(_ANY)}."
+    )
+    return ApiError(403, message, code=f"foreign_{header.lower()}")
+
+
+def page_routes() -> APIRouter:
+    router = APIRouter()
+    for file in resources.files("reloom.serving").joinpath("static").iterdir():
+        if media_type := _TYPES.get(PurePath(file.name).suffix):
+            _add_file(router, "/" + file.name.removeprefix("index.html"), file.read_bytes(), media_type)
+    return router
+
+
+def _add_file(router: APIRouter, path: str, content: bytes, media_type: str) -> None:
+    @router.get(path)
+    async def file() -> Response:
+        return Response(content, headers=_HEADERS, media_type=media_type)
+
+
+class TokenizeBody(JsonObject):
+    prompt: str
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeBody(JsonObject):
+    tokens: Annotated[list[int], Field(fail_fast=True)]
+
+
+class Tokenizing:
+    """Here alone a control token's name stands for that token, so that a client can do its own framing."""
+
+    def __init__(self, served: Served) -> None:
+        self._served, self._tokenizer = served, served.template.tokenizer
+        template, name, special = served.template, self._tokenizer.token_name, self._tokenizer.special
+        control = {token: name(token) for token in (*self._tokenizer.control_ids, *special)}
+        self._control = {text: token for token, text in control.items() if text != f"<{token}>"}  # Some have no name.
+        self._names = re.compile(f"({'|'.join(map(re.escape, sorted(self._control, key=len, reverse=True)))})")
+        tokens = template.tokens if isinstance(template, ChatTemplate) else {}
+        # The harness gives a template its messages and nothing else.
+        preamble = "".join(f"{{% set {key} = {jinja_text(text)} %}}" for key, text in tokens.items())
+        self.info = {
+            "bos_token": name(special.start),
+            "eos_token": name(special.end),
+            "pad_token": name(special.pad),
+            "chat_template": preamble + template.jinja(name),
+            "model_max_length": served.max_length,
+        }
+
+    def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
+        tokenizer, parts = self._tokenizer, self._names.split(body.prompt)
+        first, *texts = tokenizer.encode_batch(parts[::2])
+        tokens = [tokenizer.special.start] if body.add_special_tokens and tokenizer.starts_text_prompts else []
+        tokens += first.tolist()
+        for name, ids in zip(parts[1::2], texts, strict=True):
+            tokens += [self._control[name], *ids.tolist()]
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": self._served.max_length}
+
+    def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
+        with blaming("tokens"):
+            require_known_ids("tokens", body.tokens, self._tokenizer.vocab_size)
+        return {"prompt": self._served.template.spelt(body.tokens)}
 
 
 def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) -> FastAPI:

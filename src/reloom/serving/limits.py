@@ -1,9 +1,24 @@
-"""What the server will take on. Going past a limit is an error for that request alone."""
+"""What the server offers and will take on, and its refusals in OpenAI's error shape."""
 
 import dataclasses
+import time
+from typing import Any
 
 from reloom.checks import require_whole
-from reloom.generation.settings import PREFIX_MEGABYTES
+from reloom.data.template import Template
+from reloom.generation.settings import PREFIX_MEGABYTES, Sampling
+
+_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = _HEADERS.get(status, {})
+        kind = _TYPES.get(status, "invalid_request_error")
+        self.body: dict[str, Any] = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,3 +38,27 @@ class Limits:
         require_whole("-prefix_cache_mb", self.prefix_cache_mb)
         require_whole("-max_tokens", self.max_tokens, least=1)
         require_whole("-max_body_bytes", self.max_body_bytes, least=1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Served:
+    name: str
+    template: Template
+    max_length: int
+
+    def defaults(self, limits: Limits) -> Sampling:
+        """The settings of a request that gives none."""
+        return Sampling.of(self.template.sampling, max_tokens=min(Sampling.max_tokens, limits.max_tokens))
+
+    def card(self, limits: Limits) -> dict[str, Any]:
+        template = self.template
+        purpose = {
+            "mode": "text" if template.kind == "text" else "chat",
+            "system": template.system,
+            "history": template.history,
+            "max_length": self.max_length,
+            "max_tokens_limit": limits.max_tokens,
+            "defaults": dataclasses.asdict(self.defaults(limits)),
+        }
+        identity = {"id": self.name, "object": "model", "created": int(time.time()), "owned_by": "reloom"}
+        return {**identity, "trained_on": template.kind, "reloom": purpose}

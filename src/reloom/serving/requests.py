@@ -10,12 +10,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from reloom.data.examples import Prompt, as_messages
 from reloom.errors import UserError
-from reloom.generation.history import within_history
-from reloom.generation.opening import Opening, TokenIds
+from reloom.generation.prompts import Opening, TokenIds, within_history
 from reloom.generation.settings import MOST_LOGPROBS, Sampling, require_known_ids
-from reloom.serving.errors import ApiError
-from reloom.serving.limits import Limits
-from reloom.serving.served import Served
+from reloom.serving.limits import ApiError, Limits, Served
 from reloom.serving.worker import Task
 
 _SEEDS = 2**64  # The protocol's seeds may be negative, so they wrap round.

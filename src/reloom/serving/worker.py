@@ -7,14 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from reloom.errors import UserError
-from reloom.generation.logprobs import TokenLogprob
+from reloom.generation.job import TokenLogprob
 from reloom.generation.settings import Sampling
-from reloom.serving.errors import ApiError
-from reloom.serving.limits import Limits
+from reloom.serving.limits import ApiError, Limits
 
 if TYPE_CHECKING:
     from reloom.generation.engine import Engine, Job
-    from reloom.generation.opening import Opening
+    from reloom.generation.prompts import Opening
 
 Task = tuple["Opening", Sampling]
 

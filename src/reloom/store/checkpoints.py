@@ -13,11 +13,11 @@ from etils import epath
 
 from reloom.errors import RunError, UserError
 from reloom.parallel import hosts
-from reloom.store import checksums, items, steps
-from reloom.store.differences import differences, summarise
-from reloom.store.manifest import BEST_LOSS, WEIGHTS_PREFIX, DamagedError, Manifest
+from reloom.store import steps
+from reloom.store.arrays import Save, combine, local_shards, local_sum, read_arrays
 from reloom.store.run_folder import RunFolder
-from reloom.store.saving import Save
+from reloom.store.steps import BEST_LOSS, WEIGHTS_PREFIX, DamagedError, Manifest
+from reloom.store.stored import differences, summarise
 
 logger = logging.getLogger(__name__)
 
@@ -164,13 +164,13 @@ def _restore(checkpoint: epath.Path, targets: Targets) -> tuple[Manifest, dict[s
         try:
             manifest = Manifest.read(checkpoint)
             _require_same_arrays(checkpoint, manifest.shapes(), targets)
-            arrays = items.read_arrays(checkpoint, targets)
+            arrays = read_arrays(checkpoint, targets)
         except DamagedError as error:
             problem = str(error)
     if problem := next(filter(None, hosts.exchange(problem)), None):  # Damage may lie in one host's shards alone.
         raise DamagedError(problem)
-    sums = hosts.exchange({name: checksums.local_sum(array) for name, array in arrays.items()})
-    manifest.require_checksums({name: checksums.combine(host[name] for host in sums) for name in arrays})
+    sums = hosts.exchange({name: local_sum(array) for name, array in arrays.items()})
+    manifest.require_checksums({name: combine(host[name] for host in sums) for name in arrays})
     return manifest, arrays
 
 
@@ -185,9 +185,62 @@ def _require_same_arrays(checkpoint: epath.Path, stored: Targets, targets: Targe
 def _require_finite_weights(step: int, arrays: Mapping[str, Any]) -> None:
     """A finite gradient can still overflow a weight, and such a checkpoint would displace a good one."""
     for name, array in arrays.items():
-        shards = checksums.local_shards(array) if name.startswith(WEIGHTS_PREFIX) else ()
+        shards = local_shards(array) if name.startswith(WEIGHTS_PREFIX) else ()
         if not all(np.isfinite(values).all() for values, _ in shards):
             raise RunError(
                 f"training diverged: {name} is not finite at step {step}, which was not saved. "
                 "Lower the learning rate and run again; earlier checkpoints are intact."
             )
+
+
+def read_chosen(run: RunFolder, choice: str) -> tuple[int, dict[str, np.ndarray]]:
+    checkpoints, folder = Checkpoints(run), run.path
+    damage: dict[int, str] = {}
+    # Listed afresh each time: a run in progress may delete a checkpoint while it is being read.
+    while candidates := [step for step in _candidates(checkpoints, choice) if step not in damage]:
+        step = candidates[0]
+        try:
+            manifest = Manifest.read(checkpoints.path(step))
+            weights = _read(checkpoints.path(step), manifest, WEIGHTS_PREFIX)
+        except DamagedError as error:
+            if step in checkpoints.steps():
+                damage[step] = str(error)
+            continue
+        if choice == "best":
+            damage |= _passed_over(run, step)
+        for damaged, reason in damage.items():
+            logger.warning(f"the checkpoint of step {damaged} is damaged ({reason}); using step {step}.")
+        if manifest.frozen:
+            with checkpoints.reading_frozen(manifest) as frozen:
+                weights |= _read(checkpoints.frozen_path, frozen)
+        return step, weights
+    existing = checkpoints.steps()
+    if damage:
+        problems = summarise([f"step {step} is damaged: {reason}" for step, reason in damage.items()])
+        other = f", or choose -checkpoint {max(left)}" if (left := {*existing} - {*damage}) else ""
+        raise UserError(f"cannot read {folder}:{problems}\nRestore it from a copy{other}.")
+    if existing:
+        raise UserError(f"{folder} has no checkpoint of step {choice}. It has steps {', '.join(map(str, existing))}.")
+    run.require_checkpoints_kept()
+    raise UserError(f"{folder} has no checkpoint yet. Let the command that trains it reach its first one.")
+
+
+def _passed_over(run: RunFolder, chosen: int) -> dict[int, str]:
+    """The checkpoints that may be better but cannot be ranked. It warns if a better one is gone altogether."""
+    found, damage = steps.manifests(run.checkpoints_dir)
+    scores = {step: manifest.score for step, manifest in found.items()}
+    if found and not damage and (warning := steps.lost_best(found[max(found)].progress, scores)):
+        logger.warning(f"{warning}; using step {chosen}.")
+    return damage
+
+
+def _candidates(checkpoints: Checkpoints, choice: str) -> list[int]:
+    if choice == "best":
+        return checkpoints.ranked()
+    return [step for step in reversed(checkpoints.steps()) if choice == "latest" or step == int(choice)]
+
+
+def _read(checkpoint: epath.Path, manifest: Manifest, prefix: str = "") -> dict[str, np.ndarray]:
+    arrays = read_arrays(checkpoint, {name: x for name, x in manifest.shapes().items() if name.startswith(prefix)})
+    manifest.require_checksums({name: combine([local_sum(x)]) for name, x in arrays.items()})
+    return {name.removeprefix(prefix): array for name, array in arrays.items()}

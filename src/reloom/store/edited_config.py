@@ -6,8 +6,8 @@ from reloom.config import saved
 from reloom.config.statements import Binding, Config
 from reloom.errors import UserError
 from reloom.models.resolving import saved_bindings_in_use
-from reloom.store.differences import summarise
-from reloom.store.record import RunRecord, is_free
+from reloom.store.run_folder import RunRecord, is_free
+from reloom.store.stored import summarise
 
 
 def require_recorded_model(config_text: str, path: epath.Path, record: RunRecord, vocab_size: int) -> None:

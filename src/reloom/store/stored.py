@@ -1,7 +1,10 @@
 """A model as values: what a bundle holds, and what a run folder or an importer gives."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from reloom.data.template import Template
 from reloom.data.tokenizer import Tokenizer
@@ -44,3 +47,18 @@ def model_config_from(description: Any) -> "ModelConfig | None":
     from reloom.config.model import ModelConfig  # It imports gin, which the data commands do without.
 
     return None if description is None else ModelConfig.from_json(description)
+
+
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """One line for each difference in names, shapes and types."""
+
+    def describe(array: Any) -> str:
+        return f"{np.dtype(array.dtype).name}{list(array.shape)}" if array is not None else "absent"
+
+    pairs = {name: (describe(stored.get(name)), describe(wanted.get(name))) for name in sorted({*stored, *wanted})}
+    return [f"{name}: stored {have}, expected {want}" for name, (have, want) in pairs.items() if have != want]
+
+
+def summarise(problems: list[str], limit: int = 8) -> str:
+    rest = [f"and {len(problems) - limit} more"] if len(problems) > limit else []
+    return "".join(f"\n  {line}" for line in [*problems[:limit], *rest])

@@ -1,10 +1,20 @@
-"""How other code follows a training run, and stops it."""
+"""How other code follows a training run and stops it, with the callbacks that log progress and overfitting."""
 
 import dataclasses
+import datetime
+import logging
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # The commands import this before they parse their flags.
+    from reloom.store.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 Metrics = Mapping[str, Any]
+_RISE_ONCE, _RISE_TWICE = 1.05, 1.02  # Over the best loss, in one evaluation or in two in a row.
+_NOISE = 0.005  # Near zero, any change is a large share.
 
 
 @dataclasses.dataclass
@@ -59,3 +69,63 @@ class Callbacks:
             except (Exception, SystemExit) as error:
                 self.failure = self.failure or error
                 self._status.stop()
+
+
+class ProgressLog(Callback):
+    def __init__(self) -> None:
+        self._step_seconds = 0.0
+
+    def on_step(self, status: Status, metrics: Metrics) -> None:
+        self._step_seconds = metrics["seconds_per_step"]
+
+    def on_report(self, status: Status, metrics: Metrics) -> None:
+        if status.is_chief:
+            self.log_training(status, metrics)
+            if "val_loss" in metrics:
+                logger.info(
+                    f"Step {status.step}/{status.total_steps}  validation: loss {metrics['val_loss']:.4f}, next-token "
+                    f"accuracy {metrics['val_accuracy']:.1%}, {metrics['val_bits_per_byte']:.4f} bits per byte"
+                )
+            for key, loss in metrics.items():
+                if key.startswith("val_loss/"):
+                    logger.info(f"    loss {loss:.4f} on {key.partition('/')[2]}")
+
+    def log_training(self, status: Status, metrics: Metrics) -> None:
+        logger.info(f"Step {status.step}/{status.total_steps}  {self.describe(status, metrics)}")
+
+    def describe(self, status: Status, metrics: Metrics) -> str:
+        left = datetime.timedelta(seconds=round((status.total_steps - status.step) * self._step_seconds))
+        return f"loss {metrics['train_loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
+
+
+def best_report(reports: Sequence[Metrics]) -> Metrics | None:
+    scored = [report for report in reports if math.isfinite(report.get("val_loss", math.nan))]
+    return min(scored, key=lambda report: report["val_loss"], default=None)
+
+
+class OverfittingWarning(Callback):
+    """It warns once for each best step, and again at the end, where the warning is sure to be seen."""
+
+    def __init__(self, folder: "RunFolder") -> None:
+        self._log = folder.metrics
+        self._scored: list[Metrics] = []
+        self._warned_of = 0
+
+    def on_start(self, status: Status) -> None:
+        self._scored = [report for report in self._log.read() if "val_loss" in report]
+
+    def on_report(self, status: Status, metrics: Metrics) -> None:
+        if "val_loss" not in metrics or not status.is_chief:
+            return
+        self._scored.append(metrics)
+        if (best := best_report(self._scored)) is None:
+            return
+        losses = [report["val_loss"] - _NOISE for report in self._scored if report["step"] >= best["step"]]
+        has_turned = losses[-1] > _RISE_ONCE * best["val_loss"] or min(losses[-2:]) > _RISE_TWICE * best["val_loss"]
+        if has_turned and (self._warned_of != best["step"] or status.step == status.total_steps):
+            self._warned_of = best["step"]
+            logger.warning(
+                f"the validation loss has turned upward, from {best['val_loss']:.4f} at step {best['step']} to "
+                f"{metrics['val_loss']:.4f}, so the model is probably overfitting. The best step is {best['step']}, "
+                "and its checkpoint is the one used by default. Train for less time, or on more data."
+            )

@@ -8,27 +8,24 @@ from typing import Any
 from reloom.config import upgrades
 from reloom.config.settings import data_options, tokenizer_options
 from reloom.config.statements import Config
-from reloom.convert.importing import read_source
 from reloom.data.mixture import sources_of
 from reloom.data.prepare import Prepared, prepare
 from reloom.data.sources import Pins
 from reloom.data.template import Template
 from reloom.errors import UserError
+from reloom.evaluation.loss import sequences_for
+from reloom.formats.importing import read_source
 from reloom.parallel import hosts
 from reloom.store import files
 from reloom.store.bundle import is_bundle
-from reloom.store.index import INDEX_FILE
-from reloom.store.record import RunRecord
-from reloom.store.run_folder import RunFolder
+from reloom.store.run_folder import INDEX_FILE, RunFolder, RunRecord
 from reloom.store.stored import Origin, StoredWeights
 from reloom.training import finetuning, resuming, samples, summary
-from reloom.training.callbacks import Callback
-from reloom.training.evaluation import sequences_for
+from reloom.training.callbacks import Callback, OverfittingWarning, best_report
 from reloom.training.loop import Loop
-from reloom.training.memory import explaining_exhaustion
-from reloom.training.overfitting import OverfittingWarning, best_report
 from reloom.training.plan import Plan, make_plan
-from reloom.training.recording import MetricsFile, TensorBoard
+from reloom.training.trackers import MetricsFile, TensorBoard
+from reloom.training.trainer import explaining_exhaustion
 
 logger = logging.getLogger(__name__)
 

@@ -18,18 +18,17 @@ import numpy as np
 from reloom.compat import trax
 from reloom.data.mixture import Stream
 from reloom.data.notes import counted
-from reloom.data.sequences import Batch
-from reloom.data.stream import prefetch
+from reloom.data.sequences import Batch, prefetch
 from reloom.environment import release_freed_memory
+from reloom.evaluation.loss import Evaluator, losses_by_source
 from reloom.parallel import hosts, sharding
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.run_folder import RunFolder
-from reloom.training import summary, timing, usage
+from reloom.training import meter, summary, timing
 from reloom.training.callbacks import Callback, Callbacks, Status
-from reloom.training.evaluation import Evaluator, losses_by_source
-from reloom.training.memory import require_room
 from reloom.training.meter import Meter
 from reloom.training.plan import Plan
+from reloom.training.trainer import require_room
 
 logger = logging.getLogger(__name__)
 
@@ -128,8 +127,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         if self.is_finished:
             return
         self.compile()
-        peak = usage.peak_flops(self._trainer.mesh, self._trainer.step.dtype)
-        self._mfu = usage.mfu_of(self._plan.model, self._plan.max_length, peak)
+        peak = meter.peak_flops(self._trainer.mesh, self._trainer.step.dtype)
+        self._mfu = meter.mfu_of(self._plan.model, self._plan.max_length, peak)
         with self._cleanup as cleanup:
             cleanup.enter_context(self._worker)
             trial = self._time_steps()
@@ -257,7 +256,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             "gradient_norm": averages["gradient_norm"],
             "tokens_per_second": averages["tokens_per_second"],
             "mfu": self._mfu(averages["tokens_per_second"], self._meter.scored_share()),
-            "peak_memory_bytes": usage.peak_memory_bytes(self._trainer.mesh),
+            "peak_memory_bytes": meter.peak_memory_bytes(self._trainer.mesh),
         }
         # A signal may leave only seconds, so saving comes before an evaluation, except at the very end.
         is_scored = self._is_due(self._settings.eval_every) and (not self.stop_code or is_last)

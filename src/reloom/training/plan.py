@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from reloom import resources
 from reloom.compat import trax
 from reloom.config import session
 from reloom.config.legacy import require_axial_length
@@ -19,16 +22,60 @@ from reloom.config.statements import Binding, Config, Reference, bound
 from reloom.config.upgrades import is_upgrade
 from reloom.errors import UserError
 from reloom.layers.specs import frozen
+from reloom.layers.swap import Swap
 from reloom.models.language_model import LanguageModel
+from reloom.models.lora import AdaptedModel
 from reloom.models.resolving import model_in_force, unused_sizes
+from reloom.models.stacked import StackedModel
 from reloom.optimizers import Optimizer, StockOptimizer
-from reloom.parallel.mesh import batch_shards, make_mesh
-from reloom.training.batch_size import with_even_batch
+from reloom.parallel.sharding import batch_shards, make_mesh
+from reloom.resources import user_cache
 from reloom.training.step import Step
-from reloom.training.swapping import swap_for
 from reloom.training.trainer import Trainer
 
+_KEY, _ROUNDED = "run.batch_size", "the number of devices"
 _DEFAULTS = bound({"run.optimizer": Reference("AdamW"), "run.schedule": Reference("warmup_linear")}, "the defaults")
+
+
+def with_even_batch(config: Config, settings: RunConfig, shards: int) -> Config:
+    """`settings` are those of `config`."""
+    size, unit = settings.batch_size, shards * settings.accumulate
+    if size % unit == 0:
+        return config
+    below = size // unit * unit
+    if not _is_chosen(config.find(_KEY)):
+        return config + bound({_KEY: below + unit}, _ROUNDED)
+    sizes = " or ".join(str(size) for size in (below, below + unit) if size)
+    raise UserError(
+        f"a batch of {size} sequences does not divide among {shards} device(s) "
+        f"and {settings.accumulate} micro-batch(es). Use -batch_size {sizes}, or any multiple of {unit}."
+    )
+
+
+def rounded_from(config: Config) -> int | None:
+    """The size that `with_even_batch` replaced, if it did."""
+    if not (last := config.find(_KEY)) or last.where != _ROUNDED:
+        return None
+    return config.where(lambda binding: binding is not last).values_of("run").get("batch_size", RunConfig.batch_size)
+
+
+def _is_chosen(binding: Binding | None) -> bool:
+    if binding is None:
+        return False
+    file = Path(binding.where.rpartition(", line ")[0]).resolve()
+    if file == resources.DEFAULT_CONFIG:  # In a clone, that is also the file that users edit.
+        return binding.value != RunConfig.batch_size
+    return not (file.suffix == ".gin" and file.is_relative_to(resources.PRESETS))
+
+
+def swap_for(model: LanguageModel, settings: RunConfig, length: int, mesh: Mesh) -> Swap | None:
+    """None unless a branch has the policy 'disk'. The default is not the temporary folder, which is often in memory."""
+    base = model.base if isinstance(model, AdaptedModel) else model
+    if not isinstance(base, StackedModel) or not base.n_swapped:
+        return None
+    sequences = settings.batch_size // settings.accumulate // batch_shards(mesh) * len(mesh.local_devices)
+    folder = Path(os.path.expanduser(settings.swap_dir)) if settings.swap_dir else user_cache() / "swap"
+    return Swap(folder, mesh, base.n_swapped * sequences * length * base.config.d_model * 4)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,8 +12,7 @@ from reloom.data.prepare import Prepared
 from reloom.errors import UserError
 from reloom.parallel import hosts
 from reloom.store import steps
-from reloom.store.record import RunRecord, is_free
-from reloom.store.run_folder import RunFolder
+from reloom.store.run_folder import RunFolder, RunRecord, is_free
 from reloom.training.plan import Plan
 
 logger = logging.getLogger(__name__)

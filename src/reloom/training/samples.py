@@ -13,10 +13,9 @@ from reloom.environment import release_freed_memory
 from reloom.generation.engine import Engine
 from reloom.generation.settings import Sampling
 from reloom.parallel import hosts, sharding
-from reloom.store.loading import LoadedModel
+from reloom.store.loading import LoadedModel, read_weights
+from reloom.store.results import write_samples
 from reloom.store.run_folder import RunFolder
-from reloom.store.samples_file import write_samples
-from reloom.store.weights import read_weights
 from reloom.training.plan import Plan
 
 _GREEDY = Sampling(temperature=0, max_tokens=48)

@@ -16,7 +16,7 @@ from reloom.layers.base import Context
 from reloom.layers.scanning import Stacked
 from reloom.layers.swap import Swap
 from reloom.models.language_model import LanguageModel
-from reloom.optimizers.base import Named, Optimizer
+from reloom.optimizers.rules import Named, Optimizer
 from reloom.parallel.gathering import Shard, whole
 from reloom.parallel.sharding import fsdp_axis, summed_over_shards
 

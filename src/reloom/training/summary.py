@@ -14,10 +14,9 @@ from reloom.data.templates.base import Encoded
 from reloom.models.families import FAMILIES
 from reloom.models.lora import AdaptedModel
 from reloom.models.stock import StockModel
-from reloom.parallel.mesh import batch_shards
-from reloom.training.batch_size import rounded_from
+from reloom.parallel.sharding import batch_shards
 from reloom.training.leaks import find_leaks
-from reloom.training.plan import Plan
+from reloom.training.plan import Plan, rounded_from
 from reloom.training.timing import in_words
 
 logger = logging.getLogger(__name__)

@@ -13,12 +13,12 @@ from typing import Any
 import openpyxl
 
 from reloom.data.examples import Example
+from reloom.data.folders import kind_of
 from reloom.data.readers.decoding import require_modest_expansion
 from reloom.data.readers.number_formats import as_shown, iso_form
 from reloom.data.readers.reading import Reading
 from reloom.data.readers.table import Table
 from reloom.data.readers.values import Unreadable
-from reloom.data.splits import kind_of
 from reloom.errors import UserError
 
 _ESCAPED_CONTROL = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # XML cannot hold these characters.

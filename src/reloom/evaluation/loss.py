@@ -1,0 +1,199 @@
+"""Scores a model on sequences, without dropout, weighting every token alike."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from reloom.data.cache import TokenCache
+from reloom.data.mixture import Data, MixedCache, Mixture, Stream, sources_of
+from reloom.data.sequences import Batch, Sequences
+from reloom.data.tokenizer import Tokenizer
+from reloom.kernels.long_sequences import compiler_options
+from reloom.kernels.target import traced_for, unrounded_matmuls
+from reloom.layers.base import Context, Weights
+from reloom.models.language_model import LanguageModel, Sums
+from reloom.parallel import sharding
+from reloom.parallel.sharding import batch_shards
+from reloom.training.stacking import MOST_UNROLLED_ON_CPU
+
+_FIRST_RANGE = 8  # Positions.
+_NEGLIGIBLE = 1e-30
+
+
+def sequences_for(model: LanguageModel, data: Data, tokenizer: Tokenizer, length: int, scoring: bool) -> Stream:
+    """Rows in the form that `model` needs. For scoring, no token of a response is cut."""
+
+    def of(cache: TokenCache) -> Sequences:
+        return Sequences(
+            cache, tokenizer, length, packed=model.packs, text_as_pairs=model.has_encoder, keep_overflow=scoring
+        )
+
+    return Mixture(data, of) if isinstance(data, MixedCache) else of(data)
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    total_loss: float
+    correct: int
+    tokens: int
+    bytes: int
+    by_position: dict[range, "Score"] = dataclasses.field(default_factory=dict, kw_only=True)
+
+    @property
+    def loss(self) -> float:
+        return self.total_loss / max(1, self.tokens)
+
+    @property
+    def perplexity(self) -> float:
+        return math.exp(min(self.loss, 700))
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / max(1, self.tokens)
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self.total_loss / math.log(2) / max(1, self.bytes)
+
+
+def _totals(scores: Collection[Score]) -> list[Any]:
+    return [sum(getattr(score, name) for score in scores) for name in ("total_loss", "correct", "tokens", "bytes")]
+
+
+@dataclasses.dataclass(frozen=True)
+class MixedScore(Score):
+    """The counts are totals. The figures are means over the sources, by their shares."""
+
+    sources: dict[str, Score]
+    shares: Sequence[float]
+
+    @classmethod
+    def of(cls, sources: dict[str, Score], shares: Sequence[float]) -> "MixedScore":
+        scores = list(sources.values())
+        pooled = {span: Score(*_totals([s.by_position[span] for s in scores])) for span in scores[0].by_position}
+        loss, correct, tokens, n_bytes = _totals(scores)
+        return cls(loss, correct, tokens, n_bytes, sources, shares, by_position=pooled)
+
+    @property
+    def loss(self) -> float:
+        return self._mean("loss")
+
+    @property
+    def accuracy(self) -> float:
+        return self._mean("accuracy")
+
+    @property
+    def bits_per_byte(self) -> float:
+        return self._mean("bits_per_byte")
+
+    def _mean(self, figure: str) -> float:
+        scores = self.sources.values()
+        return sum(share * getattr(score, figure) for score, share in zip(scores, self.shares, strict=True))
+
+
+def losses_by_source(score: Score, prefix: str) -> dict[str, float]:
+    return {f"{prefix}/{name}": s.loss for name, s in score.sources.items()} if isinstance(score, MixedScore) else {}
+
+
+def position_ranges(length: int) -> list[range]:
+    """Each is as long as all those before it."""
+    doubling = (_FIRST_RANGE * 2**power for power in itertools.count())
+    edges = [0, *itertools.takewhile(lambda edge: edge < length, doubling), length]
+    return [range(start, end) for start, end in itertools.pairwise(edges)]
+
+
+class Evaluator:
+    def __init__(
+        self,
+        model: LanguageModel,
+        sequences: Stream,
+        mesh: Mesh,
+        batch_size: int,
+        most: int | None = None,
+        dtype: DTypeLike = jnp.float32,
+        by_position: bool = False,
+        attention_kernel: str = "portable",
+    ) -> None:
+        """Of each source it scores `most` sequences at most, evenly spread, and the same ones each time."""
+        self._model, self._sequences, self._mesh, self._most, self._dtype = model, sequences, mesh, most, dtype
+        self._shards = shards = batch_shards(mesh)
+        count = max(len(self._indices(source)) for source in sources_of(sequences).values())
+        self._batch_size = -(-min(batch_size, count) // shards) * shards
+        self._ranges = position_ranges(sequences.length) if by_position else [range(sequences.length)]
+        self._attention_kernel = attention_kernel
+        self._compiled: Any = None
+
+    def compile(self, weights: Weights) -> None:
+        """`score` calls it too. Calling it first keeps compiling out of a timing."""
+        if self._compiled is None:
+            function, options = traced_for(self._mesh, self._sums), compiler_options(self._sequences.length)
+            sums = jax.jit(function, out_shardings=sharding.replicated(self._mesh), compiler_options=options)
+            sample = self._batch(next(iter(sources_of(self._sequences).values())), np.arange(0))
+            with unrounded_matmuls(self._dtype):
+                self._compiled = sums.lower(weights, *sample).compile()
+
+    def score(self, weights: Weights) -> Score:
+        self.compile(weights)
+        if not isinstance(self._sequences, Mixture):
+            return self._score(weights, self._sequences)
+        scores = {name: self._score(weights, source) for name, source in self._sequences.sources.items()}
+        return MixedScore.of(scores, list(map(float, self._sequences.shares)))
+
+    def _sums(self, weights: Weights, batch: Batch, n_bytes: jax.Array) -> tuple[jax.Array, ...]:
+        """The fields of a `Score`, each with a value for each range."""
+        is_whole = len(self._ranges) == 1
+        context = Context(
+            batch.positions,
+            dtype=self._dtype,
+            shards=self._shards,
+            scored_only=is_whole,  # Otherwise it would run the head once for each mask.
+            looped=is_whole and len(self._model.config.blocks) > MOST_UNROLLED_ON_CPU,
+            attention_kernel=self._attention_kernel,
+        )
+
+        def under(mask: jax.Array) -> Sums:
+            return self._model.loss(weights, batch.inputs, batch.targets, mask, context)[1]
+
+        inside = jnp.stack([_within(batch, span) for span in self._ranges])
+        if is_whole:
+            totals = jax.tree.map(jnp.atleast_1d, under(batch.mask))
+        else:
+            # Only the last sums depend on the mask, so `vmap` runs the model and its head once. An encoder, though,
+            # takes the tokens of weight 0 for its context, so those of other ranges must keep a trace of theirs.
+            totals = jax.vmap(under)(batch.mask * jnp.where(inside, 1, _NEGLIGIBLE))
+        return totals["loss"], totals["correct"], jnp.sum(inside & (batch.mask > 0), (1, 2)), n_bytes.sum(0)
+
+    def _indices(self, sequences: Sequences) -> np.ndarray:
+        count = min(len(sequences), self._most or len(sequences))
+        return np.arange(count) * len(sequences) // count
+
+    def _score(self, weights: Weights, sequences: Sequences) -> Score:
+        indices, size = self._indices(sequences), self._batch_size
+        starts = range(0, len(indices), size)
+        parts = [self._compiled(weights, *self._batch(sequences, indices[start : start + size])) for start in starts]
+        sums = np.sum(np.array(jax.device_get(parts), np.float64), axis=0)
+        scores = [Score(float(loss), *map(int, counts)) for loss, *counts in sums.T]
+        return Score(*_totals(scores), by_position=dict(zip(self._ranges, scores, strict=True)))
+
+    def _batch(self, sequences: Sequences, indices: np.ndarray) -> tuple[Batch, jax.Array]:
+        padded = [*indices, *[len(sequences)] * (self._batch_size - len(indices))]
+
+        def read(first: int, count: int) -> tuple[Batch, np.ndarray]:
+            batch, n_bytes = sequences.ordered(padded[first : first + count]), np.zeros((count, len(self._ranges)))
+            parts = (batch._replace(mask=batch.mask * _within(batch, span)) for span in self._ranges)
+            n_bytes[0] = list(map(sequences.scored_bytes, parts))
+            return batch, n_bytes.astype(np.int32)
+
+        return sharding.shard_batch(read, self._batch_size, self._mesh)
+
+
+def _within(batch: Batch, span: range) -> Any:
+    return (span.start <= batch.positions) & (batch.positions < span.stop)

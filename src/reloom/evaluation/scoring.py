@@ -1,0 +1,172 @@
+"""`evaluate`: scores a stored model on every token of some files and, if asked, on its answers or by position."""
+
+import dataclasses
+import logging
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from reloom.checks import require_whole
+from reloom.config.saved import saved_data_options
+from reloom.data.answers import answers, limited
+from reloom.data.mixture import Data, MixedCache, caches_of
+from reloom.data.options import DataOptions, TokenizerOptions
+from reloom.data.prepare import encode_sources, prepare
+from reloom.errors import UserError
+from reloom.evaluation.answers import answer_all, require_replaceable, score_answers, write_answers
+from reloom.evaluation.loss import Evaluator, Score, losses_by_source, sequences_for
+from reloom.parallel.sharding import make_mesh
+from reloom.report.runs import Run
+from reloom.store.bundle import is_bundle
+from reloom.store.loading import LoadedModel, load_model, with_max_length
+from reloom.store.results import PositionLosses, RangeLoss, write_positions
+from reloom.store.run_folder import RunFolder
+from reloom.training.resuming import described
+from reloom.training.trainer import explaining_exhaustion
+
+logger = logging.getLogger(__name__)
+
+_TOKENS_AT_ONCE = 4096
+_FIGURES = ("loss", "perplexity", "accuracy", "bits_per_byte", "tokens", "bytes")
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The flags of `evaluate`. Without `val`, it scores what the run validated on."""
+
+    directory: str
+    val: Sequence[str] | None = None
+    batch_size: int | None = None
+    answers: bool = False
+    limit: int | None = None
+    out: str | None = None
+    max_length: int | None = None
+    by_position: bool = False
+    reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Fields of `DataOptions`.
+
+    @classmethod
+    def of(cls, directory: str, flags: Mapping[str, Any]) -> "Request":
+        own = {field.name: flags[field.name] for field in dataclasses.fields(cls) if field.name in flags}
+        return cls(directory, **own, reading={name: value for name, value in flags.items() if name not in own})
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "limit"):
+            if getattr(self, name) is not None:
+                require_whole(f"-{name}", getattr(self, name), least=1)
+        if not self.val and is_bundle(self.directory):
+            raise UserError("a bundle holds no data. Give -val the files to score.")
+        if self.out is not None:
+            require_replaceable(self.out)
+
+
+def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
+    saved, answering = saved_data_options(loaded.config_text), request.answers or request.out is not None
+    loaded, length = with_max_length(loaded, request.max_length), request.max_length or saved.max_length
+    with tempfile.TemporaryDirectory(prefix="reloom-") as scratch, explaining_exhaustion():
+        cache = _encoded(loaded, request, saved, Path(scratch))
+        if answering and not cache.n_answers:
+            raise UserError("-answers needs pairs or conversations, and this data is plain text. Give -val some.")
+        if cache.kind != loaded.kind:
+            logger.warning(
+                f"the model was trained on {loaded.kind}, but this is {cache.kind}. If that is wrong, give -format."
+            )
+        if request.limit:
+            cache = _limited(cache, request.limit, Path(scratch))
+        sequences = sequences_for(loaded.model, cache, loaded.tokenizer, length, scoring=True)
+        for note in sequences.notes:
+            logger.info(note.partition("; raise")[0].removesuffix(".") + ".")
+        size = request.batch_size or max(1, _TOKENS_AT_ONCE // length)
+        evaluator = Evaluator(loaded.model, sequences, _mesh_of(loaded), size, by_position=request.by_position)
+        score = evaluator.score(loaded.weights)
+        figures = {name: getattr(score, name) for name in _FIGURES} | losses_by_source(score, "loss")
+        figures |= {"examples": sequences.scored_examples, "step": loaded.step}
+        if request.by_position:
+            losses = PositionLosses(loaded.step, length, _range_losses(score))
+            figures |= losses.to_json()
+            if not is_bundle(request.directory):
+                write_positions(RunFolder(request.directory).path, losses)
+        if answering:
+            expected = [answer for part in caches_of(cache) for answer in answers(part)]
+            given = answer_all(loaded, expected)
+            figures |= score_answers(given, [answer.text for answer in expected])
+            if request.out is not None:
+                write_answers(request.out, expected, given)
+    return figures
+
+
+def _range_losses(score: Score) -> list[RangeLoss]:
+    return [
+        RangeLoss(span.start, span.stop, part.tokens, part.loss, part.bits_per_byte)
+        for span, part in score.by_position.items()
+        if part.tokens
+    ]
+
+
+def _encoded(loaded: LoadedModel, request: Request, saved: DataOptions, scratch: Path) -> Data:
+    if request.val:
+        return encode_sources(request.val, DataOptions(**request.reading), loaded.tokenizer, scratch, loaded.template)
+    options = dataclasses.replace(_after_a_move(saved, request.directory), **request.reading)
+    folder = RunFolder(request.directory)
+    cache = prepare(
+        options,
+        TokenizerOptions(),
+        scratch,
+        loaded.tokenizer,
+        loaded.template,
+        folder.holds_out_groups(),
+        folder.pins(),
+    ).val
+    if (record := folder.read_record()) and (was := record.identity["validation data"]) != described(cache):
+        logger.warning(
+            f"this is no longer what the run validated on (was {was}, is now {described(cache)}), and the run may "
+            "have trained on some of it. Put its files back as they were, or give -val."
+        )
+    return cache
+
+
+def _limited(data: Data, count: int, scratch: Path) -> Data:
+    """The sources of a mixture share the count evenly, with at least one example each."""
+    if not isinstance(data, MixedCache):
+        return limited(data, count, scratch)
+    size = len(data.caches)
+    counts = [max(1, (count + size - 1 - index) // size) for index in range(size)]
+    caches = {name: limited(cache, n, scratch) for (name, cache), n in zip(data.caches.items(), counts, strict=True)}
+    return MixedCache(caches, data.shares)
+
+
+def _mesh_of(loaded: LoadedModel) -> Mesh:
+    placed = next(iter(loaded.weights.values())).sharding
+    mesh = getattr(placed, "mesh", None)
+    return mesh if isinstance(mesh, Mesh) else make_mesh(devices=list(placed.device_set))
+
+
+def _after_a_move(saved: DataOptions, directory: str) -> DataOptions:
+    """Records that were given in Python lie in the run folder, wherever that is now."""
+    records = RunFolder(directory).cache_dir.with_name("records")
+
+    def found(sources: str | Sequence[str] | None) -> str | Sequence[str] | None:
+        if not isinstance(sources, list):
+            return sources
+        return [str(kept) if (kept := records / Path(name).name).is_file() else name for name in sources]
+
+    return dataclasses.replace(saved, train=found(saved.train), val=found(saved.val))
+
+
+def with_positions(runs: Sequence[Run], max_length: int | None = None) -> list[Run]:
+    """A run that cannot be scored, as one with too short a position table, keeps its other curves."""
+
+    def scored(run: Run) -> PositionLosses | None:
+        logger.info(f"Scoring {run.name} by position.")
+        try:
+            request = Request(run.path, max_length=max_length, by_position=True)
+            return PositionLosses.from_json(score_model(load_model(run.path, "best"), request))
+        except UserError as error:
+            logger.warning(f"{run.name} is not scored by position: {error}")
+            return None
+
+    if max_length is not None:
+        DataOptions(max_length=max_length)  # A length that no run could take is an error.
+    return [dataclasses.replace(run, positions=scored(run)) for run in runs]

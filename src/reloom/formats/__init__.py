@@ -1,0 +1,1 @@
+"""Formats that a model is read from and written to."""

@@ -1,0 +1,93 @@
+"""Which formats a model can take, and the hand-over to one of them."""
+
+import importlib
+import logging
+import os
+from types import ModuleType
+from typing import Any
+
+from reloom.checks import require_choice
+from reloom.config.model import ModelConfig
+from reloom.convert.families import FAMILIES
+from reloom.convert.traits import NoFamilyError, classify
+from reloom.data.template import Template
+from reloom.errors import UserError
+from reloom.export import DEFAULT_QUANTIZATION, FORMATS, QUANTIZATIONS, folder, gguf
+from reloom.store import files
+from reloom.store.loading import LoadedModel, load_model
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_PARENT = "export/out"
+
+
+def describe_formats(config: ModelConfig, template: Template) -> str:
+    """One line. It says why only of GGUF, whose reason is nearly always Hugging Face's too."""
+    absent, note = set() if config.lora else {"peft"}, ""
+    try:
+        classify(config, FAMILIES)
+    except NoFamilyError:
+        absent |= {"huggingface", "peft"}
+    try:
+        gguf.describe(config, template)
+    except gguf.NoGGUFError as refusal:
+        absent.add("gguf")
+        note = f". Not gguf, for llama.cpp: the model {refusal.reason}. Preset llama exports to it."
+    return ", ".join(form for form in FORMATS if form not in absent) + note
+
+
+def export_model(
+    directory: str,
+    form: str = "bundle",
+    out: str | None = None,
+    checkpoint: str = "best",
+    trust_code: bool = False,
+    quantize: str | None = None,
+) -> dict[str, Any]:
+    """Exports a run or a bundle. A bad `out` is refused before any weight is read."""
+    source = files.locate(directory)
+    place = files.locate(f"{DEFAULT_PARENT}/{source.name}-{form}" if out is None else out)
+    if _absolute(place) == _absolute(source):
+        raise UserError(f"-out is {place}, the folder being exported. Give it another.")
+    _options(form, quantize)
+    _target(place, form)
+    return export_loaded(load_model(directory, checkpoint, trust_code), place, form, quantize)
+
+
+def export_loaded(
+    loaded: LoadedModel, out: str | os.PathLike[str], form: str = "bundle", quantize: str | None = None
+) -> dict[str, Any]:
+    options, target = _options(form, quantize), _target(out, form)
+    logger.info(f"Exporting step {loaded.step} of {loaded.name} ({loaded.model.name}) as {form}.")
+    difference = _exporter(form).export(loaded, target, **options)
+    return {"format": form, "out": str(target), "step": loaded.step, "largest_logit_difference": difference, **options}
+
+
+def _options(form: str, quantize: str | None) -> dict[str, str]:
+    if form == "gguf":
+        quantize = DEFAULT_QUANTIZATION if quantize is None else quantize
+        require_choice("quantize", quantize, QUANTIZATIONS)
+        return {"quantize": quantize}
+    if quantize is not None:
+        raise UserError("-quantize is for the format gguf. Choose that format, or leave it out.")
+    return {}
+
+
+def _exporter(form: str) -> ModuleType:
+    """Imported on demand, since one of them needs TensorFlow."""
+    return importlib.import_module(f"reloom.export.{form}")
+
+
+def _target(out: str | os.PathLike[str], form: str) -> Any:
+    require_choice("format", form, FORMATS)
+    if form == "bundle" and files.is_remote(files.locate(out)):
+        return files.locate(out)
+    target = folder.local_folder(out)
+    if form == "savedmodel":
+        return _exporter(form).next_version(target)
+    folder.require_replaceable(target, form)
+    return target
+
+
+def _absolute(path: Any) -> str:
+    return str(path if files.is_remote(path) else path.resolve())

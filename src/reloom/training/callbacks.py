@@ -27,6 +27,7 @@ class Status:
     total_steps: int
     is_chief: bool  # Callbacks run on every host, and only one should write.
     stop_code: int = 0  # 1 more than the signal, since hosts agree on a stop by taking the largest code.
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # As plain values, by gin key.
 
     def stop(self, signal: int = 0) -> None:
         """Asks all hosts to save and stop. Any thread may call it."""

@@ -13,7 +13,7 @@ from reloom.data import download
 from reloom.data.corpus import find_parts
 from reloom.data.notes import Notes
 from reloom.data.options import DataOptions
-from reloom.data.sources import Pins
+from reloom.data.sources import Locations
 from reloom.errors import RunError, UserError
 from tests.runs import read_metrics, train_tiny
 
@@ -97,9 +97,9 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def texts(name, pins=None):
+def texts(name, locations=None):
     """Of the files that train, and of those that validate."""
-    [part], _ = find_parts(DataOptions(f"hf:{name}"), pins or Pins())
+    [part], _ = find_parts(DataOptions(f"hf:{name}"), locations or Locations())
     return [[example.text for example in corpus.read(Notes())] for corpus in (part.corpus, part.validation) if corpus]
 
 
@@ -191,14 +191,14 @@ def test_what_was_fetched_needs_no_hub(hub, monkeypatch):
 
 def test_a_pinned_commit_outlasts_a_change_or_says_that_it_is_gone(hub, tmp_path):
     hub.publish("train.jsonl")
-    texts("some/data", pins := Pins())
+    texts("some/data", locations := Locations())
     hub.publish("train.jsonl", commit=SECOND)
     shutil.rmtree(tmp_path / "hub")
-    assert (texts("some/data"), texts("some/data", pins)) == ([["train.jsonl 2"]], [["train.jsonl 1"]])
+    assert (texts("some/data"), texts("some/data", locations)) == ([["train.jsonl 2"]], [["train.jsonl 1"]])
     del hub.commits[FIRST]
     shutil.rmtree(tmp_path / "hub")
     with pytest.raises(UserError, match=f"no longer has the commit {FIRST}"):
-        texts("some/data", pins)
+        texts("some/data", locations)
 
 
 @pytest.mark.exhaustive

@@ -6,13 +6,14 @@ import pytest
 
 from reloom import resources
 from reloom.data import cache
-from reloom.data.corpus import Corpus
+from reloom.data.corpus import Corpus, data_sources
 from reloom.data.entries import cached, file_digest
 from reloom.data.examples import Pair
 from reloom.data.holdout import Survey
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources, prepare
 from reloom.data.sequences import Sequences
+from reloom.data.sources import Locations
 from reloom.data.tokenizer import SAMPLE_CHARACTERS, train_tokenizer
 from reloom.errors import UserError
 
@@ -191,9 +192,20 @@ def test_the_sample_is_the_default_and_its_validation_is_new(run):
     assert sum(map(len, made.values())) < 500_000
 
 
-def test_a_sample_in_the_working_folder_comes_first(write, run):
-    write(resources.SAMPLE_TRAIN, TABS)
-    assert len(run(None).train) == 190
+@pytest.mark.parametrize("newline", [b"\n", b"\r\n"])
+@pytest.mark.parametrize("is_clone", [False, True])
+def test_the_sample_validates_only_the_sample(is_clone, newline, write, run, tmp_path, monkeypatch):
+    for name in (resources.SAMPLE_TRAIN, resources.SAMPLE_VAL):
+        write(f"clone/{name}", (resources.ROOT / name).read_bytes().replace(b"\n", newline))
+    if is_clone:
+        monkeypatch.setattr(resources, "ROOT", tmp_path / "clone")
+    else:
+        monkeypatch.chdir("clone")
+    assert data_sources(DataOptions(), Locations())[1].endswith(resources.SAMPLE_VAL)
+    write(f"clone/{resources.SAMPLE_TRAIN}", TABS)
+    assert [len(part) for part in run(None)[1:]] == [190, 10]
+    write(f"clone/{resources.SAMPLE_VAL}", "my\town\n")
+    assert [len(part) for part in run(None)[1:]] == [200, 1]
 
 
 @pytest.mark.parametrize(

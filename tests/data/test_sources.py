@@ -1,6 +1,11 @@
+import base64
 import gzip
 import http.server
+import logging
+import shutil
 import threading
+import traceback
+import zlib
 from unittest import mock
 
 import pytest
@@ -8,6 +13,7 @@ import pytest
 from reloom.data import download
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
+from reloom.data.sources import Locations, find_sources, find_tokenizer
 from reloom.errors import UserError
 
 
@@ -75,11 +81,16 @@ def server(monkeypatch):
             if self.path == "/silent":
                 finished.wait()
                 return
-            body = server.files.get(self.path.partition("?")[0])
-            self.send_response(404 if body is None else 200)
+            body = server.files.get(self.path, server.files.get(self.path.partition("?")[0]))
+            server.seen.append((self.path, self.headers["Authorization"]))
+            tag = f'"{zlib.crc32(body or b"")}"'
+            is_same = server.validator == "ETag" and self.headers["If-None-Match"] == tag
+            self.send_response(404 if body is None else 304 if is_same else 200)
             self.send_header("Content-Length", str(len(body or b"") + server.missing_bytes))
+            if server.validator:
+                self.send_header(server.validator, tag if server.validator == "ETag" else server.modified)
             self.end_headers()
-            self.wfile.write(body or b"")
+            self.wfile.write(b"" if is_same else body or b"")
 
         def log_message(self, *_):
             pass
@@ -87,6 +98,7 @@ def server(monkeypatch):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.files = f"http://127.0.0.1:{server.server_port}", {}
         server.requests = server.missing_bytes = 0
+        server.seen, server.validator, server.modified = [], "ETag", "Sat, 02 Jan 2021 00:00:00 GMT"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         finished.set()
@@ -101,14 +113,121 @@ def test_a_corpus_and_a_tokenizer_are_downloaded_once(server, tmp_path, byte_tok
         prepared = prepare(data, TokenizerOptions(model=f"{server.url}/bpe.model"), tmp_path / run)
         assert prepared.tokenizer.fingerprint == byte_tokenizer.fingerprint
         assert [byte_tokenizer.decode(ids) for ids in prepared.train.example(0)] == ["Why?", "So."]
-    assert server.requests == 2
-    assert "secret" not in capsys.readouterr().err
+    assert capsys.readouterr().err.count("Downloading http") == 2
 
 
-def test_a_broken_download_leaves_nothing_behind(server, read):
+def content(name, locations=None):
+    [source] = find_sources(name, locations=locations)
+    return source.path.read_bytes()
+
+
+@pytest.mark.parametrize("validator", ["ETag", "Last-Modified", None])
+def test_a_new_run_revalidates_and_a_resumed_one_keeps_its_copy(validator, server, capsys):
+    url, server.files["/a"], server.validator = f"{server.url}/a", b"old", validator
+    assert content(url, first := Locations()) == content(url) == b"old"
+    assert capsys.readouterr().err.count("Downloading http") == (1 if validator else 2)
+    server.files["/a"], server.modified = b"new", "Fri, 01 Jan 2021 00:00:00 GMT"  # An older file took its place.
+    assert (content(url), content(url, first), server.requests) == (b"new", b"old", 3)
+    del server.files["/a"]
+    with pytest.raises(UserError, match="404"):
+        content(url)
+
+
+def test_a_date_that_is_not_yet_past_proves_nothing(server):
+    server.validator, server.modified = "Last-Modified", "Fri, 01 Jan 2100 00:00:00 GMT"
+    for server.files["/a"] in (b"old", b"new"):
+        assert content(f"{server.url}/a") == server.files["/a"]
+
+
+def test_a_resumed_run_needs_its_full_url_only_if_its_copy_is_gone(server, tmp_path):
+    name, revisions = f"{server.url}/a", {}
+    server.files.update({"/a?id=1": b"one", "/a?id=2": b"two"})
+
+    def resumed(query=None):
+        return content(name, Locations(addresses={name: name + query} if query else {}, revisions=dict(revisions)))
+
+    assert content(name, Locations(addresses={name: f"{name}?id=1"}, revisions=revisions)) == b"one"
+    assert (resumed(), resumed("?id=1"), server.requests) == (b"one", b"one", 1)
+    assert [resumed("?id=2"), resumed("?id=2"), resumed()] == [b"two", b"two", b"one"]
+    shutil.rmtree(tmp_path / ".user-cache")
+    for server.files["/a"] in (None, b"a list of ids"):
+        with pytest.raises(UserError, match="Give the full URL again"):
+            resumed()
+    assert resumed("?id=1") == b"one"
+    shutil.rmtree(tmp_path / ".user-cache")
+    server.files["/a"] = b"one"
+    assert resumed() == b"one"
+
+
+def test_an_adopted_file_is_a_kept_copy(server, write, tmp_path):
+    name = f"{server.url}/a"
+    revisions = {name: download.keep(tmp_path / write("earlier", "old"), f"{name}?id=1")}
+    assert content(name, Locations(revisions=revisions)) == b"old"
+    assert (content(f"{name}?id=1", Locations(revisions=revisions)), server.requests) == (b"old", 0)
+    with pytest.raises(UserError, match="damaged"):
+        content(name, Locations(revisions={name: "../../earlier"}))
+
+
+@pytest.mark.parametrize("is_split_off", [False, True])
+def test_a_secret_fetches_and_is_neither_stored_nor_shown(
+    is_split_off, server, tmp_path, byte_tokenizer, caplog, capsys
+):
+    caplog.set_level(logging.DEBUG)
+    server.files.update({"/a.csv?token=secret1": b"a,b\n", "/a.csv?token=secret2": b"c,d\n"})
+    server.files["/m?token=secret3"] = byte_tokenizer.files()["bpe.model"]
+    urls = [server.url.replace("//", "//me:secret@") + path for path in server.files]
+    names = [f"{server.url}/{path}" for path in ("a.csv", "a.csv#2", "m")] if is_split_off else urls
+    locations = Locations(addresses=dict(zip(names, urls, strict=True)) if is_split_off else {})
+    data, options = DataOptions(names[:2], weights=[1, 1]), TokenizerOptions(model=names[2])
+    prepared = prepare(data, options, tmp_path / "cache", locations=locations)
+    assert sorted(server.seen) == [(path, f"Basic {base64.b64encode(b'me:secret').decode()}") for path in server.files]
+    assert len(prepared.train) == 2
+    kept = [f"{path} {path.is_file() and path.read_bytes()}" for path in tmp_path.rglob("*")]
+    shown = [*capsys.readouterr(), caplog.text, repr(locations), *prepared.train.caches, *kept]
+    assert "secret" not in "".join(shown).replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize("find", [find_sources, find_tokenizer])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "http://me:hush@{}/absent?token=hush",
+        "http://me:hush\u2603@{}/absent",
+        "http://me:hush/hush@{}/a",
+        "http://me:hush@hush/hush@{}/a",
+        "http://me:hush#hush@{}/a",
+        "http://me:hush\u2100@{}/a",
+        "http://me:hush@[{}/a",
+        "http:/me:hush@{}/a?token=hush",
+        " http://hush@{}/a?token=hush",
+        "me:hush@{}/a?token=hush",
+        "ftp://me:hush@{}/a",
+        "s3://me:hush@bucket/a?token=hush",
+    ],
+)
+def test_no_error_shows_a_secret(form, find, server):
+    with pytest.raises(UserError) as caught:
+        find(form.format(server.url.removeprefix("http://")))
+    assert "hush" not in "".join(traceback.format_exception(caught.value)) and caught.value.__context__ is None
+
+
+def test_relative_names_are_found_from_the_base_and_shown_as_given(write, tmp_path, byte_tokenizer, capsys):
+    for name in ("a.txt", "d/train.txt", "d/val.txt", "d/README.md", "data/context-train.txt"):
+        write(f"[home]/{name}", f"{name}\tso\n")
+    write("[home]/m", byte_tokenizer.files()["bpe.model"])
+    locations = Locations(tmp_path / "[home]")
+    found = find_sources(["a.txt", "d", "data/*.txt"], "both", locations)
+    assert [source.name for source in found] == ["a.txt", "d/train.txt", "d/val.txt", "data/context-train.txt"]
+    assert all(source.path.read_text().startswith(source.name) for source in found)
+    assert "Left out d/README.md" in (shown := capsys.readouterr().err) and "[home]" not in shown
+    assert len(prepare(DataOptions(), TokenizerOptions(model="m"), tmp_path / "cache", locations=locations).train) == 1
+
+
+def test_a_broken_download_leaves_nothing_behind(server, read, tmp_path):
     server.files["/a.txt"], server.missing_bytes = b"a\tb\n", 5
     with pytest.raises(UserError, match="broke before the end"):
         read(f"{server.url}/a.txt")
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size]
     server.files["/a.txt"], server.missing_bytes = b"a\tb\nc\td\n", 0
     assert read(f"{server.url}/a.txt") == [("a", "b"), ("c", "d")]
 

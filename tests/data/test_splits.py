@@ -1,13 +1,11 @@
-import dataclasses
 import json
 
 import pytest
 
 from reloom.data.corpus import find_parts
 from reloom.data.options import DataOptions
-from reloom.data.sources import Pins
+from reloom.data.sources import Locations
 from reloom.errors import UserError
-from reloom.store.run_folder import RunRecord
 
 SHARD = "-00000-of-00001.parquet"
 
@@ -16,10 +14,10 @@ SHARD = "-00000-of-00001.parquet"
 def parts(write):
     """Writes files into d/, and gives the names of those that train and of those that validate."""
 
-    def parts(files, train="d", val=None, pins=None):
+    def parts(files, train="d", val=None):
         for file in files.split():
             write(f"d/{file}", json.dumps({"text": file}))
-        [part], held = find_parts(DataOptions(train, val), pins or Pins())
+        [part], held = find_parts(DataOptions(train, val), Locations())
         corpora = part.corpus, held[0].corpus if held else part.validation
         return tuple(" ".join(name[2:] for name in corpus.names) if corpus else "" for corpus in corpora)
 
@@ -103,12 +101,3 @@ def test_val_replaces_the_validation_split_and_never_takes_the_train_split(parts
 def test_a_test_split_that_trains_is_warned_of(parts, capsys):
     assert parts("train.jsonl test.jsonl", train=["d/test.jsonl", "d/train.jsonl"]) == ("test.jsonl train.jsonl", "")
     assert "d/test.jsonl is named as a test split" in capsys.readouterr().err
-    assert parts("new.parquet", pins=Pins(reads_splits=False)) == ("test.jsonl train.jsonl", "")
-    assert "This run began so, and resumes so" in capsys.readouterr().err
-
-
-def test_a_run_that_stored_no_choice_began_before_splits():
-    stored = dataclasses.asdict(RunRecord({}, "pairs", "GPT2", 1, "0", commits={"hf:a/b": "1"}))
-    assert RunRecord.from_json(stored).reads_splits and RunRecord.from_json(stored).commits == {"hf:a/b": "1"}
-    del stored["reads_splits"], stored["commits"]
-    assert not RunRecord.from_json(stored).reads_splits

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
     from reloom.data.corpus import find_parts
     from reloom.data.measures import Measures, measure
     from reloom.data.options import DataOptions
-    from reloom.data.sources import Pins
+    from reloom.data.sources import Locations
 
     if args.limit is not None and args.limit < 0:
         raise UserError(f"-limit must be 0 or more, not {args.limit}.")
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
     reading = {name: getattr(args, name) for name in (*(entry.name for entry in READING), "system", "max_length")}
     given = {name: value for name, value in reading.items() if value is not None}
     data = DataOptions(args.files, args.val, **given)
-    [part], val_parts = find_parts(data, Pins())
+    [part], val_parts = find_parts(data, Locations())
     corpus, val, notes = part.corpus, val_parts[0].corpus if val_parts else part.validation, Notes()
     model = None if args.dir is None else _model(args.dir, args.system, args.max_length)
     template = model.template if model else None

@@ -1,13 +1,14 @@
 """The examples in a list of sources, sorted into the corpora that train and those that validate."""
 
 import functools
+import hashlib
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
 from reloom import resources
-from reloom.data.download import is_url, public_name
+from reloom.data.download import public_name
 from reloom.data.entries import digest, file_digest
 from reloom.data.examples import Example
 from reloom.data.folders import Purpose
@@ -15,11 +16,17 @@ from reloom.data.notes import Notes, counted, progress
 from reloom.data.options import DataOptions
 from reloom.data.readers.containers import read_source
 from reloom.data.readers.decoding import NotTextError
-from reloom.data.sources import Pins, Source, find_sources
+from reloom.data.sources import Locations, Source, find_sources
 from reloom.data.templates.sandbox import TemplateError
 from reloom.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+_SAMPLE_DIGESTS = {  # In a clone, the sample's files are the very ones that users fill with their own text.
+    resources.SAMPLE_TRAIN: "dff21a417bca7b8dba41442860c5518a0a0b652ac7ee5b7ae7cf315cb69fe62a",
+    resources.SAMPLE_VAL: "77671449b6982b687f5b0e6ff36fd4b7d8e0c8a7b16e30f530ec5bfa4759088b",
+}
+_LARGEST_SAMPLE = 4 << 20
 
 
 class Corpus:
@@ -102,9 +109,9 @@ class Part(NamedTuple):
     validation: Corpus | None = None  # Its own validation split.
 
 
-def find_parts(data: DataOptions, pins: Pins) -> tuple[list[Part], list[Part]]:
+def find_parts(data: DataOptions, locations: Locations) -> tuple[list[Part], list[Part]]:
     """Those of -train, and those of -val."""
-    train, val = data_sources(data)
+    train, val = data_sources(data, locations)
     train_names, val_names = ([names] if isinstance(names, str) else list(names or ()) for names in (train, val))
     if data.weights and len(data.weights) != len(train_names):
         raise UserError(
@@ -112,9 +119,9 @@ def find_parts(data: DataOptions, pins: Pins) -> tuple[list[Part], list[Part]]:
             f"{counted(len(train_names), 'source')}. Give one for each. A folder or a quoted glob is one source."
         )
     is_mixed = len(data.weights or ()) > 1
-    held = {name: find_sources(group, "val", pins) for name, group in _groups(val_names, is_mixed).items()}
+    held = {name: find_sources(group, "val", locations) for name, group in _groups(val_names, is_mixed).items()}
     purpose: Purpose = "train" if held else "both"
-    found = {name: find_sources(group, purpose, pins) for name, group in _groups(train_names, is_mixed).items()}
+    found = {name: find_sources(group, purpose, locations) for name, group in _groups(train_names, is_mixed).items()}
     if is_mixed:
         _require_apart(found)
     validating = [source for sources in held.values() for source in sources]
@@ -128,13 +135,23 @@ def find_parts(data: DataOptions, pins: Pins) -> tuple[list[Part], list[Part]]:
     return parts, [Part(name, weight, Corpus(held[name], data)) for name, weight in zip(held, weights, strict=True)]
 
 
-def data_sources(data: DataOptions) -> tuple[str | Sequence[str], str | Sequence[str] | None]:
-    """What trains and what validates, with the sample filled in. None means that a share is held out."""
+def data_sources(data: DataOptions, locations: Locations) -> tuple[str | Sequence[str], str | Sequence[str] | None]:
+    """What trains and what validates, with the default files filled in. None means that a share is held out."""
     if data.train is not None:
         return data.train, data.val
-    root = Path() if Path(resources.SAMPLE_TRAIN).exists() else resources.ROOT
-    val = root / resources.SAMPLE_VAL
-    return str(root / resources.SAMPLE_TRAIN), data.val or (str(val) if val.exists() else None)
+    folder = Path() if (locations.root / resources.SAMPLE_TRAIN).exists() else resources.ROOT
+    found = locations.root / folder
+    validates = (found / resources.SAMPLE_VAL).exists() and (
+        _is_sample(found, resources.SAMPLE_TRAIN) or not _is_sample(found, resources.SAMPLE_VAL)
+    )
+    return str(folder / resources.SAMPLE_TRAIN), data.val or (str(folder / resources.SAMPLE_VAL) if validates else None)
+
+
+def _is_sample(folder: Path, name: str) -> bool:
+    if not (path := folder / name).is_file() or path.stat().st_size > _LARGEST_SAMPLE:
+        return False
+    content = path.read_bytes().replace(b"\r\n", b"\n")  # As git may check it out.
+    return hashlib.sha256(content).hexdigest() == _SAMPLE_DIGESTS[name]
 
 
 def _groups(names: list[str], is_mixed: bool) -> dict[str, list[str]]:
@@ -143,7 +160,7 @@ def _groups(names: list[str], is_mixed: bool) -> dict[str, list[str]]:
         return {"": names} if names else {}
     groups: dict[str, list[str]] = {}
     for number, name in enumerate(names, 1):
-        shown = public_name(name) if is_url(name) else name
+        shown = public_name(name)
         groups[f"{shown} ({number})" if shown in groups else shown] = [name]
     return groups
 

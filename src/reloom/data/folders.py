@@ -155,31 +155,31 @@ def _mark(path: str) -> _Mark:
     return _Mark(shard[1], _SHARDED) if shard and shard[1] != "data" else _Mark(None)  # `save_to_disk` names all so.
 
 
-def data_files(folder_or_pattern: str) -> list[str] | None:
-    """In the order of their names. None if nothing matches."""
-    if os.path.isdir(folder_or_pattern):
+def data_files(folder_or_pattern: str, root: Path) -> list[str] | None:
+    """In the order of their names, which like the pattern are relative to `root`. None if nothing matches."""
+    if os.path.isdir(root / folder_or_pattern):
         matches = [folder_or_pattern]
-    elif not (matches := sorted(glob.glob(folder_or_pattern, recursive=True))):
+    elif not (matches := sorted(glob.glob(folder_or_pattern, root_dir=root, recursive=True))):
         return None
-    base = base_of(folder_or_pattern)
+    base = base_of(folder_or_pattern, root)
     holds_model = functools.cache(_holds_model)
-    own_names = _own_names(base)
+    own_names = _own_names(root / base)
 
     def objection(file: str) -> tuple[str, str] | None:
         """What to leave out, and why."""
         steps = Path(os.path.relpath(file, base)).parts
         for depth in range(1, len(steps)):
-            if holds_model(folder := base.joinpath(*steps[:depth])):
+            if holds_model(root / (folder := base.joinpath(*steps[:depth]))):
                 return str(folder), "a run folder or a bundle"
-        if steps[0] in own_names or _is_own_anywhere(file):
+        if steps[0] in own_names or _is_own_anywhere(root / file):
             return str(base / steps[0]) if steps[0] in own_names else file, "a run's own file"
         if _NOT_DATA.fullmatch(steps[-1]):
             return file, "a README, a licence, a backup or a system file; name it to include it"
-        return None if os.path.isfile(file) else (file, "a broken link, a pipe or a device")
+        return None if os.path.isfile(root / file) else (file, "a broken link, a pipe or a device")
 
     files, seen = [], set[str]()
     left_out: dict[str, set[str]] = {}
-    for file in sorted({file for match in matches for file in _walk(match, seen)}):
+    for file in sorted({file for match in matches for file in _walk(match, root, seen)}):
         if found := objection(file):
             left_out.setdefault(found[1], set()).add(found[0])
         else:
@@ -189,12 +189,12 @@ def data_files(folder_or_pattern: str) -> list[str] | None:
     return files
 
 
-def base_of(folder_or_pattern: str) -> Path:
+def base_of(folder_or_pattern: str, root: Path) -> Path:
     """The folder itself, or that in which the pattern starts."""
     path = Path(folder_or_pattern)
-    return (
-        path if os.path.isdir(path) else Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
-    )
+    if os.path.isdir(root / path):
+        return path
+    return Path(*itertools.takewhile(lambda part: not glob.has_magic(part), path.parts))
 
 
 def is_description(file: str, exists: Callable[[str], bool] = os.path.exists) -> bool:
@@ -205,7 +205,7 @@ def is_description(file: str, exists: Callable[[str], bool] = os.path.exists) ->
     return name in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json") or bool(_NOT_DATA.fullmatch(name))
 
 
-def without_own(names: Sequence[str]) -> list[str]:
+def without_own(names: Sequence[str], root: Path) -> list[str]:
     """A shell's `*` in a run folder gives what Reloom wrote along with the data. A lone name is always meant."""
     own_names = functools.cache(_own_names)
 
@@ -214,10 +214,10 @@ def without_own(names: Sequence[str]) -> list[str]:
             return False
         if path.name in own_names(path.parent) or _is_export(path):
             return True
-        inside = list(_walk(str(path), set()))
+        inside = [path / file for file in _walk("", path, set())]
         return bool(inside) and all(map(_is_own_anywhere, inside))
 
-    own = [name for name in names if is_own(Path(name))] if len(names) > 1 else []
+    own = [name for name in names if is_own(root / name)] if len(names) > 1 else []
     if not own or len(own) == len(names):
         return list(names)
     say_left_out(own, "Reloom wrote it")
@@ -256,21 +256,20 @@ def _own_names(folder: Path) -> set[str]:
     return names
 
 
-def _is_own_anywhere(file: str) -> bool:
+def _is_own_anywhere(file: Path) -> bool:
     """TensorBoard's events, records from Python, and what still matches its receipt, such as a report."""
-    folder, name = os.path.split(file)
-    if ".tfevents." in name or (Path(folder).name == "records" and _RUN_RECORDS.fullmatch(name)):
+    if ".tfevents." in file.name or (file.parent.name == "records" and _RUN_RECORDS.fullmatch(file.name)):
         return True
-    receipt = Path(folder, f".{name}.reloom-sha256")
-    return os.path.isfile(receipt) and os.path.isfile(file) and file_digest(Path(file)).encode() in receipt.read_bytes()
+    receipt = file.parent / f".{file.name}.reloom-sha256"
+    return os.path.isfile(receipt) and os.path.isfile(file) and file_digest(file).encode() in receipt.read_bytes()
 
 
-def _walk(path: str, seen: set[str]) -> Iterator[str]:
+def _walk(path: str, root: Path, seen: set[str]) -> Iterator[str]:
     """Follows links, and enters each folder once."""
-    if not os.path.isdir(path):
+    if not os.path.isdir(root / path):
         yield path
-    elif (real := os.path.realpath(path)) not in seen:
+    elif (real := os.path.realpath(root / path)) not in seen:
         seen.add(real)
-        for name in sorted(os.listdir(path)):
+        for name in sorted(os.listdir(root / path)):
             if not name.startswith(".") and name != "__MACOSX":
-                yield from _walk(os.path.join(path, name), seen)
+                yield from _walk(os.path.join(path, name), root, seen)

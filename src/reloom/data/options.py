@@ -39,8 +39,8 @@ class DataOptions:
 
     def __post_init__(self) -> None:
         for name, sources in (("train", self.train), ("val", self.val)):
-            if sources is not None and not _names_sources(sources):
-                raise UserError(f"-{name} (data.{name}) must be a path or a list of paths, not {sources!r}.")
+            if sources is not None and not _names_sources(sources):  # Not shown, as a URL may hold a secret.
+                raise UserError(f"-{name} (data.{name}) must be a path or a list of paths, each in quotes.")
         if type(self.max_length) is not int or not MIN_LENGTH <= self.max_length <= MAX_LENGTH:
             raise UserError(
                 f"-max_length (data.max_length) must be a whole number of at least {MIN_LENGTH} and at most "
@@ -110,7 +110,7 @@ class TokenizerOptions:
         if self.kind not in ("bpe", "unigram"):
             raise UserError(f"tokenizer.kind must be 'bpe' or 'unigram', not {self.kind!r}.")
         if self.model is not None and not (isinstance(self.model, str) and self.model):
-            raise UserError(f"-tokenizer (tokenizer.model) must be a path or a URL, not {self.model!r}.")
+            raise UserError("-tokenizer (tokenizer.model) must be one path or URL, in quotes.")
         if self.symbols is not None and not _are_symbols(self.symbols):
             raise UserError(
                 "tokenizer.symbols must map symbols without spaces to the text they stand for, "

@@ -19,7 +19,7 @@ from reloom.data.holdout import Holdout, Overlap, Survey, choose_holdout, placed
 from reloom.data.mixture import Data, mixed
 from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
-from reloom.data.sources import Pins, find_sources, find_tokenizer
+from reloom.data.sources import Locations, Pins, find_sources, find_tokenizer
 from reloom.data.template import Contents, Template, choose_template, is_settled, plain_template
 from reloom.data.templates.base import ONLY_CALLS
 from reloom.data.templates.sandbox import TemplateError
@@ -77,6 +77,7 @@ def prepare(
     template: Template | None = None,
     by_group: bool = True,
     pins: Pins | None = None,
+    locations: Locations | None = None,
 ) -> Prepared:
     """Uses `tokenizer` if given, else the one that `options` names, else one learnt from the training part alone.
 
@@ -84,10 +85,11 @@ def prepare(
     `by_group` is as in `choose_holdout`.
     """
     is_own_tokenizer, cache_dir = tokenizer is None and template is None, Path(cache_dir)
+    locations = locations or Locations(revisions=pins.commits if pins else {})
     if tokenizer is None and options.model:
-        tokenizer = find_tokenizer(options.model, options.symbols)
+        tokenizer = find_tokenizer(options.model, options.symbols, locations)
     tokenizer = tokenizer or (template.tokenizer if template else None)
-    parts, val_parts = find_parts(data, pins or Pins())
+    parts, val_parts = find_parts(data, locations)
     kept = template.with_system(data.system) if template and is_settled(template) else None
     trained = {name for part in parts for name in part.corpus.names}
     validating = [part.corpus for part in val_parts] + [part.validation for part in parts if part.validation]
@@ -147,10 +149,12 @@ def encode_sources(
     tokenizer: Tokenizer,
     cache_dir: Path,
     template: Template | None = None,
+    locations: Locations | None = None,
 ) -> TokenCache:
     """For scoring, so a data set of splits gives its validation split."""
     template = (template or plain_template("pairs", tokenizer)).with_system(data.system)
-    cache = TokenCache(_encode(Corpus(find_sources(sources, "val"), data), template, cache_dir), "main", template)
+    corpus = Corpus(find_sources(sources, "val", locations), data)
+    cache = TokenCache(_encode(corpus, template, cache_dir), "main", template)
     _warn_of_changes(tokenizer, cache)
     return cache
 

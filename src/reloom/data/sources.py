@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from reloom.data.download import download, fetched_once, is_url, public_name
+from reloom.data.download import download, fetched_once, is_url, public_name, redacted
 from reloom.data.folders import (
     Purpose,
     base_of,
@@ -34,22 +34,185 @@ from reloom.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-PREFIX = "tfds:"
+TFDS_PREFIX = "tfds:"
 MAX_TOKENIZER_BYTES = 256 << 20
 _COMPRESSED = re.compile(r"\.(gz|bz2|xz)$")
-_CONTAINERS = (".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm")
 
 
-def fetch_split(source: str) -> Path:
+class Source(NamedTuple):
+    name: str  # For messages.
+    path: Path
+    suffix: str  # A hint at the format.
+    named: bool = True  # False if it was found in a folder or by a glob.
+    validates: bool = False  # Whether it is of the validation split of a source that trains.
+
+
+@dataclasses.dataclass(frozen=True)
+class Locations:
+    """Where a run's source names lead."""
+
+    base: Path | None = None  # Relative names are found from here, else from the working directory.
+    addresses: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)  # Full URLs, by public name.
+    # The commit of each Hub data set and the digest of each URL's content. Finding a source adds its own.
+    revisions: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def root(self) -> Path:
+        return Path(self.base or "")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pins:
+    reads_splits: bool = True
+    commits: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def find_sources(
+    names: str | Sequence[str], purpose: Purpose = "train", locations: Locations | None = None
+) -> list[Source]:
+    """In the order given; a folder's or a glob's files in the order of their names. Each file comes once."""
+    locations = locations or Locations()
+    names = [names] if isinstance(names, str | os.PathLike) else names
+    names = without_own(list(map(os.fspath, names)), locations.root)
+    found: dict[tuple[Path, bool], Source] = {}
+    repeats = 0
+    for name in names:
+        for source in _expand(name, purpose, locations):
+            repeats += found.setdefault((source.path.resolve(), source.validates), source) is not source
+    if repeats:
+        logger.info(f"Ignored {counted(repeats, 'repeated mention')} of a file: each is read once.")
+    if purpose != "val":
+        _warn_of_test_split([name for name in names if os.path.isfile(locations.root / name)])
+    return list(found.values())
+
+
+def find_tokenizer(
+    name: str, symbols: Mapping[str, str] | None = None, locations: Locations | None = None
+) -> Tokenizer:
+    """Loads a SentencePiece model from a path or a URL."""
+    locations = locations or Locations()
+    path = _downloaded(name, locations) if is_url(name) else locations.root / os.path.expanduser(name)
+    name = public_name(name)
+    if not os.path.isfile(path):
+        raise UserError(
+            f"-tokenizer {redacted(name)} is not a file. Give a SentencePiece model, such as a run's {MODEL_FILE}."
+        )
+    refusal = UserError(f"-tokenizer {name} is no SentencePiece model. Give the .model file, not the .vocab file.")
+    if path.stat().st_size > MAX_TOKENIZER_BYTES:
+        raise refusal
+    try:
+        return tokenizer_from_files({MODEL_FILE: path.read_bytes(), SYMBOLS_FILE: symbols_file(symbols or {})})
+    except UserError:
+        raise refusal from None
+
+
+def _expand(name: str, purpose: Purpose, locations: Locations) -> list[Source]:
+    if is_url(name):
+        shown = public_name(name)
+        return [Source(shown, _downloaded(name, locations), _suffix(shown.partition("#")[0]))]
+    expanded = os.path.expanduser(name)
+    if os.path.isfile(path := locations.root / expanded):
+        return [Source(name, path, _suffix(name))]
+    if name.startswith(TFDS_PREFIX):
+        return [Source(name, _fetch_tfds(name), ".jsonl")]
+    if name.startswith(HUB_PREFIX) and not os.path.exists(path):
+        asked, beside = fetch_splits(name, purpose, locations.revisions)
+        return [Source(file, at, _suffix(file), validates=file not in asked) for file, at in (asked | beside).items()]
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise UserError(f"{name} is a pipe or a device, and data is read more than once. Save it to a file first.")
+    if (files := data_files(expanded, locations.root)) is None:
+        raise UserError(_missing(name, locations.root))
+    return _of_folder(name, files, purpose, locations.root)
+
+
+def _downloaded(url: str, locations: Locations) -> Path:
+    name, address = public_name(url), locations.addresses.get(url, url)
+    revision = locations.revisions.get(name)
+    if revision is None or address != name or url in locations.addresses:
+        path, locations.revisions[name] = download(address, revision)
+        return path
+    # A run does not store whether its URL had a secret part, so only the same content shows that it had none.
+    try:
+        path, found = download(name, revision)
+        if found == revision:
+            return path
+        problem = f"{name} gives other content."
+    except UserError as error:
+        problem = str(error).partition(" Check the address")[0]
+    raise UserError(
+        f"This run's copy of {name} is no longer in the cache. {problem} Give the full URL again, with its password "
+        "or query if it has one. If the file has changed, go on from the run's weights with -init_from."
+    )
+
+
+def _of_folder(name: str, files: list[str], purpose: Purpose, root: Path) -> list[Source]:
+    kept = [file for file in files if not is_description(str(root / file))]
+    if len(kept) < len(files):
+        say_left_out(set(files) - set(kept), "it describes the data set")
+    if not kept:
+        raise UserError(f"{name} holds no data files. Check the path.")
+    main, validation = _of_splits(name, kept, purpose, root)
+    return [
+        Source(file, root / file, _suffix(file), named=False, validates=part is validation)
+        for part in (main, validation)
+        for file in part
+    ]
+
+
+def _splits(files: Sequence[str], base: Path) -> dict[str, list[str]]:
+    inside = {Path(os.path.relpath(file, base)).as_posix(): file for file in files}
+    return {split: [inside[path] for path in paths] for split, paths in find_splits(list(inside)).items()}
+
+
+def _of_splits(name: str, files: list[str], purpose: Purpose, root: Path) -> tuple[list[str], list[str]]:
+    """The files for `purpose`, and those that validate beside them."""
+    expanded = os.path.expanduser(name)
+    splits = _splits(files, base_of(expanded, root))
+    if not splits or (len(splits) == 1 and not os.path.isdir(root / expanded)):  # A glob may choose a split.
+        return files, []
+    choice = choose_splits(name, splits, purpose, "Name the files of the one that you want.")
+    say_choice(name, splits, choice, purpose)
+    if rest := set(files).difference(*splits.values()):
+        say_left_out(rest, "in no split; name it to include it")
+    main, validation = (sorted(file for split in part for file in splits[split]) for part in choice)
+    return main, validation
+
+
+def _warn_of_test_split(files: Sequence[str]) -> None:
+    """A shell's * names every split's files."""
+    splits = _splits(files, Path(os.path.commonpath(map(os.path.abspath, files)))) if len(files) > 1 else {}
+    if len(splits) > 1 and (tests := [split for split in splits if kind_of(split) == "test"]):
+        logger.warning(
+            f"{splits[tests[0]][0]} is named as a test split, yet it is among the training files. "
+            "Give their folder instead."
+        )
+
+
+def _missing(name: str, root: Path) -> str:
+    name = redacted(public_name(name))
+    if "://" in name:
+        return f"Cannot read {name}: only http:// and https:// addresses are fetched. Copy it to a local file first."
+    if "," in name and all(os.path.exists(root / part) for part in name.split(",")):
+        return f"{name} does not exist. To give several files, separate them with spaces, not commas."
+    if any(mark in name for mark in "*?["):
+        return f"No file matches {name}. Check the pattern."
+    return f"{name} does not exist. Check the path."
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(_COMPRESSED.sub("", name.lower()))[1]
+
+
+def _fetch_tfds(source: str) -> Path:
     """`source` is `tfds:NAME[:SPLIT]`. The name may have a config and a version, as in `name/config:1.0.0`."""
-    match = re.fullmatch(r"([^:]+(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(.+))?", source.removeprefix(PREFIX))
+    match = re.fullmatch(r"([^:]+(?::[\d*]+\.[\d*]+\.[\d*]+)?)(?::(.+))?", source.removeprefix(TFDS_PREFIX))
     if not match:
         raise UserError(f"{source} names no data set. Write tfds:NAME or tfds:NAME:SPLIT.")
     name, split = match[1], match[2] or "train"
-    return fetched_once(f"{PREFIX}{name}:{split}", lambda target: _copy(name, split, target))
+    return fetched_once(f"{TFDS_PREFIX}{name}:{split}", lambda target: _copy_tfds(name, split, target))
 
 
-def _copy(name: str, split: str, target: Path) -> None:
+def _copy_tfds(name: str, split: str, target: Path) -> None:
     import tensorflow_datasets as tfds
 
     logger.info(f"Copying the {split} split of {name} from TensorFlow Datasets to {target.with_suffix('')}.")
@@ -62,7 +225,7 @@ def _copy(name: str, split: str, target: Path) -> None:
             raise UserError(f"TensorFlow Datasets has no data set {name}. Check the name in its catalogue.") from None
         except Exception as error:  # A changed download and a bad archive each have a kind that TFDS does not export.
             raise UserError(
-                f"Cannot load {PREFIX}{name}:{split}: {str(error).strip()[:500]}\n"
+                f"Cannot load {TFDS_PREFIX}{name}:{split}: {str(error).strip()[:500]}\n"
                 "Check the name and the split, or prepare the data set with `tfds build` first. "
                 "If its source has changed, download the files yourself and give their path."
             ) from None
@@ -80,123 +243,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype == object:
         return [_plain(item) for item in value]
     return value.item() if isinstance(value, np.generic) else None
-
-
-class Source(NamedTuple):
-    name: str  # For messages.
-    path: Path
-    suffix: str  # A hint at the format.
-    named: bool = True  # False if it was found in a folder or by a glob.
-    validates: bool = False  # Whether it is of the validation split of a source that trains.
-
-
-@dataclasses.dataclass(frozen=True)
-class Pins:
-    """What a run keeps, so that its sources' names mean the same files when it resumes."""
-
-    reads_splits: bool = True  # False for a run from before folders had splits, or files other than text.
-    commits: dict[str, str] = dataclasses.field(default_factory=dict)  # Of Hub data sets. Finding one adds it.
-
-
-def find_sources(names: str | Sequence[str], purpose: Purpose = "train", pins: Pins | None = None) -> list[Source]:
-    """In the order given; a folder's or a glob's files in the order of their names. Each file comes once."""
-    names = [os.fspath(names)] if isinstance(names, str | os.PathLike) else without_own(list(map(os.fspath, names)))
-    found: dict[tuple[Path, bool], Source] = {}
-    repeats, pins = 0, pins or Pins()
-    for name in names:
-        for source in _expand(name, purpose, pins):
-            repeats += found.setdefault((source.path.resolve(), source.validates), source) is not source
-    if repeats:
-        logger.info(f"Ignored {counted(repeats, 'repeated mention')} of a file: each is read once.")
-    if purpose != "val" and len(files := list(filter(os.path.isfile, names))) > 1:  # As a shell's * gives them.
-        _warn_of_test_split(files, Path(os.path.commonpath(map(os.path.abspath, files))), "Give their folder instead")
-    return list(found.values())
-
-
-def find_tokenizer(name: str, symbols: Mapping[str, str] | None = None) -> Tokenizer:
-    """Loads a SentencePiece model from a path or a URL."""
-    path, name = (download(name), public_name(name)) if is_url(name) else (Path(os.path.expanduser(name)), name)
-    if not os.path.isfile(path):
-        raise UserError(f"-tokenizer {name} is not a file. Give a SentencePiece model, such as a run's {MODEL_FILE}.")
-    refusal = UserError(f"-tokenizer {name} is no SentencePiece model. Give the .model file, not the .vocab file.")
-    if path.stat().st_size > MAX_TOKENIZER_BYTES:
-        raise refusal
-    try:
-        return tokenizer_from_files({MODEL_FILE: path.read_bytes(), SYMBOLS_FILE: symbols_file(symbols or {})})
-    except UserError:
-        raise refusal from None
-
-
-def _expand(name: str, purpose: Purpose, pins: Pins) -> list[Source]:
-    path = os.path.expanduser(name)
-    if is_url(name):
-        return [Source(public_name(name), download(name), _suffix(public_name(name)))]
-    if os.path.isfile(path):
-        return [Source(name, Path(path), _suffix(name))]
-    if name.startswith(PREFIX):
-        return [Source(name, fetch_split(name), ".jsonl")]
-    if name.startswith(HUB_PREFIX) and not os.path.exists(path):
-        asked, beside = fetch_splits(name, purpose, pins.commits)
-        return [Source(file, at, _suffix(file), validates=file not in asked) for file, at in (asked | beside).items()]
-    if os.path.exists(path) and not os.path.isdir(path):
-        raise UserError(f"{name} is a pipe or a device, and data is read more than once. Save it to a file first.")
-    if (files := data_files(path)) is None:
-        raise UserError(_missing(name))
-    return _of_folder(name, files, base_of(path), purpose, pins)
-
-
-def _of_folder(name: str, files: list[str], base: Path, purpose: Purpose, pins: Pins) -> list[Source]:
-    if pins.reads_splits:
-        kept, reason = [file for file in files if not is_description(file)], "it describes the data set"
-    else:
-        kept, reason = [file for file in files if _suffix(file) not in _CONTAINERS], "this run began without it"
-    if len(kept) < len(files):
-        say_left_out(set(files) - set(kept), reason)
-    if not kept:
-        raise UserError(f"{name} holds no data files. Check the path.")
-    main, validation = _of_splits(name, kept, base, purpose) if pins.reads_splits else (kept, [])
-    if purpose != "val" and not pins.reads_splits:
-        _warn_of_test_split(kept, base, "This run began so, and resumes so. A new run would leave it out")
-    return [
-        Source(file, Path(file), _suffix(file), named=False, validates=part is validation)
-        for part in (main, validation)
-        for file in part
-    ]
-
-
-def _splits(files: Sequence[str], base: Path) -> dict[str, list[str]]:
-    inside = {Path(os.path.relpath(file, base)).as_posix(): file for file in files}
-    return {split: [inside[path] for path in paths] for split, paths in find_splits(list(inside)).items()}
-
-
-def _of_splits(name: str, files: list[str], base: Path, purpose: Purpose) -> tuple[list[str], list[str]]:
-    """The files for `purpose`, and those that validate beside them."""
-    splits = _splits(files, base)
-    if not splits or (len(splits) == 1 and not os.path.isdir(os.path.expanduser(name))):  # A glob may choose a split.
-        return files, []
-    choice = choose_splits(name, splits, purpose, "Name the files of the one that you want.")
-    say_choice(name, splits, choice, purpose)
-    if rest := set(files).difference(*splits.values()):
-        say_left_out(rest, "in no split; name it to include it")
-    main, validation = (sorted(file for split in part for file in splits[split]) for part in choice)
-    return main, validation
-
-
-def _warn_of_test_split(files: Sequence[str], base: Path, remedy: str) -> None:
-    splits = _splits(files, base)
-    if len(splits) > 1 and (tests := [split for split in splits if kind_of(split) == "test"]):
-        logger.warning(f"{splits[tests[0]][0]} is named as a test split, yet it is among the training files. {remedy}.")
-
-
-def _missing(name: str) -> str:
-    if "://" in name:
-        return f"Cannot read {name}: only http:// and https:// addresses are fetched. Copy it to a local file first."
-    if "," in name and all(map(os.path.exists, name.split(","))):
-        return f"{name} does not exist. To give several files, separate them with spaces, not commas."
-    if any(mark in name for mark in "*?["):
-        return f"No file matches {name}. Check the pattern."
-    return f"{name} does not exist. Check the path."
-
-
-def _suffix(name: str) -> str:
-    return os.path.splitext(_COMPRESSED.sub("", name.lower()))[1]

@@ -54,19 +54,19 @@ def test_a_file_added_during_an_export_stays(exports, tmp_path):
     assert (out / "card.md").exists() and [path.name for path in tmp_path.iterdir()] == ["out"]
 
 
-def test_an_export_without_checksums_is_set_aside(exports, tmp_path):
+@pytest.mark.parametrize("listing", [list, dict])
+def test_an_export_without_every_checksum_is_the_users(exports, listing, tmp_path, capsys):
     out = shutil.copytree(exports / "huggingface", tmp_path / "out")
     record = json.loads((out / "export.json").read_text())
     del record[ownership.SEAL]
-    (out / "export.json").write_text(json.dumps(record | {"files": list(record["files"])}))
-    edit(out / "config.json")
-    before = contents(out)
-    export(exports / "source", "huggingface", out)
-    assert contents(tmp_path / "out.earlier") == before and contents(out) == contents(exports / "huggingface")
+    (out / "export.json").write_text(json.dumps(record | {"files": listing(record["files"])}))
+    before = contents(tmp_path)
+    message = refusal(capsys, "export", "-dir", exports / "source", "-format", "huggingface", "-out", out)
+    assert "Name a new or empty folder" in message and contents(tmp_path) == before
 
 
-def test_import_replaces_a_version_1_bundle_only_while_it_is_unchanged(exports, tmp_path, capsys):
-    out = shutil.copytree(VERSION_1 / "bundle", tmp_path / "out")
+def test_import_replaces_a_bundle_only_while_it_is_unchanged(exports, tmp_path, capsys):
+    out = shutil.copytree(exports / "bundle", tmp_path / "out")
     command = ["import", "-from", str(exports / "huggingface"), "-dir", str(out)]
     assert main(command) == 0
     edit(out / "config.gin")
@@ -97,10 +97,10 @@ def test_a_report_replaces_only_an_unchanged_report(name, tmp_path, capsys):
     assert "was changed" in refusal(capsys, *command) and out.read_bytes().endswith(b"\n")
 
 
-def test_a_page_without_a_receipt_is_set_aside(tmp_path):
-    (tmp_path / "r.html").write_text(page := "<!doctype html>\n<title>Reloom: old</title>")
-    assert main(["report", str(VERSION_1 / "run"), "-out", str(tmp_path / "r.html")]) == 0
-    assert (tmp_path / "r.earlier.html").read_text() == page
+def test_a_page_without_a_receipt_is_the_users(tmp_path, capsys):
+    (out := tmp_path / "r.html").write_text(page := "<!doctype html>\n<title>Reloom: old</title>")
+    assert "Reloom did not write it" in refusal(capsys, "report", VERSION_1 / "run", "-out", out)
+    assert out.read_text() == page and list(tmp_path.iterdir()) == [out]
 
 
 def test_corrected_answers_stay(tmp_path):
@@ -133,11 +133,11 @@ def test_samples_go_beside_the_users(tmp_path, is_edited):
     assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["run-samples.json", "samples.json"]
 
 
-def test_samples_without_a_receipt_are_read_and_then_set_aside(tmp_path):
+def test_samples_without_a_receipt_are_read_and_never_replaced(tmp_path):
     (folder := files.locate(tmp_path)).joinpath("samples.json").write_bytes(files.to_json(SAID))
     assert read_samples(folder) == SAID
     write_samples(folder, SAID_LATER)
-    assert [json.loads((tmp_path / f"samples{end}.json").read_text()) for end in (".earlier", "")] == [SAID, SAID_LATER]
+    assert json.loads((tmp_path / "samples.json").read_text()) == SAID and read_samples(folder) == SAID_LATER
 
 
 def test_a_run_leaves_its_edited_files_and_the_users_unfinished_ones(tmp_path):

@@ -73,12 +73,6 @@ def render_page(runs: Sequence[Run]) -> bytes:
     return page.encode(errors="replace")
 
 
-def is_page(path: epath.Path) -> bool:
-    with path.open("rb") as file:
-        start = file.read(400)
-    return start.startswith(b"<!doctype html>") and b"<title>Reloom: " in start
-
-
 def _table(table: Table) -> str:
     def cell(row: int, column: int, text: str) -> str:
         content = f"<b>{escape(text)}</b>" if table.is_bold(row, column) else escape(text)
@@ -190,12 +184,12 @@ _RENDERERS = {"html": render_page, "htm": render_page, "png": render_picture}
 def require_usable(out: str) -> None:
     if not out.lower().endswith(tuple(f".{suffix}" for suffix in _RENDERERS)):
         raise UserError(f"-out {out} names no known kind of file. End it in .html or .png.")
-    ownership.require_writable(_target(out), "-out", is_page)
+    ownership.require_writable(_target(out), "-out")
 
 
 def write_report(runs: Sequence[Run], out: str) -> str:
     """Returns the file's full name."""
-    ownership.write_file(_target(out), _RENDERERS[out.lower().rpartition(".")[2]](runs), "-out", is_page)
+    ownership.write_file(_target(out), _RENDERERS[out.lower().rpartition(".")[2]](runs), "-out")
     return str(files.locate(out))
 
 

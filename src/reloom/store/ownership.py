@@ -1,15 +1,14 @@
 """One rule for every file outside Reloom's caches: replace it only if Reloom wrote it and nobody has changed it.
 
 The proof is the SHA-256 noted when the file was written. A folder notes those of its files in its record (run.json,
-manifest.json or export.json). A lone file has a hidden receipt beside it. What looks like Reloom's but has no
-checksum, as from release 0.1, is set aside under another name, never deleted.
+manifest.json or export.json). A lone file has a hidden receipt beside it. Any other file is the user's.
 """
 
 import contextlib
 import json
 import logging
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +21,6 @@ from reloom.store import files
 logger = logging.getLogger(__name__)
 
 SEAL = "record_sha256"
-Recogniser = Callable[[epath.Path], bool]
 
 
 def exists(path: epath.Path) -> bool:
@@ -61,25 +59,22 @@ def has_receipt(path: epath.Path) -> bool:
     return bool(_noted(path))
 
 
-def may_write(path: epath.Path, looks_ours: Recogniser | None = None) -> bool:
-    if noted := _noted(path):
-        return is_replaceable(path, noted)
-    return is_replaceable(path, [files.sha256(b"")]) or bool(looks_ours and checksum(path) and looks_ours(path))
+def may_write(path: epath.Path) -> bool:
+    """An empty file with no receipt, as from `mktemp`, holds nothing to lose."""
+    return is_replaceable(path, _noted(path) or [files.sha256(b"")])
 
 
-def require_writable(path: epath.Path, flag: str, looks_ours: Recogniser | None = None) -> None:
+def require_writable(path: epath.Path, flag: str) -> None:
     if path.is_dir():
         raise UserError(f"{flag} {path} is a folder. Give it another name, that of a file.")
-    if not may_write(path, looks_ours):
+    if not may_write(path):
         cause = "was changed after Reloom wrote it" if has_receipt(path) else "exists, and Reloom did not write it"
         raise UserError(f"{path} {cause}. Move or delete it, or give {flag} another name.")
 
 
-def write_file(path: epath.Path, content: bytes, flag: str, looks_ours: Recogniser | None = None) -> None:
+def write_file(path: epath.Path, content: bytes, flag: str) -> None:
     """Writes a lone file and its receipt. The receipt goes first and covers both contents, so a kill does no harm."""
-    require_writable(path, flag, looks_ours)
-    if not is_replaceable(path, [*_noted(path), files.sha256(b""), files.sha256(content)]):
-        set_aside(path)
+    require_writable(path, flag)
     if not files.is_remote(path):
         Path(path).parent.mkdir(parents=True, exist_ok=True)
     noted = filter(None, [checksum(path), files.sha256(content)])
@@ -101,13 +96,13 @@ def listing(folder: Path) -> dict[str, dict[str, Any]]:
 def read_record(path: epath.Path, form: str) -> dict[str, Any] | None:
     try:
         record = json.loads(path.read_bytes())
-        return record if record["format"] == f"reloom-{form}" and isinstance(record["files"], list | dict) else None
+        return record if record["format"] == f"reloom-{form}" and isinstance(record["files"], dict) else None
     except (OSError, ValueError, KeyError, TypeError, RecursionError):
         return None
 
 
 def require_replaceable(folder: epath.Path, record_file: str, form: str) -> bool:
-    """Refuses unless `folder` is new, empty or as Reloom left it. False means that it has no checksums to tell by."""
+    """Refuses unless `folder` is new, empty or as Reloom left it."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a new or empty folder.")
     if not files.names_in(folder):
@@ -116,19 +111,21 @@ def require_replaceable(folder: epath.Path, record_file: str, form: str) -> bool
     record = read_record(folder / record_file, form)
     if announced and not exists(folder / record_file):
         record = {"files": {}}
-    if record is None:
-        raise UserError(f"{folder} is not empty, and is not an earlier {form} export. Name a new or empty folder.")
-    listed = record["files"]
+    elif record is None or SEAL not in record:
+        raise UserError(
+            f"{folder} is not empty, and is not an earlier {form} export with a checksum of every file. "
+            "Name a new or empty folder."
+        )
     for name in _entries(folder):
         if announced and (name == receipt.name or f"{name}:{checksum(folder / name)}" in announced):
             continue
-        if name != record_file and name not in listed:
+        if name != record_file and name not in record["files"]:
             raise UserError(f"{folder} holds {name}, which Reloom did not write. Name a new folder, or move that out.")
         if not _is_as_recorded(folder / name, record, None if name == record_file else name):
             raise UserError(
                 f"{folder / name} was changed after Reloom wrote it. Name a new folder, or move or delete {folder}."
             )
-    return isinstance(listed, dict)
+    return True
 
 
 @contextlib.contextmanager
@@ -142,9 +139,7 @@ def announcing(record_path: epath.Path, checksums: Mapping[str, str]) -> Iterato
 
 def _is_as_recorded(path: epath.Path, record: dict[str, Any], name: str | None) -> bool:
     if name is None:
-        return SEAL not in record or path.read_bytes() == sealed({k: v for k, v in record.items() if k != SEAL})
-    if isinstance(record["files"], list):
-        return True
+        return path.read_bytes() == sealed({k: v for k, v in record.items() if k != SEAL})
     return isinstance(entry := record["files"][name], dict) and is_replaceable(path, [str(entry.get("sha256"))])
 
 

@@ -12,14 +12,13 @@ from etils import epath
 
 from reloom.parallel.hosts import is_chief
 from reloom.store import files, ownership
-from reloom.store.files import is_remote, read_if_present, write_atomically
 
 logger = logging.getLogger(__name__)
 
 Report = dict[str, Any]
 SAMPLES_FILE = "samples.json"
-_KEYS = ("context", "base", "model", "expected")  # Only a fine-tune has a base.
 POSITIONS_FILE = "by_position.json"
+_SAMPLE_KEYS = ("context", "base", "model", "expected")  # Only a fine-tune has a base.
 
 
 class MetricsLog:
@@ -30,7 +29,7 @@ class MetricsLog:
     def read(self) -> list[Report]:
         """Leaves out a line that a kill or a full disk cut short."""
         reports = {}
-        for line in (read_if_present(self.path) or b"").splitlines():
+        for line in (files.read_if_present(self.path) or b"").splitlines():
             try:
                 report = json.loads(line)
                 reports[int(report["step"])] = report
@@ -44,7 +43,7 @@ class MetricsLog:
             return
         line = {name: value for name, value in report.items() if not isinstance(value, float) or math.isfinite(value)}
         step, last_step = line["step"], self._last_step
-        if last_step is None or step <= last_step or is_remote(self.path):
+        if last_step is None or step <= last_step or files.is_remote(self.path):
             others = [other for other in self.read() if other["step"] != step]
             self._rewrite(sorted([*others, line], key=lambda other: other["step"]))
             return
@@ -59,7 +58,7 @@ class MetricsLog:
             self._rewrite([report for report in self.read() if report["step"] <= step])
 
     def _rewrite(self, reports: list[Report]) -> None:
-        write_atomically(self.path, b"".join(map(_encode, reports)))
+        files.write_atomically(self.path, b"".join(map(_encode, reports)))
         self._last_step = reports[-1]["step"] if reports else -1
 
 
@@ -68,37 +67,28 @@ def _encode(report: Report) -> bytes:
 
 
 def write_samples(folder: epath.Path, samples: list[dict[str, str]]) -> None:
-    path = _own_file(folder) or folder / SAMPLES_FILE
-    if not ownership.may_write(path, _looks_ours):
+    path = _samples_file(folder)
+    if not ownership.may_write(path):
         path = folder / ownership.free_name(folder, SAMPLES_FILE)
-    ownership.write_file(path, files.to_json(samples), "-dir", _looks_ours)
+    ownership.write_file(path, files.to_json(samples), "-dir")
 
 
 def read_samples(folder: epath.Path) -> list[dict[str, str]]:
-    path = _own_file(folder) or folder / SAMPLES_FILE
+    path = _samples_file(folder)
     try:
-        return _parse(files.read_if_present(path) or b"[]")
+        samples = json.loads(files.read_if_present(path) or b"[]")
+        keys = [key for key in _SAMPLE_KEYS if key != "base" or all(key in sample for sample in samples)]
+        return [{key: str(sample[key]) for key in keys} for sample in samples]
     except (ValueError, KeyError, TypeError, RecursionError, IsADirectoryError):
         logger.warning(f"{path} is not a list of samples, so it is left out.")
         return []
 
 
-def _own_file(folder: epath.Path) -> epath.Path | None:
+def _samples_file(folder: epath.Path) -> epath.Path:
+    """The one that the run wrote, which has another name if the user's own was in the way."""
     paths = [folder / name for name in files.names_in(folder) if re.fullmatch(r"(run-)*samples\.json", name)]
-    return next((path for path in paths if ownership.has_receipt(path) and ownership.may_write(path)), None)
-
-
-def _parse(content: bytes) -> list[dict[str, str]]:
-    samples = json.loads(content)
-    keys = [key for key in _KEYS if key != "base" or all(key in sample for sample in samples)]
-    return [{key: str(sample[key]) for key in keys} for sample in samples]
-
-
-def _looks_ours(path: epath.Path) -> bool:
-    try:
-        return bool(samples := _parse(content := path.read_bytes())) and files.to_json(samples) == content
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return False
+    own = (path for path in paths if ownership.has_receipt(path) and ownership.may_write(path))
+    return next(own, folder / SAMPLES_FILE)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,7 +13,7 @@ from reloom.cli.main import main
 from reloom.data.template import plain_template
 from reloom.report.figure import draw_curves, pen
 from reloom.report.runs import read_runs, short_names
-from reloom.report.table import duration, make_table
+from reloom.report.table import duration, scores_table
 from reloom.store.run_folder import RunFolder, RunRecord
 
 MARKUP = '<script>alert("x")</script></td><img src=x onerror=alert(1)> &amp; 안녕 🙂'
@@ -121,7 +121,7 @@ def test_runs_with_different_tokenizers_compare_by_bits_a_byte(tmp_path):
     assert validation.get_ylabel() == "bits per byte"
     assert [line.get_ydata().tolist() for line in validation.lines[::2]] == [[2.0], [1.0]]
     assert [line.get_ydata().tolist() for line in training.lines] == [[9, 4], [2.25, 1]]
-    table = make_table(read_runs([lower_loss, fewer_bits]))
+    table = scores_table(read_runs([lower_loss, fewer_bits]))
     assert table.winner == 1 and "tokenizers differ" in table.as_text()
 
 

@@ -1,4 +1,4 @@
-"""Flags that several commands share."""
+"""What several commands share: their flags, the prompts and settings that those give, and how results are printed."""
 
 import argparse
 import dataclasses
@@ -18,7 +18,7 @@ from reloom.generation.settings import Sampling
 if TYPE_CHECKING:
     from reloom.generation.api import Completion, Model
 
-_SETTINGS = {
+_SAMPLING_FLAGS = {
     "max_tokens": (int, "N", "the most new tokens"),
     "min_tokens": (int, "N", "forbid the end token until this many new ones"),
     "temperature": (float, "T", "0 always takes the likeliest token; higher is more varied"),
@@ -74,10 +74,6 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, READING)
 
 
-def print_json(result: dict[str, Any]) -> None:
-    print(json.dumps(result, ensure_ascii=False))
-
-
 def add_generation_flags(parser: argparse.ArgumentParser, what: str) -> None:
     add_model_flags(parser)
     flag(parser, "prompt", f"a {what}; repeat the flag for more", action="append", default=[], metavar="TEXT")
@@ -86,7 +82,7 @@ def add_generation_flags(parser: argparse.ArgumentParser, what: str) -> None:
         f"a file whose whole text is one {what.partition(' ')[0]}, or - for standard input; repeat the flag for more"
     )
     flag(parser, "prompt_file", whole, action="append", default=[], metavar="FILE")
-    for name, (kind, metavar, description) in _SETTINGS.items():
+    for name, (kind, metavar, description) in _SAMPLING_FLAGS.items():
         flag(parser, name, f"{description} (default: {getattr(Sampling, name)})", type=kind, metavar=metavar)
     flag(parser, "logit_bias", "add X to a token's logit; repeat the flag for more", action="append", metavar="ID=X")
     flag(parser, "ignore_eos", "forbid the end token, and so write all of -max_tokens", action="store_true")
@@ -113,6 +109,13 @@ def add_history_flag(parser: argparse.ArgumentParser) -> None:
     flag(parser, "history", description, type=int, metavar="N")
 
 
+def load_flagged_model(args: argparse.Namespace) -> "Model":
+    from reloom.generation.api import Model, load_for_generation, with_system
+
+    loaded = load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length)
+    return Model(with_system(loaded, args.system))
+
+
 def read_sampling(args: argparse.Namespace) -> dict[str, Any]:
     """The checked keywords for `generate` and `stream`."""
     names = [field.name for field in dataclasses.fields(Sampling)]
@@ -133,11 +136,42 @@ def _read_bias(entry: str) -> tuple[int, float]:
         raise UserError(f"-logit_bias takes a token's id and a number, as in 42=-5, not {entry!r}.") from None
 
 
-def load_flagged_model(args: argparse.Namespace) -> "Model":
-    from reloom.generation.api import Model, load_for_generation, with_system
+def read_prompts(args: argparse.Namespace) -> list[str]:
+    """Those of `-prompt`, each `-prompt_file` whole, then the lines of `-prompts` that are not blank."""
+    prompts = args.prompt + [_read_text("-prompt_file", path, "Put the prompt in it") for path in args.prompt_file]
+    if args.prompts is None:
+        return prompts
+    lines = _read_text("-prompts", args.prompts, "Put one on each line").split("\n")
+    return prompts + [line for line in lines if line.strip()]
 
-    loaded = load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length)
-    return Model(with_system(loaded, args.system))
+
+def _read_text(option: str, path: str, remedy: str) -> str:
+    from reloom.data.readers.decoding import UNDECODABLE, open_text
+    from reloom.data.sources import Source
+
+    name = "standard input" if path == "-" else path
+    with tempfile.NamedTemporaryFile() as copy:  # A pipe cannot be read twice, as recognising its encoding needs.
+        if path == "-":
+            shutil.copyfileobj(sys.stdin.buffer, copy)
+        elif Path(path).exists() and not Path(path).is_dir():
+            with open(path, "rb") as file:
+                shutil.copyfileobj(file, copy)
+        else:
+            problem = "is a folder" if Path(path).is_dir() else "does not exist"
+            raise UserError(f"{option} {name} {problem}. Give a text file, or use -prompt.")
+        copy.flush()
+        with open_text(Source(name, Path(copy.name), ".txt"), None, lambda count: None) as stream:
+            text = stream.read()
+    if UNDECODABLE in text:
+        number = text.count("\n", 0, text.index(UNDECODABLE)) + 1
+        raise UserError(f"{name}, line {number}: this is neither UTF-8 nor UTF-16. Save the prompts as UTF-8.")
+    if not text.strip():
+        raise UserError(f"{name} holds no prompts. {remedy}.")
+    return text
+
+
+def print_json(result: dict[str, Any]) -> None:
+    print(json.dumps(result, ensure_ascii=False))
 
 
 def print_stream(model: "Model", prompt: Prompt, sampling: dict[str, Any]) -> str:
@@ -155,37 +189,3 @@ def print_stream(model: "Model", prompt: Prompt, sampling: dict[str, Any]) -> st
 def print_completions(completions: "list[Completion]") -> None:
     records = map(dataclasses.asdict, completions)
     print_json({"completions": [{key: value for key, value in r.items() if value is not None} for r in records]})
-
-
-def read_prompts(args: argparse.Namespace) -> list[str]:
-    """Those of `-prompt`, each `-prompt_file` whole, then the lines of `-prompts` that are not blank."""
-    prompts = args.prompt + [_read("-prompt_file", path, "Put the prompt in it") for path in args.prompt_file]
-    if args.prompts is None:
-        return prompts
-    lines = _read("-prompts", args.prompts, "Put one on each line").split("\n")
-    return prompts + [line for line in lines if line.strip()]
-
-
-def _read(flag: str, path: str, remedy: str) -> str:
-    from reloom.data.readers.decoding import UNDECODABLE, open_text
-    from reloom.data.sources import Source
-
-    name = "standard input" if path == "-" else path
-    with tempfile.NamedTemporaryFile() as copy:  # A pipe cannot be read twice, as recognising its encoding needs.
-        if path == "-":
-            shutil.copyfileobj(sys.stdin.buffer, copy)
-        elif Path(path).exists() and not Path(path).is_dir():
-            with open(path, "rb") as file:
-                shutil.copyfileobj(file, copy)
-        else:
-            problem = "is a folder" if Path(path).is_dir() else "does not exist"
-            raise UserError(f"{flag} {name} {problem}. Give a text file, or use -prompt.")
-        copy.flush()
-        with open_text(Source(name, Path(copy.name), ".txt"), None, lambda count: None) as stream:
-            text = stream.read()
-    if UNDECODABLE in text:
-        number = text.count("\n", 0, text.index(UNDECODABLE)) + 1
-        raise UserError(f"{name}, line {number}: this is neither UTF-8 nor UTF-16. Save the prompts as UTF-8.")
-    if not text.strip():
-        raise UserError(f"{name} holds no prompts. {remedy}.")
-    return text

@@ -13,8 +13,8 @@ from typing import Any, NoReturn
 
 from reloom import __version__
 from reloom.cli import terminal
+from reloom.cli.progress import show_progress
 from reloom.cli.signals import STOPPING, Interrupts
-from reloom.cli.terminal import say, show_log, show_progress
 from reloom.environment import prepare_process, restart_with_huge_pages
 from reloom.errors import ReloomError, from_os_error
 
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
             with interrupts:
                 return _run(name, arguments[1:])
         except ReloomError as error:
-            say(f"Error: {error}")
+            terminal.say(f"Error: {error}")
             return error.exit_status
         except KeyboardInterrupt:
             return interrupts.exit_status
@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None = None, owns_process: bool = False) -> int:
             if isinstance(error, BrokenPipeError) and terminal.has_lost_its_reader():  # `head` has what it wants.
                 return 0
             if explained := from_os_error(error):
-                say(f"Error: {explained}")
+                terminal.say(f"Error: {explained}")
                 return explained.exit_status
             raise
 
@@ -81,7 +81,7 @@ def _run(name: str, arguments: list[str]) -> int:
     command.add_arguments(parser)
     args = _parse(parser, arguments)
     prepare_process()
-    show_log()
+    terminal.show_log()
     show_progress()
     if name in ("train", "sweep"):  # They guard their own output, since a cluster gives them a new standard output.
         return command.run(args)

@@ -15,19 +15,6 @@ STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RETRY_SECONDS = 0.05
 
 
-def handle(numbers: Collection[int], handler: Callable[[int, FrameType | None], None]) -> dict[int, Any]:
-    """Returns the earlier handlers. A hang-up stays ignored under `nohup`."""
-    if threading.current_thread() is not threading.main_thread():  # Only it may handle signals.
-        return {}
-    wanted = [number for number in numbers if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN)]
-    return {number: signal.signal(number, handler) for number in wanted}
-
-
-def restore(handlers: dict[int, Any]) -> None:
-    for number, handler in handlers.items():
-        signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
 class Interrupts:
     """Raises KeyboardInterrupt, but never where it would be lost.
 
@@ -91,6 +78,8 @@ def _imports_under(frame: FrameType | None) -> int:
 
 
 class StopOnSignal(Callback):
+    """While a run trains, a signal asks it to save and stop. Only a second Ctrl-C raises."""
+
     def __init__(self) -> None:
         self._received = 0
         self._previous: dict[int, Any] = {}
@@ -106,10 +95,21 @@ class StopOnSignal(Callback):
 
     def on_report(self, status: Status, metrics: Metrics) -> None:
         if self._received:
-            say(
-                "Saving, and then stopping."
-                + " Press Ctrl-C again to stop at once." * (self._received == signal.SIGINT)
-            )
+            hint = " Press Ctrl-C again to stop at once." if self._received == signal.SIGINT else ""
+            say(f"Saving, and then stopping.{hint}")
 
     def on_end(self, status: Status) -> None:
         restore(self._previous)
+
+
+def handle(numbers: Collection[int], handler: Callable[[int, FrameType | None], None]) -> dict[int, Any]:
+    """Returns the earlier handlers. A hang-up stays ignored under `nohup`."""
+    if threading.current_thread() is not threading.main_thread():  # Only it may handle signals.
+        return {}
+    wanted = [number for number in numbers if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN)]
+    return {number: signal.signal(number, handler) for number in wanted}
+
+
+def restore(handlers: dict[int, Any]) -> None:
+    for number, handler in handlers.items():
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -7,10 +7,8 @@ import os
 import re
 import select
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TextIO, cast
-
-from reloom.data import notes
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 
@@ -18,6 +16,49 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
 def printable(text: str) -> str:
     """Spells out control characters other than tabs and line ends. JSON keeps its meaning."""
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}")
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
+        say(label + record.getMessage())
+
+
+_HANDLER = _ConsoleHandler()  # One, so that `show_log` can be called again.
+
+
+def show_log() -> None:
+    """Prints what the library logs."""
+    logger = logging.getLogger("reloom")
+    logger.addHandler(_HANDLER)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # Abseil gives the root logger a handler, which would print each line again.
+
+
+@contextlib.contextmanager
+def guarded() -> Iterator[None]:
+    """Results that go to a file or a pipe stay exact."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # The locale must not decide what text can be printed.
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.redirect_stderr(forgiving(sys.stderr)))
+        if sys.stdout.isatty():
+            stack.enter_context(contextlib.redirect_stdout(cast(TextIO, _Escaping(sys.stdout))))
+        yield
+
+
+def forgiving(stream: TextIO) -> TextIO:
+    """Drops what cannot be written, as when `tee` has ended, the terminal has hung up or the log's disk is full."""
+    return cast(TextIO, _Forgiving(stream))
 
 
 class _Proxy:
@@ -36,33 +77,13 @@ class _Escaping(_Proxy):
 
 class _Forgiving(_Proxy):
     def write(self, text: str) -> int:
-        self._attempt(lambda: self._stream.write(text))
+        with contextlib.suppress(OSError, ValueError):  # The second is for a stream that was closed.
+            self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        self._attempt(self._stream.flush)
-
-    def _attempt(self, action: Callable[[], object]) -> None:
-        with contextlib.suppress(OSError, ValueError):  # The second is for a stream that was closed.
-            action()
-
-
-def forgiving(stream: TextIO) -> TextIO:
-    """Drops what cannot be written, as when `tee` has ended, the terminal has hung up or the log's disk is full."""
-    return cast(TextIO, _Forgiving(stream))
-
-
-@contextlib.contextmanager
-def guarded() -> Iterator[None]:
-    """Results that go to a file or a pipe stay exact."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # The locale must not decide what text can be printed.
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.redirect_stderr(forgiving(sys.stderr)))
-        if sys.stdout.isatty():
-            stack.enter_context(contextlib.redirect_stdout(cast(TextIO, _Escaping(sys.stdout))))
-        yield
+        with contextlib.suppress(OSError, ValueError):
+            self._stream.flush()
 
 
 def has_lost_its_reader() -> bool:
@@ -95,59 +116,7 @@ def _point_nowhere(number: int) -> None:
     os.set_inheritable(number, True)
 
 
-def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
-
-
-def warn(message: str) -> None:
-    say(f"Warning: {message}")
-
-
-class _ConsoleHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        label = f"{record.levelname.capitalize()}: " if record.levelno >= logging.WARNING else ""
-        say(label + record.getMessage())
-
-
-_HANDLER = _ConsoleHandler()
-
-
-def show_log() -> None:
-    """Prints what the library logs."""
-    logger = logging.getLogger("reloom")
-    logger.addHandler(_HANDLER)
-    logger.setLevel(logging.INFO)
-    logger.propagate = False  # Abseil gives the root logger a handler, which would print each line again.
-
-
-class _Bar(logging.Filter):
-    """Takes the records that it draws. Elsewhere than on a terminal, it lets the occasional line through."""
-
-    _bar: Any = None
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if not sys.stderr.isatty():
-            return record.levelno >= logging.INFO
-        state: notes.Progress = vars(record)["progress"]
-        import rich.console
-        import rich.markup
-        import rich.progress
-
-        if self._bar is None:
-            self._bar = rich.progress.Progress(console=rich.console.Console(stderr=True), transient=True)
-            self._bar.add_task("", total=None)
-            self._bar.start()
-        name = rich.markup.escape(printable(state.activity))  # A server's prompts take turns at the one bar.
-        self._bar.update(self._bar.task_ids[0], description=name, completed=state.done, total=state.total)
-        if state.is_over:
-            self._bar.stop()
-            self._bar = None
-        return False
-
-
-_BAR = _Bar()
-
-
 def show_progress() -> None:
-    notes.logger.setLevel(logging.DEBUG)
-    notes.logger.addFilter(_BAR)
+    from reloom.cli import progress
+
+    progress.show_progress()

@@ -19,22 +19,6 @@ from reloom.layers import (
 )
 
 
-def head_size(d_model: int, n_heads: int, d_head: int | None) -> int:
-    require_positive("sizes", d_model=d_model, n_heads=n_heads, d_head=d_head)
-    if d_head is None and d_model % n_heads:
-        fitting = [count for count in range(1, 33) if d_model % count == 0]
-        raise UserError(
-            f"sizes.n_heads = {n_heads} does not divide sizes.d_model = {d_model}. "
-            f"Use one of {fitting}, or set sizes.d_head."
-        )
-    return d_head or d_model // n_heads
-
-
-def gpt2_options() -> BlockOptions:
-    chosen = BlockOptions()
-    return dataclasses.replace(chosen, activation=chosen.activation or "gelu", init_std=chosen.init_std or 0.02)
-
-
 @configurable
 def GPT2Block(
     d_model: int = 256,
@@ -123,13 +107,6 @@ def LSHBlock(
 
 
 @configurable
-def ReLMBlock(dropout: float = 0.0, mode: str = "train") -> Block:
-    """LoU, then Lo."""
-    mixer, mlp = (call_with_shared(branch, dropout=dropout, mode=mode) for branch in (LoU, Lo))
-    return Block("ReLMBlock", mode, mixer=mixer, mlp=mlp)
-
-
-@configurable
 def DeltaBlock(
     conv_size: int = 4,
     half_lives: Sequence[float] = (4, 4096),
@@ -143,3 +120,26 @@ def DeltaBlock(
     """The gated delta rule and a feed-forward. The heads start with half-lives spread over `half_lives` tokens."""
     mixer = GatedDelta(n_heads, head_size(d_model, n_heads, d_head), conv_size, half_lives, dropout, mode=mode)
     return Block("DeltaBlock", mode, mixer=mixer, mlp=FeedForward(d_ff or 4 * d_model, dropout, mode=mode))
+
+
+@configurable
+def ReLMBlock(dropout: float = 0.0, mode: str = "train") -> Block:
+    """LoU, then Lo."""
+    mixer, mlp = (call_with_shared(branch, dropout=dropout, mode=mode) for branch in (LoU, Lo))
+    return Block("ReLMBlock", mode, mixer=mixer, mlp=mlp)
+
+
+def head_size(d_model: int, n_heads: int, d_head: int | None) -> int:
+    require_positive("sizes", d_model=d_model, n_heads=n_heads, d_head=d_head)
+    if d_head is None and d_model % n_heads:
+        fitting = [count for count in range(1, 33) if d_model % count == 0]
+        raise UserError(
+            f"sizes.n_heads = {n_heads} does not divide sizes.d_model = {d_model}. "
+            f"Use one of {fitting}, or set sizes.d_head."
+        )
+    return d_head or d_model // n_heads
+
+
+def gpt2_options() -> BlockOptions:
+    chosen = BlockOptions()
+    return dataclasses.replace(chosen, activation=chosen.activation or "gelu", init_std=chosen.init_std or 0.02)

@@ -139,6 +139,8 @@ class Muon(_Decoupled):
 
 
 class StockOptimizer(Optimizer):
+    """One of Trax's own, such as Adafactor. Its state has no names, so the slots are numbered."""
+
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
 

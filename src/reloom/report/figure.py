@@ -7,16 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator, NullLocator
+from numpy.typing import ArrayLike
 
 from reloom.report.runs import Line, Run, share_a_tokenizer
 
 INK, FAINT_INK, RULE = "#1f2430", "#5d6675", "#e1e5eb"
-SIZE_INCHES = (11.0, 6.6)
-HEIGHT_INCHES = 3.3
-_MOST_TICKS = 7
-Losses = dict[tuple[int, int], float]  # By the start and end of a range of positions.
-
-
 STYLE = {
     "font.size": 10,
     "text.color": INK,
@@ -40,21 +35,34 @@ STYLE = {
 # Okabe and Ito's colours, which stay apart for colour-blind readers, without their yellow.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")
 _DASHES: tuple[tuple[float, ...], ...] = ((), (4, 1.5), (1, 1.5), (4, 1.5, 1, 1.5))
-_MOST_POINTS = 300
-_MOST_MARKERS = 30
+_WIDTH_INCHES, _CURVES_INCHES, _POSITIONS_INCHES = 11.0, 6.6, 3.3
+_MOST_POINTS, _MOST_MARKERS, _MOST_TICKS = 300, 30, 7
 _OPENING_SHARE = 0.05
-
-
-@dataclasses.dataclass(frozen=True)
-class Curve:
-    steps: np.ndarray
-    seconds: np.ndarray
-    values: np.ndarray
 
 
 def pen(index: int) -> tuple[str, tuple[float, ...]]:
     """The colour and dashes of the lines of a run, and of its other seeds."""
     return _COLOURS[index % len(_COLOURS)], _DASHES[index // len(_COLOURS) % len(_DASHES)]
+
+
+def size_of_panels(runs: Sequence[Run]) -> tuple[float, float]:
+    return _WIDTH_INCHES, _CURVES_INCHES + _POSITIONS_INCHES * any(run.positions for run in runs)
+
+
+def draw_panels(figure: Figure | SubFigure, runs: Sequence[Run]) -> None:
+    if not any(run.positions for run in runs):
+        draw_curves(figure, runs)
+        return
+    grid = figure.add_gridspec(2, 1, height_ratios=[_CURVES_INCHES, _POSITIONS_INCHES])
+    draw_curves(figure.add_subfigure(grid[0]), runs)
+    _draw_positions(figure.add_subfigure(grid[1]), runs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Curve:
+    steps: np.ndarray
+    seconds: np.ndarray
+    values: np.ndarray
 
 
 def draw_curves(figure: Figure | SubFigure, runs: Sequence[Run]) -> None:
@@ -68,7 +76,7 @@ def draw_curves(figure: Figure | SubFigure, runs: Sequence[Run]) -> None:
     for row, curves, is_validation in zip(grid, (validation, training), (True, False), strict=True):
         for run, curve in zip(runs, curves, strict=True):
             for axes, across in zip(row, (curve.steps, curve.seconds / seconds), strict=True):
-                _draw(axes, across, curve.values, run.group, is_validation)
+                _draw_curve(axes, across, curve.values, run.group, is_validation)
         subject = "Validation" if is_validation else "Training (bytes estimated)" if in_bits else "Training"
         for axes, against in zip(row, ("steps", "time"), strict=True):
             axes.set_title(f"{subject}, against {against}")
@@ -90,33 +98,31 @@ def _bits_per_nat(run: Run) -> float | None:
     return run.best["val_bits_per_byte"] / run.best["val_loss"] if run.best.get("val_loss") else None
 
 
-def _curve(lines: Sequence[Line], key: str, scale: float | None = 1) -> Curve:
+def _curve(lines: Sequence[Line], key: str, scale: float | None = 1) -> _Curve:
     points = [
         (line["step"], line.get("elapsed_seconds", np.nan), line[key] * scale)
         for line in lines
         if key in line and scale is not None
     ]
-    return Curve(*np.array(points, float).reshape(-1, 3).T)
+    return _Curve(*np.array(points, float).reshape(-1, 3).T)
 
 
-def _averaged(curve: Curve) -> Curve:
+def _averaged(curve: _Curve) -> _Curve:
     """Means of neighbouring points, so that a long run is a line and not a band, and its page stays small."""
     if len(curve.values) <= _MOST_POINTS:
         return curve
     parts = np.array_split(np.stack([curve.steps, curve.seconds, curve.values]), _MOST_POINTS, axis=1)
-    return Curve(*np.stack([part.mean(axis=1) for part in parts], axis=1))
+    return _Curve(*np.stack([part.mean(axis=1) for part in parts], axis=1))
 
 
-def _draw(axes: Axes, across: np.ndarray, values: np.ndarray, index: int, is_validation: bool) -> None:
-    colour, dashes = pen(index)
-    has_markers = len(values) <= (_MOST_MARKERS if is_validation else 1)
-    axes.plot(across, values, color=colour, dashes=dashes, linewidth=1.6, marker="o" * has_markers, markersize=3.5)
+def _draw_curve(axes: Axes, across: np.ndarray, values: np.ndarray, group: int, is_validation: bool) -> None:
+    _draw_line(axes, across, values, group, has_markers=len(values) <= (_MOST_MARKERS if is_validation else 1))
     if is_validation and len(values):
         best = values.argmin()
-        axes.plot(across[best], values[best], "o", color=colour, markerfacecolor="none", markersize=10, mew=1.4)
+        axes.plot(across[best], values[best], "o", color=pen(group)[0], markerfacecolor="none", markersize=10, mew=1.4)
 
 
-def _zoom_past_the_opening(axes: Axes, curves: Sequence[Curve]) -> None:
+def _zoom_past_the_opening(axes: Axes, curves: Sequence[_Curve]) -> None:
     """The steep fall of the first steps would flatten the part in which runs differ."""
     curves = [curve for curve in curves if len(curve.values)]
     if curves:
@@ -126,13 +132,13 @@ def _zoom_past_the_opening(axes: Axes, curves: Sequence[Curve]) -> None:
         axes.set_ylim(low - margin, high + margin)
 
 
-def _highest_after_the_opening(curve: Curve) -> float:
+def _highest_after_the_opening(curve: _Curve) -> float:
     """The opening may end between two reports, and a short run has few."""
     edge = _OPENING_SHARE * curve.steps[-1]
     return max(np.interp(edge, curve.steps, curve.values), *curve.values[curve.steps >= edge])
 
 
-def draw_positions(figure: SubFigure, runs: Sequence[Run]) -> None:
+def _draw_positions(figure: SubFigure, runs: Sequence[Run]) -> None:
     """The fall of the first positions dwarfs what sets runs apart, so a second panel has their differences."""
     in_bits = not share_a_tokenizer(runs)
     drawn = [
@@ -143,11 +149,9 @@ def draw_positions(figure: SubFigure, runs: Sequence[Run]) -> None:
     panels = figure.subplots(1, min(2, len(drawn)), squeeze=False, sharex=True)[0]
     first, reference = drawn[0]
     for run, losses in drawn:
-        _draw_spans(panels[0], losses, run.group)
-        if len(panels) > 1:
-            _draw_spans(
-                panels[1], {span: losses[span] - reference[span] for span in losses if span in reference}, run.group
-            )
+        differences = {span: losses[span] - reference[span] for span in losses if span in reference}
+        for axes, by_span in zip(panels, (losses, differences), strict=False):
+            _draw_line(axes, [end for _, end in by_span], list(by_span.values()), run.group)
     ends = sorted({end for _, losses in drawn for _, end in losses})
     ticks = ends[::-1][:: 1 + len(ends) // (_MOST_TICKS + 1)]
     for axes, title in zip(panels, ("Loss, against position", f"Difference from {first.name}"), strict=False):
@@ -159,20 +163,6 @@ def draw_positions(figure: SubFigure, runs: Sequence[Run]) -> None:
     panels[0].set_ylabel("bits per byte" if in_bits else "loss, nats per token")
 
 
-def _draw_spans(axes: Axes, losses: Losses, group: int) -> None:
+def _draw_line(axes: Axes, across: ArrayLike, values: ArrayLike, group: int, has_markers: bool = True) -> None:
     colour, dashes = pen(group)
-    ends, values = np.array([(end, loss) for (_, end), loss in losses.items()]).reshape(-1, 2).T
-    axes.plot(ends, values, color=colour, dashes=dashes, linewidth=1.6, marker="o", markersize=3.5)
-
-
-def size_of_panels(runs: Sequence[Run]) -> tuple[float, float]:
-    return SIZE_INCHES[0], SIZE_INCHES[1] + HEIGHT_INCHES * any(run.positions for run in runs)
-
-
-def draw_panels(figure: Figure | SubFigure, runs: Sequence[Run]) -> None:
-    if not any(run.positions for run in runs):
-        draw_curves(figure, runs)
-        return
-    grid = figure.add_gridspec(2, 1, height_ratios=[SIZE_INCHES[1], HEIGHT_INCHES])
-    draw_curves(figure.add_subfigure(grid[0]), runs)
-    draw_positions(figure.add_subfigure(grid[1]), runs)
+    axes.plot(across, values, color=colour, dashes=dashes, linewidth=1.6, marker="o" * has_markers, markersize=3.5)

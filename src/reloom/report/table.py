@@ -45,10 +45,10 @@ class Table:
 def make_tables(runs: Sequence[Run]) -> list[Table]:
     groups = groups_of(runs)
     seeds = _seeds_table(groups) if len(groups) < len(runs) else None
-    return list(filter(None, [make_table(runs), seeds, _settings_table(runs, groups)]))
+    return list(filter(None, [scores_table(runs), seeds, _settings_table(runs, groups)]))
 
 
-def make_table(runs: Sequence[Run]) -> Table:
+def scores_table(runs: Sequence[Run]) -> Table:
     summaries = [run.summary() for run in runs]
     header = [
         "Run",

@@ -50,9 +50,46 @@ _CELL_INCHES = 0.087  # About one character of the table.
 _SWATCH_CELLS, _GAP_CELLS = 5, 2
 
 
-def render_page(runs: Sequence[Run]) -> bytes:
+def require_usable(out: str) -> None:
+    if not out.lower().endswith((".html", ".htm", ".png")):
+        raise UserError(f"-out {out} names no known kind of file. End it in .html or .png.")
+    ownership.require_writable(_target(out), "-out")
+
+
+def write_report(runs: Sequence[Run], out: str) -> str:
+    """Returns the file's full name."""
+    render = _picture if out.lower().endswith(".png") else _page
+    ownership.write_file(_target(out), render(runs), "-out")
+    return str(files.locate(out))
+
+
+def _target(out: str) -> epath.Path:
+    path = files.locate(out)
+    return path if files.is_remote(path) else files.locate(os.path.realpath(path))
+
+
+def as_text(runs: Sequence[Run]) -> str:
+    return "\n\n".join(table.as_text() for table in make_tables(runs))
+
+
+def as_json(runs: Sequence[Run]) -> dict[str, Any]:
+    keys = differing_keys([run.settings for run in runs])
+    rows = [
+        dataclasses.asdict(run.summary())
+        | {
+            "settings": {key: run.settings.get(key) for key in keys},
+            "by_position": run.positions and run.positions.to_json()["by_position"],
+            "leaks": run.leaks,
+        }
+        for run in runs
+    ]
+    groups = [group.to_json() for group in groups_of(runs)]
+    return {"same_tokenizer": share_a_tokenizer(runs), "runs": rows, "groups": groups}
+
+
+def _page(runs: Sequence[Run]) -> bytes:
     title = escape(runs[0].name) if len(runs) == 1 else f"{len(runs)} runs compared"
-    samples = "".join(_samples(run) for run in runs if run.samples)
+    samples = "".join(_html_samples(run) for run in runs if run.samples)
     page = f"""<!doctype html>
 <html lang="en">
 <head>
@@ -64,8 +101,8 @@ def render_page(runs: Sequence[Run]) -> bytes:
 </head>
 <body>
 <h1>{title}</h1>
-{"".join(map(_table, make_tables(runs)))}
-<figure>{_curves(runs)}<figcaption>{_CAPTION}</figcaption></figure>
+{"".join(map(_html_table, make_tables(runs)))}
+<figure>{_svg_panels(runs)}<figcaption>{_CAPTION}</figcaption></figure>
 {samples and f"<h2>Samples</h2>{samples}"}
 </body>
 </html>
@@ -73,7 +110,7 @@ def render_page(runs: Sequence[Run]) -> bytes:
     return page.encode(errors="replace")
 
 
-def _table(table: Table) -> str:
+def _html_table(table: Table) -> str:
     def cell(row: int, column: int, text: str) -> str:
         content = f"<b>{escape(text)}</b>" if table.is_bold(row, column) else escape(text)
         return content if column or not table.pens else _swatch(table.pens[row]) + content
@@ -81,17 +118,17 @@ def _table(table: Table) -> str:
     rows = [[cell(row, *item) for item in enumerate(texts)] for row, texts in enumerate(table.rows)]
     notes = "".join(f'<p class="note">{escape(note)}</p>' for note in table.notes)
     title = table.title and f"<h2>{table.title}</h2>"
-    return f'{title}<div class="runs"><table>{_rows(table.header, rows, table.text_columns)}</table></div>{notes}'
+    return f'{title}<div class="runs"><table>{_html_rows(table.header, rows, table.text_columns)}</table></div>{notes}'
 
 
-def _samples(run: Run) -> str:
+def _html_samples(run: Run) -> str:
     rows = [[escape(text) for text in sample.values()] for sample in run.samples]
     header = [key.capitalize() for key in run.samples[0]]
     title = f"<h3>{_swatch(run.group)}{escape(run.name)}</h3>"
-    return f'{title}<table class="samples">{_rows(header, rows, len(header))}</table>'
+    return f'{title}<table class="samples">{_html_rows(header, rows, len(header))}</table>'
 
 
-def _rows(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> str:
+def _html_rows(header: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int) -> str:
     """The cells of `rows` are HTML already."""
 
     def line(tag: str, cells: Iterable[str]) -> str:
@@ -109,7 +146,7 @@ def _swatch(index: int) -> str:
     return f'<svg class="swatch" width="30" height="4" aria-hidden="true">{line}</svg>'
 
 
-def _curves(runs: Sequence[Run]) -> str:
+def _svg_panels(runs: Sequence[Run]) -> str:
     with matplotlib.style.context(["default", STYLE]):
         figure = Figure(figsize=size_of_panels(runs), layout="constrained")
         draw_panels(figure, runs)
@@ -118,7 +155,7 @@ def _curves(runs: Sequence[Run]) -> str:
     return '<svg role="img" aria-label="Loss against steps and time"' + drawing.getvalue().partition("<svg")[2]
 
 
-def render_picture(runs: Sequence[Run]) -> bytes:
+def _picture(runs: Sequence[Run]) -> bytes:
     tables, (width, height) = make_tables(runs), size_of_panels(runs)
     heights = [*(_ROW_INCHES * (len(t.rows) + len(t.notes) + bool(t.title) + 1.7) for t in tables), height]
     cells = max(_edges(table)[-1] for table in tables)
@@ -176,42 +213,3 @@ def _fonts_for(text: str) -> list[str]:
     if missing:
         logger.warning(f"no installed font can draw {''.join(sorted(missing))!r}. Give -out a .html name to see it.")
     return fonts or ["DejaVu Sans"]
-
-
-_RENDERERS = {"html": render_page, "htm": render_page, "png": render_picture}
-
-
-def require_usable(out: str) -> None:
-    if not out.lower().endswith(tuple(f".{suffix}" for suffix in _RENDERERS)):
-        raise UserError(f"-out {out} names no known kind of file. End it in .html or .png.")
-    ownership.require_writable(_target(out), "-out")
-
-
-def write_report(runs: Sequence[Run], out: str) -> str:
-    """Returns the file's full name."""
-    ownership.write_file(_target(out), _RENDERERS[out.lower().rpartition(".")[2]](runs), "-out")
-    return str(files.locate(out))
-
-
-def as_text(runs: Sequence[Run]) -> str:
-    return "\n\n".join(table.as_text() for table in make_tables(runs))
-
-
-def as_json(runs: Sequence[Run]) -> dict[str, Any]:
-    keys = differing_keys([run.settings for run in runs])
-    rows = [
-        dataclasses.asdict(run.summary())
-        | {
-            "settings": {key: run.settings.get(key) for key in keys},
-            "by_position": run.positions and run.positions.to_json()["by_position"],
-            "leaks": run.leaks,
-        }
-        for run in runs
-    ]
-    groups = [group.to_json() for group in groups_of(runs)]
-    return {"same_tokenizer": share_a_tokenizer(runs), "runs": rows, "groups": groups}
-
-
-def _target(out: str) -> epath.Path:
-    path = files.locate(out)
-    return path if files.is_remote(path) else files.locate(os.path.realpath(path))

@@ -1,4 +1,9 @@
-"""A checkpoint's arrays and manifest, as Orbax writes and reads them, with checksums that no sharding changes."""
+"""A checkpoint's arrays and manifest, as Orbax writes and reads them, with checksums that no sharding changes.
+
+Orbax notices neither a flipped bit nor a wrong type, which is what the manifest is for. An array's checksum is the sum,
+modulo 2**64, of each element's bits times an odd number made from the element's position. Shards can therefore be
+summed apart, and a change to any one element always changes the total.
+"""
 
 import contextlib
 import dataclasses
@@ -24,8 +29,8 @@ from reloom.parallel import hosts
 from reloom.store import files, steps
 from reloom.store.steps import MANIFEST_FILE, MANIFEST_ITEM, DamagedError, Manifest
 
+_ARRAYS_ITEM = "arrays"
 _MODULUS = 2**64
-ARRAYS_ITEM = "arrays"
 # TensorStore begins a message with a status. Any but these is about the machine or the network, and a sound
 # checkpoint must not be set aside for it.
 _STATUS = re.compile(r"([A-Z_]+): ")
@@ -33,177 +38,6 @@ _DAMAGE_STATUSES = ("DATA_LOSS", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "NOT
 _READ_BYTES = 2**27  # Orbax holds what it reads twice, so it is given a part of the arrays at a time.
 _REMOTE_READ_BYTES = 2**32  # Object storage is slow to answer.
 _TIMEOUT_SECONDS = 24 * 3600  # Slow storage is no failure, and a lost host ends the run sooner by other means.
-
-
-# A checksum of an array that is the same however the array is split over devices and hosts.
-# It is the sum, modulo 2**64, of each element's bits times an odd number made from the element's position.
-# Shards can therefore be summed apart, and a change to any one element always changes the total.
-
-
-def local_shards(array: Any) -> Iterator[tuple[np.ndarray, list[int]]]:
-    """This host's share of an array, and where each part starts. Over all hosts, each element comes once."""
-    if not hasattr(array, "addressable_shards"):
-        yield np.asarray(array), [0] * np.ndim(array)
-        return
-    for shard in array.addressable_shards:
-        if shard.replica_id == 0:
-            yield np.asarray(shard.data), [part.start or 0 for part in shard.index]
-
-
-def local_sum(array: Any) -> int:
-    return sum_of(local_shards(array))
-
-
-def sum_of(shards: Iterable[tuple[np.ndarray, list[int]]]) -> int:
-    return sum(_shard_sum(values, starts) for values, starts in shards) % _MODULUS
-
-
-def combine(sums: Iterable[int]) -> str:
-    return f"{sum(sums) % _MODULUS:016x}"
-
-
-def _shard_sum(values: np.ndarray, starts: list[int]) -> int:
-    total = values.view(f"u{values.dtype.itemsize}")
-    for axis in reversed(range(values.ndim)):
-        factors = _odd_factors(axis, starts[axis], values.shape[axis])
-        total = np.einsum("...i,i->...", total, factors, dtype=np.uint64)
-    return int(total)
-
-
-def _odd_factors(axis: int, start: int, count: int) -> np.ndarray:
-    """SplitMix64 of the positions along one axis."""
-    mixed = (np.arange(start + 1, start + count + 1, dtype=np.uint64) + (axis << 48)) * 0x9E3779B97F4A7C15
-    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
-    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
-    return (mixed ^ (mixed >> 31)) | 1
-
-
-# The two items of a checkpoint, as Orbax writes and reads them: the arrays, and our manifest of them.
-# Orbax notices neither a flipped bit nor a wrong type, which is what the manifest is for.
-
-
-def arrays_handler() -> ocp.PyTreeCheckpointHandler:
-    silence_abandoned_tasks()
-    return ocp.PyTreeCheckpointHandler(use_compression=False)  # Weights hardly compress.
-
-
-class ManifestHandler(ocp.AsyncCheckpointHandler):
-    """Each host sums its own shards in the background. The chief adds the sums up once all hosts have written."""
-
-    async def async_save(self, directory: epath.Path, args: "ManifestSave") -> list[Future]:
-        entries = {name: {"shape": list(x.shape), "dtype": x.dtype.name} for name, x in args.arrays.items()}
-        self._manifest = dataclasses.replace(args.manifest, arrays=entries)
-        # Taken now, since the next step donates the arrays.
-        shards = {name: list(local_shards(array)) for name, array in args.arrays.items()}
-
-        def write_sums() -> None:
-            sums = {name: sum_of(shards.pop(name)) for name in entries}
-            (directory / f"host_{hosts.host_index()}.json").write_text(json.dumps(sums))
-
-        background = ThreadPoolExecutor(1)
-        written = background.submit(write_sums)
-        background.shutdown(wait=False)
-        return [written]
-
-    def finalize(self, directory: epath.Path) -> None:
-        parts = [directory / f"host_{host}.json" for host in range(hosts.host_count())]
-        sums = [json.loads(part.read_text()) for part in parts]
-        for name, entry in self._manifest.arrays.items():
-            entry["checksum"] = combine(host[name] for host in sums)
-        (directory / MANIFEST_FILE).write_bytes(self._manifest.encode())
-        for part in parts:
-            part.unlink()
-
-    def save(self, directory: epath.Path, args: "ManifestSave") -> None:
-        raise TypeError("a manifest is saved only in the background.")
-
-    def restore(self, directory: epath.Path, args: Any = None) -> Manifest:
-        return Manifest.read(directory)
-
-
-@ocp.args.register_with_handler(ManifestHandler, for_save=True, for_restore=True)
-@dataclasses.dataclass
-class ManifestSave(ocp.args.CheckpointArgs):
-    manifest: Manifest
-    arrays: Mapping[str, Any]
-
-
-def read_arrays(checkpoint: epath.Path, targets: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
-    """Reads each array straight onto its target's sharding, or into NumPy where it has none. Checks no checksum.
-
-    It uses Orbax's handler, which unlike its manager waits for no other host: damage may stop one host alone.
-    """
-    arrays = {name: _empty(target) for name, target in targets.items() if not target.size}
-    stored = {name: target for name, target in targets.items() if target.size}
-    for part in _parts(stored, _REMOTE_READ_BYTES if files.is_remote(checkpoint) else _READ_BYTES):
-        wanted = {name: _restore_args(target) for name, target in part.items()}
-        try:
-            args = ocp.args.PyTreeRestore(part, wanted, partial_restore=True)
-            restored = arrays_handler().restore(
-                files.plain_alias(checkpoint.parent) / checkpoint.name / ARRAYS_ITEM, args=args
-            )
-        except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
-            raise
-        except Exception as error:  # Orbax raises plain `Exception` too.
-            cause = first_cause(error)
-            if _is_failing_storage(error):
-                raise RunError(f"could not read {checkpoint}: {cause}. Fix that and run the command again.") from None
-            raise DamagedError(f"its arrays cannot be read: {cause}") from error
-        for name, target in part.items():
-            array = restored.pop(name)
-            if not isinstance(array, jax.Array | np.ndarray | np.generic) or array.dtype != target.dtype:
-                raise DamagedError(f"{name} is missing from its arrays")
-            arrays[name] = _donatable(array) if target.sharding and isinstance(array, jax.Array) else np.asarray(array)
-    return {name: arrays[name] for name in targets}
-
-
-def first_cause(error: BaseException) -> str:
-    """The innermost message, without the source locations and specifications that TensorStore appends."""
-    return str(_innermost(error)).split(" [source locations")[0].split(" [tensorstore_spec")[0].split("\n")[0]
-
-
-def _innermost(error: BaseException) -> BaseException:
-    return _innermost(error.__cause__) if error.__cause__ else error
-
-
-def _is_failing_storage(error: BaseException) -> bool:
-    """Damage shows as a file that is missing or makes no sense. Storage clients raise their own kinds."""
-    if (status := _STATUS.match(first_cause(error))) and status[1] not in _DAMAGE_STATUSES:
-        return True
-    return not isinstance(
-        _innermost(error), FileNotFoundError | NotADirectoryError | ValueError | LookupError | TypeError
-    )
-
-
-def _parts(targets: Mapping[str, jax.ShapeDtypeStruct], size: int) -> list[dict[str, jax.ShapeDtypeStruct]]:
-    parts: dict[int, dict[str, jax.ShapeDtypeStruct]] = {}
-    offset = 0
-    for name, target in targets.items():
-        parts.setdefault(offset // size, {})[name] = target
-        offset += target.size * target.dtype.itemsize
-    return list(parts.values())
-
-
-def _restore_args(target: jax.ShapeDtypeStruct) -> ocp.RestoreArgs:
-    if target.sharding is None:
-        return ocp.RestoreArgs(restore_type=np.ndarray)
-    return ocp.ArrayRestoreArgs(sharding=target.sharding, global_shape=target.shape)
-
-
-def _empty(target: jax.ShapeDtypeStruct) -> Any:
-    """Orbax refuses to write empty arrays."""
-    values = np.zeros(target.shape, target.dtype)
-    return (
-        jax.make_array_from_callback(target.shape, target.sharding, values.__getitem__) if target.sharding else values
-    )
-
-
-def _donatable(array: jax.Array) -> jax.Array:
-    """A CPU device borrows the memory that Orbax read into, which a step could not then reuse."""
-    if next(iter(array.devices())).platform != "cpu":
-        return array
-    shards = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
-    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards).block_until_ready()
 
 
 class Save:
@@ -227,8 +61,8 @@ class Save:
             self._meeting, self._starter = hosts.Meeting(name), threading.current_thread()
             manager = self._manager(name)
             items = {
-                ARRAYS_ITEM: ocp.args.PyTreeSave({name: array for name, array in arrays.items() if array.size}),
-                MANIFEST_ITEM: ManifestSave(manifest, arrays),
+                _ARRAYS_ITEM: ocp.args.PyTreeSave({name: array for name, array in arrays.items() if array.size}),
+                MANIFEST_ITEM: _ManifestSave(manifest, arrays),
             }
             manager.save(self._step, args=ocp.args.Composite(**items), force=True)
         except Exception as error:
@@ -265,7 +99,7 @@ class Save:
                 active_processes=set(range(hosts.host_count())), barrier_sync_key_prefix=name
             ),
         )
-        handlers = {ARRAYS_ITEM: arrays_handler(), MANIFEST_ITEM: ManifestHandler()}
+        handlers = {_ARRAYS_ITEM: arrays_handler(), MANIFEST_ITEM: _ManifestHandler()}
         return ocp.CheckpointManager(files.plain_alias(self._root), options=options, item_handlers=handlers)
 
     def _meet(self, *, key: str, timeout_ms: int) -> None:
@@ -304,10 +138,171 @@ class Save:
     def _explained(self, error: BaseException) -> BaseException:
         if isinstance(error, ReloomError | jax.errors.JaxRuntimeError):  # Such as a lost host, which others explain.
             return error
-        cause = first_cause(error)  # TensorStore reports a full disk as a ValueError.
+        cause = _first_cause(error)  # TensorStore reports a full disk as a ValueError.
         is_full = any(words in cause for words in ("No space left", "quota exceeded", "File too large"))
         return RunError(
             f"could not save step {self._step} in {self._root}: {'the disk is full' if is_full else cause}. "
             f"Earlier checkpoints are intact. {'Free some space' if is_full else 'Fix that'} "
             "and run the same command again."
         )
+
+
+class _ManifestHandler(ocp.AsyncCheckpointHandler):
+    """Each host sums its own shards in the background. The chief adds the sums up once all hosts have written."""
+
+    async def async_save(self, directory: epath.Path, args: "_ManifestSave") -> list[Future]:
+        entries = {name: {"shape": list(x.shape), "dtype": x.dtype.name} for name, x in args.arrays.items()}
+        self._manifest = dataclasses.replace(args.manifest, arrays=entries)
+        # Taken now, since the next step donates the arrays.
+        shards = {name: list(local_shards(array)) for name, array in args.arrays.items()}
+
+        def write_sums() -> None:
+            sums = {name: sum_of(shards.pop(name)) for name in entries}
+            (directory / f"host_{hosts.host_index()}.json").write_text(json.dumps(sums))
+
+        background = ThreadPoolExecutor(1)
+        written = background.submit(write_sums)
+        background.shutdown(wait=False)
+        return [written]
+
+    def finalize(self, directory: epath.Path) -> None:
+        parts = [directory / f"host_{host}.json" for host in range(hosts.host_count())]
+        sums = [json.loads(part.read_text()) for part in parts]
+        for name, entry in self._manifest.arrays.items():
+            entry["checksum"] = combine(host[name] for host in sums)
+        (directory / MANIFEST_FILE).write_bytes(self._manifest.encode())
+        for part in parts:
+            part.unlink()
+
+    def save(self, directory: epath.Path, args: "_ManifestSave") -> None:
+        raise TypeError("a manifest is saved only in the background.")
+
+    def restore(self, directory: epath.Path, args: Any = None) -> Manifest:
+        return Manifest.read(directory)
+
+
+@ocp.args.register_with_handler(_ManifestHandler, for_save=True, for_restore=True)
+@dataclasses.dataclass
+class _ManifestSave(ocp.args.CheckpointArgs):
+    manifest: Manifest
+    arrays: Mapping[str, Any]
+
+
+def arrays_handler() -> ocp.PyTreeCheckpointHandler:
+    silence_abandoned_tasks()
+    return ocp.PyTreeCheckpointHandler(use_compression=False)  # Weights hardly compress.
+
+
+def read_arrays(checkpoint: epath.Path, targets: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
+    """Reads each array straight onto its target's sharding, or into NumPy where it has none. Checks no checksum.
+
+    It uses Orbax's handler, which unlike its manager waits for no other host: damage may stop one host alone.
+    """
+    arrays = {name: _empty(target) for name, target in targets.items() if not target.size}
+    stored = {name: target for name, target in targets.items() if target.size}
+    for part in _parts(stored, _REMOTE_READ_BYTES if files.is_remote(checkpoint) else _READ_BYTES):
+        wanted = {name: _restore_args(target) for name, target in part.items()}
+        try:
+            args = ocp.args.PyTreeRestore(part, wanted, partial_restore=True)
+            folder = files.plain_alias(checkpoint.parent) / checkpoint.name / _ARRAYS_ITEM
+            restored = arrays_handler().restore(folder, args=args)
+        except (jax.errors.JaxRuntimeError, MemoryError, PermissionError):
+            raise
+        except Exception as error:  # Orbax raises plain `Exception` too.
+            cause = _first_cause(error)
+            if _is_failing_storage(error):
+                raise RunError(f"could not read {checkpoint}: {cause}. Fix that and run the command again.") from None
+            raise DamagedError(f"its arrays cannot be read: {cause}") from error
+        for name, target in part.items():
+            array = restored.pop(name)
+            if not isinstance(array, jax.Array | np.ndarray | np.generic) or array.dtype != target.dtype:
+                raise DamagedError(f"{name} is missing from its arrays")
+            arrays[name] = _donatable(array) if target.sharding and isinstance(array, jax.Array) else np.asarray(array)
+    return {name: arrays[name] for name in targets}
+
+
+def _parts(targets: Mapping[str, jax.ShapeDtypeStruct], size: int) -> list[dict[str, jax.ShapeDtypeStruct]]:
+    parts: dict[int, dict[str, jax.ShapeDtypeStruct]] = {}
+    offset = 0
+    for name, target in targets.items():
+        parts.setdefault(offset // size, {})[name] = target
+        offset += target.size * target.dtype.itemsize
+    return list(parts.values())
+
+
+def _restore_args(target: jax.ShapeDtypeStruct) -> ocp.RestoreArgs:
+    if target.sharding is None:
+        return ocp.RestoreArgs(restore_type=np.ndarray)
+    return ocp.ArrayRestoreArgs(sharding=target.sharding, global_shape=target.shape)
+
+
+def _empty(target: jax.ShapeDtypeStruct) -> Any:
+    """Orbax refuses to write empty arrays."""
+    values = np.zeros(target.shape, target.dtype)
+    return (
+        jax.make_array_from_callback(target.shape, target.sharding, values.__getitem__) if target.sharding else values
+    )
+
+
+def _donatable(array: jax.Array) -> jax.Array:
+    """A CPU device borrows the memory that Orbax read into, which a step could not then reuse."""
+    if next(iter(array.devices())).platform != "cpu":
+        return array
+    shards = [jax.device_put(shard.data, may_alias=False) for shard in array.addressable_shards]
+    return jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards).block_until_ready()
+
+
+def _is_failing_storage(error: BaseException) -> bool:
+    """Damage shows as a file that is missing or makes no sense. Storage clients raise their own kinds."""
+    if (status := _STATUS.match(_first_cause(error))) and status[1] not in _DAMAGE_STATUSES:
+        return True
+    return not isinstance(
+        _innermost(error), FileNotFoundError | NotADirectoryError | ValueError | LookupError | TypeError
+    )
+
+
+def _first_cause(error: BaseException) -> str:
+    """The innermost message, without the source locations and specifications that TensorStore appends."""
+    return str(_innermost(error)).split(" [source locations")[0].split(" [tensorstore_spec")[0].split("\n")[0]
+
+
+def _innermost(error: BaseException) -> BaseException:
+    return _innermost(error.__cause__) if error.__cause__ else error
+
+
+def local_shards(array: Any) -> Iterator[tuple[np.ndarray, list[int]]]:
+    """This host's share of an array, and where each part starts. Over all hosts, each element comes once."""
+    if not hasattr(array, "addressable_shards"):
+        yield np.asarray(array), [0] * np.ndim(array)
+        return
+    for shard in array.addressable_shards:
+        if shard.replica_id == 0:
+            yield np.asarray(shard.data), [part.start or 0 for part in shard.index]
+
+
+def local_sum(array: Any) -> int:
+    return sum_of(local_shards(array))
+
+
+def combine(sums: Iterable[int]) -> str:
+    return f"{sum(sums) % _MODULUS:016x}"
+
+
+def sum_of(shards: Iterable[tuple[np.ndarray, list[int]]]) -> int:
+    return sum(_shard_sum(values, starts) for values, starts in shards) % _MODULUS
+
+
+def _shard_sum(values: np.ndarray, starts: list[int]) -> int:
+    total = values.view(f"u{values.dtype.itemsize}")
+    for axis in reversed(range(values.ndim)):
+        factors = _odd_factors(axis, starts[axis], values.shape[axis])
+        total = np.einsum("...i,i->...", total, factors, dtype=np.uint64)
+    return int(total)
+
+
+def _odd_factors(axis: int, start: int, count: int) -> np.ndarray:
+    """SplitMix64 of the positions along one axis."""
+    mixed = (np.arange(start + 1, start + count + 1, dtype=np.uint64) + (axis << 48)) * 0x9E3779B97F4A7C15
+    mixed = (mixed ^ (mixed >> 30)) * 0xBF58476D1CE4E5B9
+    mixed = (mixed ^ (mixed >> 27)) * 0x94D049BB133111EB
+    return (mixed ^ (mixed >> 31)) | 1

@@ -73,6 +73,8 @@ class Callbacks:
 
 
 class ProgressLog(Callback):
+    """Logs a line for each report, and one for its validation scores."""
+
     def __init__(self) -> None:
         self._step_seconds = 0.0
 
@@ -99,13 +101,8 @@ class ProgressLog(Callback):
         return f"loss {metrics['train_loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
 
 
-def best_report(reports: Sequence[Metrics]) -> Metrics | None:
-    scored = [report for report in reports if math.isfinite(report.get("val_loss", math.nan))]
-    return min(scored, key=lambda report: report["val_loss"], default=None)
-
-
 class OverfittingWarning(Callback):
-    """It warns once for each best step, and again at the end, where the warning is sure to be seen."""
+    """Warns once for each best step, and again at the end, where the warning is sure to be seen."""
 
     def __init__(self, folder: "RunFolder") -> None:
         self._log = folder.metrics
@@ -130,3 +127,8 @@ class OverfittingWarning(Callback):
                 f"{metrics['val_loss']:.4f}, so the model is probably overfitting. The best step is {best['step']}, "
                 "and its checkpoint is the one used by default. Train for less time, or on more data."
             )
+
+
+def best_report(reports: Sequence[Metrics]) -> Metrics | None:
+    scored = [report for report in reports if math.isfinite(report.get("val_loss", math.nan))]
+    return min(scored, key=lambda report: report["val_loss"], default=None)

@@ -1,24 +1,67 @@
-"""Gin names are public. tests/config/gin_names.txt only ever gains lines."""
+"""Every gin name and parameter that the manual shows exists."""
 
-from pathlib import Path
+import re
 
-from reloom.compat import gin_state
 from reloom.config import session
 from reloom.config.registry import parameters
+from reloom.resources import ROOT
 
-RELEASED = set((Path(__file__).parent / "gin_names.txt").read_text().split())
-
-
-def registered_names():
-    session.registered("run", "the test")
-    ours = [entry for name, entry in gin_state.configurables().items() if name.startswith("reloom.")]
-    return {f"{entry.name}.{name}" for entry in ours for name in parameters(entry.wrapped) if name != "self"}
+PAGES = [ROOT / "README.md", ROOT / "data/README.md", ROOT / "export/README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in PAGES if page.name != "architecture.md")
+FILE_SUFFIXES = {"json", "jsonl"}  # As in run.json and data.jsonl.
 
 
-def test_no_public_name_disappears_and_new_ones_are_listed():
-    assert registered_names() == RELEASED
+def quoted(text):
+    return re.findall(r"`([A-Za-z][\w.]*)`", text)
 
 
-def test_each_name_reaches_reloom_and_not_trax():
-    for name in {key.partition(".")[0] for key in RELEASED}:
-        assert session.registered(name, "the test").selector == f"reloom.{name}"
+def keys_in_tables(page):
+    """A bare parameter belongs to the name before it in its cell, else to the heading's, else to the paragraph's."""
+    keys, heading, paragraph = set(), "", ""
+    for part in page.split("\n\n"):
+        if part.startswith("#"):
+            heading = part
+        elif not part.startswith("|"):
+            paragraph = part
+        else:
+            header, _, *rows = [line.split("|")[1:] for line in part.splitlines()]
+            for first, second, *_ in rows:
+                if header[0].strip() == "Name":
+                    keys |= {(name, parameter) for name in quoted(first) for parameter in quoted(second)}
+                elif header[0].strip() == "Parameter":
+                    names = quoted(heading) or quoted(paragraph)
+                    for key in quoted(first):
+                        name, _, parameter = key.rpartition(".")
+                        names = [name] if name else names
+                        assert names, f"nothing says whose parameter {key} is"
+                        keys |= {(name, parameter) for name in names}
+    return keys
+
+
+def shown_keys():
+    """Those of the reference's tables, of every binding, and of any mention under a name that these show."""
+    keys = keys_in_tables((ROOT / "docs/gin.md").read_text(encoding="utf-8"))
+    keys |= set(re.findall(r"(?<![\w.])([A-Za-z]\w*)\.(\w+) = ", MANUAL))
+    names = {name for name, _ in keys}
+    mentions = re.findall(r"`(\w+)\.(\w+)`", MANUAL)
+    return keys | {
+        (name, parameter) for name, parameter in mentions if name in names and parameter not in FILE_SUFFIXES
+    }
+
+
+def test_every_parameter_shown_exists_in_reloom():
+    keys = shown_keys()
+    one_of_each_form = ["run.init_allow", "LSHBlock.key_tokens", "Qwen3.rope_base", "Muon.momentum", "mesh.tensor"]
+    assert {tuple(key.split(".")) for key in one_of_each_form} <= keys
+    for name, parameter in sorted(keys):
+        entry = session.registered(name, "the manual")
+        assert entry.selector == f"reloom.{name}" and parameter in parameters(entry.wrapped), f"{name}.{parameter}"
+
+
+def test_every_reference_shown_exists():
+    own_blocks = re.findall(r"@gin\.configurable\n(?:def|class) (\w+)", MANUAL)
+    names = set(re.findall(r"(?<=[\s`\[])@([A-Za-z](?:[\w.]*\w)?)", MANUAL)) - {"gin.configurable", *own_blocks}
+    assert {"DeltaBlock", "trax.models.ReformerLM"} <= names
+    of_trax = {"Adam", "Adafactor", "multifactor"} | {name for name in names if name.startswith("trax.")}
+    for name in sorted(names):
+        assert session.registered(name, "the manual").selector.startswith("trax." if name in of_trax else "reloom.")

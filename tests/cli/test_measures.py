@@ -3,9 +3,9 @@ import json
 import pytest
 
 from reloom.cli.main import main
-from reloom.data.measures import Model
+from reloom.data.measures import SequenceFormat
 from reloom.data.options import TokenizerOptions
-from reloom.data.template import plain_template
+from reloom.data.templates import plain_template
 from reloom.data.templates.plain import RoleTemplate
 from reloom.data.tokenizer import train_tokenizer
 from tests.export.samples import refusal
@@ -41,7 +41,7 @@ def test_duplicates_and_overlap(inspect):
 
 def test_tokens_are_those_of_training(inspect, monkeypatch):
     tokenizer = train_tokenizer(["x"], TokenizerOptions(vocab_size=262))  # One token a byte.
-    monkeypatch.setattr("reloom.cli.inspect._model", lambda *_: Model(template, 10))
+    monkeypatch.setattr("reloom.cli.inspect._model", lambda *_: SequenceFormat(template, 10))
     template = plain_template("pairs", tokenizer)
     tokens = inspect("-dir", "m", "a", a=[("ab", "c"), ("abcd", "efgh"), ("abcdefgh", "ij"), {"text": "abc"}])["tokens"]
     lengths = {"shortest": 5, "median": 6, "p90": 13, "p99": 13, "longest": 13}

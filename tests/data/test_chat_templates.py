@@ -8,8 +8,7 @@ from reloom.data.examples import Message
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
 from reloom.data.pretrained import PRETRAINED_FILES, read_pretrained, read_sampling
-from reloom.data.template import template_from_json
-from reloom.data.templates import sandbox
+from reloom.data.templates import sandbox, template_from_json
 from reloom.data.tokenizer import tokenizer_from_files
 from reloom.errors import UserError
 from tests.data.chat_styles import STYLES, model_files, styled_template

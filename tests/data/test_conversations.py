@@ -9,7 +9,7 @@ from reloom.data.examples import Message
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
 from reloom.data.sequences import Sequences
-from reloom.data.template import plain_template
+from reloom.data.templates import plain_template
 from reloom.data.templates.base import Encoded
 from reloom.data.templates.sandbox import render
 from tests.data.chat_styles import styled_template

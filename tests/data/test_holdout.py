@@ -5,7 +5,7 @@ import pytest
 
 from reloom.data import holdout
 from reloom.data.examples import Conversation, Document, Message, Pair
-from reloom.data.holdout import Survey, choose_holdout, placed
+from reloom.data.holdout import CorpusStats, choose_holdout, placed
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
 from tests.store.samples import template
@@ -15,7 +15,7 @@ PAIRS = [Pair(f"What follows {n}?", f"It is {n + 1}.") for n in range(200)]
 
 def split(examples, share=0.1, **options):
     sides = [], []
-    for validates, example in choose_holdout(Survey(examples, 0, 0), share, **options).split(placed(examples)):
+    for validates, example in choose_holdout(CorpusStats(examples, 0, 0), share, **options).split(placed(examples)):
         sides[validates].append(example)
     return sides
 
@@ -102,7 +102,7 @@ def test_more_groups_than_are_remembered_still_give_the_share_with_copies_togeth
         monkeypatch.setattr(module, "MOST_GROUPS", 100)
     examples = [Pair(f"What follows {n % 5000}?", "More.") for n in range(10_000)]
     train, val = split(examples)
-    assert len(Survey(examples, 0, 0).groups) == 100
+    assert len(CorpusStats(examples, 0, 0).groups) == 100
     assert not set(train) & set(val) and 900 < len(val) < 1100
 
 

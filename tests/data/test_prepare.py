@@ -9,7 +9,7 @@ from reloom.data import cache
 from reloom.data.corpus import Corpus, data_sources
 from reloom.data.entries import cached, file_digest
 from reloom.data.examples import Pair
-from reloom.data.holdout import Survey
+from reloom.data.holdout import CorpusStats
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources, prepare
 from reloom.data.sequences import Sequences
@@ -157,9 +157,9 @@ def test_a_remembered_digest_does_not_outlive_a_change(tmp_path, monkeypatch):
 
 
 def test_a_large_corpus_is_sampled_evenly_and_by_seed(write, run, monkeypatch):
-    survey = Survey((Pair("question", "answer") for _ in range(50_000)), 30_000, seed=0)
-    assert 600 < len(survey.sample) <= 1000
-    assert {index // 5000 for index, *_ in survey.sample} == set(range(10))
+    stats = CorpusStats((Pair("question", "answer") for _ in range(50_000)), 30_000, seed=0)
+    assert 600 < len(stats.sample) <= 1000
+    assert {index // 5000 for index, *_ in stats.sample} == set(range(10))
     monkeypatch.setitem(SAMPLE_CHARACTERS, "bpe", 2000)
     write("a.txt", TABS)
     models = [run("a.txt", f"c{i}", TokenizerOptions(seed=seed)).tokenizer.files() for i, seed in enumerate([0, 0, 1])]

@@ -10,7 +10,7 @@ from reloom.data.examples import split_text
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
 from reloom.data.sources import find_tokenizer
-from reloom.data.template import plain_template
+from reloom.data.templates import plain_template
 from reloom.data.tokenizer import TOKENIZER_FILES, tokenizer_from_files, train_tokenizer
 from reloom.errors import UserError
 

@@ -16,8 +16,8 @@ from reloom.errors import UserError
 
 if TYPE_CHECKING:
     from reloom.data.corpus import Corpus
-    from reloom.data.measures import Model
-    from reloom.data.template import Template
+    from reloom.data.measures import SequenceFormat
+    from reloom.data.templates import Template
 
 _OPENING = '{"examples": ['
 # JSON allows these raw, but some tools would end a line at them.
@@ -75,7 +75,7 @@ def run(args: argparse.Namespace) -> None:
     data = DataOptions(args.files, args.val, **given)
     [part], val_parts = find_parts(data, Locations())
     corpus, val, notes = part.corpus, val_parts[0].corpus if val_parts else part.validation, Notes()
-    model = None if args.dir is None else _model(args.dir, args.system, args.max_length)
+    model = None if args.dir is None else _sequence_format(args.dir, args.system, args.max_length)
     template = model.template if model else None
     shown = _Shown(args.limit, args.json)
     if args.summary:
@@ -136,10 +136,10 @@ class _Shown:
             write(closing)
 
 
-def _model(directory: str, system: str | None, max_length: int | None) -> "Model":
+def _sequence_format(directory: str, system: str | None, max_length: int | None) -> "SequenceFormat":
     """With the length that the run trains at, or else that a fine-tune of the model would."""
     from reloom.config.saved import saved_data_options
-    from reloom.data.measures import Model
+    from reloom.data.measures import SequenceFormat
     from reloom.formats.importing import read_source
     from reloom.store.run_folder import RunFolder
 
@@ -152,7 +152,7 @@ def _model(directory: str, system: str | None, max_length: int | None) -> "Model
         source = read_source(directory)
         template, config = source.template, source.model_config
         length = max_length or default_max_length(source.config_text)
-    return Model(template.with_system(system), length, bool(config and config.encoder))
+    return SequenceFormat(template.with_system(system), length, bool(config and config.encoder))
 
 
 def _records(

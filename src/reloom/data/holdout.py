@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from reloom.data.examples import PART_CHARACTERS, Conversation, Document, Example, Message, Pair, characters, continues
 from reloom.data.notes import counted
 from reloom.data.sequences import mix
-from reloom.data.template import Contents
+from reloom.data.templates import Contents
 
 _LONGEST_BREAK = 16  # Characters between two turns in a context, such as ' | ' or '\nAssistant: '.
 _COMPARED = 20  # Characters of the turn before an answer.
@@ -73,7 +73,7 @@ def _quotes(context: str, pair: Pair) -> bool:
     return context == pair.response
 
 
-class Survey:
+class CorpusStats:
     """Counts a corpus, and draws an even, seeded sample of at most about `sample_characters` from it."""
 
     def __init__(self, examples: Iterable[Example], sample_characters: int, seed: int) -> None:
@@ -159,35 +159,35 @@ class Holdout:
                 yield True, Document(example.text[cut:])
 
 
-def choose_holdout(survey: Survey, share: float, by_group: bool = True) -> Holdout:
+def choose_holdout(stats: CorpusStats, share: float, by_group: bool = True) -> Holdout:
     """Runs of format version 1 go without `by_group`. On data with no copies or continuations, both agree."""
     if not share:
         return _nothing("data.holdout is 0")
-    if survey.contents.answers or survey.examples >= MANY_DOCUMENTS:
-        return _whole_groups(survey, share) if by_group else _single_examples(survey, share)
-    return _tail(share, *(_without_copies(survey) if by_group else (survey.characters, {})))
+    if stats.contents.answers or stats.examples >= MANY_DOCUMENTS:
+        return _whole_groups(stats, share) if by_group else _single_examples(stats, share)
+    return _tail(share, *(_without_copies(stats) if by_group else (stats.characters, {})))
 
 
-def _whole_groups(survey: Survey, share: float) -> Holdout:
-    sizes = survey.groups
-    largest = survey.examples * max(GREAT_SHARE, _GREAT_GROUP / len(sizes))
-    great = {*survey.great.values(), *(group for group, size in sizes.items() if size > largest)}
+def _whole_groups(stats: CorpusStats, share: float) -> Holdout:
+    sizes = stats.groups
+    largest = stats.examples * max(GREAT_SHARE, _GREAT_GROUP / len(sizes))
+    great = {*stats.great.values(), *(group for group, size in sizes.items() if size > largest)}
     if len(sizes) >= MOST_GROUPS:  # Among so many, chance alone gives the share and an even spread.
-        note = f"Held out about {share * 100:g}% of {counted(survey.examples, 'example')} for validation. {_REMEDY}"
+        note = f"Held out about {share * 100:g}% of {counted(stats.examples, 'example')} for validation. {_REMEDY}"
         return Holdout(note, lambda _, group: group * _GOLDEN % 2**32 < share * 2**32 and group not in great)
     candidates = [group for group in sizes if group not in great]
     if len(candidates) < MIN_EXAMPLES:
-        if survey.followers >= _ENDLESS:
-            return _tail(share, survey.characters, {})
-        return _nothing(f"There is too little {'different ' * (survey.examples > len(sizes))}data to hold any out")
+        if stats.followers >= _ENDLESS:
+            return _tail(share, stats.characters, {})
+        return _nothing(f"There is too little {'different ' * (stats.examples > len(sizes))}data to hold any out")
     count = max(1, round(len(candidates) * share))
     held = {group for place, group in enumerate(candidates) if _is_drawn(place, len(candidates), count)}
-    how = ", with their copies and the rest of their conversations" * (survey.examples > len(sizes))
-    return Holdout(_spread_note(sum(sizes[group] for group in held), survey, how), lambda _, group: group in held)
+    how = ", with their copies and the rest of their conversations" * (stats.examples > len(sizes))
+    return Holdout(_spread_note(sum(sizes[group] for group in held), stats, how), lambda _, group: group in held)
 
 
-def _single_examples(survey: Survey, share: float) -> Holdout:
-    great, candidates = list(survey.great), survey.examples - len(survey.great)
+def _single_examples(stats: CorpusStats, share: float) -> Holdout:
+    great, candidates = list(stats.great), stats.examples - len(stats.great)
     if candidates < MIN_EXAMPLES:
         return _nothing("There is too little data to hold any out")
     count = max(1, round(candidates * share))
@@ -195,7 +195,7 @@ def _single_examples(survey: Survey, share: float) -> Holdout:
     def is_held(index: int, _: int) -> bool:
         return index not in great and _is_drawn(index - bisect.bisect(great, index), candidates, count)
 
-    return Holdout(_spread_note(count, survey), is_held)
+    return Holdout(_spread_note(count, stats), is_held)
 
 
 def _is_drawn(place: int, candidates: int, count: int) -> bool:
@@ -205,11 +205,11 @@ def _is_drawn(place: int, candidates: int, count: int) -> bool:
     return place == start + mix(stretch) % (end - start)
 
 
-def _without_copies(survey: Survey) -> tuple[int, dict[int, int]]:
+def _without_copies(stats: CorpusStats) -> tuple[int, dict[int, int]]:
     """The characters of a few documents, each counted once, and how far each moves when the copies are dropped."""
     total, shifts = 0, {}
     originals: dict[tuple[int, int], int] = {}
-    for index, ((group, start), (_, end)) in enumerate(itertools.pairwise([*survey.starts, (0, survey.characters)])):
+    for index, ((group, start), (_, end)) in enumerate(itertools.pairwise([*stats.starts, (0, stats.characters)])):
         if (document := (group, end - start)) not in originals:
             originals[document], total = total, total + end - start
         shifts[index] = originals[document] - start
@@ -224,8 +224,8 @@ def _tail(share: float, characters: int, shifts: Mapping[int, int]) -> Holdout:
     return Holdout(note, tail=characters - held, shifts=shifts)
 
 
-def _spread_note(held: int, survey: Survey, how: str = "") -> str:
-    return f"Held out {held:,} of {counted(survey.examples, 'example')}, evenly spread{how}, for validation. {_REMEDY}"
+def _spread_note(held: int, stats: CorpusStats, how: str = "") -> str:
+    return f"Held out {held:,} of {counted(stats.examples, 'example')}, evenly spread{how}, for validation. {_REMEDY}"
 
 
 def _nothing(reason: str) -> Holdout:

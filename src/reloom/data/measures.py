@@ -17,14 +17,14 @@ from reloom.data.examples import Document, Example, continues
 from reloom.data.holdout import Overlap, normalised
 from reloom.data.notes import Notes, counted
 from reloom.data.sequences import Sequences
-from reloom.data.template import Template
+from reloom.data.templates import Template
 from reloom.data.templates.base import pair_frame, text_frame
 from reloom.data.templates.sandbox import TemplateError
 
 _PERCENTILES = {"shortest": 0, "median": 50, "p90": 90, "p99": 99, "longest": 100}
 
 
-class Model(NamedTuple):
+class SequenceFormat(NamedTuple):
     template: Template
     max_length: int
     has_encoder: bool = False
@@ -35,7 +35,7 @@ class Measures(NamedTuple):
     lines: list[str]  # The same, for people.
 
 
-def measure(examples: Iterable[Example], corpus: Corpus, val: Corpus | None, model: Model | None) -> Measures:
+def measure(examples: Iterable[Example], corpus: Corpus, val: Corpus | None, model: SequenceFormat | None) -> Measures:
     """In one pass over the examples of `corpus`, keeping 8 bytes for each."""
     measures, digests = Measures({}, []), array.array("Q")
     examples = _hashed(examples, digests)
@@ -84,7 +84,7 @@ def _encoded(examples: Iterable[Example], corpus: Corpus, template: Template, fo
     return TokenCache(cached(folder, "tokens", None, build), "main", template)
 
 
-def _measure_tokens(cache: TokenCache, model: Model, measures: Measures) -> None:
+def _measure_tokens(cache: TokenCache, model: SequenceFormat, measures: Measures) -> None:
     """An example's length counts its template's tokens too."""
     if not len(cache):
         return

@@ -15,12 +15,12 @@ from reloom.data.cache import CacheWriter, TokenCache
 from reloom.data.corpus import Corpus, Part, find_parts
 from reloom.data.entries import Entry, cached
 from reloom.data.examples import Document, Example
-from reloom.data.holdout import Holdout, Overlap, Survey, choose_holdout, placed
+from reloom.data.holdout import CorpusStats, Holdout, Overlap, choose_holdout, placed
 from reloom.data.mixture import Data, mixed
 from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.sources import Locations, Pins, find_sources, find_tokenizer
-from reloom.data.template import Contents, Template, choose_template, is_settled, plain_template
+from reloom.data.templates import Contents, Template, choose_template, is_settled, plain_template
 from reloom.data.templates.base import ONLY_CALLS
 from reloom.data.templates.sandbox import TemplateError
 from reloom.data.tokenizer import MODEL_FILE, SAMPLE_CHARACTERS, SentencePieceTokenizer, Tokenizer, train_tokenizer
@@ -99,29 +99,29 @@ def prepare(
     def overlap() -> Overlap:
         return Overlap(example for corpus in compared for example in corpus.read(Notes()))
 
-    def reading(part: Part) -> _Reading:
+    def training_part(part: Part) -> _TrainingPart:
         sample = 0 if tokenizer else SAMPLE_CHARACTERS[options.kind] * part.weight / sum(p.weight for p in parts)
 
-        def survey(examples: Iterable[Example]) -> Survey:
-            return Survey(overlap().watch(examples) if compared else examples, math.ceil(sample), options.seed)
+        def stats(examples: Iterable[Example]) -> CorpusStats:
+            return CorpusStats(overlap().watch(examples) if compared else examples, math.ceil(sample), options.seed)
 
         share = None if val_parts or part.validation else data.holdout
         # Format version 1 made a pair of each answer first, and held the pairs out one by one.
-        return _Reading(part, survey, share, by_group, kept if kept and not (by_group or kept.has_roles) else None)
+        return _TrainingPart(part, stats, share, by_group, kept if kept and not (by_group or kept.has_roles) else None)
 
     def compare(_: Path) -> dict[str, Any]:
-        for source in readings:
-            source.survey()
+        for source in training:
+            source.stats()
         return {"warning": overlap().warning(bool(val_parts))}
 
-    readings = list(map(reading, parts))
-    tokenizer = tokenizer or _learnt_tokenizer(readings, options, cache_dir)
-    template = kept or choose_template(tokenizer, template, _contents(readings, cache_dir), data.system)
+    training = list(map(training_part, parts))
+    tokenizer = tokenizer or _learnt_tokenizer(training, options, cache_dir)
+    template = kept or choose_template(tokenizer, template, _contents(training, cache_dir), data.system)
     # Validation goes first: it is the smaller, and a fault in it should not wait for the rest.
     given = {part.name: part.corpus for part in val_parts} or {p.name: p.validation for p in parts if p.validation}
     held = {name: TokenCache(_encode(corpus, template, cache_dir), "main", template) for name, corpus in given.items()}
     caches = {}
-    for source in readings:
+    for source in training:
         entry = _encode(source.part.corpus, template, cache_dir, source)
         caches[source.part.name] = cache = TokenCache(entry, "main", template)
         if source.split:
@@ -160,15 +160,15 @@ def encode_sources(
 
 
 @dataclasses.dataclass
-class _Reading:
+class _TrainingPart:
     """The passes over one part of the training data. Each is made only if a cache entry needs it."""
 
     part: Part
-    take_survey: Callable[[Iterable[Example]], Survey]
+    take_stats: Callable[[Iterable[Example]], CorpusStats]
     share: float | None  # To hold out. None if it has other data to validate on.
     by_group: bool
     adapter: Template | None
-    _survey: Survey | None = None
+    _stats: CorpusStats | None = None
 
     @property
     def split(self) -> list[object] | None:
@@ -178,23 +178,23 @@ class _Reading:
         examples = self.part.corpus.read(notes, activity)
         return _adapted(examples, self.adapter, notes) if self.adapter else examples
 
-    def survey(self) -> Survey:
-        self._survey = self._survey or self.take_survey(self.read(Notes(), "Reading"))
-        return self._survey
+    def stats(self) -> CorpusStats:
+        self._stats = self._stats or self.take_stats(self.read(Notes(), "Reading"))
+        return self._stats
 
     def holdout(self) -> Holdout:
-        return Holdout() if self.share is None else choose_holdout(self.survey(), self.share, self.by_group)
+        return Holdout() if self.share is None else choose_holdout(self.stats(), self.share, self.by_group)
 
 
-def _learnt_tokenizer(readings: list[_Reading], options: TokenizerOptions, cache_dir: Path) -> Tokenizer:
+def _learnt_tokenizer(training: list[_TrainingPart], options: TokenizerOptions, cache_dir: Path) -> Tokenizer:
     def learn(folder: Path) -> dict[str, Any]:
-        sample = (item for source in readings for item in source.holdout().split(source.survey().sample))
+        sample = (item for source in training for item in source.holdout().split(source.stats().sample))
         texts = [text for validates, example in sample if not validates for text in example.texts if text]
         (folder / MODEL_FILE).write_bytes(train_tokenizer(texts, options).files()[MODEL_FILE])
         return {}
 
-    total = sum(source.part.weight for source in readings)
-    sources = [[source.part.corpus.key, source.split, source.part.weight / total] for source in readings]
+    total = sum(source.part.weight for source in training)
+    sources = [[source.part.corpus.key, source.split, source.part.weight / total] for source in training]
     learnt = cached(cache_dir, "tokenizer", [sources, dataclasses.asdict(options)], learn)
     tokenizer = SentencePieceTokenizer((learnt.folder / MODEL_FILE).read_bytes(), options.symbols)
     if tokenizer.vocab_size < options.vocab_size:
@@ -205,12 +205,12 @@ def _learnt_tokenizer(readings: list[_Reading], options: TokenizerOptions, cache
     return tokenizer
 
 
-def _contents(readings: list[_Reading], cache_dir: Path) -> Contents:
-    def of(source: _Reading) -> Contents:
-        found = cached(cache_dir, "contents", source.part.corpus.key, lambda _: source.survey().contents._asdict())
+def _contents(training: list[_TrainingPart], cache_dir: Path) -> Contents:
+    def of(source: _TrainingPart) -> Contents:
+        found = cached(cache_dir, "contents", source.part.corpus.key, lambda _: source.stats().contents._asdict())
         return Contents(**found.facts)
 
-    return Contents(*map(any, zip(*map(of, readings), strict=True)))
+    return Contents(*map(any, zip(*map(of, training), strict=True)))
 
 
 def _adapted(examples: Iterable[Example], template: Template, notes: Notes) -> Iterator[Example]:
@@ -218,7 +218,7 @@ def _adapted(examples: Iterable[Example], template: Template, notes: Notes) -> I
         yield from template.adapt(example, notes)
 
 
-def _encode(corpus: Corpus, template: Template, cache_dir: Path, source: _Reading | None = None) -> Entry:
+def _encode(corpus: Corpus, template: Template, cache_dir: Path, source: _TrainingPart | None = None) -> Entry:
     def build(folder: Path) -> dict[str, Any]:
         holdout, notes = source.holdout() if source else Holdout(), Notes()
         examples = (source or corpus).read(notes, "Encoding")

@@ -172,7 +172,7 @@ class TokenIds(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Opening:
+class EncodedPrompt:
     window: Window
     text: str
     begins_a_text: bool  # Whether what is written is a text of its own, and not more of the prompt.
@@ -181,13 +181,16 @@ class Opening:
         return len(self.window)
 
 
-def open_prompt(loaded: LoadedModel, prompt: Prompt | TokenIds) -> Opening:
+Opening = EncodedPrompt
+
+
+def open_prompt(loaded: LoadedModel, prompt: Prompt | TokenIds) -> EncodedPrompt:
     template = loaded.template
     if isinstance(prompt, TokenIds):
         ids, has_ends = prompt.ids, loaded.model.has_encoder and len(prompt.ids) > 1  # Its decoder starts at the last.
         window = Window(loaded, Frame(ids[:1], ids[1:-1], ids[-1:]) if has_ends else Frame([], ids, []))
-        return Opening(window, template.spelt(window.tokens), not loaded.tokenizer.token_bytes(ids[-1]))
+        return EncodedPrompt(window, template.spelt(window.tokens), not loaded.tokenizer.token_bytes(ids[-1]))
     window = open_window(loaded, prompt)
     has_markers = template.has_roles and not isinstance(prompt, str)
     text = template.spelt(window.tokens) if has_markers else template.prompt_text(prompt)
-    return Opening(window, text, window.rules.keeps_response or loaded.kind == "pairs" or not text)
+    return EncodedPrompt(window, text, window.rules.keeps_response or loaded.kind == "pairs" or not text)

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from reloom.data.examples import Conversation, Example, Message, Pair, document
+from reloom.data.readers.conversations import may_be_conversation
+from reloom.data.readers.file_report import Counter, FileReport
 from reloom.data.readers.layout import Layout
 from reloom.data.readers.names import PASSAGE, QUESTION, TASK, VAGUE_LABELS, VETOES, meaning, own_name, quoted
 from reloom.data.readers.nesting import is_conversation
-from reloom.data.readers.reading import Counter, Reading
-from reloom.data.readers.talks import is_talk
 from reloom.data.readers.threads import Tree, scene_keys, script_remedy, tree_nodes
 from reloom.data.readers.turns import Turns, packed, turn_keys
 from reloom.data.readers.values import BadRecordError, Record, as_text, decoded, holds_text, truth, with_numbers
@@ -24,17 +24,17 @@ _OPPOSITES = {"0": "1", "0.0": "1.0", "-1": "1", "-1.0": "1.0", "no": "yes", "ne
 
 
 class Examples:
-    def __init__(self, file: Reading, turns: Turns, form: str) -> None:
+    def __init__(self, file: FileReport, turns: Turns, form: str) -> None:
         self._file, self._turns, self._form = file, turns, form
         self._described: set[tuple[tuple[str, ...], str, str]] = set()
         self.counters: list[Counter] = []  # Those of the latest record.
 
-    def of(self, line: int, record: Record, layout: Layout, uses: dict[str, str], talk: bool) -> Iterable[Example]:
-        """`uses` has the keys that were used on the way here. `talk` says that the text is a conversation."""
+    def of(self, line: int, record: Record, layout: Layout, uses: dict[str, str], has_turns: bool) -> Iterable[Example]:
+        """`uses` has the keys that were used on the way here. `has_turns` says that the text is a conversation."""
         key = str(layout.text)
-        is_pair = bool(layout.context) or talk
+        is_pair = bool(layout.context) or has_turns
         uses |= dict.fromkeys(layout.context, "context")
-        uses[key] = "response" if layout.context else "conversation" if talk else "document"
+        uses[key] = "response" if layout.context else "conversation" if has_turns else "document"
         examples: Iterable[Example] = ()
         if layout.rejected:
             uses[layout.rejected] = "left out"
@@ -42,7 +42,7 @@ class Examples:
         if not is_pair:
             examples = self._document(line, as_text(record[key], key))
         elif all(self._is_good(line, record, label, key, uses) for use, label in layout.beside if use == "label"):
-            examples = list(self._answered(line, record, layout, uses, talk))
+            examples = list(self._answered(line, record, layout, uses, has_turns))
         self._describe(record, layout, uses)
         self.counters = self._file.account(record, uses)
         return examples
@@ -71,20 +71,20 @@ class Examples:
         return verdict is not False
 
     def _answered(
-        self, line: int, record: Record, layout: Layout, uses: dict[str, str], talk: bool
+        self, line: int, record: Record, layout: Layout, uses: dict[str, str], has_turns: bool
     ) -> Iterator[Example]:
         key = str(layout.text)
         asked = self._asked(line, record, layout, uses)
         opening, history, reasoning = self._beside(line, record, layout, uses) if layout.beside else ([], [], "")
-        if talk and (nodes := tree_nodes(record[key])):
+        if has_turns and (nodes := tree_nodes(record[key])):
             tree = Tree(self._file, self._turns)
             for node in nodes:
                 tree.add(line, node, key)
             for found in tree.conversations():
                 yield Conversation((*opening, *history, *asked, *found.messages), found.place)
             return
-        if talk:
-            later = self._talk(line, record[key], key)
+        if has_turns:
+            later = self._messages(line, record[key], key)
             first = next((turn for turn in later if turn.role != "system"), None)
             if first and first.role == "user" and (layout.rejected or (asked and asked[-1].content in first.content)):
                 asked = []  # The answer is a whole conversation, question and all.
@@ -112,7 +112,7 @@ class Examples:
             if key != layout.context[0] and _repeats(key, record, layout):
                 uses[key] = "repeated"
             elif _has_turns(record, key, layout):
-                turns += [turn._replace(scored=False) for turn in self._talk(line, record[key], key)]
+                turns += [turn._replace(scored=False) for turn in self._messages(line, record[key], key)]
             elif isinstance(record[key], list) and (meaning(key).word in (*PASSAGE, *TASK) or _OPTIONS.search(key)):
                 texts.append("\n\n".join(as_text(part, key) for part in record[key]))
             else:
@@ -122,7 +122,7 @@ class Examples:
             return _opened_by([Message("system", text)], turns)
         return [*turns, Message("user", text)] if texts and (text or not turns) else turns
 
-    def _talk(self, line: int, value: Any, key: str) -> list[Message]:
+    def _messages(self, line: int, value: Any, key: str) -> list[Message]:
         if isinstance(value, list) and value and isinstance(value[0], dict) and len(value[0]) > 2:
             keys, scenes = turn_keys(tuple(value[0])), scene_keys(tuple(value[0]))
             if "text" in keys and "role" in keys and len({str(_cells(turn, scenes)) for turn in value}) > 1:
@@ -141,8 +141,8 @@ class Examples:
                 continue
             if use == "system turn" and not isinstance(value, bool):
                 system = "\n\n".join(filter(str.strip, [system, self._turns.text(value, key, {}, [])]))
-            elif use == "earlier turns" and isinstance(value, list) and is_talk(value):
-                history = self._talk(line, value, key)
+            elif use == "earlier turns" and isinstance(value, list) and may_be_conversation(value):
+                history = self._messages(line, value, key)
             elif use == "reasoning" and type(value) is str and value.casefold() not in _EFFORTS:
                 reasoning = as_text(value, key) if value.strip() else ""
             elif use == "tools" and isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
@@ -216,7 +216,7 @@ def _unrepeated(record: Record, layout: Layout, uses: dict[str, str], opening: l
 
 
 def _has_turns(record: Record, key: str, layout: Layout) -> bool:
-    return isinstance(record[key], list) and (key in layout.talks or is_conversation(record[key]))
+    return isinstance(record[key], list) and (key in layout.conversations or is_conversation(record[key]))
 
 
 def _repeats(key: str, record: Record, layout: Layout) -> bool:

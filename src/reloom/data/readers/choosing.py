@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from reloom.data.readers.file_report import FileReport
 from reloom.data.readers.layout import Layout, recognise
 from reloom.data.readers.names import ASKING, PHRASE, fold, listing, meaning, own_name, quoted, words
 from reloom.data.readers.nesting import EXAMPLES, offer, opened, without
-from reloom.data.readers.reading import Reading
 from reloom.data.readers.values import BadRecordError, Record, are_texts, as_number, as_text, decoded, records_in, truth
 
 SAMPLE = 200  # Records by which the fullest of several columns is judged.
@@ -23,7 +23,7 @@ _POINTER = re.compile("(chosen|best|preferred|winner|choice)(answer|response|com
 class Chooser:
     """`best` and `variants` give the records that remain, and enter the key that decided in `uses`."""
 
-    def __init__(self, file: Reading) -> None:
+    def __init__(self, file: FileReport) -> None:
         self._file = file
         self.sample: list[Any] = []
 

@@ -8,10 +8,10 @@ from reloom.data.options import DataOptions
 from reloom.data.readers.cells import DELIMITERS
 from reloom.data.readers.decoding import open_text
 from reloom.data.readers.delimited import TextTable, csv_table, tab_table
+from reloom.data.readers.file_report import FileReport
 from reloom.data.readers.input_file import InputFile
 from reloom.data.readers.json_values import json_records, looks_like_json
 from reloom.data.readers.mapping import map_records
-from reloom.data.readers.reading import Reading
 from reloom.data.readers.text import read_lines, read_text
 from reloom.data.sources import Source
 
@@ -42,13 +42,13 @@ def read_source(
             (arrow.parquet_records, "Parquet") if start.startswith(_PARQUET) else (arrow.arrow_records, "Arrow")
         )
         records = enumerate(read(source.path, source.name, advance), 1)
-        yield from map_records(Reading(source.name, options, notes, number, "row"), records, kind)
+        yield from map_records(FileReport(source.name, options, notes, number, "row"), records, kind)
         return
     if start.startswith(_ZIP):
         from reloom.data.readers.workbook import is_workbook, read_workbook
 
         if is_workbook(source.path, source.suffix):
-            yield from read_workbook(Reading(source.name, options, notes, number, "row"), source.path)
+            yield from read_workbook(FileReport(source.name, options, notes, number, "row"), source.path)
             advance(source.path.stat().st_size)
             return
     with open_text(source, options.encoding, advance) as text:

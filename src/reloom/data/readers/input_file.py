@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from reloom.data.notes import Notes
 from reloom.data.options import DataOptions
 from reloom.data.readers.decoding import UNDECODABLE
-from reloom.data.readers.reading import Reading
+from reloom.data.readers.file_report import FileReport
 from reloom.errors import UserError
 
 MAX_LINE = 64_000_000  # Characters in a line or a record. Plain text read as one document has no such limit.
@@ -17,7 +17,7 @@ _MARK = "\ufeff"  # Files that were joined have a byte order mark at each seam.
 _DOS_END = "\x1a"
 
 
-class InputFile(Reading):
+class InputFile(FileReport):
     def __init__(self, name: str, text: io.TextIOWrapper, options: DataOptions, notes: Notes, number: int) -> None:
         super().__init__(name, options, notes, number)
         self._text = text

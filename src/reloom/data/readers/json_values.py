@@ -43,7 +43,7 @@ def _by_column(table: Record, wanted: tuple[str, ...]) -> list[Record] | None:
         return None
     if not layout or any(map(is_turn, table.values())) or any(map(records_in, table.values())):
         return None
-    if not (layout.text or (layout.talks and all(isinstance(cell, list) for cell in columns[0].values()))):
+    if not (layout.text or (layout.conversations and all(isinstance(cell, list) for cell in columns[0].values()))):
         return None
     return [{name: cells[row] for name, cells in zip(table, columns, strict=True)} for row in columns[0]]
 

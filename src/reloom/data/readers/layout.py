@@ -14,7 +14,7 @@ class Layout(NamedTuple):
     fit: int = EXACT  # Of the loosest name among those.
     rivals: tuple[str, ...] = ()  # Several keys that could each be the question. The context has the first.
     variants: tuple[str, ...] = ()  # Several that could each be the response, such as `response_a` and `response_b`.
-    talks: tuple[str, ...] = ()  # Those that may hold a conversation.
+    conversations: tuple[str, ...] = ()  # Those that may hold a conversation.
     rejected: str | None = None  # If there is one, the text is the chosen answer.
     beside: tuple[tuple[str, str], ...] = ()  # The use and the key of a system turn, a label and the like.
 
@@ -74,16 +74,18 @@ def recognise(keys: tuple[str, ...]) -> Layout:
         layout = Layout((), documents[0])
     if chosen and not (layout and layout.context):
         layout = Layout((), chosen[0])
-    talks = named(names.TALK) + ([] if layout else named(names.MAYBE_TALK))
-    if talks and meaning(talks[0]).variant:
-        layout, talks = Layout((), talks[0], DRESSED, variants=variants(talks[0])), []
+    conversations = named(names.CONVERSATION) + ([] if layout else named(names.MAYBE_CONVERSATION))
+    if conversations and meaning(conversations[0]).variant:
+        layout, conversations = Layout((), conversations[0], DRESSED, variants=variants(conversations[0])), []
     layout = layout or Layout()
-    owners = (layout.text, *layout.context, *talks, *([] if layout.text else keys[:1]))
+    owners = (layout.text, *layout.context, *conversations, *([] if layout.text else keys[:1]))
     beside = tuple((use, key) for use, words in names.BESIDE.items() for key in near(words, *owners))
     is_chosen = layout.text in chosen and rejected
     labels = (key for word in sorted(names.LABELS) for key in near([word], *owners) if own_name(key) == word)
     beside += tuple(("label", key) for key in labels if key != layout.text and not (is_chosen and key in rejected))
-    return layout._replace(talks=tuple(talks), rejected=rejected[0] if is_chosen else None, beside=beside)
+    return layout._replace(
+        conversations=tuple(conversations), rejected=rejected[0] if is_chosen else None, beside=beside
+    )
 
 
 def select(wanted: Sequence[str], keys: tuple[str, ...]) -> Layout | None:

@@ -9,11 +9,11 @@ from reloom.data.examples import Example, Pair, document
 from reloom.data.readers import names, nesting
 from reloom.data.readers.assembly import Examples
 from reloom.data.readers.choosing import SAMPLE, Chooser, have_own_questions, listed_answers, parallel_question
+from reloom.data.readers.conversations import may_be_conversation, unknown_turn_keys, with_conversation
+from reloom.data.readers.file_report import Counter, FileReport
 from reloom.data.readers.layout import Layout, recognise, select
 from reloom.data.readers.names import find, is_named, listing, meaning
 from reloom.data.readers.nesting import is_conversation, offer, opened
-from reloom.data.readers.reading import Counter, Reading
-from reloom.data.readers.talks import is_talk, unknown_turn_keys, with_talk
 from reloom.data.readers.threads import Script, Tree, is_linked, scene_keys, script_keys, script_remedy
 from reloom.data.readers.turns import Turns, is_turn, turn_keys
 from reloom.data.readers.values import (
@@ -39,14 +39,14 @@ class _Plain(NamedTuple):
 
 
 def map_records(
-    file: Reading, records: Iterable[tuple[int, Any]], form: str, wanted: Sequence[str] | None = None
+    file: FileReport, records: Iterable[tuple[int, Any]], form: str, wanted: Sequence[str] | None = None
 ) -> Iterator[Example]:
     """`records` are numbered, and `form` names their container. `wanted` stands in for -columns or -turns."""
     return _Mapping(file, form, file.options.wanted if wanted is None else wanted).read(iter(records))
 
 
 class _Mapping:
-    def __init__(self, file: Reading, form: str, wanted: Sequence[str]) -> None:
+    def __init__(self, file: FileReport, form: str, wanted: Sequence[str]) -> None:
         self._file, self._form, self._wanted = file, form, wanted
         self._ignored, self._keep = file.options.listed("ignore"), file.options.kept
         self._turns = Turns(file)
@@ -96,7 +96,7 @@ class _Mapping:
         if isinstance(value, str) and not self._wanted:
             value = {"text": value}
         elif is_conversation(value) and not self._file.options.turns:
-            yield from self._examples.of(line, {"turns": value}, Layout((), "turns"), {}, talk=True)
+            yield from self._examples.of(line, {"turns": value}, Layout((), "turns"), {}, has_turns=True)
             return
         elif records := records_in(value):
             yield from self._each(line, "item", (self._value(line, record) for record in records))
@@ -136,7 +136,9 @@ class _Mapping:
             yield from self._settled(line, record, keys, layout, uses)
 
     def _toward(self, record: Record, keys: Sequence[str], name: str) -> tuple[str, bool] | None:
-        return nesting.toward(record, [key for key in keys if not (name.isdecimal() and is_talk(record[key]))], name)
+        return nesting.toward(
+            record, [key for key in keys if not (name.isdecimal() and may_be_conversation(record[key]))], name
+        )
 
     def _open(
         self, line: int, record: Record, uses: dict[str, str], key: str, by_place: bool = False
@@ -156,14 +158,14 @@ class _Mapping:
         self, line: int, record: Record, keys: tuple[str, ...], named: Layout, uses: dict[str, str]
     ) -> Iterator[Example]:
         """Checks what the names suggest against the values."""
-        record, layout, talk = with_talk(record, keys, named, bool(self._wanted))
-        if not (talk or layout.context or self._wanted):
+        record, layout, has_turns = with_conversation(record, keys, named, bool(self._wanted))
+        if not (has_turns or layout.context or self._wanted):
             if self._is_lone_turn(line, record, keys, uses):
                 return
             is_text = layout.text is not None and not isinstance(record[layout.text], list | dict)
             inner = [key for key in keys if not is_text or isinstance(record[key], list)]
             if key := nesting.richest(record, inner, nesting.EXAMPLES if is_text else nesting.TEXTS):
-                if meaning(key).word in names.TALK and (found := unknown_turn_keys(decoded(record[key]))):
+                if meaning(key).word in names.CONVERSATION and (found := unknown_turn_keys(decoded(record[key]))):
                     remedy = f"Name the keys of who speaks and of the text, as with -turns {found} -assistant NAME"
                     raise BadRecordError(f"the turns in '{key}' have no known key for their role", remedy)
                 yield from self._open(line, record, uses, key)
@@ -172,32 +174,38 @@ class _Mapping:
             if [] in record.values() and self._trail:
                 self._file.tally(line, "Records skipped whose lists are empty")
                 return
-            if talks := [key for key in layout.talks if meaning(key).word in names.TALK]:
-                form = "valid JSON" if is_broken_json(record[talks[0]]) else "a list of objects with a role and content"
-                raise BadRecordError(f"'{talks[0]}' is not {form}")
+            if conversations := [key for key in layout.conversations if meaning(key).word in names.CONVERSATION]:
+                form = (
+                    "valid JSON"
+                    if is_broken_json(record[conversations[0]])
+                    else "a list of objects with a role and content"
+                )
+                raise BadRecordError(f"'{conversations[0]}' is not {form}")
             raise BadRecordError(f"the keys ({listing(keys)}) name no known context and response", _NAME_THEM)
-        for key in () if self._wanted else (*layout.context, *[layout.text] * (not talk)):
+        for key in () if self._wanted else (*layout.context, *[layout.text] * (not has_turns)):
             if isinstance(record[key], dict) and any(meaning(f"{key}.{name}").word for name in record[key]):
                 yield from self._open(line, record, uses, key)
                 return
         answers = listed_answers(record[layout.text], layout.text) if layout.context else None
-        if not talk and (key := parallel_question(record, layout)):
+        if not has_turns and (key := parallel_question(record, layout)):
             self._file.choose(f"each text in '{key}' is answered by that in its place in '{layout.text}'")
             for question, answer in zip(record[key], record[layout.text], strict=True):
                 yield from self._record(line, record | {key: question, layout.text: answer}, dict(uses))
-        elif answers is not None and not (talk or self._wanted):
+        elif answers is not None and not (has_turns or self._wanted):
             if have_own_questions(answers):
                 yield from self._open(line, record, uses, layout.text)
             else:
                 for chosen in self._chooser.best(line, record, layout.text, answers, uses):
                     yield from self._record(line, chosen, uses)
-        elif layout.rejected and not (layout.context or talk):
+        elif layout.rejected and not (layout.context or has_turns):
             raise BadRecordError(f"'{layout.text}' is no conversation, and no key names its prompt", _NAME_THEM)
         elif self._is_kept(line, record, uses):
             if layout.rivals:
                 layout = self._chooser.fullest(record, layout)
-            is_plain = layout is named and not (talk or uses or layout.beside or layout.talks or layout.rejected)
-            yield from self._examples.of(line, record, layout, uses, talk)
+            is_plain = layout is named and not (
+                has_turns or uses or layout.beside or layout.conversations or layout.rejected
+            )
+            yield from self._examples.of(line, record, layout, uses, has_turns)
             if is_plain and len(self._plain) < 256 and _is_decided_by_names(keys, layout):
                 self._plain[tuple(record)] = _Plain(layout.context, str(layout.text), self._examples.counters)
 

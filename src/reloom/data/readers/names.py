@@ -25,8 +25,8 @@ RESPONSE = (
     "solution",
 )
 TEXT = ("text", "content", "document")
-TALK = ("messages", "conversation", "conversations")
-MAYBE_TALK = ("chat", "dialog", "dialogue", "turns", "history")
+CONVERSATION = ("messages", "conversation", "conversations")
+MAYBE_CONVERSATION = ("chat", "dialog", "dialogue", "turns", "history")
 BESIDE = {
     "system turn": ("system", "systemprompt", "sysprompt", "systemmessage", "systeminstruction", "metainstruction"),
     "earlier turns": ("history", "chathistory", "conversationhistory"),
@@ -41,7 +41,14 @@ LABELS |= {*VAGUE_LABELS, *VETOES}
 
 EXACT, DRESSED, PHRASE = range(3)  # How a name holds its word: `Answers`, `data.answerText`, `Best answer`.
 _PAIRED = {*ASKING, *PASSAGE, *ORIGIN, *RESPONSE}
-_WHOLE = {*TASK, *TEXT, *TALK, *MAYBE_TALK, *LABELS, *(name for names in BESIDE.values() for name in names)}
+_WHOLE = {
+    *TASK,
+    *TEXT,
+    *CONVERSATION,
+    *MAYBE_CONVERSATION,
+    *LABELS,
+    *(name for names in BESIDE.values() for name in names),
+}
 _TEXT_OF = {"text", "content", "value", "body"}
 _DRESSING = {*_TEXT_OF, "title", "message", "full", "user", "human", "assistant", "bot"}
 _BAD = {"rejected", "dispreferred", "non", "bad", "incorrect", "wrong", "negative", "worse", "worst", "losing"}

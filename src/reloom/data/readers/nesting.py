@@ -1,4 +1,4 @@
-"""Records within records. Opening a key gives one record for each inside it, which inherits the other keys."""
+"""Records within records. EncodedPrompt a key gives one record for each inside it, which inherits the other keys."""
 
 from collections.abc import Sequence
 from typing import Any

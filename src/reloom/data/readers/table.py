@@ -9,11 +9,11 @@ from reloom.data.examples import Example
 from reloom.data.readers import names, nesting, shapes
 from reloom.data.readers.cells import Split
 from reloom.data.readers.decoding import UNDECODABLE
+from reloom.data.readers.file_report import FileReport
 from reloom.data.readers.layout import Layout, recognise, select
 from reloom.data.readers.mapping import map_records
 from reloom.data.readers.names import fold, listing
 from reloom.data.readers.nesting import is_conversation
-from reloom.data.readers.reading import Reading
 from reloom.data.readers.shapes import Row, column
 from reloom.data.readers.threads import SPEAKER_WORDS, script_keys, script_remedy
 from reloom.data.readers.turns import turn_keys
@@ -28,7 +28,7 @@ class Table:
 
     tabbed = False
 
-    def __init__(self, file: Reading, start: Iterable[Split]) -> None:
+    def __init__(self, file: FileReport, start: Iterable[Split]) -> None:
         self.file = file
         rows = [Row(line, cells) for line, cells in itertools.islice(start, 5 * _SAMPLE_ROWS) if cells is not None]
         self._blank_lines = {row.line for row in rows if not row.filled}
@@ -105,9 +105,9 @@ class Table:
         if layout.context:
             is_alone = are_headings and bool(below) and not recognise(_keys(below[0].cells)).context
             return shapes.stands_out(self.rows[index:]) or (is_alone and (layout.fit < names.PHRASE or not self.tabbed))
-        data = self.rows[index + 1 : index + (_TITLE_ROWS if layout.talks else 2)]
+        data = self.rows[index + 1 : index + (_TITLE_ROWS if layout.conversations else 2)]
         holds_json = any(nesting.offer(cell) == nesting.EXAMPLES for other in data for cell in other.cells)
-        holds_json = holds_json or (bool(layout.talks) and not data)
+        holds_json = holds_json or (bool(layout.conversations) and not data)
         is_turn = {"role", "text"} <= turn_keys(keys).keys() and fold(turn_keys(keys)["role"]) in ("role", "sender")
         if script_keys(keys) or (are_headings and (holds_json or is_turn)):
             return True
@@ -168,9 +168,11 @@ class Table:
     def _guess_columns(self, rows: list[Row], keys: tuple[str, ...], first: Row, headed: bool) -> list[int]:
         if (width := len(keys)) == 1:
             return [0]
-        talks = [i for i in range(width) if rows and is_conversation(decoded("".join(rows[0].cells[i : i + 1])))]
-        if len(talks) == 1 and all(shapes.are_ids(column(rows, i)) for i in range(talks[0])):
-            return talks
+        conversations = [
+            i for i in range(width) if rows and is_conversation(decoded("".join(rows[0].cells[i : i + 1])))
+        ]
+        if len(conversations) == 1 and all(shapes.are_ids(column(rows, i)) for i in range(conversations[0])):
+            return conversations
         places = [i for i in range(width) if 2 * len(column(rows, i)) >= len(rows)]
         worded = [i for i in places if not shapes.are_ids(column(rows, i))]
         # Leading numbers are ids or dates. Later ones may be answers.

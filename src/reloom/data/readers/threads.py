@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reloom.data.examples import Conversation, Message
+from reloom.data.readers.file_report import FileReport
 from reloom.data.readers.names import fold, listing, own_name, quoted
-from reloom.data.readers.reading import Reading
 from reloom.data.readers.turns import ROLES, Turns, is_turn, speaker, turn_keys
 from reloom.data.readers.values import BadRecordError, Record, as_number, as_text, records_in
 
@@ -30,7 +30,7 @@ class _Node(NamedTuple):
 class Tree:
     """Each path to a leaf is a conversation. An answer is scored in the first one that holds it."""
 
-    def __init__(self, file: Reading, turns: Turns) -> None:
+    def __init__(self, file: FileReport, turns: Turns) -> None:
         self._file, self._turns = file, turns
         self._nodes: dict[object, _Node] = {}
 
@@ -84,7 +84,7 @@ class Tree:
 class Script:
     """The rows of -turns. Lines that follow each other are one turn if they are the users', or one assistant's."""
 
-    def __init__(self, file: Reading, turns: Turns) -> None:
+    def __init__(self, file: FileReport, turns: Turns) -> None:
         self._file, self._turns = file, turns
         self._lines: list[tuple[str, list[str]]] = []
         self._scene: tuple[list[str], object] | None = None

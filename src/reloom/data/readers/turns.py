@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from reloom.data.examples import Conversation, Message
+from reloom.data.readers.file_report import Counter, FileReport
 from reloom.data.readers.layout import recognise
 from reloom.data.readers.names import fold, is_named, listing, own_name, quoted
-from reloom.data.readers.reading import Counter, Reading
 from reloom.data.readers.values import BadRecordError, Record, as_number, as_text, decoded, truth, with_numbers
 
 _CALLS = ("functioncall", "toolcall")
@@ -77,7 +77,7 @@ def is_exchange(value: Any) -> bool:
 
 
 class Turns:
-    def __init__(self, file: Reading) -> None:
+    def __init__(self, file: FileReport) -> None:
         self._file, self._ignored = file, file.options.listed("ignore")
         self.assistants = {name.casefold() for name in file.options.listed("assistant")}
         self._plain_roles = {name: ROLES[name] for name in ROLES.keys() - {*_CALLS, *_ROLES["tool"], *self.assistants}}

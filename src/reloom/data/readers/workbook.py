@@ -15,8 +15,8 @@ import openpyxl
 from reloom.data.examples import Example
 from reloom.data.folders import kind_of
 from reloom.data.readers.decoding import require_modest_expansion
+from reloom.data.readers.file_report import FileReport
 from reloom.data.readers.number_formats import as_shown, iso_form
-from reloom.data.readers.reading import Reading
 from reloom.data.readers.table import Table
 from reloom.data.readers.values import Unreadable
 from reloom.errors import UserError
@@ -37,7 +37,7 @@ def is_workbook(path: Path, suffix: str) -> bool:
         return suffix in (".xlsx", ".xlsm")
 
 
-def read_workbook(file: Reading, path: Path) -> Iterator[Example]:
+def read_workbook(file: FileReport, path: Path) -> Iterator[Example]:
     """Each sheet is a table. Beside sheets with a known header, one without is more likely a cover or notes."""
     with contextlib.ExitStack() as files:
         tables = []
@@ -61,7 +61,7 @@ def read_workbook(file: Reading, path: Path) -> Iterator[Example]:
                 file.choose(f"the sheet {title!r} is left out, as it lacks the known header that another has")
 
 
-def _sheets(file: Reading, path: Path, files: contextlib.ExitStack) -> list[tuple[str, bool, _Rows]]:
+def _sheets(file: FileReport, path: Path, files: contextlib.ExitStack) -> list[tuple[str, bool, _Rows]]:
     """Rows are read one by one, but a workbook's table of shared texts is held whole."""
 
     @functools.cache
@@ -103,7 +103,7 @@ def _cells(sheet: Any) -> Iterator[tuple[Any, ...]]:
         yield from block
 
 
-def _rows(file: Reading, sheet: Any, with_values: Callable[[str], Any]) -> _Rows:
+def _rows(file: FileReport, sheet: Any, with_values: Callable[[str], Any]) -> _Rows:
     results = None  # A second reading, begun at the first formula.
     with _explaining_damage(file.name):
         for number, cells in enumerate(_cells(sheet), 1):
@@ -117,7 +117,7 @@ def _rows(file: Reading, sheet: Any, with_values: Callable[[str], Any]) -> _Rows
             yield number, row
 
 
-def _text(file: Reading, cell: Any, is_formula: bool) -> str:
+def _text(file: FileReport, cell: Any, is_formula: bool) -> str:
     value = cell.value
     if value is None and is_formula and cell.data_type == "n":  # An empty text as a result has another type.
         return Unreadable("is a formula with no saved result", "Open the file in a spreadsheet and save it")

@@ -12,7 +12,7 @@ from reloom.data.readers.turns import is_exchange, is_transcript, is_turn, role_
 from reloom.data.readers.values import BadRecordError, Record, WholeFile, decoded, holds_text, records_in
 
 
-def is_talk(value: Any) -> bool:
+def may_be_conversation(value: Any) -> bool:
     """Under a conversation's name, the turns may have any role, or none."""
     if isinstance(value, list) and value:
         first = value[0]
@@ -30,15 +30,17 @@ def unknown_turn_keys(value: Any) -> str | None:
     return f"{others[0]},{text}" if text and others and offer(value) == TEXTS else None
 
 
-def with_talk(record: Record, keys: Sequence[str], named: Layout, asked_for: bool) -> tuple[Record, Layout, bool]:
+def with_conversation(
+    record: Record, keys: Sequence[str], named: Layout, asked_for: bool
+) -> tuple[Record, Layout, bool]:
     """Decodes the conversations that strings hold, and tells whether the layout's text is one."""
-    record, layout, talk = _found_talk(record, keys, named, asked_for)
-    owner = layout.context[0] if layout.context else layout.text if talk else None
+    record, layout, has_turns = _found_conversation(record, keys, named, asked_for)
+    owner = layout.context[0] if layout.context else layout.text if has_turns else None
     if owner and not asked_for and isinstance(turns := record[owner], list):
         for key in _briefings(tuple(keys), named.context):  # Unless the turns quote it, it is their system turn.
             if key not in layout.context and type(record[key]) is str and not holds_text(turns, record[key]):
                 layout = layout._replace(beside=(*layout.beside, ("system turn", key)))
-    return record, layout, talk
+    return record, layout, has_turns
 
 
 @functools.lru_cache(256)
@@ -48,11 +50,15 @@ def _briefings(keys: tuple[str, ...], context: tuple[str, ...]) -> list[str]:
     return [key for key in plain if meaning(key).word in (*words, *names.TEXT * (key in context))]
 
 
-def _found_talk(record: Record, keys: Sequence[str], layout: Layout, asked_for: bool) -> tuple[Record, Layout, bool]:
+def _found_conversation(
+    record: Record, keys: Sequence[str], layout: Layout, asked_for: bool
+) -> tuple[Record, Layout, bool]:
     asking = {key: value for key in layout.context if is_conversation(value := decoded(record[key]))}
     is_pair = bool(layout.context) and layout.fit == names.EXACT
-    for key in () if is_pair and any(meaning(key).word in names.ASKING for key in layout.context) else layout.talks:
-        if not is_talk(value := _by_turn(decoded(record[key]))) or _is_wrapper(record, key, value):
+    for key in (
+        () if is_pair and any(meaning(key).word in names.ASKING for key in layout.context) else layout.conversations
+    ):
+        if not may_be_conversation(value := _by_turn(decoded(record[key]))) or _is_wrapper(record, key, value):
             continue
         is_open = isinstance(value, list) and role_of(value[-1]) == "user"
         if is_pair and not is_open:
@@ -64,11 +70,11 @@ def _found_talk(record: Record, keys: Sequence[str], layout: Layout, asked_for: 
         asking = {key: value}
         break
     if layout.text is None:
-        if not (talks := [key for key in keys if is_conversation(decoded(record[key]))]):
+        if not (conversations := [key for key in keys if is_conversation(decoded(record[key]))]):
             return record, layout, False
-        if talks[1:]:
-            raise BadRecordError(f"{listing(quoted(talks))} are conversations", "Choose one with -columns")
-        layout = layout._replace(text=talks[0])
+        if conversations[1:]:
+            raise BadRecordError(f"{listing(quoted(conversations))} are conversations", "Choose one with -columns")
+        layout = layout._replace(text=conversations[0])
     record, key = record | asking if asking else record, str(layout.text)
     word = meaning(key).word
     # An answer to a plain question, or a text that was asked for, may well be JSON. It is learnt as it is written.
@@ -76,8 +82,8 @@ def _found_talk(record: Record, keys: Sequence[str], layout: Layout, asked_for: 
     value = record[key] if is_literal else decoded(record[key])
     if isinstance(value, str):
         return record, layout, word == "chosen" and not asked_for and is_transcript(value)
-    is_meant = not layout.context and (word in names.TALK or (asked_for and word not in names.TEXT))
-    if is_conversation(value) or (layout.context and is_turn(value)) or (is_meant and is_talk(value)):
+    is_meant = not layout.context and (word in names.CONVERSATION or (asked_for and word not in names.TEXT))
+    if is_conversation(value) or (layout.context and is_turn(value)) or (is_meant and may_be_conversation(value)):
         return record | {key: value}, layout, True
     return record, layout, False
 

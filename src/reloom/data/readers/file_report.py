@@ -12,7 +12,7 @@ _MOST_NOTES_OF_KEYS = 8  # Records may each have keys of their own.
 Counter = tuple[dict[str, int], str]  # A key's counts by use, and the use to count.
 
 
-class Reading:
+class FileReport:
     def __init__(self, name: str, options: DataOptions, notes: Notes, number: int, unit: str = "line") -> None:
         """`number` is the file's place among those read, and `unit` what its records are numbered by."""
         self.name, self.options, self.number, self._notes, self._unit = name, options, number, notes, unit
@@ -22,9 +22,9 @@ class Reading:
         if unit != "line":
             notes.units[str(number)] = unit
 
-    def part(self, name: str) -> "Reading":
+    def part(self, name: str) -> "FileReport":
         """For a part of the file that numbers its own records, such as a sheet."""
-        return Reading(f"{self.name}, {name}", self.options, self._notes, self.number, self._unit)
+        return FileReport(f"{self.name}, {name}", self.options, self._notes, self.number, self._unit)
 
     def choose(self, message: str) -> None:
         if message not in self._chosen:

@@ -10,6 +10,7 @@ import pytest
 
 import reloom
 from reloom import resources
+from reloom.config.statements import Config
 from reloom.data.template import plain_template
 from reloom.data.templates.plain import RoleTemplate
 from reloom.data.tokenizer import SentencePieceTokenizer
@@ -127,7 +128,7 @@ TEMPLATES = {
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_runner_frames_and_decodes_text_as_the_template_does(name, system, tmp_path):
     template = TEMPLATES[name]().with_system(system)
-    loaded = LoadedModel(tiny_model("gpt2"), {}, template, "", 0, name)
+    loaded = LoadedModel(tiny_model("gpt2"), {}, template, Config(), 0, name)
     record = json.loads(json.dumps(prompting_record(loaded))) | {"kind": template.kind}
     write_files(tmp_path, standalone_tokenizer(template.tokenizer))
     text = runpy.run_path(str(RUNNER_FILE))["Text"](tmp_path, record)

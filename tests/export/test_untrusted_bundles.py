@@ -7,6 +7,7 @@ import gin
 import pytest
 
 import reloom
+from reloom.config.statements import parse_saved
 from reloom.errors import UserError
 from reloom.models.resolving import build_saved_model
 from reloom.store.bundle import read_bundle, write_bundle
@@ -51,7 +52,7 @@ def marker(tmp_path, monkeypatch):
 
 
 def bundle_with(stored, lines):
-    write_bundle("bundle", StoredWeights(stored.weights, stored.template, f"{stored.config_text}\n{lines}\n"))
+    write_bundle("bundle", StoredWeights(stored.weights, stored.template, stored.settings + parse_saved(lines)))
     return "bundle"
 
 
@@ -102,7 +103,7 @@ def test_what_does_not_describe_the_model_is_never_run(lines, stored, marker):
 
 @pytest.mark.parametrize("lines", ["import marking", "sizes.d_model = @leave_marker()"])
 def test_the_markers_do_appear_with_trust(lines, stored, marker):
-    build_saved_model(f"{stored.config_text}\n{lines}", stored.tokenizer.vocab_size, trusted=True)
+    build_saved_model((stored.settings + parse_saved(lines)).model_part(), stored.tokenizer.vocab_size, trusted=True)
     assert marker.exists()
 
 

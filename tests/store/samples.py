@@ -30,8 +30,8 @@ def template(kind="pairs", vocab_size=290):
     return plain_template(kind, tokenizer(vocab_size))
 
 
-def stored(weights, step=0, kind="pairs", config_text=CONFIG, **rest):
-    return StoredWeights(weights, template(kind), config_text, step, **rest)
+def stored(weights, step=0, kind="pairs", settings=CONFIG, **rest):
+    return StoredWeights(weights, template(kind), settings, step, **rest)
 
 
 def record():

@@ -34,7 +34,7 @@ def edit_manifest(bundle, change):
 def test_it_comes_back_whole(bundle):
     stored = read_bundle(bundle)
     assert sorted(os.listdir(bundle)) == FILES
-    assert (stored.kind, stored.step, stored.config_text) == ("pairs", 7, CONFIG)
+    assert (stored.kind, stored.step, stored.settings.text()) == ("pairs", 7, CONFIG.text())
     assert (stored.model_config, stored.origin) == (tiny_model("gpt2").config, ORIGIN)
     assert stored.template.to_json() == samples.template().to_json()
     assert stored.tokenizer.fingerprint == tokenizer().fingerprint

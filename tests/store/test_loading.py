@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from reloom.errors import UserError
-from reloom.models.resolving import resolve_model_config
+from reloom.models.resolving import model_from, resolve_model_config
 from reloom.parallel.sharding import make_mesh
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import load_model
@@ -28,7 +28,7 @@ def test_weights_are_placed_on_the_mesh(saved, tmp_path):
 
 def test_weights_that_do_not_fit_the_config_are_refused(saved, tmp_path):
     (name, _), *rest = saved[0].items()
-    write_bundle(tmp_path, stored(dict(rest), config_text=saved[1]))
+    write_bundle(tmp_path, stored(dict(rest), settings=saved[1]))
     with pytest.raises(UserError, match=f"{name}: stored absent"):
         load_model(tmp_path)
 
@@ -47,7 +47,7 @@ def test_a_bundle_imports_other_modules_only_when_trusted(saved, tmp_path, monke
 
 
 def test_a_bundle_of_built_in_blocks_loads_from_its_json_alone(saved, tmp_path):
-    config = resolve_model_config(saved[1], tokenizer().vocab_size)[0].config
+    config = model_from(saved[1], tokenizer().vocab_size)[0].config
     write_bundle(tmp_path, stored(saved[0], config_text="import no_such_module\n", model_config=config))
     loaded = load_model(tmp_path)
     assert loaded.model.config == config

@@ -151,7 +151,7 @@ def _sequence_format(directory: str, system: str | None, max_length: int | None)
 
         source = read_source(directory)
         template, config = source.template, source.model_config
-        length = max_length or default_max_length(source.config_text)
+        length = max_length or default_max_length(source.settings.text())
     return SequenceFormat(template.with_system(system), length, bool(config and config.encoder))
 
 

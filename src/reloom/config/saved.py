@@ -4,7 +4,7 @@ from typing import Any
 
 from reloom.config import session, statements
 from reloom.config.settings import data_options
-from reloom.config.statements import Binding, Config
+from reloom.config.statements import Config
 from reloom.data.options import DataOptions
 from reloom.errors import UserError
 
@@ -26,10 +26,7 @@ def saved_data_options(config_text: str) -> DataOptions:
 def model_bindings(config_text: str) -> Config:
     """The part of a saved config that may describe the model."""
 
-    def describes_model(binding: Binding) -> bool:
-        return binding.key in ("run.model", "data.max_length") or binding.selector not in _NOT_THE_MODEL
-
-    return statements.expand_macros(parse(config_text)).where(describes_model)
+    return statements.expand_macros(parse(config_text)).model_part()
 
 
 def confined(config: Config) -> Config:
@@ -51,8 +48,3 @@ def confined(config: Config) -> Config:
             if reference.sigil == "@" and not is_model_code(reference.name, binding.where):
                 raise UserError(f"{binding.where} would call {reference}, which is not model code. {_REMEDY}")
     return Config(bindings=kept)
-
-
-def without_adapters(config_text: str) -> str:
-    """The config of the same model once its adapters are merged."""
-    return "".join(line for line in config_text.splitlines(keepends=True) if not line.startswith("lora."))

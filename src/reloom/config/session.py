@@ -1,6 +1,7 @@
 """Puts a config in force in gin for a while, and says what was used. The caller's own gin state is left as it was."""
 
 import contextlib
+import dataclasses
 import importlib
 import sys
 import threading
@@ -13,6 +14,7 @@ import gin
 
 from reloom import errors
 from reloom.compat import gin_state, load_rest_of_trax
+from reloom.config import statements
 from reloom.config.registry import parameters
 from reloom.config.settings import suggestion
 from reloom.config.statements import Binding, Config, Import, references
@@ -145,6 +147,19 @@ def used_bindings() -> dict[str, str]:
         for scope, selector, parameter, value in gin_state.operative_values()
         if not selector.startswith("gin.")
     }
+
+
+def in_use(config: Config) -> Config:
+    """Every setting that something has read since `config` came into force, defaults included."""
+    given = {full_key(binding): binding for binding in config.bindings}
+    read = statements.parse_saved("".join(f"{key} = {value}\n" for key, value in used_bindings().items()))
+
+    def with_origin(binding: Binding) -> Binding:
+        if (first := given.get(binding.key)) is None:
+            return dataclasses.replace(binding, where="the defaults", origin="default")
+        return dataclasses.replace(binding, where=first.where, origin=first.origin, via=first.via)
+
+    return Config(config.imports, tuple(map(with_origin, read.bindings)))
 
 
 def _spelt(value: Any) -> str:

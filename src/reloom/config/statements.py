@@ -7,14 +7,16 @@ import sys
 import tokenize
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
-
-from gin import config_parser
+from typing import Any, Literal
 
 from reloom import resources
 from reloom.errors import UserError
 
 logger = logging.getLogger(__name__)
+
+# Who chose a value. A run of an earlier release did not say, so its values are only known to be 'saved'.
+Chooser = Literal["user", "preset", "source", "default", "saved"]
+_NOT_THE_MODEL = ("run", "data", "tokenizer", "mesh", "recompute")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Binding:
     value: Any
     where: str
     scope: str = ""
+    origin: Chooser = "user"
+    via: str | None = None  # The preset, or the default config, that it came through.
 
     @property
     def key(self) -> str:
@@ -58,7 +62,7 @@ class Config:
 
     imports: tuple[Import, ...] = ()
     bindings: tuple[Binding, ...] = ()
-    awaits_preset: bool = False  # Of a fine-tune that names no gin file. Its source decides which preset goes first.
+    awaits_preset: bool = False
 
     def __add__(self, later: "Config") -> "Config":
         return Config(self.imports + later.imports, self.bindings + later.bindings)
@@ -72,11 +76,35 @@ class Config:
     def where(self, keep: Callable[[Binding], bool]) -> "Config":
         return dataclasses.replace(self, bindings=tuple(filter(keep, self.bindings)))
 
+    def by_key(self) -> dict[str, Any]:
+        return {binding.key: binding.value for binding in self.bindings}
 
-def bound(values: dict[str, Any], where: str) -> Config:
+    def model_part(self) -> "Config":
+        """What describes the model. It names no data, so it may leave this machine."""
+        run = self.values_of("run")
+        others = {str(run.get(name)).lstrip("@").rpartition("/")[2] for name in ("optimizer", "schedule")}
+        others.update(_NOT_THE_MODEL)
+        return self.where(
+            lambda b: b.key in ("run.model", "data.max_length") or b.selector.removeprefix("reloom.") not in others
+        )
+
+    def without(self, selector: str) -> "Config":
+        return self.where(lambda binding: binding.key != f"{selector}.{binding.parameter}")
+
+    def text(self) -> str:
+        """As a gin file, with one group for each function or class."""
+        groups = {"": sorted({f"import {statement.module}" for statement in self.imports})}
+        for key, value in self.by_key().items():
+            groups.setdefault(key.rpartition(".")[0], []).append(f"{key} = {value!r}")
+        return "\n\n".join("\n".join(sorted(lines)) for lines in groups.values() if lines) + "\n"
+
+
+def bound(values: dict[str, Any], where: str, origin: Chooser = "user") -> Config:
     """A config from keys such as 'run.steps' and their values."""
     splits = ((key.rpartition("."), value) for key, value in values.items())
-    return Config(bindings=tuple(Binding(selector, name, value, where) for (selector, _, name), value in splits))
+    return Config(
+        bindings=tuple(Binding(selector, name, value, where, origin=origin) for (selector, _, name), value in splits)
+    )
 
 
 def map_references(value: Any, change: Callable[[Reference], Any]) -> Any:
@@ -93,7 +121,9 @@ def references(value: Any) -> list[Reference]:
     return found
 
 
-class _Inert(config_parser.ParserDelegate):
+class _Inert:
+    """Gin's `ParserDelegate`, which here looks nothing up."""
+
     def configurable_reference(self, name: str, evaluate: bool) -> Reference:
         return Reference(name, is_call=evaluate)
 
@@ -102,6 +132,8 @@ class _Inert(config_parser.ParserDelegate):
 
 
 def _statements(text: str, name: str) -> Iterator[Any]:
+    from gin import config_parser  # Commands that only read data do without it.
+
     try:
         yield from config_parser.ConfigParser(io.StringIO(text, newline=None), _Inert())
     except (SyntaxError, tokenize.TokenError, ValueError, TypeError, RecursionError) as error:
@@ -125,6 +157,8 @@ def _overflows(value: Any) -> bool:
 
 def parse(text: str, name: str, including: tuple[Path, ...] = (), may_include: bool = True) -> Config:
     """`including` is the chain of files that led to `text`, its own file last."""
+    from gin import config_parser
+
     config, folder = Config(), including[-1].parent if including else None
     for statement in _statements(text, name):
         where = f"{name}, line {statement.location.line_num}" if "\n" in text else name
@@ -141,6 +175,11 @@ def parse(text: str, name: str, including: tuple[Path, ...] = (), may_include: b
                 raise UserError(f"{where}: a saved config stands alone. Write the included bindings into it.")
             config += read(statement.filename, including)
     return config
+
+
+def parse_saved(text: str) -> Config:
+    """The gin text that a run or a bundle holds."""
+    return expand_macros(parse(text.rstrip() + "\n", "the saved config.gin", may_include=False))
 
 
 def read(file_or_preset: str | Path, including: tuple[Path, ...] = ()) -> Config:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from reloom.config.statements import Config
 from reloom.convert import hub_config, tensors
 from reloom.convert.families import Family
 from reloom.convert.hub_files import HubFiles
@@ -18,7 +19,7 @@ from reloom.store.stored import StoredWeights
 class Outline:
     """What config.json alone tells of a model."""
 
-    config_text: str
+    settings: Config
     vocab_size: int
     dtype: str  # In which Reloom would hold its matrices.
 
@@ -26,9 +27,9 @@ class Outline:
 def outline_huggingface(hub: HubFiles) -> Outline:
     config = _read_config(hub)
     family, settings = hub_config.read_config(config, hub.source)
-    _, config_text = _resolve(hub, family, settings, settings["vocab_size"])
+    _, bindings = _resolve(hub, family, settings, settings["vocab_size"])
     is_narrow = (config.get("dtype") or config.get("torch_dtype")) == "bfloat16"
-    return Outline(config_text, settings["vocab_size"], "bfloat16" if is_narrow else "float32")
+    return Outline(bindings, settings["vocab_size"], "bfloat16" if is_narrow else "float32")
 
 
 def read_huggingface(hub: HubFiles, adapter: HubFiles | None = None) -> StoredWeights:
@@ -43,9 +44,9 @@ def read_huggingface(hub: HubFiles, adapter: HubFiles | None = None) -> StoredWe
             "Put the model's own tokenizer in the folder."
         )
     stored, settings["tied_head"] = tensors.tidied(family, hub.tensors(), settings["tied_head"])
-    model, config_text = _resolve(hub, family, settings, tokenizer.vocab_size)
+    model, bindings = _resolve(hub, family, settings, tokenizer.vocab_size)
     weights = tensors.our_weights(family, model.specs(), stored, vocab_size, hub.source)
-    return StoredWeights(weights, template, config_text, 0, model.config, hub.origin)
+    return StoredWeights(weights, template, bindings, 0, model.config, hub.origin)
 
 
 def _read_config(hub: HubFiles) -> dict[str, Any]:
@@ -55,7 +56,9 @@ def _read_config(hub: HubFiles) -> dict[str, Any]:
     return config
 
 
-def _resolve(hub: HubFiles, family: Family, settings: Mapping[str, Any], vocab_size: int) -> tuple[LanguageModel, str]:
+def _resolve(
+    hub: HubFiles, family: Family, settings: Mapping[str, Any], vocab_size: int
+) -> tuple[LanguageModel, Config]:
     try:
         return resolve_model_config(hub_config.gin_text(family, settings), vocab_size)
     except UserError as error:

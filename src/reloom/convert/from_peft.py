@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from reloom.config.options import LoRAConfig
-from reloom.config.saved import without_adapters
+from reloom.config.statements import bound
 from reloom.convert import peft_layout
 from reloom.convert.config_keys import ConfigKeys
 from reloom.convert.families import FAMILIES
@@ -21,7 +21,7 @@ from reloom.convert.tensors import shape_differences
 from reloom.convert.traits import classify
 from reloom.errors import UserError
 from reloom.models import build_model
-from reloom.models.resolving import resolve_model_config
+from reloom.models.resolving import model_from
 from reloom.store.stored import StoredWeights, summarise
 
 _VARIANTS = """
@@ -45,12 +45,10 @@ def read_peft(hub: HubFiles, base: str | None = None) -> StoredWeights:
     assert stored.model_config is not None
     sites = peft_layout.sites(classify(stored.model_config, FAMILIES)[0], build_model(stored.model_config))
     lora, adapters = read_adapter(hub, sites)
-    bindings = "".join(f"lora.{name} = {value!r}\n" for name, value in dataclasses.asdict(lora).items())
-    model, config_text = resolve_model_config(
-        without_adapters(stored.config_text) + bindings, stored.tokenizer.vocab_size
-    )
+    bindings = bound({f"lora.{name}": value for name, value in dataclasses.asdict(lora).items()}, hub.source)
+    model, settings = model_from(stored.settings + bindings, stored.tokenizer.vocab_size)
     weights = {**stored.weights, **adapters}
-    return dataclasses.replace(stored, weights=weights, config_text=config_text, model_config=model.config)
+    return dataclasses.replace(stored, weights=weights, settings=settings, model_config=model.config)
 
 
 def read_adapter(hub: HubFiles, sites: Mapping[str, Site]) -> tuple[LoRAConfig, dict[str, np.ndarray]]:

@@ -20,7 +20,7 @@ from reloom.convert.trax_pickle import read_checkpoint
 from reloom.convert.trax_vocabulary import adapt_tokenizer, grow
 from reloom.data.template import plain_template
 from reloom.errors import UserError
-from reloom.models.resolving import resolve_model_config
+from reloom.models.resolving import model_from
 from reloom.models.stock import StockModel
 from reloom.store.stored import StoredWeights, differences, summarise
 
@@ -58,7 +58,7 @@ def read_trax(checkpoint: Path, options: TraxOptions, trust_code: bool = False) 
     tokenizer = adapt_tokenizer(tokenizer_file, vocab_size, options.end_id, symbols)
 
     config, weights = _match(_model_part(config, trust_code), arrays, vocab_size, checkpoint)
-    model, config_text = _build(config, tokenizer.vocab_size)
+    model, settings = _build(config, tokenizer.vocab_size)
     weights = {name: grow(weights[name], weight.shape) for name, weight in model.weight_shapes().items()}
     if options.separator_id is not None:
         if not 0 <= options.separator_id < vocab_size:
@@ -75,7 +75,7 @@ def read_trax(checkpoint: Path, options: TraxOptions, trust_code: bool = False) 
             "Trax's LSH attention hashes at random, so this model's logits will be close to Trax's, not equal."
         )
     template = plain_template("text" if options.separator_id is None else "pairs", tokenizer)
-    return StoredWeights(weights, template, config_text, step, model.config)
+    return StoredWeights(weights, template, settings, step, model.config)
 
 
 def _companion(checkpoint: Path, given: str | None, usual_name: str, flag: str) -> Path:
@@ -131,12 +131,11 @@ def _model_part(config: Config, trust_code: bool) -> Config:
     return config + bound({"data.max_length": length} if isinstance(length, int) else {}, "Trax's default")
 
 
-def _build(config: Config, vocab_size: int) -> tuple[StockModel, str]:
-    lines = [*(f"import {statement.module}" for statement in config.imports), *map(str, config.bindings)]
-    model, config_text = resolve_model_config("\n".join(lines), vocab_size)
+def _build(config: Config, vocab_size: int) -> tuple[StockModel, Config]:
+    model, settings = model_from(config, vocab_size)
     if not isinstance(model, StockModel):
         raise UserError(f"{model.name} is Reloom's own model, not Trax's. Give -config the checkpoint's gin file.")
-    return model, config_text
+    return model, settings
 
 
 def _match(

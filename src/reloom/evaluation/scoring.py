@@ -10,11 +10,10 @@ from typing import Any
 from jax.sharding import Mesh
 
 from reloom.checks import require_whole
-from reloom.config.saved import saved_data_options
 from reloom.data.answers import answers, limited
 from reloom.data.mixture import Data, MixedCache, caches_of
-from reloom.data.options import DataOptions, TokenizerOptions
-from reloom.data.prepare import encode_sources, prepare
+from reloom.data.options import DataOptions
+from reloom.data.prepare import encode_sources
 from reloom.errors import UserError
 from reloom.evaluation.answers import answer_all, require_replaceable, score_answers, write_answers
 from reloom.evaluation.loss import Evaluator, Score, losses_by_source, sequences_for
@@ -23,8 +22,8 @@ from reloom.report.runs import Run
 from reloom.store.bundle import is_bundle
 from reloom.store.loading import LoadedModel, load_model, with_max_length
 from reloom.store.results import PositionLosses, RangeLoss, write_positions
+from reloom.store.run_data import validation_data
 from reloom.store.run_folder import RunFolder
-from reloom.training.resuming import described
 from reloom.training.trainer import explaining_exhaustion
 
 logger = logging.getLogger(__name__)
@@ -63,10 +62,13 @@ class Request:
 
 
 def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
-    saved, answering = saved_data_options(loaded.config_text), request.answers or request.out is not None
-    loaded, length = with_max_length(loaded, request.max_length), request.max_length or saved.max_length
+    answering = request.answers or request.out is not None
+    loaded, length = (
+        with_max_length(loaded, request.max_length),
+        request.max_length or loaded.settings.by_key()["data.max_length"],
+    )
     with tempfile.TemporaryDirectory(prefix="reloom-") as scratch, explaining_exhaustion():
-        cache = _encoded(loaded, request, saved, Path(scratch))
+        cache = _encoded(loaded, request, Path(scratch))
         if answering and not cache.n_answers:
             raise UserError("-answers needs pairs or conversations, and this data is plain text. Give -val some.")
         if cache.kind != loaded.kind:
@@ -105,26 +107,10 @@ def _range_losses(score: Score) -> list[RangeLoss]:
     ]
 
 
-def _encoded(loaded: LoadedModel, request: Request, saved: DataOptions, scratch: Path) -> Data:
+def _encoded(loaded: LoadedModel, request: Request, scratch: Path) -> Data:
     if request.val:
         return encode_sources(request.val, DataOptions(**request.reading), loaded.tokenizer, scratch, loaded.template)
-    options = dataclasses.replace(_after_a_move(saved, request.directory), **request.reading)
-    folder = RunFolder(request.directory)
-    cache = prepare(
-        options,
-        TokenizerOptions(),
-        scratch,
-        loaded.tokenizer,
-        loaded.template,
-        folder.holds_out_groups(),
-        folder.pins(),
-    ).val
-    if (record := folder.read_record()) and (was := record.identity["validation data"]) != described(cache):
-        logger.warning(
-            f"this is no longer what the run validated on (was {was}, is now {described(cache)}), and the run may "
-            "have trained on some of it. Put its files back as they were, or give -val."
-        )
-    return cache
+    return validation_data(RunFolder(request.directory), loaded.template, request.reading, scratch)
 
 
 def _limited(data: Data, count: int, scratch: Path) -> Data:
@@ -141,18 +127,6 @@ def _mesh_of(loaded: LoadedModel) -> Mesh:
     placed = next(iter(loaded.weights.values())).sharding
     mesh = getattr(placed, "mesh", None)
     return mesh if isinstance(mesh, Mesh) else make_mesh(devices=list(placed.device_set))
-
-
-def _after_a_move(saved: DataOptions, directory: str) -> DataOptions:
-    """Records that were given in Python lie in the run folder, wherever that is now."""
-    records = RunFolder(directory).cache_dir.with_name("records")
-
-    def found(sources: str | Sequence[str] | None) -> str | Sequence[str] | None:
-        if not isinstance(sources, list):
-            return sources
-        return [str(kept) if (kept := records / Path(name).name).is_file() else name for name in sources]
-
-    return dataclasses.replace(saved, train=found(saved.train), val=found(saved.val))
 
 
 def with_positions(runs: Sequence[Run], max_length: int | None = None) -> list[Run]:

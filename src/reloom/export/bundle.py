@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from reloom.config import saved
+from reloom.config.statements import Config
 from reloom.errors import UserError
 from reloom.export import checking, folder
 from reloom.store import files
@@ -25,7 +26,7 @@ def export(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
 
 def _write_and_check(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
     write_bundle(out, loaded.stored())
-    needs_trust = _needs_trust(loaded.config_text)
+    needs_trust = _needs_trust(loaded.settings)
     reloaded = load_model(out, trust_code=needs_trust)
     if reloaded.tokenizer.fingerprint != loaded.tokenizer.fingerprint:
         raise checking.mismatch("its tokenizer differs")
@@ -42,9 +43,9 @@ def _write_and_check(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
     return difference
 
 
-def _needs_trust(config_text: str) -> bool:
+def _needs_trust(settings: Config) -> bool:
     try:
-        saved.confined(saved.model_bindings(config_text))
+        saved.confined(settings)
     except UserError:
         return True
     return False

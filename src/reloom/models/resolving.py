@@ -61,29 +61,31 @@ def unused_sizes(factory: Callable[..., Any]) -> set[str]:
     }
 
 
-def _build(config: Config, vocab_size: int) -> tuple[LanguageModel, str]:
+def model_from(config: Config, vocab_size: int) -> tuple[LanguageModel, Config]:
+    """The model that `config` names, and its settings with every default spelt out."""
     max_length = data_options(config).max_length
     with session.in_force(config):
         model = model_in_force(session.bound_value("reloom.run", "model"), vocab_size, max_length)
-        head = {"run.model": repr(config.values_of("run")["model"]), "data.max_length": repr(max_length)}
-        return model, session.config_text(config, head | session.used_bindings())
+        head = {"run.model": config.values_of("run")["model"], "data.max_length": max_length}
+        return model, statements.bound(head, "the model") + session.in_use(config)
 
 
-def build_saved_model(config_text: str, vocab_size: int, trusted: bool) -> LanguageModel:
-    config = saved.model_bindings(config_text)
-    return _build(config if trusted else saved.confined(config), vocab_size)[0]
+def build_saved_model(config: Config, vocab_size: int, trusted: bool) -> LanguageModel:
+    return model_from(config if trusted else saved.confined(config), vocab_size)[0]
 
 
 def saved_bindings_in_use(config_text: str, vocab_size: int, bindings: Sequence[Binding]) -> list[Binding]:
     """Those of `bindings` that building the model of a run's own config reads."""
-    used = saved.parse(_build(saved.model_bindings(config_text), vocab_size)[1])
+    used = model_from(saved.model_bindings(config_text), vocab_size)[1]
     keys = {binding.key.rpartition("/")[2] for binding in used.bindings}
     return [binding for binding in bindings if session.full_key(binding).rpartition("/")[2] in keys]
 
 
-def resolve_model_config(gin_text: str, vocab_size: int, max_length: int | None = None) -> tuple[LanguageModel, str]:
+def resolve_model_config(gin_text: str, vocab_size: int, max_length: int | None = None) -> tuple[LanguageModel, Config]:
     """The model of the user's own gin text, older Trax files included, and its config with every default spelt out."""
     config = modernise(statements.expand_macros(statements.parse(gin_text.rstrip() + "\n", "the config")))
     if max_length is not None:
         config += statements.bound({"data.max_length": max_length}, "-max_length")
-    return _build(config.where(lambda binding: binding.selector != "run" or binding.parameter == "model"), vocab_size)
+    return model_from(
+        config.where(lambda binding: binding.selector != "run" or binding.parameter == "model"), vocab_size
+    )

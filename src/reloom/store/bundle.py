@@ -15,6 +15,7 @@ from etils import epath
 
 from reloom import __version__
 from reloom.atomic import staged
+from reloom.config.statements import parse_saved
 from reloom.data.template import plain_template, template_from_json
 from reloom.data.tokenizer import TOKENIZER_FILES, tokenizer_from_files
 from reloom.errors import UserError
@@ -139,12 +140,17 @@ def read_bundle(path: str | os.PathLike[str]) -> StoredWeights:
         template = template_from_json(contents[TEMPLATE_FILE], tokenizer)
     model_config = model_config_from(contents.get(MODEL_FILE))
     return StoredWeights(
-        contents[WEIGHTS_FILE], template, contents[CONFIG_FILE], manifest["step"], model_config, origin
+        contents[WEIGHTS_FILE],
+        template,
+        parse_saved(contents[CONFIG_FILE]).model_part(),
+        manifest["step"],
+        model_config,
+        origin,
     )
 
 
 def _small_files(stored: StoredWeights) -> dict[str, bytes]:
-    contents = {CONFIG_FILE: stored.config_text.encode(), TEMPLATE_FILE: files.to_json(stored.template.to_json())}
+    contents = {CONFIG_FILE: stored.settings.text().encode(), TEMPLATE_FILE: files.to_json(stored.template.to_json())}
     if stored.model_config:
         contents[MODEL_FILE] = files.to_json(stored.model_config.to_json())
     return contents | stored.tokenizer.files()
@@ -162,7 +168,7 @@ def _write_files(folder: epath.Path, stored: StoredWeights) -> None:
         "reloom_version": __version__,
         "kind": stored.kind,
         "step": int(stored.step),
-        "origin": stored.origin and dataclasses.asdict(stored.origin),
+        "origin": stored.origin and dataclasses.asdict(stored.origin.public()),
         "files": {name: {"bytes": size, "sha256": checksum} for name, (size, checksum) in listed.items()},
     }
     files.write_atomically(folder / MANIFEST_FILE, ownership.sealed(manifest))

@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 
 from reloom.config.options import LoRAConfig
-from reloom.config.saved import without_adapters
+from reloom.config.statements import Config, parse_saved
 from reloom.data.options import DataOptions
 from reloom.data.template import Template
 from reloom.data.tokenizer import Tokenizer
@@ -45,11 +45,11 @@ def read_weights(path: str | os.PathLike[str], checkpoint: str | int = "best") -
     record, template = folder.read_record(), folder.read_template()
     if record is None or template is None:
         raise _no_model(folder.path)
-    config_text = _config_of(folder, record, template.tokenizer.vocab_size)
+    settings = parse_saved(_config_of(folder, record, template.tokenizer.vocab_size)).model_part()
     from reloom.store.checkpoints import read_chosen  # Orbax takes half a second to import, and a bundle needs none.
 
     step, weights = read_chosen(folder, choice)
-    return StoredWeights(weights, template, config_text, step, folder.read_model_config(), record.origin)
+    return StoredWeights(weights, template, settings, step, folder.read_model_config(), record.origin)
 
 
 def _config_of(folder: RunFolder, record: RunRecord, vocab_size: int) -> str:
@@ -87,7 +87,7 @@ class LoadedModel:
     model: LanguageModel
     weights: dict[str, jax.Array]
     template: Template
-    config_text: str
+    settings: Config  # Those of the model alone.
     step: int
     name: str
     adapter: LoadedAdapter | None = None
@@ -104,7 +104,7 @@ class LoadedModel:
     def stored(self) -> StoredWeights:
         """What a bundle of it holds. Merged adapters make it another model than its origin."""
         origin = None if self.adapter else self.origin
-        return StoredWeights(self.weights, self.template, self.config_text, self.step, self.model.config, origin)
+        return StoredWeights(self.weights, self.template, self.settings, self.step, self.model.config, origin)
 
 
 def load_model(
@@ -124,17 +124,17 @@ def load_model(
             f"the weights in {folder} do not fit the model of its config:{summarise(problems)}\n"
             "Restore the config that they were saved with."
         )
-    values, config_text, adapter = stored.weights, stored.config_text, None
+    values, settings, adapter = stored.weights, stored.settings, None
     if isinstance(model, AdaptedModel):
         adapter = LoadedAdapter(model.lora, {name: np.asarray(values[name]) for name in model.adapter_specs()})
-        model, values, config_text = model.base, model.merged(values), without_adapters(config_text)
+        model, values, settings = model.base, model.merged(values), settings.without("lora")
     specs = model.specs()
     placed = weight_shardings(specs, mesh) if mesh is not None else {}
     weights = {
         name: jax.device_put(np.asarray(values[name], jnp.dtype(spec.dtype)), placed.get(name))
         for name, spec in specs.items()
     }
-    return LoadedModel(model, weights, stored.template, config_text, stored.step, folder.name, adapter, stored.origin)
+    return LoadedModel(model, weights, stored.template, settings, stored.step, folder.name, adapter, stored.origin)
 
 
 def with_max_length(loaded: LoadedModel, max_length: int | None) -> LoadedModel:
@@ -149,7 +149,7 @@ def build_stored_model(stored: StoredWeights, trusted: bool) -> LanguageModel:
     """From its JSON where that is enough, which runs no gin."""
     config, vocab_size = stored.model_config, stored.tokenizer.vocab_size
     if config is None or config.needs_gin:
-        return build_saved_model(stored.config_text, vocab_size, trusted)
+        return build_saved_model(stored.settings, vocab_size, trusted)
     if config.vocab_size != vocab_size:
         raise UserError(
             f"the stored model has {config.vocab_size:,} ids, and its tokenizer {vocab_size:,}. Export it again."

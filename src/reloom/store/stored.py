@@ -2,10 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from reloom.config.statements import Config
 from reloom.data.template import Template
 from reloom.data.tokenizer import Tokenizer
 
@@ -24,14 +26,18 @@ class Origin:
     name: str  # A Hub id, or a folder.
     revision: str | None = None
 
+    def public(self) -> "Origin":
+        """Without this machine's path."""
+        return Origin(Path(self.name).name) if Path(self.name).is_absolute() else self
+
 
 @dataclasses.dataclass(frozen=True)
 class StoredWeights:
     weights: dict[str, Any]  # Each has `shape` and `dtype`, and can be sliced or given to `np.asarray`.
     template: Template
-    config_text: str
+    settings: Config  # Those of the model alone.
     step: int = 0
-    model_config: "ModelConfig | None" = None  # Format version 1 has only `config_text`.
+    model_config: "ModelConfig | None" = None  # None if only `settings` describe it.
     origin: Origin | None = None
 
     @property

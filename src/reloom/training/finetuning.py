@@ -44,7 +44,7 @@ Change = tuple[str, Any, Any]  # A setting's name, the source's value and the ne
 def require_same_meaning(plan: Plan, source: StoredWeights, given: Mapping[str, Any]) -> None:
     """`given` holds the weights that are taken from the source."""
     old, new = source.model_config, plan.model.config
-    found = [*_in_bindings(plan, source.config_text)] if old is None or old.needs_gin or new.needs_gin else []
+    found = [*_in_bindings(plan, source.settings.text())] if old is None or old.needs_gin or new.needs_gin else []
     if old is not None:
         ours, theirs = dict(_settings(new, given)), dict(_settings(old, given))
         found += [(key[1], theirs[key], value) for key, value in ours.items() if theirs.get(key, value) != value]
@@ -92,7 +92,7 @@ def _in_bindings(plan: Plan, source_config: str) -> Iterator[Change]:
 
 def starting_from(config: Config, source: StoredWeights, trusted: bool) -> tuple[Config, StoredWeights]:
     """Completes the config from the source. Its adapters train on if they are the ones asked for, else they merge."""
-    config = _with_source_model(config, source.config_text, trusted)
+    config = _with_source_model(config, source.settings.text(), trusted)
     if source.model_config is None:  # Format version 1. Where its code may not run, its bindings are compared instead.
         with contextlib.suppress(UserError):
             source = dataclasses.replace(source, model_config=build_stored_model(source, trusted).config)
@@ -114,7 +114,7 @@ def starting_from(config: Config, source: StoredWeights, trusted: bool) -> tuple
 
 def shaped_like(config: Config, outline: Outline) -> Config:
     """Completes the config as `starting_from` would, but for the adapters' rate, which needs the weights."""
-    return _with_frozen_dtype(_with_source_model(config, outline.config_text, trusted=False), outline.dtype)
+    return _with_frozen_dtype(_with_source_model(config, outline.settings.text(), trusted=False), outline.dtype)
 
 
 def _with_source_model(config: Config, config_text: str, trusted: bool) -> Config:

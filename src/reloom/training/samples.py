@@ -66,7 +66,7 @@ def _prompts(data: Prepared, count: int) -> list[Sample]:
 
 def _answer(plan: Plan, data: Prepared, weights: dict[str, jax.Array], samples: list[Sample]) -> list[str]:
     """One at a time: compiling for a batch would take longer than it saves."""
-    loaded = LoadedModel(plan.model, weights, data.template, plan.config_text, step=0, name="")
+    loaded = LoadedModel(plan.model, weights, data.template, plan.config.model_part(), step=0, name="")
     engine, texts = Engine(loaded, slots=1), []
     for sample in samples:
         job = engine.submit(sample.prompt, _GREEDY)

@@ -1,4 +1,8 @@
-"""Runs a computation over a long sequence a stretch at a time, in place, so that its memory stays bounded."""
+"""Runs a computation over a long sequence a stretch at a time, in place, so that its memory stays bounded.
+
+`map_if_long` serves a function of each token alone. A reversible branch that reads other tokens is an `InPlace`, which
+`fold` passes over overlapping stretches.
+"""
 
 import dataclasses
 import functools
@@ -14,8 +18,9 @@ from reloom.kernels.chunks import Tree, join, pad_axis
 from reloom.kernels.target import platform
 
 LONG_ROW = 16_384
-Tokenwise = Callable[[Tree, Array], Array]
 STRETCH_TOKENS = 4096
+
+Tokenwise = Callable[[Tree, Array], Array]
 
 
 def is_long(length: int) -> bool:
@@ -33,13 +38,6 @@ def map_if_long(function: Tokenwise, weights: Tree, x: Array) -> Array:
     if not is_long(x.shape[1]):
         return function(weights, x)
     return _by_stretches(function, -(-4 * x.shape[1] // LONG_ROW), weights, x)
-
-
-def _stretch_reader(x: Array, count: int) -> Callable[[Array], Array]:
-    """Slices in place. Scanning over `chunks.split(x)` makes XLA copy the whole sequence."""
-    size = -(-x.shape[1] // count)
-    padded = pad_axis(x, 1, size * count)
-    return lambda index: jax.lax.dynamic_slice_in_dim(padded, index * size, size, axis=1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -65,6 +63,55 @@ def _backward(function: Tokenwise, count: int, saved: Tree, cotangent: Array) ->
 
 
 _by_stretches.defvjp(_forward, _backward)
+
+
+def _stretch_reader(x: Array, count: int) -> Callable[[Array], Array]:
+    """Slices in place. Scanning over `chunks.split(x)` makes XLA copy the whole sequence."""
+    size = -(-x.shape[1] // count)
+    padded = pad_axis(x, 1, size * count)
+    return lambda index: jax.lax.dynamic_slice_in_dim(padded, index * size, size, axis=1)
+
+
+class Undone(NamedTuple):
+    """What undoing a branch changes."""
+
+    stream: Array  # It loses the update.
+    x_grad: Array  # It gains the gradient that comes through the branch.
+    weight_grads: Tree
+
+    def plus(self, weight_grads: Tree) -> "Undone":
+        return self._replace(weight_grads=jax.tree.map(jnp.add, self.weight_grads, weight_grads))
+
+
+class InPlace(Protocol):
+    def add(self, weights: Tree, x: Array, positions: Array, stream: Array) -> tuple[Array, Tree]:
+        """The stream with the update for `x`, and the route that `undo` must follow."""
+
+    def undo(self, weights: Tree, x: Array, positions: Array, route: Tree, cotangent: Array, start: Undone) -> Undone:
+        """`cotangent` is the gradient of the stream."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Windowed:
+    """For an `update(weights, x, positions)` that reads at most `reach` tokens before each token."""
+
+    update: Callable[[Tree, Array, Array], Array]
+    reach: int
+
+    def add(self, weights: Tree, x: Array, positions: Array, stream: Array) -> tuple[Array, Tree]:
+        def one(stream: Array, at: Stretch) -> Array:
+            return at.add(stream, at.owned(self.update(weights, at.read(x), at.read(positions))))
+
+        return fold(one, stream, x.shape[1], self.reach), ()
+
+    def undo(self, weights: Tree, x: Array, positions: Array, route: Tree, cotangent: Array, start: Undone) -> Undone:
+        def one(done: Undone, at: Stretch) -> Undone:
+            update, pull_back = jax.vjp(lambda w, part: self.update(w, part, at.read(positions)), weights, at.read(x))
+            weight_grads, x_grad = pull_back(at.owned(at.read(cotangent)))
+            done = done._replace(stream=at.add(done.stream, -at.owned(update)), x_grad=at.add(done.x_grad, x_grad))
+            return done.plus(weight_grads)
+
+        return fold(one, start, x.shape[1], self.reach)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,45 +167,3 @@ def _over_lead(function: Callable[..., Array], whole: Array, *others: Array) -> 
     for _ in range(whole.ndim - 2):
         function = jax.vmap(function)
     return function(whole, *others)
-
-
-class Undone(NamedTuple):
-    """What undoing a branch changes."""
-
-    stream: Array  # It loses the update.
-    x_grad: Array  # It gains the gradient that comes through the branch.
-    weight_grads: Tree
-
-    def plus(self, weight_grads: Tree) -> "Undone":
-        return self._replace(weight_grads=jax.tree.map(jnp.add, self.weight_grads, weight_grads))
-
-
-class InPlace(Protocol):
-    def add(self, weights: Tree, x: Array, positions: Array, stream: Array) -> tuple[Array, Tree]:
-        """The stream with the update for `x`, and the route that `undo` must follow."""
-
-    def undo(self, weights: Tree, x: Array, positions: Array, route: Tree, cotangent: Array, start: Undone) -> Undone:
-        """`cotangent` is the gradient of the stream."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Windowed:
-    """For an `update(weights, x, positions)` that reads at most `reach` tokens before each token."""
-
-    update: Callable[[Tree, Array, Array], Array]
-    reach: int
-
-    def add(self, weights: Tree, x: Array, positions: Array, stream: Array) -> tuple[Array, Tree]:
-        def one(stream: Array, at: Stretch) -> Array:
-            return at.add(stream, at.owned(self.update(weights, at.read(x), at.read(positions))))
-
-        return fold(one, stream, x.shape[1], self.reach), ()
-
-    def undo(self, weights: Tree, x: Array, positions: Array, route: Tree, cotangent: Array, start: Undone) -> Undone:
-        def one(done: Undone, at: Stretch) -> Undone:
-            update, pull_back = jax.vjp(lambda w, part: self.update(w, part, at.read(positions)), weights, at.read(x))
-            weight_grads, x_grad = pull_back(at.owned(at.read(cotangent)))
-            done = done._replace(stream=at.add(done.stream, -at.owned(update)), x_grad=at.add(done.x_grad, x_grad))
-            return done.plus(weight_grads)
-
-        return fold(one, start, x.shape[1], self.reach)

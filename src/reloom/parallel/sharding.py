@@ -48,11 +48,6 @@ def count_slices(devices: Sequence[jax.Device]) -> int:
     return len({getattr(device, "slice_index", 0) for device in devices}) if devices[0].platform == "tpu" else 1
 
 
-def batch_shards(mesh: Mesh) -> int:
-    """Into how many parts the mesh cuts a batch."""
-    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
-
-
 def partition(shape: Sequence[int], axes: Sequence[str | None], axis_sizes: Mapping[str, int]) -> PartitionSpec:
     """Splits each logical axis over its axis of the mesh, where the size divides. Vectors are copied."""
     if len(shape) < 2:
@@ -69,17 +64,39 @@ def weight_shardings(specs: Mapping[str, Any], mesh: Mesh) -> dict[str, NamedSha
     return {name: NamedSharding(mesh, partition(spec.shape, spec.axes, mesh.shape)) for name, spec in specs.items()}
 
 
+def fsdp_axis(placed: NamedSharding) -> int | None:
+    """Which axis of a weight `fsdp` splits, counted from the end."""
+    return placed.spec.index("fsdp") - len(placed.spec) if "fsdp" in placed.spec else None
+
+
 def replicated(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec())
+
+
+def batch_shards(mesh: Mesh) -> int:
+    """Into how many parts the mesh cuts a batch."""
+    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
 
 
 def batch_sharding(mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(BATCH_AXES))
 
 
-def fsdp_axis(placed: NamedSharding) -> int | None:
-    """Which axis of a weight `fsdp` splits, counted from the end."""
-    return placed.spec.index("fsdp") - len(placed.spec) if "fsdp" in placed.spec else None
+def shard_batch(read: Callable[[int, int], Any], sequences: int, mesh: Mesh) -> Any:
+    """A global batch of `sequences`, of which this host calls `read(first, count)` for its own sequences alone."""
+    sharding = batch_sharding(mesh)
+    spans = {
+        device: index[0].indices(sequences)[:2]
+        for device, index in sharding.addressable_devices_indices_map((sequences,)).items()
+        if index
+    }
+    parts = {span: read(span[0], span[1] - span[0]) for span in set(spans.values())}
+
+    def assemble(*pieces: np.ndarray) -> jax.Array:
+        shards = [jax.device_put(piece, device) for piece, device in zip(pieces, spans, strict=True)]
+        return jax.make_array_from_single_device_arrays((sequences, *pieces[0].shape[1:]), sharding, shards)
+
+    return jax.tree.map(assemble, *(parts[span] for span in spans.values()))
 
 
 def summed_over_shards(
@@ -119,20 +136,3 @@ def batch_shard_index() -> jax.Array | None:
     """Inside `summed_over_shards`, which part of the batch this device holds."""
     is_inside = set(BATCH_AXES) <= set(jax.sharding.get_abstract_mesh().manual_axes)
     return jax.lax.axis_index(BATCH_AXES) if is_inside else None
-
-
-def shard_batch(read: Callable[[int, int], Any], sequences: int, mesh: Mesh) -> Any:
-    """A global batch of `sequences`, of which this host calls `read(first, count)` for its own sequences alone."""
-    sharding = batch_sharding(mesh)
-    spans = {
-        device: index[0].indices(sequences)[:2]
-        for device, index in sharding.addressable_devices_indices_map((sequences,)).items()
-        if index
-    }
-    parts = {span: read(span[0], span[1] - span[0]) for span in set(spans.values())}
-
-    def assemble(*pieces: np.ndarray) -> jax.Array:
-        shards = [jax.device_put(piece, device) for piece, device in zip(pieces, spans, strict=True)]
-        return jax.make_array_from_single_device_arrays((sequences, *pieces[0].shape[1:]), sharding, shards)
-
-    return jax.tree.map(assemble, *(parts[span] for span in spans.values()))

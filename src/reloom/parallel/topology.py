@@ -61,6 +61,13 @@ class Topology:
         return (*(size == max(_FLAT[-1]) for size in self.shape), False)
 
 
+@dataclasses.dataclass(frozen=True)
+class Target:
+    name: str
+    devices: Sequence[jax.Device]
+    memory_bytes: int  # Of each.
+
+
 def parse_topology(name: str) -> Topology:
     """`2xv5e-256` is two slices."""
     parts = re.fullmatch(r"(?:([1-9]\d{0,5})x)?(\w+)-(\d{1,6})", name.replace("v5litepod", "v5e"), re.ASCII)
@@ -89,13 +96,6 @@ def _most_compact(cubes: int) -> tuple[int, ...]:
     divisors = [size for size in range(1, cubes + 1) if cubes % size == 0]
     boxes = (sorted((x, y, cubes // (x * y))) for x in divisors for y in divisors if cubes % (x * y) == 0)
     return tuple(_CUBE * size for size in min(boxes, key=lambda box: (sum(box), max(box))))
-
-
-@dataclasses.dataclass(frozen=True)
-class Target:
-    name: str
-    devices: Sequence[jax.Device]
-    memory_bytes: int  # Of each.
 
 
 @contextlib.contextmanager

@@ -15,40 +15,35 @@ from reloom import resources
 from reloom.compat import tl, trax
 from tests.store.test_fixtures import RECORDED
 
-IN_TWO_STAGES = """
-import concurrent.futures, importlib, sys
-import gin, jax, numpy, reloom
+WITHOUT_TENSORFLOW = """
+import contextlib, io, pathlib, sys
+import gin, numpy, reloom
 from reloom.cli.main import main
-from reloom.parallel import startup
+from tests.runs import tiny_arguments, train_tiny
 
-startup.start(None, None, None, None)
-for folder in ("bundle", "chat_run"):
-    reloom.load(f"tests/fixtures/version_1/{folder}")
+root = pathlib.Path(sys.argv[1])
+with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()) as log:
+    older = ["import trax.models", "import trax.supervised.inputs", "batcher.id_to_mask = 0", "sizes.n_layers = 1"]
+    older += ["train.optimizer = @trax.optimizers.Adam", "train.lr_schedule = @MultifactorSchedule"]
+    for steps in (1, 2):
+        train_tiny(root / "run", "trax_transformer", "-steps", steps, gin="\\n".join(older))
+    assert main(tiny_arguments(root / "misspelt", gin="Adamm.b1 = 0.5")) == 2
+assert "Resuming from step 1" in log.getvalue() and "nothing named Adamm" in log.getvalue()
+reloom.load("tests/fixtures/version_1/bundle")
 flags = ["-prompt", "What follows 7?", "-temperature", "0", "-json"]
 assert main(["chat", "-dir", "tests/fixtures/version_1/chat_run", *flags]) == 0
 import reloom.serving.server
-from reloom.compat import tl, trax as core
+slow = {"tensorflow", "keras", "gym", "matplotlib", "tensorflow_text", "tensorflow_datasets"}
+assert not (loaded := {*slow, "reloom.compat.jax_clusters"} & set(sys.modules)), loaded
+assert reloom.sweep and "tensorflow" not in sys.modules
 
-assert tl.Dense(3).init(core.shapes.signature(numpy.ones(2)))[0][0].shape == (2, 3)
-gin.parse_config("Adam.b1 = 0.5\\nmultifactor.constant = 2\\nLayerNorm.epsilon = 0.1")
-assert not {"tensorflow", "reloom.compat.jax_clusters"} & set(sys.modules)
-
-gin.clear_config()
-gin.finalize()
-needs = [
-    lambda: core.models.ReformerLM,
-    lambda: importlib.import_module("trax").supervised.training.Loop,
-    lambda: core.data.inputs.Inputs,
-]
-with concurrent.futures.ThreadPoolExecutor() as pool:
-    assert [found.__name__ for found in pool.map(lambda need: need(), needs)] == ["ReformerLM", "Loop", "Inputs"]
+# What Trax does with those libraries still works.
 import trax
 
-assert trax is core and trax.supervised.lr_schedules is trax.lr
-assert not gin.operative_config_str().strip()
-gin.clear_config()
-gin.parse_config("train.model = @trax.models.ReformerLM")
-assert not {"keras", "matplotlib", "tensorflow_text", "tensorflow_datasets"} & set(sys.modules)
+gin.finalize()
+layer = trax.layers.Dense(3)
+layer.init(trax.shapes.signature(numpy.ones(2)))
+layer.save_to_file(f"{root}/model.pkl.gz")
 assert trax.data.tokenizer.encode("Hi, you") == ["Hi", ", ", "you"]
 import keras, tensorflow
 
@@ -60,11 +55,12 @@ assert tensorflow.config.get_visible_devices("GPU") == []
 
 
 @pytest.mark.integration
-def test_inference_needs_no_tensorflow_and_the_rest_of_trax_loads_silently_from_any_thread():
-    environment = {name: value for name, value in os.environ.items() if name != "TF_CPP_MIN_LOG_LEVEL"}
-    command = [sys.executable, "-c", IN_TWO_STAGES]
+def test_training_and_inference_import_no_tensorflow_and_trax_still_loads_it_silently(tmp_path):
+    unset = "TF_CPP_MIN_LOG_LEVEL", "XLA_FLAGS", "JAX_NUM_CPU_DEVICES"
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    command = [sys.executable, "-c", WITHOUT_TENSORFLOW, tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=resources.ROOT)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     assert json.loads(done.stdout)["completions"][0]["tokens"] == RECORDED["version_1/chat_run"]["generate"][0]
 
 

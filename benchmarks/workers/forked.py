@@ -7,7 +7,7 @@ from pathlib import Path
 from reloom.cli.main import main
 
 # None of them starts JAX's backend, whose threads would not survive a fork.
-PRELOADED = ["reloom.training.job", "reloom.store.checkpoints", "trax.jaxboard", "tests.store.bucket", __name__]
+PRELOADED = ["reloom.training.job", "reloom.store.checkpoints", "tests.store.bucket", __name__]
 
 
 def run(arguments: list[str], log: Path, bucket: Path) -> None:

@@ -1,11 +1,15 @@
-"""Settings that libraries read from the environment when they are first imported."""
+"""Tunes the process: its allocator, and the settings that libraries read when they are first imported."""
 
 import contextlib
 import ctypes
+import functools
+import logging
 import os
 import platform
 import sys
+import warnings
 from pathlib import Path
+from typing import Any
 
 from reloom.compile_cache import keep_compiled_programs
 
@@ -24,6 +28,18 @@ def quieten_libraries() -> None:
         del os.environ["TF_CPP_MIN_LOG_LEVEL"]
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+
+
+@functools.cache
+def load_tensorflow() -> Any:
+    """Imports it quietly, and keeps it off the GPUs, whose memory belongs to JAX."""
+    quieten_libraries()
+    with warnings.catch_warnings(action="ignore"):
+        import tensorflow
+    with contextlib.suppress(RuntimeError):  # The caller has already put TensorFlow to work.
+        tensorflow.config.set_visible_devices([], "GPU")
+    logging.getLogger("tensorflow").setLevel(logging.ERROR)
+    return tensorflow
 
 
 def restart_with_huge_pages() -> None:

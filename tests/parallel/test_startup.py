@@ -200,7 +200,7 @@ def test_a_slice_on_kubernetes(world, chips, monkeypatch):
 def test_told_to_skip_the_metadata_it_reads_only_the_environment(world, chips, monkeypatch, multislice, expected):
     set_variables(monkeypatch, TPU_WORKER_HOSTNAMES="127.0.0.1,127.0.0.2", TPU_WORKER_ID=1, **multislice)
     before = dict(os.environ)
-    startup.start_on_chips(None, None, None)
+    startup._start_on_chips(None, None, None)
     world.join.assert_called_once_with(*expected)
     world.get_metadata.assert_not_called()
     assert os.environ == before
@@ -220,7 +220,7 @@ def test_one_worker_of_a_slice_generates_on_its_cpu(
 ):
     worker(0, of=workers)
     set_variables(monkeypatch, **variables)
-    monkeypatch.setattr(startup, "is_default_backend", lambda: True)
+    monkeypatch.setattr(startup, "_is_tpu_by_default", lambda: True)
     monkeypatch.setattr(jax_clusters, "has_chosen_devices", lambda: has_started)
     monkeypatch.setattr(jax, "local_devices", sys.exit)  # Where a slice would wait for its other workers.
     with pytest.raises(SystemExit):
@@ -231,7 +231,7 @@ def test_one_worker_of_a_slice_generates_on_its_cpu(
 
 def test_a_slice_joins_up_without_the_flag(world, worker, monkeypatch):
     worker(1, of=2)
-    monkeypatch.setattr(startup, "is_default_backend", lambda: True)
+    monkeypatch.setattr(startup, "_is_tpu_by_default", lambda: True)
     start(None, None, None, None)
     world.join.assert_called_once_with(Address("127.0.0.1", 8482), 2, 1)
 

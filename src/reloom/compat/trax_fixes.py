@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from reloom.compat.trax_stand_ins import CHEAP_INSPECT
+from reloom.compat.trax_import import CHEAP_INSPECT
 
 
 def fix_trax(trax: Any) -> None:
@@ -18,6 +18,7 @@ def fix_trax(trax: Any) -> None:
     _fix_backend(sys.modules["trax.fastmath.jax"].JAX_BACKEND)
     _fix_resuming(trax.fastmath)
     _choose_backends_by_thread(trax.fastmath)
+    _allow_no_output_dir(trax.supervised.training)
 
 
 def _fix_backend(backend: dict[str, Any]) -> None:
@@ -73,3 +74,9 @@ def _choose_backends_by_thread(fastmath: Any) -> None:
 
     for module in (fastmath, ops):
         module.backend, module.use_backend = backend, use_backend
+
+
+def _allow_no_output_dir(training: Any) -> None:
+    """Reloom's Loop is given none, since Trax would reach it through TensorFlow and unpickle a file in it."""
+    log = training._log
+    training._log = lambda line, stdout=True: log(line, stdout and "because output_dir is None" not in line)

@@ -18,13 +18,90 @@ from reloom.parallel.cluster import Address
 
 logger = logging.getLogger(__name__)
 
-COORDINATOR_PORT = 8482  # JAX's own choice on TPUs.
+_COORDINATOR_PORT = 8482  # JAX's own choice on TPUs.
 _MULTISLICE_VARIABLES = ("MEGASCALE_COORDINATOR_ADDRESS", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
 
 
-def require_chips() -> None:
+def start(tpu: str | None, coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Call it once, before anything uses a JAX device."""
+    _check_flags(tpu, coordinator, processes, process_id)
+    address = None if coordinator is None else Address.parse(coordinator, "-coordinator")
+    if tpu is not None and tpu.startswith("grpc://"):
+        _start_on_pathways(Address.parse(tpu.removeprefix("grpc://"), "-tpu grpc://"))
+    elif tpu is not None:
+        address = Address.parse(tpu, "-tpu", _COORDINATOR_PORT)
+        _require_chips()
+        _start_on_chips(address, processes, process_id)
+    elif address and processes is not None and process_id is not None:
+        if processes > 1:
+            _join(address, processes, process_id)
+    elif _is_tpu_by_default():  # The workers of a slice share their chips whether asked to or not.
+        _start_on_chips(address, None, None)
+    elif (launcher := _launcher()) and launcher.get_process_count() > 1:
+        # JAX reads that variable only if it is given no device.
+        device = None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else launcher.get_local_process_id()
+        _join(address or _coordinator_of(launcher), launcher.get_process_count(), launcher.get_process_id(), device)
+    elif address:
+        raise UserError(
+            "-coordinator needs -processes and -process_id too, unless Slurm or Open MPI starts several processes."
+        )
+
+
+def use_cpu_on_a_slice() -> None:
+    """For work on one host, before it uses a device. A slice's chips start only once every worker asks for them."""
+    if not _is_tpu_by_default() or _jax_internals().has_chosen_devices() or jax.distributed.is_initialized():
+        return
+    if "1,1,1" in (os.environ.get("TPU_PROCESS_BOUNDS"), os.environ.get("TPU_HOST_BOUNDS")):  # Told to start alone.
+        return
+    with contextlib.suppress(OSError, RuntimeError, ValueError), _metadata_only_if_allowed():  # Then libtpu decides.
+        if _slice_of_several_workers():
+            jax.config.update("jax_platforms", "cpu")
+            logger.warning("using the CPU: this is one worker of a TPU slice, whose chips start only all together.")
+
+
+def _check_flags(tpu: str | None, coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    if tpu is not None and coordinator is not None:
+        raise UserError("-tpu already names the coordinator. Leave out -coordinator.")
+    if processes is None and process_id is None:
+        return
+    if tpu is not None and tpu.startswith("grpc://"):
+        raise UserError("with -tpu grpc://..., one process drives all the chips. Leave out -processes and -process_id.")
+    if processes is None or process_id is None or (tpu is None and coordinator is None):
+        raise UserError("give -coordinator (or -tpu), -processes and -process_id together.")
+    if processes < 1:
+        raise UserError(f"-processes must be at least 1, not {processes}.")
+    if not 0 <= process_id < processes:
+        raise UserError(
+            f"with -processes {processes}, -process_id must be from 0 to {processes - 1}, not {process_id}."
+        )
+
+
+def _join(coordinator: Address, processes: int, process_id: int, local_device: int | None = None) -> None:
+    cluster.join(coordinator, processes, process_id, local_device)
+    # Only process 0 writes the cache. On GPUs, hosts that compile wait for the autotuning of one that does not.
+    if compile_cache.is_in_own_folder() and jax.default_backend() == "gpu":
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
+def _launcher() -> Any:
+    """Open MPI comes first: under `mpirun` in a Slurm job, Slurm's variables describe only its daemons."""
+    if not {"OMPI_COMM_WORLD_SIZE", "SLURM_JOB_ID"} & os.environ.keys():
+        return None
+    internals = _jax_internals()
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:
+        return internals.OPEN_MPI
+    return internals.SLURM if internals.SLURM.is_env_present() else None
+
+
+def _coordinator_of(launcher: Any) -> Address:
+    if not launcher.is_env_present():  # JAX takes the address from a variable that Open MPI 5 no longer sets.
+        raise UserError("this Open MPI does not say where rank 0 runs. Give its address with -coordinator HOST:PORT.")
+    return Address.parse(launcher.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT")), "-coordinator")
+
+
+def _require_chips() -> None:
     """Looks only at this machine's PCI devices and installed packages, so that it connects to nothing."""
-    chips = _jax_clusters().count_tpu_chips()
+    chips = _jax_internals().count_tpu_chips()
     if not chips:
         command = shlex.quote(shlex.join(["reloom", "train", *_train_arguments()]))
         raise UserError(
@@ -33,18 +110,23 @@ def require_chips() -> None:
             f"  gcloud compute tpus tpu-vm ssh TPU_NAME --zone=ZONE --worker=all --command={command}\n"
             "To drive remote TPUs through Pathways, use -tpu grpc://HOST:PORT. To train here, leave out -tpu."
         )
-    if not _jax_clusters().has_tpu_runtime():
+    if not _jax_internals().has_tpu_runtime():
         raise UserError(
             f"this machine has {chips} TPU chips, but not their runtime, libtpu. "
             f"Install it with: pip install 'jax[tpu]=={jax.__version__}'"
         )
 
 
-def is_default_backend() -> bool:
-    return (jax.config.values["jax_platforms"] or "").startswith("tpu") and _jax_clusters().is_tpu_vm()
+def _train_arguments() -> list[str]:
+    arguments = sys.argv[1:]
+    return arguments[1:] if arguments[:1] == ["train"] else arguments
 
 
-def start_on_chips(coordinator: Address | None, processes: int | None, process_id: int | None) -> None:
+def _is_tpu_by_default() -> bool:
+    return (jax.config.values["jax_platforms"] or "").startswith("tpu") and _jax_internals().is_tpu_vm()
+
+
+def _start_on_chips(coordinator: Address | None, processes: int | None, process_id: int | None) -> None:
     # With platforms named, JAX raises when one of them fails instead of trying the next.
     jax.config.update("jax_platforms", "tpu,cpu")
     if processes is None or process_id is None:
@@ -57,19 +139,40 @@ def start_on_chips(coordinator: Address | None, processes: int | None, process_i
         raise UserError(f"the TPU did not start. Check that no other process is using it. JAX says: {error}") from None
 
 
-def use_cpu_on_a_slice() -> None:
-    """For work on one host, before it uses a device. A slice's chips start only once every worker asks for them."""
-    if not is_default_backend() or _jax_clusters().has_chosen_devices() or jax.distributed.is_initialized():
-        return
-    if "1,1,1" in (os.environ.get("TPU_PROCESS_BOUNDS"), os.environ.get("TPU_HOST_BOUNDS")):  # Told to start alone.
-        return
-    with contextlib.suppress(OSError, RuntimeError, ValueError), _metadata_only_if_allowed():  # Then libtpu decides.
-        if _slice_of_several_workers():
-            jax.config.update("jax_platforms", "cpu")
-            logger.warning("using the CPU: this is one worker of a TPU slice, whose chips start only all together.")
+def _find_place_in_slice(coordinator: Address | None) -> tuple[Address | None, int, int]:
+    """Asks what `jax.distributed.initialize` asks, beforehand, so that a lone VM needs no coordinator."""
+    try:
+        with _metadata_only_if_allowed():
+            if platform := _slice_of_several_workers():
+                if coordinator is None:
+                    found = platform.get_coordinator_address(cluster.connect_seconds(), None)
+                    coordinator = Address.parse(found, "-tpu")
+                return coordinator, platform.get_process_count(), platform.get_process_id()
+    except (OSError, RuntimeError, ValueError) as error:
+        raise UserError(
+            f"cannot find this worker's place in the TPU slice ({error}). Give -tpu with -processes and -process_id."
+        ) from None
+    return None, 1, 0
 
 
-def start_on_pathways(proxy: Address) -> None:
+def _slice_of_several_workers() -> Any:
+    platforms = _jax_internals().TPU_PLATFORMS
+    return next((found for found in platforms if found.is_env_present() and found.get_process_count() > 1), None)
+
+
+@contextlib.contextmanager
+def _metadata_only_if_allowed() -> Iterator[None]:
+    """Despite TPU_SKIP_MDS_QUERY, JAX asks the metadata server for each of these that is unset, but not if empty."""
+    unset = [name for name in _MULTISLICE_VARIABLES if "TPU_SKIP_MDS_QUERY" in os.environ and name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, ""))
+    try:
+        yield
+    finally:  # libtpu reads them too.
+        for name in unset:
+            del os.environ[name]
+
+
+def _start_on_pathways(proxy: Address) -> None:
     if os.environ.get("ENABLE_PATHWAYS_PERSISTENCE") == "1":
         raise UserError(
             "with ENABLE_PATHWAYS_PERSISTENCE=1, Pathways would write checkpoints in a layout that Reloom cannot "
@@ -93,110 +196,6 @@ def start_on_pathways(proxy: Address) -> None:
             raise RunError(f"cannot use the Pathways proxy at {proxy}. {remedy} JAX says: {error}") from None
 
 
-def _find_place_in_slice(coordinator: Address | None) -> tuple[Address | None, int, int]:
-    """Asks what `jax.distributed.initialize` asks, beforehand, so that a lone VM needs no coordinator."""
-    try:
-        with _metadata_only_if_allowed():
-            if platform := _slice_of_several_workers():
-                if coordinator is None:
-                    found = platform.get_coordinator_address(cluster.connect_seconds(), None)
-                    coordinator = Address.parse(found, "-tpu")
-                return coordinator, platform.get_process_count(), platform.get_process_id()
-    except (OSError, RuntimeError, ValueError) as error:
-        raise UserError(
-            f"cannot find this worker's place in the TPU slice ({error}). Give -tpu with -processes and -process_id."
-        ) from None
-    return None, 1, 0
-
-
-def _slice_of_several_workers() -> Any:
-    platforms = _jax_clusters().TPU_PLATFORMS
-    return next((found for found in platforms if found.is_env_present() and found.get_process_count() > 1), None)
-
-
-@contextlib.contextmanager
-def _metadata_only_if_allowed() -> Iterator[None]:
-    """Despite TPU_SKIP_MDS_QUERY, JAX asks the metadata server for each of these that is unset, but not if empty."""
-    unset = [name for name in _MULTISLICE_VARIABLES if "TPU_SKIP_MDS_QUERY" in os.environ and name not in os.environ]
-    os.environ.update(dict.fromkeys(unset, ""))
-    try:
-        yield
-    finally:  # libtpu reads them too.
-        for name in unset:
-            del os.environ[name]
-
-
-def _jax_clusters() -> Any:
-    """Imported late, so that a change in JAX's internals cannot break a run that has no TPU."""
+def _jax_internals() -> Any:
+    """Imported late, so that a change in JAX's internals cannot break a run that has no TPU and no launcher."""
     return importlib.import_module("reloom.compat.jax_clusters")
-
-
-def _train_arguments() -> list[str]:
-    arguments = sys.argv[1:]
-    return arguments[1:] if arguments[:1] == ["train"] else arguments
-
-
-def start(tpu: str | None, coordinator: str | None, processes: int | None, process_id: int | None) -> None:
-    """Call it once, before anything uses a JAX device."""
-    _check_flags(tpu, coordinator, processes, process_id)
-    address = None if coordinator is None else Address.parse(coordinator, "-coordinator")
-    if tpu is not None and tpu.startswith("grpc://"):
-        start_on_pathways(Address.parse(tpu.removeprefix("grpc://"), "-tpu grpc://"))
-    elif tpu is not None:
-        address = Address.parse(tpu, "-tpu", COORDINATOR_PORT)
-        require_chips()
-        start_on_chips(address, processes, process_id)
-    elif address and processes is not None and process_id is not None:
-        if processes > 1:
-            _join(address, processes, process_id)
-    elif is_default_backend():  # The workers of a slice share their chips whether asked to or not.
-        start_on_chips(address, None, None)
-    elif (launcher := _launcher()) and launcher.get_process_count() > 1:
-        # JAX reads that variable only if it is given no device.
-        device = None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else launcher.get_local_process_id()
-        _join(address or _coordinator_of(launcher), launcher.get_process_count(), launcher.get_process_id(), device)
-    elif address:
-        raise UserError(
-            "-coordinator needs -processes and -process_id too, unless Slurm or Open MPI starts several processes."
-        )
-
-
-def _join(coordinator: Address, processes: int, process_id: int, local_device: int | None = None) -> None:
-    cluster.join(coordinator, processes, process_id, local_device)
-    # Only process 0 writes the cache. On GPUs, hosts that compile wait for the autotuning of one that does not.
-    if compile_cache.is_in_own_folder() and jax.default_backend() == "gpu":
-        jax.config.update("jax_enable_compilation_cache", False)
-
-
-def _launcher() -> Any:
-    """Open MPI comes first: under `mpirun` in a Slurm job, Slurm's variables describe only its daemons."""
-    if not {"OMPI_COMM_WORLD_SIZE", "SLURM_JOB_ID"} & os.environ.keys():
-        return None
-    from reloom.compat.jax_clusters import OPEN_MPI, SLURM
-
-    if "OMPI_COMM_WORLD_SIZE" in os.environ:
-        return OPEN_MPI
-    return SLURM if SLURM.is_env_present() else None
-
-
-def _coordinator_of(launcher: Any) -> Address:
-    if not launcher.is_env_present():  # JAX takes the address from a variable that Open MPI 5 no longer sets.
-        raise UserError("this Open MPI does not say where rank 0 runs. Give its address with -coordinator HOST:PORT.")
-    return Address.parse(launcher.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT")), "-coordinator")
-
-
-def _check_flags(tpu: str | None, coordinator: str | None, processes: int | None, process_id: int | None) -> None:
-    if tpu is not None and coordinator is not None:
-        raise UserError("-tpu already names the coordinator. Leave out -coordinator.")
-    if processes is None and process_id is None:
-        return
-    if tpu is not None and tpu.startswith("grpc://"):
-        raise UserError("with -tpu grpc://..., one process drives all the chips. Leave out -processes and -process_id.")
-    if processes is None or process_id is None or (tpu is None and coordinator is None):
-        raise UserError("give -coordinator (or -tpu), -processes and -process_id together.")
-    if processes < 1:
-        raise UserError(f"-processes must be at least 1, not {processes}.")
-    if not 0 <= process_id < processes:
-        raise UserError(
-            f"with -processes {processes}, -process_id must be from 0 to {processes - 1}, not {process_id}."
-        )

@@ -2,16 +2,20 @@
 
 import abc
 import hashlib
-import importlib
 import json
 import logging
 import math
 import os
 import queue
 import re
+import socket
 import threading
 import time
+from pathlib import Path
 from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from reloom.config import saved
 from reloom.store.run_folder import RunFolder
@@ -43,24 +47,27 @@ class MetricsFile(Callback):
 
 
 class TensorBoard(Callback):
+    """Writes event files itself, since TensorBoard's own writers import TensorFlow to open them."""
+
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._writers: dict[str, Any] = {}
+        self._writers: dict[str, RecordWriter] = {}
 
     def on_start(self, status: Status) -> None:
-        if status.is_chief:
-            writer = importlib.import_module("trax.jaxboard").SummaryWriter
-            self._writers = {part: writer(os.path.join(self._folder.events_dir, part)) for part in ("train", "eval")}
+        # TensorBoard reads a folder's files in the order of their names.
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        for part in ("train", "eval") if status.is_chief else ():
+            folder = Path(self._folder.events_dir, part)
+            folder.mkdir(parents=True, exist_ok=True)
+            self._writers[part] = RecordWriter((folder / name).open("wb", buffering=0))
+            self._write(part, file_version="brain.Event:2")
 
     def on_report(self, status: Status, metrics: Metrics) -> None:
-        for part, writer in self._writers.items():
-            for name, (its_part, tag) in _TAGS.items():
-                if its_part == part and name in metrics:
-                    writer.scalar(tag, metrics[name], status.step)
-            for name in metrics if part == "eval" else ():
-                if name.startswith("val_loss/"):
-                    writer.scalar(name.replace("val_loss", "loss_by_source", 1), metrics[name], status.step)
-            writer.flush()
+        by_source = [name for name in metrics if name.startswith("val_loss/")]
+        tags = _TAGS | {name: ("eval", name.replace("val_loss", "loss_by_source", 1)) for name in by_source}
+        for name, (part, tag) in tags.items():
+            if name in metrics and status.is_chief:
+                self._write(part, step=status.step, summary={"value": [{"tag": tag, "simple_value": metrics[name]}]})
 
     def on_save(self, status: Status) -> None:
         self._folder.sync_events()
@@ -68,6 +75,9 @@ class TensorBoard(Callback):
     def on_end(self, status: Status) -> None:
         for writer in self._writers.values():
             writer.close()
+
+    def _write(self, part: str, **fields: Any) -> None:
+        self._writers[part].write(Event(wall_time=time.time(), **fields).SerializeToString())
 
 
 class Tracker(Callback, abc.ABC):

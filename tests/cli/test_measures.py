@@ -41,7 +41,7 @@ def test_duplicates_and_overlap(inspect):
 
 def test_tokens_are_those_of_training(inspect, monkeypatch):
     tokenizer = train_tokenizer(["x"], TokenizerOptions(vocab_size=262))  # One token a byte.
-    monkeypatch.setattr("reloom.cli.inspect._model", lambda *_: SequenceFormat(template, 10))
+    monkeypatch.setattr("reloom.cli.inspect._sequence_format", lambda *_: SequenceFormat(template, 10))
     template = plain_template("pairs", tokenizer)
     tokens = inspect("-dir", "m", "a", a=[("ab", "c"), ("abcd", "efgh"), ("abcdefgh", "ij"), {"text": "abc"}])["tokens"]
     lengths = {"shortest": 5, "median": 6, "p90": 13, "p99": 13, "longest": 13}

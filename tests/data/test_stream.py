@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from reloom.cli.terminal import show_progress
+from reloom.cli.progress import show_progress
 from reloom.data import notes
 from reloom.data.sequences import prefetch
 

@@ -8,6 +8,7 @@ import pytest
 from reloom.data.sequences import Batch
 from reloom.optimizers import AdamW
 from reloom.parallel.sharding import make_mesh, shard_batch
+from reloom.training.objectives import NextToken
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 from tests.reference.kernels import assert_trees_close, packed_positions
@@ -32,7 +33,7 @@ def trainer_on(model, mesh, **options):
 
 
 def take_step(trainer, step=1, batch=BATCH):
-    rows = shard_batch(lambda first, count: Batch(*(x[first : first + count] for x in batch)), 4, trainer.mesh)
+    rows = shard_batch(lambda first, count: jax.tree.map(lambda x: x[first : first + count], batch), 4, trainer.mesh)
     return jax.device_get(trainer.one_step(rows, np.array([0, step], np.uint32), 0.01))
 
 
@@ -86,10 +87,10 @@ def small():
 
 def test_smoothing_changes_the_gradient_but_not_the_reported_loss(small):
     plain, smoothed = (
-        jax.jit(Step(small, AdamW(), label_smoothing=share).gradients)(lively_weights(small), BATCH, jnp.uint32(1))
+        jax.jit(Step(small, AdamW(), objective=NextToken(share)).gradients)(lively_weights(small), BATCH, jnp.uint32(1))
         for share in (0.0, 0.3)
     )
-    assert float(smoothed[0]) == pytest.approx(float(plain[0]))
+    assert float(smoothed[0]["loss"]) == pytest.approx(float(plain[0]["loss"]))
     assert not np.allclose(smoothed[1]["final_norm.bias"], plain[1]["final_norm.bias"], atol=1e-3)
 
 

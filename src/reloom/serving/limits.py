@@ -2,11 +2,13 @@
 
 import dataclasses
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reloom.checks import require_whole
-from reloom.data.template import Template
 from reloom.generation.settings import PREFIX_MEGABYTES, Sampling
+
+if TYPE_CHECKING:  # `reloom --help` imports this module.
+    from reloom.data.template import Template
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
@@ -43,7 +45,7 @@ class Limits:
 @dataclasses.dataclass(frozen=True)
 class Served:
     name: str
-    template: Template
+    template: "Template"
     max_length: int
 
     def defaults(self, limits: Limits) -> Sampling:

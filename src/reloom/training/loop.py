@@ -18,7 +18,7 @@ import numpy as np
 from reloom.compat import trax
 from reloom.data.mixture import Stream
 from reloom.data.notes import counted
-from reloom.data.sequences import Batch, prefetch
+from reloom.data.sequences import prefetch
 from reloom.environment import release_freed_memory
 from reloom.evaluation.loss import Evaluator, losses_by_source
 from reloom.parallel import hosts, sharding
@@ -94,7 +94,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
                 plan.model,
                 task,
                 eval_tasks=training.EvalTask(val_sequences, _SCORES, _SCORES, 1, sample),
-                output_dir=folder.events_dir,
+                output_dir=None,  # Given one, Trax imports TensorFlow and unpickles a file from it.
                 checkpoint_at=lambda step: False,
                 eval_at=self._is_report_due,
                 random_seed=self._settings.seed,
@@ -127,8 +127,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         if self.is_finished:
             return
         self.compile()
-        peak = meter.peak_flops(self._trainer.mesh, self._trainer.step.dtype)
-        self._mfu = meter.mfu_of(self._plan.model, self._plan.max_length, peak)
+        self._peak_flops = meter.peak_flops(self._trainer.mesh, self._trainer.step.dtype)
         with self._cleanup as cleanup:
             cleanup.enter_context(self._worker)
             trial = self._time_steps()
@@ -200,14 +199,14 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         elif self._saved_step < self.step:
             self.save_checkpoint()
 
-    def _batch(self, index: int) -> Batch:
+    def _batch(self, index: int) -> Any:
         size, seed, noise = self._settings.batch_size, self._settings.seed, self._settings.token_noise
         start = self._first_sequence + index * size
         return sharding.shard_batch(
             lambda first, count: self._sequences.shuffled(seed, start + first, count, noise), size, self._trainer.mesh
         )
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Any]:
         """A generator, so that it starts only once `load_checkpoint` has found the position."""
         yield from self._cleanup.enter_context(prefetch(self._batch, 0))
 
@@ -223,7 +222,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
     def new_rng(self) -> np.ndarray:
         return np.array([self._settings.seed, self.step], np.uint32)
 
-    def _take_step(self, batch: Batch, rng: np.ndarray, step: int, learning_rate: float) -> tuple[np.float32, dict]:
+    def _take_step(self, batch: Any, rng: np.ndarray, step: int, learning_rate: float) -> tuple[np.float32, dict]:
         def start() -> None:
             self._meter.add(step, self._trainer.one_step(batch, rng, learning_rate, self.status.stop_code))
             self.state.rows += self._settings.batch_size
@@ -251,11 +250,11 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         is_last, averages = self.step == self.status.total_steps, self._meter.averages()
         report = {
             "step": self.step,
-            "train_loss": averages["train_loss"],
+            **self._meter.means(),
             "learning_rate": float(self.tasks[0].learning_rate(self.step)),
             "gradient_norm": averages["gradient_norm"],
             "tokens_per_second": averages["tokens_per_second"],
-            "mfu": self._mfu(averages["tokens_per_second"], self._meter.scored_share()),
+            "mfu": self._mfu(averages["tokens_per_second"]),
             "peak_memory_bytes": meter.peak_memory_bytes(self._trainer.mesh),
         }
         # A signal may leave only seconds, so saving comes before an evaluation, except at the very end.
@@ -283,6 +282,12 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         if is_scored:  # The first evaluation compiles too.
             release_freed_memory()
         self._meter.restart()
+
+    def _mfu(self, tokens_per_second: float) -> float:
+        """Model FLOP utilisation."""
+        step, share = self._trainer.step, self._meter.scored / max(1, self._meter.tokens)
+        flops = step.objective.flops(step.model, self._plan.max_length, tokens_per_second, share * tokens_per_second)
+        return flops / self._peak_flops
 
     def _evaluate(self) -> dict[str, float]:
         began = time.perf_counter()

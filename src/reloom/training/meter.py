@@ -1,5 +1,6 @@
-"""Sums the steps' statistics between reports, notices divergence, and measures the use of the devices."""
+"""Measures a run between reports: the means of its steps' statistics, any divergence, and the use of the devices."""
 
+import collections
 import functools
 import logging
 import math
@@ -7,7 +8,7 @@ import resource
 import sys
 import time
 import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,11 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from reloom.errors import RunError
-from reloom.models.language_model import LanguageModel
 from reloom.parallel import hosts
 
 logger = logging.getLogger(__name__)
 
-MOST_SKIPPED_STEPS = 10  # In a row, before a run counts as diverged.
+_MOST_SKIPPED_STEPS = 10  # In a row, before a run counts as diverged.
 # The makers' dense bfloat16 TFLOP/s for one JAX device, by `device_kind`.
 _PEAK_TFLOPS = {
     "TPU v4": 275,
@@ -37,6 +37,8 @@ _PEAK_TFLOPS = {
 
 
 class Meter:
+    """Adds up the statistics that `Step` gives, from one `restart` to the next."""
+
     def __init__(self) -> None:
         self.stop_code = 0  # The largest that any host has sent through a step.
         self.skipped_in_a_row = 0
@@ -45,8 +47,9 @@ class Meter:
         self.restart()
 
     def restart(self) -> None:
-        self._loss = self._scored = self._norms = 0.0
-        self._tokens = self._steps = self._finite_steps = 0
+        self.tokens = self._steps = self._finite_steps = 0
+        self.scored = self._norms = 0.0
+        self._sums = collections.defaultdict[str, float](float, loss=0.0)  # The objective's.
         self._opened = time.perf_counter()
 
     def pause(self) -> None:
@@ -60,41 +63,46 @@ class Meter:
         while len(self._unread) > leave:
             step, statistics = jax.device_get(self._unread[0])
             del self._unread[0]
-            self.stop_code = self.stop_code or int(statistics["signal"])
-            self._tokens += int(statistics["tokens"])
+            signal, tokens, is_finite = map(statistics.pop, ("signal", "tokens", "is_finite"))
+            self.stop_code = self.stop_code or int(signal)
+            self.tokens += int(tokens)
             self._steps += 1
-            if statistics["is_finite"]:
-                self._loss += float(statistics["loss"])
-                self._scored += float(statistics["scored"])
-                self._norms += float(statistics["gradient_norm"])
-                self._finite_steps += 1
-                self.skipped_in_a_row = 0
+            if is_finite:
+                self._note_finite({name: float(value) for name, value in statistics.items()})
             else:
                 self._note_skipped(step)
             yield int(step)
 
+    def means(self) -> dict[str, float]:
+        """Of the objective's sums, over the steps that were finite."""
+        return {f"train_{name}": total / self.scored if self.scored else math.nan for name, total in self._sums.items()}
+
     def averages(self) -> dict[str, float]:
         seconds = time.perf_counter() - self._opened
-        return {
-            "train_loss": self._loss / self._scored if self._scored else math.nan,
+        return self.means() | {
             "gradient_norm": self._norms / self._finite_steps if self._finite_steps else math.nan,
-            "tokens_per_second": self._tokens / seconds,
+            "tokens_per_second": self.tokens / seconds,
             "seconds_per_step": seconds / max(1, self._steps),
         }
-
-    def scored_share(self) -> float:
-        return self._scored / max(1, self._tokens)
 
     def total_seconds(self) -> float:
         return self._seconds + time.perf_counter() - self._opened
 
     def require_a_finite_step(self, step: int) -> None:
-        if self.skipped_in_a_row and not self._scored:
+        if self.skipped_in_a_row and not self.scored:
             raise self._diverged(step)
+
+    def _note_finite(self, statistics: dict[str, float]) -> None:
+        self.scored += statistics.pop("scored")
+        self._norms += statistics.pop("gradient_norm")
+        for name, value in statistics.items():
+            self._sums[name] += value
+        self._finite_steps += 1
+        self.skipped_in_a_row = 0
 
     def _note_skipped(self, step: int) -> None:
         self.skipped_in_a_row += 1
-        if self.skipped_in_a_row >= MOST_SKIPPED_STEPS:
+        if self.skipped_in_a_row >= _MOST_SKIPPED_STEPS:
             raise self._diverged(step)
         if hosts.is_chief():
             logger.warning(f"step {step} gave a loss or gradient that is not finite, and was skipped.")
@@ -104,12 +112,6 @@ class Meter:
             f"training diverged: the last {self.skipped_in_a_row} step(s), up to step {step}, gave a loss or gradient "
             "that is not finite. The checkpoints are intact. Lower run.learning_rate and train again."
         )
-
-
-def mfu_of(model: LanguageModel, length: int, peak: float) -> Callable[[float, float], float]:
-    """Model FLOP utilisation, from the tokens per second and the share of them that are scored."""
-    flops, head = model.flops_per_token(length), model.head_flops_per_token()
-    return lambda tokens_per_second, scored: tokens_per_second * (flops - (1 - scored) * head) / peak
 
 
 def peak_flops(mesh: Mesh, dtype: DTypeLike) -> float:

@@ -14,7 +14,6 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reloom.data.sequences import Batch
 from reloom.errors import UserError
 from reloom.kernels.long_sequences import compiler_options
 from reloom.kernels.target import traced_for
@@ -24,7 +23,7 @@ from reloom.parallel import sharding
 from reloom.training.stacking import groups_to_stack, stack, unstack
 from reloom.training.step import State, Step
 
-_REMEDY = (
+MEMORY_REMEDY = (
     "Lower -batch_size, or in a new run -max_length; or keep the batch and raise run.accumulate; or, on several "
     "devices, set mesh.fsdp = -1; or, if the model is reversible, set run.activation_megabytes = 0, and if not, set "
     "recompute.mixer and recompute.mlp to 'all', or to 'disk'."
@@ -39,7 +38,7 @@ class Trainer:
         self.specs = specs = specs or step.model.specs()
         self._groups = groups_to_stack(step.model, specs, mesh)
         stacked, self.mesh = frozenset(self._groups), mesh
-        self._batch_shape = (batch_size, length)
+        self._batch_size, self._length = batch_size, length
         self._per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         self._placed = sharding.weight_shardings(specs, mesh)
         weights = {name: _on(self._placed[name], x) for name, x in shapes_of(specs).items()}
@@ -136,14 +135,14 @@ class Trainer:
             return jax.ShapeDtypeStruct(shape, dtype, sharding=placed)
 
         sequences, everywhere = sharding.batch_sharding(self.mesh), sharding.replicated(self.mesh)
-        ids, mask = (array(self._batch_shape, dtype, sequences) for dtype in (jnp.int32, jnp.float32))
-        batch = Batch(ids, ids, ids, mask, array(self._batch_shape[:1], jnp.int32, sequences))
+        shapes = self.step.objective.batch_shapes(self._batch_size, self._length)
+        batch = jax.tree.map(functools.partial(_on, sequences), shapes)
         scalars = array((2,), jnp.uint32, everywhere), array((), jnp.float32, everywhere)
         return self.shapes, batch, *scalars, array((self.mesh.size,), jnp.int32, self._per_device), self._frozen_shapes
 
     @functools.cached_property
     def compiled(self) -> Any:
-        options = compiler_options(self._batch_shape[1], self.mesh)
+        options = compiler_options(self._length, self.mesh)
         return self.jitted().lower(*self.abstract_arguments()).compile(options)
 
     def state_bytes(self) -> int:
@@ -156,7 +155,7 @@ class Trainer:
         analysis = self.compiled.memory_analysis()
         return analysis.temp_size_in_bytes if analysis else 0
 
-    def one_step(self, batch: Batch, key: np.ndarray, learning_rate: float, signal: int = 0) -> dict[str, jax.Array]:
+    def one_step(self, batch: Any, key: np.ndarray, learning_rate: float, signal: int = 0) -> dict[str, jax.Array]:
         """Starts a step and returns at once, unless it swaps to disk. Reading its statistics waits for it."""
         inputs = batch, key, np.float32(learning_rate), self._signals(signal)
         if not self.step.swap:
@@ -186,9 +185,8 @@ def require_room(trainer: Trainer) -> None:
     needed = step_bytes(trainer) * jax.local_device_count()
     total = _memory_bytes()
     if jax.default_backend() == "cpu" and needed > total:
-        raise UserError(
-            f"out of memory: a step needs {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f}. {_REMEDY}"
-        )
+        sizes = f"a step needs {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f}"
+        raise UserError(f"out of memory: {sizes}. {MEMORY_REMEDY}")
     if trainer.step.swap:
         trainer.step.swap.require_room()
 
@@ -210,4 +208,4 @@ def explaining_exhaustion() -> Iterator[None]:
         cause = str(error).partition("\n")[0]
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in cause and "Out of memory" not in cause:
             raise
-        raise UserError(f"out of memory ({cause}). {_REMEDY}") from None
+        raise UserError(f"out of memory ({cause}). {MEMORY_REMEDY}") from None

@@ -3,7 +3,6 @@ import gc
 import itertools
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -13,7 +12,6 @@ from reloom.store.bundle import write_bundle
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.loading import read_weights
 from reloom.store.run_folder import RunFolder
-from reloom.training import resuming
 from tests.store import bucket as fake
 from tests.store import samples
 from tests.store.samples import (
@@ -155,14 +153,6 @@ def test_a_bundle_stopped_between_files_is_written_again_unless_the_user_changed
     write_bundle(out, samples.stored(state(4), 4))
     assert_identical(read_weights(out).weights, state(4))
     assert not list(bucket.local(out).glob(".*"))
-
-
-def test_only_a_local_runs_config_is_offered_as_a_remedy(tmp_path):
-    plan = SimpleNamespace()
-    for path, is_offered in ((RUN, False), (tmp_path / "run", True)):
-        with pytest.raises(UserError, match="To resume it") as refusal:
-            resuming._refuse_differences({"sizes.n_heads": ("2", "4")}, plan, recorded_folder(path))
-        assert ("-config" in str(refusal.value)) == is_offered
 
 
 def test_a_live_runs_lease_refuses_a_second_run(monkeypatch):

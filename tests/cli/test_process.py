@@ -42,6 +42,25 @@ def wait_for_the_signal():
         time.sleep(0.01)
 
 
+def imported_by(script):
+    """The top-level packages, outside the standard library, that a fresh process loads for `script`."""
+    program = f"import sys\nbefore = set(sys.modules)\n{script}\nprint(*set(sys.modules) - before)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return {name.partition(".")[0] for name in done.stdout.splitlines()[-1].split()} - sys.stdlib_module_names
+
+
+def test_help_imports_only_the_standard_library():
+    script = """
+import contextlib
+from reloom.cli.main import COMMANDS, main
+for arguments in ([], *([name] for name in COMMANDS)):
+    with contextlib.suppress(SystemExit):
+        main([*arguments, "--help"])
+"""
+    assert imported_by(script) == {"reloom"}
+
+
 def test_only_control_characters_are_spelt_out():
     assert terminal.printable("a\tb\r\n한 🙂\\\rc\x1b\x9b") == "a\tb\r\n한 🙂\\\\u000dc\\u001b\\u009b"
 

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from reloom.store.locks import LOCK_FILE
 from tests.faults.commands import reloom, train
 from tests.store import bucket
 
@@ -14,6 +15,7 @@ from tests.store import bucket
 def test_a_refused_resume_says_how_to_resume_and_that_works(home, folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("RELOOM_CACHE", str(tmp_path / "cache"))
     objects = bucket.install(tmp_path, monkeypatch.setattr)
+    (home / "run" / LOCK_FILE).unlink(missing_ok=True)  # In a bucket it would be a lease to wait out.
     shutil.copytree("run", objects.local(folder) if "://" in folder else folder)
     assert train("-gin", "sizes.n_heads = 4", folder=folder) == 2
     message = capsys.readouterr().err

@@ -10,7 +10,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from reloom.cli.main import main
-from reloom.data.template import plain_template
+from reloom.data.templates import plain_template
 from reloom.report.figure import draw_curves, pen
 from reloom.report.runs import read_runs, short_names
 from reloom.report.table import duration, scores_table

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import harness, runs
 from benchmarks.harness import Result
 from reloom.data.tokenizer import usable_cores
-from reloom.export import QUANTIZATIONS
+from reloom.formats import QUANTIZATIONS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

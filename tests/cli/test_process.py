@@ -15,8 +15,8 @@ import pytest
 from reloom import resources
 from reloom.cli import signals, terminal
 from reloom.cli.main import main
-from reloom.export import folder as export_folder
-from tests.export.samples import tiny_bundle
+from reloom.formats import folder as export_folder
+from tests.formats.samples import tiny_bundle
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b31m\x08\x7f"
 

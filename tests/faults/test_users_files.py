@@ -9,12 +9,12 @@ import pytest
 from reloom.cli.main import main
 from reloom.errors import UserError
 from reloom.evaluation.answers import write_answers
-from reloom.export import folder as export_folder
+from reloom.formats import folder as export_folder
 from reloom.store import files, ownership, steps
 from reloom.store.bundle import read_bundle, write_bundle
 from reloom.store.results import read_samples, write_samples
 from reloom.store.run_folder import RunFolder
-from tests.export.samples import contents, export, refusal, tiny_bundle
+from tests.formats.samples import contents, export, refusal, tiny_bundle
 from tests.store import bucket, samples
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures" / "version_1"

@@ -4,7 +4,7 @@ import argparse
 import shlex
 
 from reloom.cli.flags import add_json_flag, add_model_flags, flag, print_json
-from reloom.export import DEFAULT_QUANTIZATION, FORMATS, QUANTIZATIONS
+from reloom.formats import DEFAULT_QUANTIZATION, FORMATS, QUANTIZATIONS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +26,6 @@ def run(args: argparse.Namespace) -> None:
     rounding = f" from {result['quantize']}" if "quantize" in result else ""
     print(f"Wrote {out}\nReloaded{rounding}, its logits are within {difference:.1e} of the checkpoint's.")
     if args.format == "gguf":
-        from reloom.export.gguf import MODEL_FILE
+        from reloom.formats.gguf import MODEL_FILE
 
         print(f"Run it with: llama-server -m {shlex.quote(f'{out}/{MODEL_FILE}')}")

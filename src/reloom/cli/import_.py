@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from reloom.convert.from_trax import TraxOptions
     from reloom.formats.importing import import_model
+    from reloom.formats.trax import TraxOptions
 
     options = TraxOptions(args.config, args.tokenizer, args.gin or (), args.end_id, args.separator_id)
     result = import_model(args.source, args.dir, options, args.trust_code, args.base)

@@ -1,18 +1,19 @@
 """Which formats a model can take, and the hand-over to one of them."""
 
+import dataclasses
 import importlib
 import logging
 import os
-from types import ModuleType
 from typing import Any
 
 from reloom.checks import require_choice
 from reloom.config.model import ModelConfig
-from reloom.convert.families import FAMILIES
-from reloom.convert.traits import NoFamilyError, classify
-from reloom.data.template import Template
+from reloom.data.templates import Template
 from reloom.errors import UserError
-from reloom.export import DEFAULT_QUANTIZATION, FORMATS, QUANTIZATIONS, folder, gguf
+from reloom.formats import DEFAULT_QUANTIZATION, FORMATS, QUANTIZATIONS, folder
+from reloom.formats.vocabulary import gguf_vocabulary, without_paths
+from reloom.models.families import GGUF_ARCHITECTURES, HUB_FAMILIES
+from reloom.models.families.matching import MisfitError, classify
 from reloom.store import files
 from reloom.store.loading import LoadedModel, load_model
 
@@ -25,14 +26,15 @@ def describe_formats(config: ModelConfig, template: Template) -> str:
     """One line. It says why only of GGUF, whose reason is nearly always Hugging Face's too."""
     absent, note = set() if config.lora else {"peft"}, ""
     try:
-        classify(config, FAMILIES)
-    except NoFamilyError:
+        classify(config, HUB_FAMILIES)
+    except MisfitError:
         absent |= {"huggingface", "peft"}
     try:
-        gguf.describe(config, template)
-    except gguf.NoGGUFError as refusal:
+        classify(config, GGUF_ARCHITECTURES)
+        gguf_vocabulary(template.tokenizer)
+    except MisfitError as reason:
         absent.add("gguf")
-        note = f". Not gguf, for llama.cpp: the model {refusal.reason}. Preset llama exports to it."
+        note = f". Not gguf, for llama.cpp: the model {reason}. Preset llama exports to it."
     return ", ".join(form for form in FORMATS if form not in absent) + note
 
 
@@ -59,7 +61,10 @@ def export_loaded(
 ) -> dict[str, Any]:
     options, target = _options(form, quantize), _target(out, form)
     logger.info(f"Exporting step {loaded.step} of {loaded.name} ({loaded.model.name}) as {form}.")
-    difference = _exporter(form).export(loaded, target, **options)
+    exporter = importlib.import_module(f"reloom.formats.{form}")  # On demand: some need TensorFlow or gguf.
+    difference = exporter.export(
+        dataclasses.replace(loaded, template=without_paths(loaded.template)), target, **options
+    )
     return {"format": form, "out": str(target), "step": loaded.step, "largest_logit_difference": difference, **options}
 
 
@@ -73,18 +78,13 @@ def _options(form: str, quantize: str | None) -> dict[str, str]:
     return {}
 
 
-def _exporter(form: str) -> ModuleType:
-    """Imported on demand, since one of them needs TensorFlow."""
-    return importlib.import_module(f"reloom.export.{form}")
-
-
 def _target(out: str | os.PathLike[str], form: str) -> Any:
     require_choice("format", form, FORMATS)
     if form == "bundle" and files.is_remote(files.locate(out)):
         return files.locate(out)
     target = folder.local_folder(out)
     if form == "savedmodel":
-        return _exporter(form).next_version(target)
+        return folder.next_version(target)
     folder.require_replaceable(target, form)
     return target
 

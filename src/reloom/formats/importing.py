@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from reloom.convert import peft_layout
-from reloom.convert.from_huggingface import Outline, outline_huggingface, read_huggingface
-from reloom.convert.from_peft import read_peft
-from reloom.convert.from_trax import TraxOptions, read_trax
-from reloom.convert.hub_files import HubFiles, is_hub_id
 from reloom.errors import UserError
+from reloom.formats import huggingface, peft, trax
+from reloom.formats.hub import HubFiles, is_hub_id
+from reloom.formats.huggingface import Outline
+from reloom.formats.trax import TraxOptions
+from reloom.formats.vocabulary import without_paths
 from reloom.parallel.startup import use_cpu_on_a_slice
 from reloom.store import files, ownership
 from reloom.store.bundle import MANIFEST_FILE, is_bundle, write_bundle
@@ -31,7 +31,7 @@ def read_source(name: str) -> StoredWeights:
 def read_outline(name: str) -> Outline | None:
     """That of a Hugging Face model, for which no weight is read or downloaded. None for any other source."""
     hub = HubFiles(name)
-    return outline_huggingface(hub) if _is_foreign(name) and not hub.find(peft_layout.CONFIG_FILE) else None
+    return huggingface.outline(hub) if _is_foreign(name) and not hub.find(peft.CONFIG_FILE) else None
 
 
 def import_model(
@@ -42,7 +42,7 @@ def import_model(
     stored = _read(source, options, trust_code, base)
     if broken := [name for name, weight in stored.weights.items() if not np.isfinite(np.asarray(weight)).all()]:
         raise UserError(f"the weight {broken[0]} of {source} holds NaN or infinity. Import an earlier checkpoint.")
-    write_bundle(out, stored)
+    write_bundle(out, dataclasses.replace(stored, template=without_paths(stored.template)))
     return {
         "dir": str(files.locate(out)),
         "parameters": sum(math.prod(weight.shape) for weight in stored.weights.values()),
@@ -66,7 +66,7 @@ def _read(source: str, options: TraxOptions, trust_code: bool, base: str | None)
                 f"-from takes a Hugging Face model's whole folder. Try -from {shlex.quote(str(path.parent))}"
             )
         _refuse_base(source, base)
-        return read_trax(path, options, trust_code)
+        return trax.read(path, options, trust_code)
     if not path.exists() and not is_hub_id(source):
         raise UserError(f"{source} does not exist. Give -from a Trax {_TRAX_FILE}, a folder or a Hub id.")
     if given := [name for name, value in dataclasses.asdict(options).items() if value or value == 0]:
@@ -76,10 +76,10 @@ def _read(source: str, options: TraxOptions, trust_code: bool, base: str | None)
 
 def _read_hub(source: str, base: str | None = None) -> StoredWeights:
     hub = HubFiles(source)
-    if hub.find(peft_layout.CONFIG_FILE):
-        return read_peft(hub, base)
+    if hub.find(peft.CONFIG_FILE):
+        return peft.read(hub, base)
     _refuse_base(source, base)
-    return read_huggingface(hub)
+    return huggingface.read(hub)
 
 
 def _refuse_base(source: str, base: str | None) -> None:
@@ -89,7 +89,7 @@ def _refuse_base(source: str, base: str | None) -> None:
 
 def _is_foreign(name: str) -> bool:
     path = Path(name).expanduser()
-    has_config = any((path / file).is_file() for file in ("config.json", peft_layout.CONFIG_FILE))
+    has_config = any((path / file).is_file() for file in (huggingface.CONFIG_FILE, peft.CONFIG_FILE))
     return (has_config and not _is_ours(path)) or (is_hub_id(name) and not path.exists())
 
 

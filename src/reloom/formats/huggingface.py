@@ -1,0 +1,263 @@
+"""A folder that `transformers` loads, for any family in `models/families/`. Neither direction needs PyTorch."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+import tokenizers
+
+from reloom.config.settings import Sizes
+from reloom.config.statements import Config, Reference, bound
+from reloom.data.pretrained import PRETRAINED_FILES, TEMPLATE_FILE, read_pretrained, read_sampling
+from reloom.data.templates import Template, plain_template, template_from_json
+from reloom.data.tokenizer import JSON_FILE, TOKENIZER_FILES, SentencePieceTokenizer, tokenizer_from_files
+from reloom.errors import UserError
+from reloom.formats import checking, folder
+from reloom.formats.hub import INDEX_FILE, HubFiles
+from reloom.formats.tensors import FileTensor, LazyWeight, Tensor, layout, shape_differences
+from reloom.formats.vocabulary import hub_tokenizer
+from reloom.layers.specs import Spec, Specs
+from reloom.models.building import build_model
+from reloom.models.families import GPT2_FAMILY, HUB_FAMILIES, LLAMA, QWEN2
+from reloom.models.families.family import ConfigKeys, Family, Parameters
+from reloom.models.families.matching import MisfitError, classify
+from reloom.models.language_model import LanguageModel
+from reloom.models.resolving import model_from
+from reloom.store.files import to_json
+from reloom.store.loading import LoadedModel
+from reloom.store.stored import StoredWeights, summarise
+
+logger = logging.getLogger(__name__)
+
+CONFIG_FILE = "config.json"
+SHARD_BYTES = 2 * 10**9
+_MODEL_FILES = (CONFIG_FILE, "generation_config.json")
+_LONGEST_DEFAULT_SEQUENCE = 1024
+_ROWS_AT_ONCE = 8192
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """What config.json alone tells of a model."""
+
+    settings: Config
+    vocab_size: int
+    dtype: str  # In which Reloom would hold its matrices.
+
+
+def outline(hub: HubFiles) -> Outline:
+    keys, family, parameters = _read_config(hub)
+    _, settings = _build(keys, family, parameters, parameters["vocab_size"])
+    is_narrow = keys.get("dtype", keys.get("torch_dtype", None, object), object) == "bfloat16"
+    return Outline(settings, parameters["vocab_size"], "bfloat16" if is_narrow else "float32")
+
+
+def read(hub: HubFiles, adapter: HubFiles | None = None) -> StoredWeights:
+    """Its weights are read only as they are used. Of an `adapter`, only the tokenizer is read."""
+    keys, family, parameters = _read_config(hub)
+    template = _read_template(hub, family, adapter)
+    tokenizer, vocab_size = template.tokenizer, parameters["vocab_size"]
+    # Gemma 3's tokenizer ends with an image token that its text models lack.
+    if not set(range(vocab_size, tokenizer.vocab_size)) <= set(tokenizer.control_ids) - set(tokenizer.special):
+        raise UserError(
+            f"the tokenizer of {hub.source} has {tokenizer.vocab_size} ids, but its model only {vocab_size}. "
+            "Put the model's own tokenizer in the folder."
+        )
+    stored, parameters["tied_head"] = _stored_tensors(hub, family, parameters["tied_head"])
+    model, settings = _build(keys, family, parameters, tokenizer.vocab_size)
+    weights = _lazy_weights(list(layout(family.names, model.specs(), vocab_size)), model.specs(), stored, hub.source)
+    return StoredWeights(weights, template, settings, 0, model.config, hub.origin)
+
+
+def _read_config(hub: HubFiles) -> tuple[ConfigKeys, Family, Parameters]:
+    if (config := hub.read_json(CONFIG_FILE)) is None:
+        raise hub.missing(CONFIG_FILE, "Give the folder of a Hugging Face model, or a Trax model.pkl.gz.")
+    keys = ConfigKeys(config, f"the {CONFIG_FILE} of {hub.source}")
+    model_type, known = keys.get("model_type", None, str), {family.model_type: family for family in HUB_FAMILIES}
+    if model_type not in known:
+        hint = "That Gemma 3 also reads images; google/gemma-3-1b-it is text only."
+        raise UserError(
+            f"{hub.source} is a model of type {model_type!r}, and only {', '.join(map(repr, known))} can be imported. "
+            + (hint if model_type == "gemma3" else "Try HuggingFaceTB/SmolLM2-135M-Instruct.")
+        )
+    if keys.get("quantization_config", None, object):
+        raise UserError(f"{hub.source} has a quantization_config. Use the model that it was quantized from.")
+    return keys, known[model_type], known[model_type].read_config(keys)
+
+
+def _build(keys: ConfigKeys, family: Family, parameters: Parameters, vocab_size: int) -> tuple[LanguageModel, Config]:
+    sizes = {field.name for field in dataclasses.fields(Sizes)}
+    values = {
+        "run.model": Reference(family.name),
+        "data.max_length": min(parameters["max_len"], _LONGEST_DEFAULT_SEQUENCE),
+        **{f"{'sizes' if name in sizes else family.name}.{name}": value for name, value in parameters.items()},
+    }
+    del values[f"{family.name}.vocab_size"]  # The tokenizer gives it.
+    try:
+        return model_from(bound(values, keys.where), vocab_size)
+    except UserError as error:
+        raise UserError(f"{keys.where} describes no model that can be built: {error}") from None
+
+
+def _stored_tensors(hub: HubFiles, family: Family, tied: bool) -> tuple[dict[str, FileTensor], bool]:
+    """Under their full names, without constants or a second copy of the embedding; and whether the head is tied."""
+    embedding, head = (f"{family.names.layers[layer]}.weight" for layer in ("tokens", "head"))
+    body = embedding.partition(".")[0] + "."
+    tensors = {name: tensor for name, tensor in hub.tensors().items() if not name.endswith(family.buffers)}
+    if not any(name.startswith(body) for name in tensors):  # It was saved without its head.
+        tensors = {name if name == head else body + name: tensor for name, tensor in tensors.items()}
+    if tied and head in tensors:
+        # As in `transformers`, a head that differs from the embedding wins over the config.
+        tied = _are_equal(tensors[head], tensors.setdefault(embedding, tensors[head]))
+        if tied:
+            del tensors[head]
+    return tensors, tied
+
+
+def _are_equal(first: FileTensor, second: FileTensor) -> bool:
+    if first.shape != second.shape or len(first.shape) != 2:
+        return False
+    rows = first.shape[0]
+    spans = (slice(start, min(start + _ROWS_AT_ONCE, rows)) for start in range(0, rows, _ROWS_AT_ONCE))
+    return first is second or all(np.array_equal(first.read(span), second.read(span)) for span in spans)
+
+
+def _lazy_weights(
+    wanted: Sequence[Tensor], specs: Specs, stored: Mapping[str, FileTensor], source: str
+) -> dict[str, LazyWeight]:
+    """Every tensor must be used, and have the shape that the config implies."""
+    if problems := shape_differences(stored, {tensor.name: tensor.shape for tensor in wanted}):
+        raise UserError(f"the weights of {source} do not fit its {CONFIG_FILE}:{summarise(problems)}")
+    weights: dict[str, LazyWeight] = {}
+    for tensor in wanted:
+        parts = [*(weights[tensor.weight].parts if tensor.weight in weights else ()), stored[tensor.name]]
+        weights[tensor.weight] = LazyWeight(parts, specs[tensor.weight].shape, tensor.transposed, tensor.offset)
+    return weights
+
+
+def _read_template(model: HubFiles, family: Family, adapter: HubFiles | None = None) -> Template:
+    """An adapter that comes with a tokenizer was trained with that one."""
+    hub = adapter if adapter and adapter.find(JSON_FILE) else model
+    record = hub.read_json(folder.RECORD_FILE) or {}
+    if record.get("format") in ("reloom-huggingface", "reloom-peft"):  # It keeps the run's own tokenizer too.
+        if "template" not in record:
+            raise UserError(f"the {folder.RECORD_FILE} of {hub.source} has no template. Export its run again.")
+        return template_from_json(record["template"], tokenizer_from_files(_read_files(hub, TOKENIZER_FILES)))
+    files = _read_files(model, _MODEL_FILES) | _read_files(
+        hub, (name for name in PRETRAINED_FILES if name not in _MODEL_FILES)
+    )
+    return dataclasses.replace(_foreign_template(hub, family, files), sampling=read_sampling(files))
+
+
+def _foreign_template(hub: HubFiles, family: Family, files: dict[str, bytes]) -> Template:
+    if JSON_FILE not in files:
+        if family is not GPT2_FAMILY:
+            raise hub.missing(JSON_FILE, "Load its tokenizer in transformers, and `save_pretrained` it there.")
+        files[JSON_FILE] = _from_vocabulary(hub)
+    if family is not GPT2_FAMILY:
+        return read_pretrained(files)
+    # A GPT-2 continues a bare prompt, whether or not it has a template for conversations.
+    if TEMPLATE_FILE in files or (hub.read_json("tokenizer_config.json") or {}).get("chat_template"):
+        return read_pretrained(files).with_kind("text")
+    return plain_template("text", tokenizer_from_files({JSON_FILE: files[JSON_FILE]}))
+
+
+def _read_files(hub: HubFiles, names: Iterable[str]) -> dict[str, bytes]:
+    return {name: path.read_bytes() for name in names if (path := hub.find(name))}
+
+
+def _from_vocabulary(hub: HubFiles) -> bytes:
+    """The tokenizer.json of a GPT-2 that is older than that format."""
+    vocabulary, merges = hub.find("vocab.json"), hub.find("merges.txt")
+    if not (vocabulary and merges):
+        raise hub.missing("tokenizer.json, nor vocab.json with merges.txt", "Save the tokenizer there too.")
+    try:
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocabulary), str(merges)))
+    except Exception as error:  # The library raises nothing more specific.
+        raise UserError(f"{vocabulary} or {merges} is damaged ({error}). Copy or download them again.") from None
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    return tokenizer.to_str().encode()
+
+
+def export(loaded: LoadedModel, out: Path) -> float:
+    with folder.replacing(out, "huggingface") as draft:
+        return write(loaded, draft)
+
+
+def family_of(loaded: LoadedModel, form: str) -> tuple[Family, Parameters]:
+    try:
+        return classify(loaded.model.config, HUB_FAMILIES)
+    except MisfitError as reason:
+        raise UserError(
+            f"the {form} format holds the architectures {', '.join(f.name for f in HUB_FAMILIES)} only, and this "
+            f"{loaded.model.name} {reason}. Train with -config llama, which exports to it, or use -format bundle, "
+            "stablehlo or savedmodel."
+        ) from None
+
+
+def write(loaded: LoadedModel, out: Path) -> float:
+    """Returns how far the logits of the written files are from the model's."""
+    family, parameters = family_of(loaded, "huggingface")
+    tokenizer, specs, weights = loaded.tokenizer, loaded.model.specs(), dict[str, Any](loaded.weights)
+    if family is QWEN2 and isinstance(tokenizer, SentencePieceTokenizer):
+        # `AutoTokenizer` would swap this tokenizer for Qwen's, but a Llama with one bias at zero is the same model.
+        if parameters["sliding_layers"]:
+            logger.warning("AutoTokenizer misreads this Qwen2's tokenizer. Load it with PreTrainedTokenizerFast.")
+        else:
+            family, parameters = LLAMA, parameters | {"attention_bias": True}
+            for name in (f"blocks.{layer}.mixer.out.bias" for layer in range(parameters["n_layers"])):
+                specs[name], weights[name] = Spec((parameters["d_model"],)), np.zeros(parameters["d_model"], np.float32)
+    is_narrow = all(_fits_bfloat16(weight) for weight in weights.values() if weight.ndim > 1)
+    ends, banned = loaded.template.end_ids, checking.banned_ids(loaded.template)
+    ids = {
+        "bos_token_id": tokenizer.special.start,
+        "eos_token_id": list(ends) if ends[1:] else ends[0],
+        "pad_token_id": tokenizer.special.pad,
+    }
+    contents = {
+        CONFIG_FILE: to_json(family.write_config(parameters) | ids | {"dtype": "bfloat16" if is_narrow else "float32"}),
+        "generation_config.json": to_json(ids | ({"suppress_tokens": banned} if banned else {})),
+        **hub_tokenizer(loaded.template, loaded.model.max_len),
+    }
+    folder.write_files(out, contents)
+    _write_shards(out, list(layout(family.names, specs, loaded.model.vocab_size)), weights, is_narrow)
+    folder.write_record(out, "huggingface", loaded)
+    stored = read(HubFiles(str(out)))
+    assert stored.model_config is not None
+    reloaded: dict[str, Any] = {name: np.asarray(weight, np.float32) for name, weight in stored.weights.items()}
+    exported = dataclasses.replace(loaded, model=build_model(stored.model_config), weights=reloaded)
+    return checking.require_same_model(exported, loaded)
+
+
+def _fits_bfloat16(weight: Any) -> bool:
+    values = np.asarray(weight)
+    return np.array_equal(values.astype(ml_dtypes.bfloat16), values)
+
+
+def _write_shards(out: Path, tensors: Sequence[Tensor], weights: Mapping[str, Any], is_narrow: bool) -> None:
+    """It holds one shard at a time. If the matrices are bfloat16, so is each vector that loses nothing by it."""
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    def dtype(tensor: Tensor) -> np.dtype:
+        fits = is_narrow and (len(tensor.shape) > 1 or _fits_bfloat16(tensor.read(weights)))
+        return np.dtype(ml_dtypes.bfloat16 if fits else np.float32)
+
+    named = {tensor.name: tensor for tensor in tensors}
+    split = split_state_dict_into_shards_factory(
+        named,
+        get_storage_size=lambda tensor: math.prod(tensor.shape) * dtype(tensor).itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        shard = {name: named[name].read(weights).astype(dtype(named[name]), copy=False) for name in names}
+        (out / file).write_bytes(safetensors.numpy.save(shard, metadata={"format": "pt"}))
+    if split.is_sharded:
+        (out / INDEX_FILE).write_bytes(to_json({"metadata": split.metadata, "weight_map": split.tensor_to_filename}))

@@ -51,9 +51,9 @@ def tokens_per_second(write: Callable[[], int], repeats: int) -> float:
 def random_model(model: str, size: Workload, length: int = 1024) -> Any:
     import tokenizers
 
-    from reloom.data.template import plain_template
+    from reloom.data.templates import plain_template
     from reloom.data.tokenizer_json import JsonTokenizer
-    from reloom.generation.api import Model
+    from reloom.generation.generator import Generator
     from reloom.models.resolving import resolve_model_config
     from reloom.store.loading import LoadedModel
 
@@ -66,7 +66,7 @@ def random_model(model: str, size: Workload, length: int = 1024) -> Any:
     gin = f"run.model = @{model}\nsizes.d_model = {size.width}\nsizes.n_layers = {size.layers}\n"
     heads = f"sizes.n_heads = {size.heads}\n" if model == "GPT2" else ""
     built, config = resolve_model_config(gin + heads, tokenizer.vocab_size, length)
-    return Model(LoadedModel(built, built.initial_weights(0), plain_template("text", tokenizer), config, 0, model))
+    return Generator(LoadedModel(built, built.initial_weights(0), plain_template("text", tokenizer), config, 0, model))
 
 
 def time_reloom(size: Workload) -> dict[str, float]:

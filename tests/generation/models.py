@@ -5,10 +5,10 @@ import functools
 import jax
 import numpy as np
 
+from reloom.api.model import Model
 from reloom.data.options import TokenizerOptions
-from reloom.data.template import plain_template
+from reloom.data.templates import plain_template
 from reloom.data.tokenizer import train_tokenizer
-from reloom.generation.api import Model
 from reloom.models.resolving import resolve_model_config
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import LoadedModel
@@ -29,7 +29,7 @@ def _built(name, extra):
 
 def lively_model(name="gpt2", kind="pairs", extra=""):
     model, config, weights = _built(name, extra)
-    return Model(LoadedModel(model, weights, plain_template(kind, tokenizer()), config, 0, name))
+    return Model(LoadedModel(model, weights, plain_template(kind, tokenizer()), config, 0, name), name)
 
 
 def save(model, folder):

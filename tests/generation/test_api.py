@@ -8,10 +8,10 @@ import pytest
 import sentencepiece
 
 import reloom
-from reloom.data.template import plain_template
+from reloom.data.templates import plain_template
 from reloom.data.tokenizer import SentencePieceTokenizer
 from reloom.errors import UserError
-from reloom.generation.api import Model
+from reloom.generation.generator import Generator
 from reloom.generation.job import Job
 from reloom.generation.settings import Sampling
 from tests.generation.models import exactly, full_pass_logprobs, lively_model, save, tokenizer
@@ -58,7 +58,7 @@ def test_control_ids_are_never_written_and_the_end_waits_for_min_tokens():
     embedding[list(tokenizer().control_ids), 0], embedding[special.end, 0] = 20, 10
     embedding[tokenizer().vocab_size :, 0] = 30
     favouring = {"tokens.embedding": embedding, "final_norm.bias": np.eye(16, dtype=np.float32)[0] * 20}
-    model = Model(dataclasses.replace(loaded, weights=loaded.weights | jax.device_put(favouring)))
+    model = Generator(dataclasses.replace(loaded, weights=loaded.weights | jax.device_put(favouring)))
     for least in (0, 1, 9):
         completion = model.generate("a", min_tokens=least, temperature=0)
         assert (len(completion.tokens), completion.finish_reason) == (least, "stop")

@@ -9,8 +9,8 @@ import pytest
 
 from reloom.cli.main import main
 from reloom.errors import UserError
-from reloom.generation import api
-from reloom.generation.api import Model
+from reloom.generation import generator
+from reloom.generation.generator import Generator
 from reloom.generation.programs import Programs
 from reloom.store.loading import with_max_length
 from tests.generation.models import exactly, full_pass_logprobs, lively_model, save
@@ -23,7 +23,7 @@ def recall_model(kind="text"):
 
 
 def test_a_long_prompt_read_in_pieces_gives_what_the_full_pass_does(monkeypatch, caplog):
-    for module in ("reading", "programs"):
+    for module in ("engine", "programs"):
         monkeypatch.setattr(f"reloom.generation.{module}.LONGEST_READ_AT_ONCE", 64)
     monkeypatch.setattr("reloom.data.notes._QUIET_SECONDS", 0)
     monkeypatch.setattr("reloom.data.notes.logger.filters", [])  # An earlier command's progress bar.
@@ -32,7 +32,7 @@ def test_a_long_prompt_read_in_pieces_gives_what_the_full_pass_does(monkeypatch,
     ids = [loaded.tokenizer.special.start, *loaded.tokenizer.encode(PROSE)]
     assert 128 < len(ids) < 250
     with caplog.at_level(logging.DEBUG, "reloom.data.notes"):
-        done = Model(loaded).generate(PROSE, temperature=0, logprobs=0, **exactly(5))
+        done = Generator(loaded).generate(PROSE, temperature=0, logprobs=0, **exactly(5))
     full = full_pass_logprobs(loaded, ids + done.tokens)
     expected = full[np.arange(len(full) - 1), (ids + done.tokens)[1:]]
     np.testing.assert_allclose([token.logprob for token in done.logprobs], expected[-5:], atol=1e-4)
@@ -80,5 +80,5 @@ def test_a_file_is_one_prompt_and_max_length_keeps_all_of_it(tmp_path, capsys):
 def test_a_longer_window_shows_every_turn_to_a_model_that_knows_turns(monkeypatch, trained_with, max_length, shown):
     loaded = recall_model("pairs").loaded
     loaded = dataclasses.replace(loaded, template=loaded.template.with_history(trained_with))
-    monkeypatch.setattr(api, "load_model", lambda *_: loaded)
-    assert api.load("anywhere", max_length=max_length).loaded.template.history == shown
+    monkeypatch.setattr(generator, "load_model", lambda *_: loaded)
+    assert generator.load_for_generation("anywhere", max_length=max_length).template.history == shown

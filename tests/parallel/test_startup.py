@@ -13,7 +13,7 @@ from jax._src.clusters import cloud_tpu_cluster
 from reloom import compile_cache
 from reloom.compat import jax_clusters
 from reloom.errors import RunError, UserError
-from reloom.generation.api import load_for_generation
+from reloom.generation.generator import load_for_generation
 from reloom.parallel import cluster, startup
 from reloom.parallel.cluster import Address
 from reloom.parallel.startup import start

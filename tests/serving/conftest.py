@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from reloom.data.options import TokenizerOptions
-from reloom.data.template import plain_template
+from reloom.data.templates import plain_template
 from reloom.data.tokenizer import train_tokenizer
 from reloom.store.bundle import write_bundle
 from reloom.store.stored import StoredWeights

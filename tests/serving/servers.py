@@ -8,10 +8,11 @@ import time
 
 import httpx
 
-from reloom.data.template import plain_template
+from reloom.data.templates import plain_template
 from reloom.errors import UserError
 from reloom.generation.prompts import TokenIds
-from reloom.serving.app import LoopbackGuard, make_app
+from reloom.serving.app import make_app
+from reloom.serving.guard import LoopbackGuard
 from reloom.serving.limits import Limits, Served
 from reloom.serving.server import Server, listen, url_of
 from reloom.serving.worker import Worker

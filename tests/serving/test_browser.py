@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from reloom.data.template import plain_template
+from reloom.data.templates import plain_template
 from tests.generation.models import tokenizer
 from tests.runs import train_tiny
 from tests.serving.browsers import Chat

@@ -1,6 +1,6 @@
 """The server prompts and samples a model as it was trained to be, and says so."""
 
-from reloom.data.template import plain_template
+from reloom.data.templates import plain_template
 from reloom.data.templates.plain import RoleTemplate
 from tests.generation.models import tokenizer
 from tests.serving.servers import EchoEngine, complete, serving

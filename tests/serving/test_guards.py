@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.testclient import TestClient
 
 from reloom.errors import UserError
-from reloom.serving.app import LoopbackGuard, host_name
+from reloom.serving.guard import LoopbackGuard, host_name
 from tests.serving.servers import PATIENCE, EchoEngine, await_load, complete, serving, wait_until
 
 BODY = b'{"prompt": "hi"}'

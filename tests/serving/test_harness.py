@@ -6,8 +6,8 @@ import json
 import numpy as np
 import pytest
 
-from reloom.generation.api import load_for_generation
 from reloom.generation.engine import Engine
+from reloom.generation.generator import load_for_generation
 from reloom.generation.prefixes import PrefixCache
 from reloom.store.bundle import write_bundle
 from tests.export.samples import export, run_without, tiny_bundle

@@ -9,8 +9,8 @@ from openai.types import Completion, Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from reloom.cli.main import main
-from reloom.generation.api import load_for_generation
 from reloom.generation.engine import Engine
+from reloom.generation.generator import load_for_generation
 from reloom.generation.prefixes import PrefixCache
 from tests.generation.models import full_pass_logprobs
 from tests.serving.servers import complete, events, serving

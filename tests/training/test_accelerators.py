@@ -13,6 +13,7 @@ from reloom.kernels import cudnn_attention, splash_attention
 from reloom.kernels.attention import FUSED_KERNELS
 from reloom.optimizers import AdamW
 from reloom.parallel.sharding import AXES, make_mesh, shard_batch
+from reloom.training.objectives import NextToken
 from reloom.training.plan import make_plan
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
@@ -72,16 +73,18 @@ def test_the_switch_turns_fused_attention_off():
 
 @pytest.mark.parametrize(("name", "extra"), [("reformer", ""), ("gpt2", "recompute.mlp = 'all'")])
 def test_only_a_cpu_gets_its_barriers_and_small_chunks(name, extra):
-    model = tiny_model(name, extra=f"block.chunk_tokens = 12\n{extra}")
-    chunk = "[1,12,16]"  # A quarter of a sequence.
+    model = tiny_model(name, extra=f"block.chunk_tokens = 6\n{extra}")
+    small, large = "[1,6,16]", "[1,24,16]"
 
-    def program(mesh):
-        trainer = Trainer(Step(model, AdamW()), mesh, 1, 48)
-        return str(trainer.jitted().trace(*trainer.abstract_arguments()).jaxpr)
+    def found(kind, platform):
+        mesh = AbstractMesh((1, 1, 1), AXES, abstract_device=AbstractDevice(kind, 1, platform))
+        # With no chunk to skip, each conditional is one that makes a branch finish before the next starts.
+        trainer = Trainer(Step(model, AdamW(), objective=NextToken(scored_only=False)), mesh, 1, 48)
+        program = str(trainer.jitted().trace(*trainer.abstract_arguments()).jaxpr)
+        return {part for part in ("optimization_barrier", "cond[", small, large) if part in program}
 
-    on_cpu, on_tpu = program(make_mesh(devices=jax.devices()[:1])), program(TPUS.update(axis_sizes=(1, 1, 1)))
-    assert "optimization_barrier" in on_cpu and chunk in on_cpu
-    assert "optimization_barrier" not in on_tpu and chunk not in on_tpu
+    assert found("cpu", "cpu") == {"optimization_barrier", "cond[", small}
+    assert found("TPU v5 lite", "tpu") == found("NVIDIA H200", "gpu") == {large}
 
 
 @pytest.mark.exhaustive

@@ -1,16 +1,19 @@
-"""`reloom.load`, and the model that it gives. Training and export code is imported only when it is called."""
+"""`reloom.load`, and the model that it gives. Evaluation and export code is imported only when it is called."""
 
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reloom.api.flags import EVALUATION, checked, plain, python_errors
 from reloom.api.records import as_sources
-from reloom.generation import api
+from reloom.generation.generator import Generator, Messages, load_for_generation
 from reloom.store import files
 from reloom.store.loading import LoadedModel, with_max_length
 
+if TYPE_CHECKING:
+    from reloom.evaluation.loss import TextScore
 
-class Model(api.Model):
+
+class Model(Generator):
     """A trained model. Calls share nothing but weights and compiled code, so they may run on several threads."""
 
     def __init__(self, loaded: LoadedModel, path: str | os.PathLike[str], max_length: int | None = None) -> None:
@@ -20,6 +23,12 @@ class Model(api.Model):
 
     def __repr__(self) -> str:
         return f"<reloom.Model {self.loaded.model.name}, step {self.loaded.step} of {self.path}>"
+
+    def score(self, prompt: str | Messages, response: str | None = None) -> "TextScore":
+        """How well the model predicts `response` after `prompt` or, given one text alone, that text."""
+        from reloom.evaluation.loss import score_text
+
+        return score_text(self.loaded, prompt, response)
 
     def evaluate(self, val: Any = None, **flags: Any) -> dict[str, Any]:
         """What `reloom evaluate -json` prints. `val` is paths or records; without it, the run's validation data."""
@@ -49,4 +58,4 @@ def load(
     """Reads a run folder or a bundle. `checkpoint` is 'best', 'latest' or a step, and `max_length` another window."""
     with python_errors():
         length = None if max_length is None else plain("max_length", max_length, int)
-        return Model(api.load_for_generation(plain("path", path, str), checkpoint, trust_code, devices), path, length)
+        return Model(load_for_generation(plain("path", path, str), checkpoint, trust_code, devices), path, length)

@@ -26,12 +26,12 @@ def run(args: argparse.Namespace) -> None:
     require_whole("-history", args.history or 0)
     model = flags.load_flagged_model(args)
 
-    from reloom.generation.api import Model
+    from reloom.generation.generator import Generator
     from reloom.generation.prefixes import PrefixCache
     from reloom.generation.prompts import History
 
     if (model.loaded.template.history if args.history is None else args.history) != 0:
-        model = Model(model.loaded, PrefixCache())
+        model = Generator(model.loaded, PrefixCache())
     is_live = not script and sys.stdin.isatty()
     if is_live:
         say(f"Talking to {model.loaded.name}, step {model.loaded.step}. {_RESET} forgets; {_QUIT} or Ctrl-D leaves.")

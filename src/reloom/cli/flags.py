@@ -16,7 +16,7 @@ from reloom.errors import UserError
 from reloom.generation.settings import Sampling
 
 if TYPE_CHECKING:
-    from reloom.generation.api import Completion, Model
+    from reloom.generation.generator import Completion, Generator
 
 _SAMPLING_FLAGS = {
     "max_tokens": (int, "N", "the most new tokens"),
@@ -109,11 +109,11 @@ def add_history_flag(parser: argparse.ArgumentParser) -> None:
     flag(parser, "history", description, type=int, metavar="N")
 
 
-def load_flagged_model(args: argparse.Namespace) -> "Model":
-    from reloom.generation.api import Model, load_for_generation, with_system
+def load_flagged_model(args: argparse.Namespace) -> "Generator":
+    from reloom.generation.generator import Generator, load_for_generation, with_system
 
     loaded = load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length)
-    return Model(with_system(loaded, args.system))
+    return Generator(with_system(loaded, args.system))
 
 
 def read_sampling(args: argparse.Namespace) -> dict[str, Any]:
@@ -174,7 +174,7 @@ def print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result, ensure_ascii=False))
 
 
-def print_stream(model: "Model", prompt: Prompt, sampling: dict[str, Any]) -> str:
+def print_stream(model: "Generator", prompt: Prompt, sampling: dict[str, Any]) -> str:
     """Prints a completion as it is written, and returns it."""
     pieces, text = model.stream(prompt, **sampling), ""
     try:

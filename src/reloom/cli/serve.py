@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     if key is not None and not (key and all("!" <= character <= "~" for character in key)):
         raise UserError(f"the API key (-api_key or ${KEY_VARIABLE}) is unusable. Give it ASCII characters, no spaces.")
 
-    from reloom.serving.app import LoopbackGuard, host_name
+    from reloom.serving.guard import LoopbackGuard, host_name
     from reloom.serving.server import Server, is_loopback, listen, url_of
 
     allowed_hosts = [host_name(given) for given in args.allow_host]
@@ -66,8 +66,8 @@ def run(args: argparse.Namespace) -> int:
             warn(f"anyone who can reach {url} can use the model. Give -api_key to require a key.")
 
         return_large_blocks()
-        from reloom.generation.api import load_for_generation, with_system
         from reloom.generation.engine import Engine
+        from reloom.generation.generator import load_for_generation, with_system
         from reloom.generation.prefixes import PrefixCache
         from reloom.serving.app import make_app
         from reloom.serving.limits import Served

@@ -1,21 +1,31 @@
-"""Has a model answer greedily, compares its answers with the expected ones, and writes them for `evaluate -out`."""
+"""A model's greedy answers: all of them for `evaluate`, beside the expected ones, and a few samples for a run."""
 
+import itertools
 import json
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import jax
+import numpy as np
 from etils import epath
-from sacrebleu.metrics import CHRF
+from jax.sharding import Sharding
 
-from reloom.data.answers import Answer
+from reloom.config.statements import Config
+from reloom.data.answers import Answer, Sample, sample_prompts
+from reloom.data.mixture import Data, caches_of
 from reloom.data.notes import counted
+from reloom.data.templates import Template
+from reloom.environment import release_freed_memory
 from reloom.errors import UserError
 from reloom.generation.engine import Engine
 from reloom.generation.settings import Sampling
+from reloom.models.language_model import LanguageModel
+from reloom.parallel import hosts
 from reloom.store import files, ownership
-from reloom.store.loading import LoadedModel
+from reloom.store.loading import LoadedModel, read_weights
+from reloom.store.results import write_samples
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +33,8 @@ _MOST_SLOTS = 32
 _CACHED_TOKENS = 8192  # Over all slots, to bound the cache's memory.
 _SECONDS_PER_LINE = 30
 _KEYS = ["context", "expected", "answer", "exact_match", "messages"]
+_SAMPLING = Sampling(temperature=0, max_tokens=48)
+_CANDIDATES = 6  # For each sample of a fine-tune, which shows the shortest.
 
 
 def answer_all(loaded: LoadedModel, expected: Sequence[Answer]) -> list[str]:
@@ -46,13 +58,15 @@ def answer_all(loaded: LoadedModel, expected: Sequence[Answer]) -> list[str]:
     return [jobs[index].text for index in range(len(expected))]
 
 
-def is_exact(given: str, expected: str) -> bool:
+def _is_exact(given: str, expected: str) -> bool:
     return given.strip() == expected.strip()
 
 
 def score_answers(given: Sequence[str], expected: Sequence[str]) -> dict[str, float]:
+    from sacrebleu.metrics import CHRF  # Training imports this module, and need not wait for it.
+
     return {
-        "exact_match": sum(map(is_exact, given, expected)) / len(expected),
+        "exact_match": sum(map(_is_exact, given, expected)) / len(expected),
         "chrf": CHRF().corpus_score(list(given), [list(expected)]).score,
     }
 
@@ -70,6 +84,60 @@ def write_answers(out: str, expected: Sequence[Answer], given: Sequence[str]) ->
     lines = []
     for answer, text in zip(expected, given, strict=True):
         messages = [{"role": message.role, "content": message.content} for message in answer.messages]
-        values = answer.context, answer.text, text, is_exact(text, answer.text), messages
+        values = answer.context, answer.text, text, _is_exact(text, answer.text), messages
         lines.append(json.dumps(dict(zip(_KEYS, values, strict=True)), ensure_ascii=False) + "\n")
     ownership.write_file(require_replaceable(out), "".join(lines).encode(), "-out")
+
+
+class Samples:
+    """What a model says to a few validation examples: at the end of a run and, in a fine-tune, at its start too."""
+
+    def __init__(self, model: LanguageModel, template: Template, val: Data, count: int, is_finetune: bool) -> None:
+        self._model, self._template, self._val, self._is_finetune = model, template, val, is_finetune
+        self._count = count if hosts.host_count() == 1 else 0  # The engine runs on one host only.
+
+    def answers(self, weights: dict[str, jax.Array]) -> dict[str, str]:
+        """By context. It copies no weight, and compiles what `write_best` will need."""
+        samples = self._chosen()
+        texts = self._texts(weights, samples)
+        release_freed_memory()
+        return {sample.context: text for sample, text in zip(samples, texts, strict=True)}
+
+    def write_best(
+        self, run: epath.Path, placed: Mapping[str, Sharding], base: Mapping[str, str]
+    ) -> list[dict[str, str]]:
+        """Those of the run's best checkpoint, beside the `base` answers. The trainer must have released its arrays."""
+        if not (samples := self._chosen()):
+            return []
+        release_freed_memory()
+        stored, rows = read_weights(run).weights, []
+        weights = {name: jax.device_put(np.asarray(stored.pop(name)), placed[name]) for name in placed}
+        for sample, text in zip(samples, self._texts(weights, samples), strict=True):
+            before = {"base": base[sample.context]} if sample.context in base else {}
+            rows.append({"context": sample.context, **before, "model": text, "expected": sample.expected})
+        write_samples(run, rows)
+        return rows
+
+    def _chosen(self) -> list[Sample]:
+        if not self._is_finetune:
+            return self._prompts(self._count)
+        # Each longer size of prompt needs programs of its own, which for a pretrained model take long to compile.
+        candidates = self._prompts(_CANDIDATES * self._count)
+        shortest = sorted(range(len(candidates)), key=lambda index: len(candidates[index].context))[: self._count]
+        return [candidates[index] for index in sorted(shortest)]
+
+    def _prompts(self, count: int) -> list[Sample]:
+        """From each source of a mixture in turn."""
+        caches = [cache for cache in caches_of(self._val) if cache.kind == self._val.kind]
+        turns = itertools.zip_longest(*(sample_prompts(cache, count) for cache in caches))
+        return [sample for turn in turns for sample in turn if sample][:count]
+
+    def _texts(self, weights: dict[str, jax.Array], samples: list[Sample]) -> list[str]:
+        """One at a time: compiling for a batch would take longer than it saves."""
+        engine, texts = Engine(LoadedModel(self._model, weights, self._template, Config(), 0, ""), slots=1), []
+        for sample in samples:
+            job = engine.submit(sample.prompt, _SAMPLING)
+            while engine.active:
+                engine.step()
+            texts.append(job.text)
+        return texts

@@ -1,4 +1,4 @@
-"""Scores a model on sequences, without dropout, weighting every token alike."""
+"""A model's loss, without dropout and with every token alike: on a dataset's sequences, or on one text."""
 
 import dataclasses
 import itertools
@@ -16,13 +16,17 @@ from reloom.data.cache import TokenCache
 from reloom.data.mixture import Data, MixedCache, Mixture, Stream, sources_of
 from reloom.data.sequences import Batch, Sequences
 from reloom.data.tokenizer import Tokenizer
+from reloom.errors import UserError
+from reloom.generation.generator import Messages, checked_prompt, checked_text, warn_of_cut
+from reloom.generation.programs import Programs
+from reloom.generation.prompts import open_window
 from reloom.kernels.long_sequences import compiler_options
 from reloom.kernels.target import traced_for, unrounded_matmuls
 from reloom.layers.base import Context, Weights
-from reloom.models.language_model import LanguageModel, Sums
+from reloom.models.language_model import MOST_UNROLLED_ON_CPU, LanguageModel, Sums
 from reloom.parallel import sharding
 from reloom.parallel.sharding import batch_shards
-from reloom.training.stacking import MOST_UNROLLED_ON_CPU
+from reloom.store.loading import LoadedModel
 
 _FIRST_RANGE = 8  # Positions.
 _NEGLIGIBLE = 1e-30
@@ -111,6 +115,8 @@ def position_ranges(length: int) -> list[range]:
 
 
 class Evaluator:
+    """Scores any weights of one model on the same sequences, with one compiled program."""
+
     def __init__(
         self,
         model: LanguageModel,
@@ -197,3 +203,33 @@ class Evaluator:
 
 def _within(batch: Batch, span: range) -> Any:
     return (span.start <= batch.positions) & (batch.positions < span.stop)
+
+
+@dataclasses.dataclass(frozen=True)
+class TextScore:
+    loss: float  # Nats a token.
+    perplexity: float
+    bits_per_byte: float
+    tokens: int
+
+
+def score_text(loaded: LoadedModel, prompt: str | Messages, response: str | None = None) -> TextScore:
+    """Of `response` after `prompt`, or of one text alone, through the window that generation slides."""
+    context, text = ("", prompt) if response is None else (prompt, response)
+    text, context, template = checked_text(text), checked_prompt(context), loaded.template
+    if not (ids := loaded.tokenizer.encode(text)):
+        raise UserError("There is nothing to score. Give a text that is not empty.")
+    is_answer = template.kind == "pairs" or (template.has_roles and not isinstance(context, str))
+    targets = [*ids, template.end_ids[0]] if is_answer else ids
+    window, programs = open_window(loaded, context), Programs(loaded)
+    if window.was_cut:
+        warn_of_cut(loaded.model, "the prompt", len(window))
+    total, done = 0.0, 0
+    while part := targets[done : done + window.room]:
+        for token in part:
+            window.append(token)
+        total += float(programs.losses(window.tokens, window.prompt_length)[-len(part) :].sum())
+        done += len(part)
+        window.slide()
+    loss = total / done
+    return TextScore(loss, math.exp(loss) if loss < 700 else math.inf, total / math.log(2) / len(text.encode()), done)

@@ -63,10 +63,8 @@ class Request:
 
 def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
     answering = request.answers or request.out is not None
-    loaded, length = (
-        with_max_length(loaded, request.max_length),
-        request.max_length or loaded.settings.by_key()["data.max_length"],
-    )
+    length = request.max_length or loaded.settings.by_key()["data.max_length"]
+    loaded = with_max_length(loaded, request.max_length)
     with tempfile.TemporaryDirectory(prefix="reloom-") as scratch, explaining_exhaustion():
         cache = _encoded(loaded, request, Path(scratch))
         if answering and not cache.n_answers:

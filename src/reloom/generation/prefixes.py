@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from reloom.generation.settings import PREFIX_MEGABYTES
+from reloom.layers.base import Weights
 from reloom.layers.block import Cache
 
 _MOST_PREFIXES = 32
@@ -41,10 +42,16 @@ class PrefixCache:
     def __init__(self, megabytes: int = PREFIX_MEGABYTES) -> None:
         self._most_bytes = megabytes * 10**6
         self._prefixes: list[Prefix] = []
+        self._weights: Weights | None = None
 
     @property
     def is_on(self) -> bool:
         return self._most_bytes > 0
+
+    def use_with(self, weights: Weights) -> None:
+        """Forgets whatever other weights have read."""
+        if weights is not self._weights:
+            self._weights, self._prefixes = weights, []
 
     def longest(self, tokens: Sequence[int]) -> tuple[Prefix | None, int]:
         wanted = np.array(tokens)

@@ -1,4 +1,4 @@
-"""The compiled programs of generation, and the few shapes they come in."""
+"""The compiled programs of generation, the few shapes they come in, and a thread that compiles them ahead."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +16,7 @@ from reloom.generation.settings import Sampling
 from reloom.kernels.target import unrounded_matmuls
 from reloom.layers.base import Weights
 from reloom.layers.block import Cache
+from reloom.layers.weights import Transposed
 from reloom.models.language_model import LanguageModel
 from reloom.store.loading import LoadedModel
 
@@ -27,19 +28,24 @@ _FEW_ROWS, _MOST_TRANSPOSED_BYTES = range(4, 17), 2**27
 
 
 class Programs:
-    """Compiled code belongs to the model, so every `Programs` of one model shares it."""
+    """Compiled code belongs to the model and takes the weights as an argument, so every `Programs` of one shares it."""
 
     def __init__(self, loaded: LoadedModel) -> None:
-        self._model, self._weights = loaded.model, loaded.weights
+        self._model = loaded.model
         self._pad, self._ends = loaded.tokenizer.special.pad, loaded.template.end_ids
         self._banned = np.zeros(loaded.model.vocab_size, bool)
         self._banned[list(loaded.tokenizer.control_ids)] = True
         self._banned[list(self._ends)] = False
-        self._mesh = getattr(getattr(next(iter(loaded.weights.values())), "sharding", None), "mesh", None)
+        self.set_weights(loaded.weights)
         self.piece = min(_PIECE, loaded.model.max_len)
         # Whether a token costs more in a larger cache. If so, a prompt's cache grows as it fills.
         self.scans_cache = _scans_cache(loaded.model)
         self.idle_params = SamplingParams.of(Sampling(temperature=0), 0, 0, np.zeros(loaded.model.vocab_size, bool))
+
+    def set_weights(self, weights: Weights) -> None:
+        self._weights = weights
+        self._mesh = getattr(getattr(next(iter(weights.values())), "sharding", None), "mesh", None)
+        self._for_few_rows: Weights | None = None
 
     def capacity_for(self, length: int) -> int:
         return min(max(_SMALLEST_CAPACITY, 1 << (length - 1).bit_length()), self._model.max_len)
@@ -83,17 +89,8 @@ class Programs:
         count: int,
     ) -> tuple[np.ndarray, Array, Cache]:
         """Up to `count` more tokens a row, fewer if a `live` row ends, and the last logits. It uses `cache` up."""
-        arguments = (
-            self._weights_for(len(tokens)),
-            cache,
-            tokens,
-            positions,
-            live,
-            params,
-            self._banned,
-            np.int32(count),
-        )
-        written, done, logits, cache = _jit_decode()(self._model, self._mesh, self._ends, *arguments)
+        arguments = self._weights_for(len(tokens)), cache, tokens, positions, live, params, self._banned
+        written, done, logits, cache = _jit_decode()(self._model, self._mesh, self._ends, *arguments, np.int32(count))
         return np.asarray(written)[:, : int(done)], logits, cache
 
     def compile_reading(self, capacity: int, scores: bool) -> None:
@@ -139,16 +136,10 @@ class Programs:
         return self.copy_row(self.empty_cache(1, capacity), 0, cache, row)
 
     def _weights_for(self, rows: int) -> Weights:
-        return self._with_transposes if rows in _FEW_ROWS else self._weights
-
-    @functools.cached_property
-    def _with_transposes(self) -> Weights:
-        """A CPU multiplies a few rows much faster by a kernel that is stored transposed. A small model keeps both."""
-        kernels = {name: self._weights[name] for name, spec in self._model.specs().items() if spec.role == "matrix"}
-        is_small = sum(x.nbytes for x in kernels.values()) <= _MOST_TRANSPOSED_BYTES
-        if self._mesh or jax.default_backend() != "cpu" or not is_small:
+        if rows not in _FEW_ROWS or self._mesh or jax.default_backend() != "cpu":
             return self._weights
-        return {**self._weights, **{f"{name}.transposed": jnp.asarray(x).T for name, x in kernels.items()}}
+        self._for_few_rows = weights = self._for_few_rows or _with_transposes(self._model, self._weights)
+        return weights
 
     def _cache_layout(self, rows: int, capacity: int) -> Cache:
         def widened(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
@@ -159,15 +150,48 @@ class Programs:
 
     def _extend_arguments(self, cache: Cache, tokens: Sequence[int], start: int, every: bool) -> tuple[Any, ...]:
         padded = np.array([[*tokens, *[self._pad] * (self.piece - len(tokens))]], np.int32)
-        return (
-            self._model,
-            self._mesh,
-            every,
-            self._weights,
-            cache,
-            padded,
-            np.array([[start], [len(tokens)]], np.int32),
-        )
+        span = np.array([[start], [len(tokens)]], np.int32)
+        return self._model, self._mesh, every, self._weights, cache, padded, span
+
+
+class Compiler:
+    """Compiles the programs for longer sequences in the background, while shorter ones go on."""
+
+    def __init__(self, programs: Programs, row_counts: Sequence[int], warmed: int) -> None:
+        """The usual programs for up to `warmed` tokens are compiled already."""
+        self._programs, self._row_counts, self._warmed = programs, row_counts, programs.capacity_for(warmed)
+        self._pool = ThreadPoolExecutor(1, "compiler")
+        self._started: dict[tuple[Any, ...], Future[None]] = {}
+
+    def is_ready(self, length: int, scores: bool = False, decodes: bool = True) -> bool:
+        """Starts compiling what a sequence of this length lacks."""
+        programs = self._programs
+        capacities = programs.capacities_to(programs.capacity_for(length))
+        capacities = capacities if programs.scans_cache else capacities[-1:]
+        futures = [self._start(programs.compile_reading, size, True) for size in capacities if scores]
+        futures += [self._start(programs.compile_reading, size, False) for size in capacities if size > self._warmed]
+        if decodes and capacities[-1] > self._warmed:
+            futures += [self._start(programs.compile_decoding, capacities[-1], rows) for rows in self._row_counts]
+        return all(future.done() and future.result() is None for future in futures)
+
+    def wait(self, seconds: float) -> None:
+        wait([future for future in self._started.values() if not future.done()], seconds, FIRST_COMPLETED)
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _start(self, compile_one: Callable[..., None], *shape: int) -> Future[None]:
+        if (compile_one, *shape) not in self._started:
+            self._started[compile_one, *shape] = self._pool.submit(compile_one, *shape)
+        return self._started[compile_one, *shape]
+
+
+def _with_transposes(model: LanguageModel, weights: Weights) -> Weights:
+    """Unless the model is too large to hold its kernels twice."""
+    kernels = {name: weights[name] for name, spec in model.specs().items() if spec.role == "matrix" and spec.parts}
+    if sum(x.nbytes for x in kernels.values()) > _MOST_TRANSPOSED_BYTES:
+        return weights
+    return dict[str, Any](weights) | {name: Transposed(jnp.asarray(x).T) for name, x in kernels.items()}
 
 
 def _cache_sharding(mesh: Mesh | None, shape: tuple[int, ...]) -> NamedSharding | None:
@@ -281,33 +305,3 @@ def _copy_row(mesh: Mesh | None, target: Array, row: Array, source: Array, sourc
     margins = [(0, new - old, 0) for new, old in zip(target.shape[1:], entry.shape, strict=True)]
     entry = jax.lax.pad(entry, jnp.zeros((), entry.dtype), margins)
     return _placed(mesh, jax.lax.dynamic_update_index_in_dim(target, entry, row, axis=0))
-
-
-class Compiler:
-    def __init__(self, programs: Programs, row_counts: Sequence[int], warmed: int) -> None:
-        """The usual programs for up to `warmed` tokens are compiled already."""
-        self._programs, self._row_counts, self._warmed = programs, row_counts, programs.capacity_for(warmed)
-        self._pool = ThreadPoolExecutor(1, "compiler")
-        self._started: dict[tuple[Any, ...], Future[None]] = {}
-
-    def is_ready(self, length: int, scores: bool = False, decodes: bool = True) -> bool:
-        """Starts compiling what a sequence of this length lacks."""
-        programs = self._programs
-        capacities = programs.capacities_to(programs.capacity_for(length))
-        capacities = capacities if programs.scans_cache else capacities[-1:]
-        futures = [self._start(programs.compile_reading, size, True) for size in capacities if scores]
-        futures += [self._start(programs.compile_reading, size, False) for size in capacities if size > self._warmed]
-        if decodes and capacities[-1] > self._warmed:
-            futures += [self._start(programs.compile_decoding, capacities[-1], rows) for rows in self._row_counts]
-        return all(future.done() and future.result() is None for future in futures)
-
-    def wait(self, seconds: float) -> None:
-        wait([future for future in self._started.values() if not future.done()], seconds, FIRST_COMPLETED)
-
-    def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
-
-    def _start(self, compile_one: Callable[..., None], *shape: int) -> Future[None]:
-        if (compile_one, *shape) not in self._started:
-            self._started[compile_one, *shape] = self._pool.submit(compile_one, *shape)
-        return self._started[compile_one, *shape]

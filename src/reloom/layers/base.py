@@ -11,12 +11,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from reloom.compat import tl
-from reloom.kernels.dense import matmul, matmul_with_table
 from reloom.kernels.dropout import dropout, mix
 from reloom.layers.specs import FROM_STREAM, Axes, Spec, Specs, name_hash
 from reloom.layers.swap import Swap
+from reloom.layers.weights import project
 
-Weights = Mapping[str, Array]
+Weights = Mapping[str, Array]  # But a kernel that `dense` reads may be in any form of layers/weights.py.
 MATMUL = "matmul"  # The name under which recomputation policies find the outputs of dense layers.
 
 
@@ -127,14 +127,9 @@ def dense_specs(
 
 
 def dense(weights: Weights, name: str, x: Array, context: Context) -> Array:
-    if (table := weights.get(f"{name}.kernel.transposed")) is not None:  # generation/programs.py puts it there.
-        y = matmul_with_table(x, table, context.dtype)
-    else:
-        y = matmul(x, weights[f"{name}.kernel"], context.dtype)
+    y = project(x, weights[f"{name}.kernel"], context.dtype)
     if f"{name}.bias" in weights:
         y += weights[f"{name}.bias"]
-    if (adapter := weights.get(f"{name}.adapter")) is not None:  # models/lora.py puts it there.
-        y += adapter.update(x, context.dtype)  # type: ignore[attr-defined]
     return checkpoint_name(y, MATMUL)
 
 

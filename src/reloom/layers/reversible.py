@@ -14,6 +14,7 @@ from reloom.kernels.target import as_one_unit
 from reloom.layers.base import Context, Weights, scope
 from reloom.layers.block import Branch, Route
 from reloom.layers.scanning import LoopWeights, salts
+from reloom.layers.weights import has_dropout
 from reloom.parallel.gathering import has_shards, whole
 
 Streams = tuple[Array, Array]
@@ -34,7 +35,7 @@ class ReversibleBranch(tl.ReversibleLayer):
         return context.within(self.name) if self._salt is None else context.salted(self._salt)
 
     def _in_place(self, weights: Weights, x: Array, context: Context) -> InPlace | None:
-        drops = any(getattr(weight, "seed", None) is not None for weight in weights.values())  # LoRA's adapters may.
+        drops = any(map(has_dropout, weights.values()))
         return self._branch.in_place(context) if is_long(x.shape[1]) and not drops else None
 
     @property
@@ -100,7 +101,7 @@ class ReversibleLoop(tl.ReversibleLayer):
     def _layers(self, parts: Sequence[LoopWeights], turn: Any) -> list[tuple[ReversibleBranch, Weights]]:
         index, own_salts, slices = turn
         return [
-            (ReversibleBranch(first, self._branches[first], self._template, salt), {**part.chosen(index), **own})
+            (ReversibleBranch(first, self._branches[first], self._template, salt), part.of_turn(index, own))
             for (first, *_), part, salt, own in zip(self._names, parts, own_salts, slices, strict=True)
         ]
 
@@ -129,7 +130,7 @@ class ReversibleLoop(tl.ReversibleLayer):
                 list(zip(self._layers(weights, turn), routes, weights, strict=True))
             ):
                 values, (grads, own_grads) = layer.reverse_and_grad(values, grads, own, new_state=route)
-                stacked_grads.insert(0, {key: own_grads[key] for key in part.stacked})
+                stacked_grads.insert(0, part.stacked_part(own_grads))
             return (values[:2], grads[:2]), stacked_grads
 
         last = tuple(output[:2]), tuple(grad[:2])

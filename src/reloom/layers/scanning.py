@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from reloom.layers.base import Context, Weights, scope
 from reloom.layers.block import Block, Branch
 from reloom.layers.building import describe_block
 from reloom.layers.specs import name_hash
+from reloom.layers.weights import Adapted
 from reloom.parallel.gathering import has_shards, refetching, whole
 
 _FEWEST_REPEATS = 4  # A loop is a little slower than its layers written out, which are quick to compile if few.
@@ -50,7 +51,7 @@ def can_scan(names: Sequence[Sequence[str]], weights: Weights, context: Context)
 
 
 class LoopWeights(NamedTuple):
-    """Those of one branch of the pattern."""
+    """Those of one branch of the pattern. A name is in both parts if its adapter is stacked and its base is not."""
 
     stacked: Weights  # Inside the loop, the turn's own.
     apart: list[Weights]  # For each turn. Stacking the frozen weights too would hold the model twice.
@@ -59,9 +60,14 @@ class LoopWeights(NamedTuple):
     def of(cls, turns: Sequence[str], weights: Weights) -> "LoopWeights":
         return cls(_split(weights, turns[0])[0], [_split(weights, name)[1] for name in turns])
 
-    def chosen(self, index: Array) -> Weights:
-        """A copy of one turn's weights that are held apart."""
-        return jax.lax.switch(index, [lambda turn=turn: turn for turn in self.apart]) if self.apart[0] else {}
+    def of_turn(self, index: Array, own: Weights) -> Weights:
+        """With a copy of what is held apart. `own` is the turn's slice of `stacked`."""
+        held = jax.lax.switch(index, [lambda turn=turn: turn for turn in self.apart]) if self.apart[0] else {}
+        return held | {key: Adapted(held[key], value) if key in held else value for key, value in own.items()}
+
+    def stacked_part(self, weights: Mapping[str, Any]) -> Weights:
+        """Undoes `of_turn`, for gradients."""
+        return {key: weights[key].adapter if key in self.apart[0] else weights[key] for key in self.stacked}
 
 
 def salts(turns: Sequence[str]) -> Array:
@@ -95,7 +101,7 @@ def scan_layers(
 
 def _update(branch: Branch, turn: tuple[LoopWeights, Array], x: Array, context: Context) -> Array:
     part, index = turn
-    return branch.update(whole({**part.chosen(index), **part.stacked}), x, context)
+    return branch.update(whole(part.of_turn(index, part.stacked)), x, context)
 
 
 def _keeping(branch: Branch, part: LoopWeights) -> Update:
@@ -105,16 +111,22 @@ def _keeping(branch: Branch, part: LoopWeights) -> Update:
 
     def fetch(turn: tuple[LoopWeights, Array]) -> Weights:
         part, index = turn
-        return whole({**jax.lax.stop_gradient(part).chosen(index), **part.stacked})
+        return whole(jax.lax.stop_gradient(part).of_turn(index, part.stacked))
 
     return refetching(fetch, branch.update)
 
 
 def _split(weights: Weights, name: str) -> tuple[Weights, Weights]:
     """A branch's stacked weights, and the rest."""
-    own = scope(weights, name)
-    stacked = {key: value.values for key, value in own.items() if isinstance(value, Stacked)}
-    return stacked, {key: value for key, value in own.items() if key not in stacked}
+    stacked, rest = {}, {}
+    for key, value in scope(weights, name).items():
+        if isinstance(value, Stacked):
+            stacked[key] = value.values
+        elif isinstance(value, Adapted) and isinstance(value.adapter, Stacked):
+            stacked[key], rest[key] = value.adapter.values, value.base
+        else:
+            rest[key] = value
+    return stacked, rest
 
 
 def _layout(tree: Any) -> Any:

@@ -17,6 +17,8 @@ from reloom.layers.block import Cache
 from reloom.layers.specs import Spec, Specs, name_hash, shapes_of
 
 Sums = dict[str, Array]
+# On a CPU a loop's copies of weights and activations slow every step, which only a deep model's compiling repays.
+MOST_UNROLLED_ON_CPU = 12
 
 
 class LanguageModel(NamedLayer):

@@ -9,17 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from reloom.config.model import ModelConfig
 from reloom.config.options import LoRAConfig
 from reloom.errors import UserError
-from reloom.kernels.dense import matmul
-from reloom.kernels.dropout import dropout
 from reloom.layers.base import Context, Weights, scope
 from reloom.layers.block import Cache
 from reloom.layers.scanning import Stacked
 from reloom.layers.specs import Spec, Specs, matching, name_hash
+from reloom.layers.weights import Adapted, Adapter
 from reloom.models.language_model import LanguageModel, Sums
 from reloom.parallel.gathering import whole
 
@@ -30,22 +28,6 @@ class Target(NamedTuple):
     kernel: str
     start: int
     stop: int
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Adapter:
-    """All the adapters of one kernel, as `dense` applies them. It travels with the weights."""
-
-    a: Array
-    b: Array
-    seed: Array | None  # A float, since everything among the weights must be able to have a gradient.
-    rate: float = dataclasses.field(metadata={"static": True})
-
-    def update(self, x: Array, dtype: DTypeLike) -> Array:
-        if self.seed is not None:
-            x = dropout(x, self.rate, self.seed.astype(jnp.uint32))
-        return matmul(matmul(x, self.a, dtype), self.b, dtype)
 
 
 class AdaptedModel(LanguageModel):
@@ -139,7 +121,7 @@ class AdaptedModel(LanguageModel):
         return result
 
     def _attached(self, weights: Weights, context: Context | None = None) -> Weights:
-        """The base's weights, with one `Adapter` for each kernel, whose `b` is block diagonal if it has several."""
+        """The base's weights, with its chosen kernels `Adapted`. Several adapters of one make a block diagonal `b`."""
         by_kernel: dict[str, list[str]] = {}
         for name, target in self._targets.items():
             if f"{name}.lora_a" in weights:  # Otherwise it is stacked under an earlier layer's name.
@@ -147,15 +129,15 @@ class AdaptedModel(LanguageModel):
         result: dict[str, Any] = {name: weights[name] for name in self._base_specs}
         for kernel, names in by_kernel.items():
             factors = [(weights[f"{name}.lora_a"], weights[f"{name}.lora_b"]) for name in names]
-            key, first = kernel.removesuffix("kernel") + "adapter", f"{names[0]}.lora_a"
-            join = functools.partial(self._adapter, names, context)
+            first, join = f"{names[0]}.lora_a", functools.partial(self._adapter, names, context)
             if isinstance(factors[0][0], Stacked):
                 salts = jnp.array(list(map(name_hash, self._groups[first])), jnp.uint32)
-                result[key] = Stacked(jax.vmap(join)([(a.values, b.values) for a, b in factors], salts))  # type: ignore[attr-defined]
+                adapters = jax.vmap(join)([(a.values, b.values) for a, b in factors], salts)  # type: ignore[attr-defined]
+                result[kernel] = Adapted(weights[kernel], Stacked(adapters))
                 continue
             adapter = join(factors, jnp.uint32(name_hash(first)))
             if self._base_specs[kernel].parts:
-                result[key] = adapter
+                result[kernel] = Adapted(weights[kernel], adapter)
             else:  # Its layer does not call `dense`, so it needs the sum.
                 result[kernel] = whole(weights[kernel]) + adapter.a @ adapter.b
         return result

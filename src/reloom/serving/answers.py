@@ -26,7 +26,78 @@ _STREAM_HEADERS = [
 ]
 
 
+def error_response(error: ApiError) -> Response:
+    return JSONResponse(error.body, error.status, error.headers)
+
+
+class Reply(Response):
+    """Hands a request to the worker, and sends what comes back until it ends or the client leaves."""
+
+    def __init__(self, worker: Worker, body: Body, tasks: Sequence[Task], answer: "Answer") -> None:
+        super().__init__()
+        self._worker, self._answer = worker, answer
+        self._sends_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._inbox: asyncio.Queue[Update | ApiError] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+        self._ticket = Ticket(tasks, bool(body.stream), self._deliver)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch_for_disconnect(receive))
+        try:
+            self._worker.submit(self._ticket)
+            updates = [await self._next_update()]  # Until the first one, a failure can still have its own status.
+            if self._ticket.is_streamed:
+                await self._stream(updates[0], send)
+                return
+            while not self._answer.is_complete:
+                updates.append(await self._next_update())
+            response: Response = JSONResponse(self._answer.whole(updates))
+        except ApiError as error:
+            response = error_response(error)
+        finally:
+            watcher.cancel()
+            self._worker.withdraw(self._ticket)
+        await response(scope, receive, send)
+
+    def _deliver(self, update: Update | ApiError) -> None:
+        self._loop.call_soon_threadsafe(self._inbox.put_nowait, update)
+
+    async def _watch_for_disconnect(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._worker.withdraw(self._ticket)
+        self._inbox.put_nowait(ApiError(400, "The client closed the connection."))
+
+    async def _next_update(self) -> Update:
+        update = await self._inbox.get()
+        if isinstance(update, ApiError):
+            raise update
+        self._answer.note(update)
+        return update
+
+    async def _stream(self, first: Update, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        chunks = self._answer.chunks(first)
+        try:
+            while not self._answer.is_complete:
+                if self._inbox.empty():  # Updates that are already here share one write.
+                    await send({"type": "http.response.body", "body": self._events(chunks), "more_body": True})
+                    chunks = []
+                chunks += self._answer.chunks(await self._next_update())
+            chunks += [self._answer.usage_chunk()] if self._sends_usage else []
+        except ApiError as error:
+            chunks.append(error.body)
+        await send({"type": "http.response.body", "body": self._events(chunks) + b"data: [DONE]\n\n"})
+
+    def _events(self, chunks: Sequence[Json]) -> bytes:
+        """ASCII alone, since some clients also split lines at U+2028 and its kin."""
+        blank = {"usage": None} if self._sends_usage else {}
+        return "".join(f"data: {json.dumps(blank | chunk, separators=(',', ':'))}\n\n" for chunk in chunks).encode()
+
+
 class Answer:
+    """Puts the updates of a request's choices into JSON."""
+
     ID_PREFIX: ClassVar[str]
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
@@ -149,70 +220,3 @@ class ChatAnswer(Answer):
 def _choice(index: int, content: Json, ending: Ending | None) -> Json:
     choice = {"index": index, "logprobs": None, **content, "finish_reason": ending and ending.finish_reason}
     return {**choice, "prompt_was_cut": True} if ending and ending.prompt_was_cut else choice
-
-
-def error_response(error: ApiError) -> Response:
-    return JSONResponse(error.body, error.status, error.headers)
-
-
-class Reply(Response):
-    def __init__(self, worker: Worker, body: Body, tasks: Sequence[Task], answer: Answer) -> None:
-        super().__init__()
-        self._worker, self._answer = worker, answer
-        self._sends_usage = bool(body.stream_options and body.stream_options.include_usage)
-        self._inbox: asyncio.Queue[Update | ApiError] = asyncio.Queue()
-        self._loop = asyncio.get_running_loop()
-        self._ticket = Ticket(tasks, bool(body.stream), self._deliver)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch_for_disconnect(receive))
-        try:
-            self._worker.submit(self._ticket)
-            updates = [await self._next_update()]  # Until the first one, a failure can still have its own status.
-            if self._ticket.is_streamed:
-                await self._stream(updates[0], send)
-                return
-            while not self._answer.is_complete:
-                updates.append(await self._next_update())
-            response: Response = JSONResponse(self._answer.whole(updates))
-        except ApiError as error:
-            response = error_response(error)
-        finally:
-            watcher.cancel()
-            self._worker.withdraw(self._ticket)
-        await response(scope, receive, send)
-
-    def _deliver(self, update: Update | ApiError) -> None:
-        self._loop.call_soon_threadsafe(self._inbox.put_nowait, update)
-
-    async def _watch_for_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._worker.withdraw(self._ticket)
-        self._inbox.put_nowait(ApiError(400, "The client closed the connection."))
-
-    async def _next_update(self) -> Update:
-        update = await self._inbox.get()
-        if isinstance(update, ApiError):
-            raise update
-        self._answer.note(update)
-        return update
-
-    async def _stream(self, first: Update, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        chunks = self._answer.chunks(first)
-        try:
-            while not self._answer.is_complete:
-                if self._inbox.empty():  # Updates that are already here share one write.
-                    await send({"type": "http.response.body", "body": self._events(chunks), "more_body": True})
-                    chunks = []
-                chunks += self._answer.chunks(await self._next_update())
-            chunks += [self._answer.usage_chunk()] if self._sends_usage else []
-        except ApiError as error:
-            chunks.append(error.body)
-        await send({"type": "http.response.body", "body": self._events(chunks) + b"data: [DONE]\n\n"})
-
-    def _events(self, chunks: Sequence[Json]) -> bytes:
-        """ASCII alone, since some clients also split lines at U+2028 and its kin."""
-        blank = {"usage": None} if self._sends_usage else {}
-        return "".join(f"data: {json.dumps(blank | chunk, separators=(',', ':'))}\n\n" for chunk in chunks).encode()

@@ -1,10 +1,8 @@
-"""The routes, and the guards in front of them."""
+"""The routes: completions, the chat page's files, and the tokenizer for clients that frame their own prompts."""
 
 import asyncio
-import ipaddress
 import re
 import secrets
-from collections.abc import Collection
 from importlib import resources
 from pathlib import PurePath
 from typing import Annotated, Any
@@ -12,10 +10,8 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from pydantic import Field
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from reloom.data.templates.base import jinja_text
 from reloom.data.templates.chat import ChatTemplate
@@ -26,8 +22,6 @@ from reloom.serving.limits import ApiError, Limits, Served
 from reloom.serving.requests import Body, ChatBody, CompletionBody, JsonObject, blaming
 from reloom.serving.worker import Worker
 
-_ANY = "*"
-_PLACE = re.compile(r"(?:[a-z][a-z0-9+.-]*://)?(?P<name>[a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}))?/?")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     "Content-Security-Policy": (
@@ -37,124 +31,6 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",  # Or an upgrade could mix old modules with new.
 }
-
-
-# Keeps web pages from driving a server on loopback.
-# Any page that the user has open can post to 127.0.0.1, and can read the answers by pointing its own name there.
-# The browser then sends that page's `Origin` or `Host`, and it sends JSON to another site only if CORS allows it.
-
-
-def host_name(given: str) -> str:
-    """The name in a value of `-allow_host`, which may be a whole origin."""
-    name = _ANY if given == _ANY else _name_and_port(given)[0]
-    if not name:
-        raise UserError(f"-allow_host {given!r} is not a host name. Give one such as chat.example.com, or '*' for any.")
-    return name
-
-
-class LoopbackGuard:
-    def __init__(self, app: ASGIApp, allowed_hosts: Collection[str] = (), own_name: str = "localhost") -> None:
-        """`own_name` is what the server listens on. Unlike an allowed host's, its other ports are foreign."""
-        self._app, self._allowed, self._own_name = app, set(allowed_hosts), _name_and_port(own_name)[0] or "localhost"
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = self._refusal(scope["method"], Headers(scope=scope))
-        respond = JSONResponse(error.body, error.status) if error else self._app
-        await respond(scope, receive, send)
-
-    def _refusal(self, method: str, headers: Headers) -> ApiError | None:
-        host, port = _name_and_port(headers.get("host", "localhost"))  # HTTP/1.0 needs none, but a browser sends it.
-        if not (self._is_own(host) or self._is_allowed(host)):
-            return _foreign("Host", headers["host"], host)
-        for origin in headers.getlist("origin"):
-            name, origin_port = _name_and_port(origin) if "://" in origin else ("", None)
-            if not ((self._is_own(name) and origin_port == port) or self._is_allowed(name)):
-                return _foreign("Origin", origin, name)
-        if method == "POST" and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-            message = "The body must be sent as JSON. Add the header `Content-Type: application/json`."
-            return ApiError(415, message, code="unsupported_media_type")
-        return None
-
-    def _is_allowed(self, name: str) -> bool:
-        return not self._allowed.isdisjoint({name, _ANY})
-
-    def _is_own(self, name: str) -> bool:
-        try:
-            return ipaddress.ip_address(name.strip("[]")).is_loopback
-        except ValueError:
-            return name in ("localhost", self._own_name) or name.endswith(".localhost")
-
-
-def _name_and_port(place: str) -> tuple[str, str | None]:
-    """The name is empty if `place` is neither a host nor an origin."""
-    match = _PLACE.fullmatch(place.lower())
-    return (match["name"].removesuffix("."), match["port"]) if match else ("", None)
-
-
-def _foreign(header: str, value: str, name: str) -> ApiError:
-    message = (
-        f"This server is for its own machine, and the request's {header} is {value!r}. "
-        f"If that is your proxy or application, start the server with -allow_host {name or repr(_ANY)}."
-    )
-    return ApiError(403, message, code=f"foreign_{header.lower()}")
-
-
-def page_routes() -> APIRouter:
-    router = APIRouter()
-    for file in resources.files("reloom.serving").joinpath("static").iterdir():
-        if media_type := _TYPES.get(PurePath(file.name).suffix):
-            _add_file(router, "/" + file.name.removeprefix("index.html"), file.read_bytes(), media_type)
-    return router
-
-
-def _add_file(router: APIRouter, path: str, content: bytes, media_type: str) -> None:
-    @router.get(path)
-    async def file() -> Response:
-        return Response(content, headers=_HEADERS, media_type=media_type)
-
-
-class TokenizeBody(JsonObject):
-    prompt: str
-    add_special_tokens: bool | None = None
-
-
-class DetokenizeBody(JsonObject):
-    tokens: Annotated[list[int], Field(fail_fast=True)]
-
-
-class Tokenizing:
-    """Here alone a control token's name stands for that token, so that a client can do its own framing."""
-
-    def __init__(self, served: Served) -> None:
-        self._served, self._tokenizer = served, served.template.tokenizer
-        template, name, special = served.template, self._tokenizer.token_name, self._tokenizer.special
-        control = {token: name(token) for token in (*self._tokenizer.control_ids, *special)}
-        self._control = {text: token for token, text in control.items() if text != f"<{token}>"}  # Some have no name.
-        self._names = re.compile(f"({'|'.join(map(re.escape, sorted(self._control, key=len, reverse=True)))})")
-        tokens = template.tokens if isinstance(template, ChatTemplate) else {}
-        # The harness gives a template its messages and nothing else.
-        preamble = "".join(f"{{% set {key} = {jinja_text(text)} %}}" for key, text in tokens.items())
-        self.info = {
-            "bos_token": name(special.start),
-            "eos_token": name(special.end),
-            "pad_token": name(special.pad),
-            "chat_template": preamble + template.jinja(name),
-            "model_max_length": served.max_length,
-        }
-
-    def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
-        tokenizer, parts = self._tokenizer, self._names.split(body.prompt)
-        first, *texts = tokenizer.encode_batch(parts[::2])
-        tokens = [tokenizer.special.start] if body.add_special_tokens and tokenizer.starts_text_prompts else []
-        tokens += first.tolist()
-        for name, ids in zip(parts[1::2], texts, strict=True):
-            tokens += [self._control[name], *ids.tolist()]
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": self._served.max_length}
-
-    def detokenize(self, body: DetokenizeBody) -> dict[str, Any]:
-        with blaming("tokens"):
-            require_known_ids("tokens", body.tokens, self._tokenizer.vocab_size)
-        return {"prompt": self._served.template.spelt(body.tokens)}
 
 
 def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) -> FastAPI:
@@ -168,7 +44,7 @@ def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) ->
 
     app = FastAPI(openapi_url=None, docs_url=None, redoc_url=None)  # The docs pages load scripts from a CDN.
     api = APIRouter(prefix="/v1", dependencies=[Depends(require_key)])
-    root, tokenizing = APIRouter(dependencies=[Depends(require_key)]), Tokenizing(served)
+    root, tokenizing = APIRouter(dependencies=[Depends(require_key)]), _Tokenizing(served)
 
     async def reply(body: Body, form: type[Answer]) -> Response:
         # A long prompt takes a while to tokenize, which must hold up neither the model nor the other connections.
@@ -191,12 +67,12 @@ def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) ->
 
     @root.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = TokenizeBody.parse(await _read_body(request, limits))
+        body = _TokenizeBody.parse(await _read_body(request, limits))
         return JSONResponse(await asyncio.to_thread(tokenizing.tokenize, body))
 
     @root.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = DetokenizeBody.parse(await _read_body(request, limits))
+        body = _DetokenizeBody.parse(await _read_body(request, limits))
         return JSONResponse(await asyncio.to_thread(tokenizing.detokenize, body))
 
     @api.get("/models")
@@ -229,7 +105,7 @@ def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) ->
         return JSONResponse(body, error.status_code, error.headers)
 
     app.include_router(api)
-    app.include_router(page_routes())
+    app.include_router(_page_routes())
     app.include_router(root)
     return app
 
@@ -254,3 +130,61 @@ async def _read_body(request: Request, limits: Limits) -> bytes:
     except ClientDisconnect:
         raise ApiError(400, "The client closed the connection.") from None
     return bytes(content)
+
+
+def _page_routes() -> APIRouter:
+    router = APIRouter()
+    for file in resources.files("reloom.serving").joinpath("static").iterdir():
+        if media_type := _TYPES.get(PurePath(file.name).suffix):
+            _add_file(router, "/" + file.name.removeprefix("index.html"), file.read_bytes(), media_type)
+    return router
+
+
+def _add_file(router: APIRouter, path: str, content: bytes, media_type: str) -> None:
+    @router.get(path)
+    async def file() -> Response:
+        return Response(content, headers=_HEADERS, media_type=media_type)
+
+
+class _TokenizeBody(JsonObject):
+    prompt: str
+    add_special_tokens: bool | None = None
+
+
+class _DetokenizeBody(JsonObject):
+    tokens: Annotated[list[int], Field(fail_fast=True)]
+
+
+class _Tokenizing:
+    """Here alone a control token's name stands for that token, so that a client can do its own framing."""
+
+    def __init__(self, served: Served) -> None:
+        self._served, self._tokenizer = served, served.template.tokenizer
+        template, name, special = served.template, self._tokenizer.token_name, self._tokenizer.special
+        control = {token: name(token) for token in (*self._tokenizer.control_ids, *special)}
+        self._control = {text: token for token, text in control.items() if text != f"<{token}>"}  # Some have no name.
+        self._names = re.compile(f"({'|'.join(map(re.escape, sorted(self._control, key=len, reverse=True)))})")
+        tokens = template.tokens if isinstance(template, ChatTemplate) else {}
+        # The harness gives a template its messages and nothing else.
+        preamble = "".join(f"{{% set {key} = {jinja_text(text)} %}}" for key, text in tokens.items())
+        self.info = {
+            "bos_token": name(special.start),
+            "eos_token": name(special.end),
+            "pad_token": name(special.pad),
+            "chat_template": preamble + template.jinja(name),
+            "model_max_length": served.max_length,
+        }
+
+    def tokenize(self, body: _TokenizeBody) -> dict[str, Any]:
+        tokenizer, parts = self._tokenizer, self._names.split(body.prompt)
+        first, *texts = tokenizer.encode_batch(parts[::2])
+        tokens = [tokenizer.special.start] if body.add_special_tokens and tokenizer.starts_text_prompts else []
+        tokens += first.tolist()
+        for name, ids in zip(parts[1::2], texts, strict=True):
+            tokens += [self._control[name], *ids.tolist()]
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": self._served.max_length}
+
+    def detokenize(self, body: _DetokenizeBody) -> dict[str, Any]:
+        with blaming("tokens"):
+            require_known_ids("tokens", body.tokens, self._tokenizer.vocab_size)
+        return {"prompt": self._served.template.spelt(body.tokens)}

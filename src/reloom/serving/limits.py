@@ -8,7 +8,7 @@ from reloom.checks import require_whole
 from reloom.generation.settings import PREFIX_MEGABYTES, Sampling
 
 if TYPE_CHECKING:  # `reloom --help` imports this module.
-    from reloom.data.template import Template
+    from reloom.data.templates import Template
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}

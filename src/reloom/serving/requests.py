@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from reloom.data.examples import Prompt, as_messages
 from reloom.errors import UserError
-from reloom.generation.prompts import Opening, TokenIds, within_history
+from reloom.generation.prompts import EncodedPrompt, TokenIds, within_history
 from reloom.generation.settings import MOST_LOGPROBS, Sampling, require_known_ids
 from reloom.serving.limits import ApiError, Limits, Served
 from reloom.serving.worker import Task
@@ -103,19 +103,21 @@ class Body(JsonObject):
     def prompts(self, served: Served) -> Sequence[Prompt | TokenIds]:
         raise NotImplementedError
 
-    def tasks(self, served: Served, limits: Limits, open_prompt: Callable[[Prompt | TokenIds], Opening]) -> list[Task]:
+    def tasks(
+        self, served: Served, limits: Limits, open_prompt: Callable[[Prompt | TokenIds], EncodedPrompt]
+    ) -> list[Task]:
         """One for each choice of the answer, in its order. A prompt's choices take consecutive seeds."""
         prompts, sampling = self.prompts(served), self._sampling(served, limits)
         if len(prompts) * self.choices_a_prompt > limits.max_choices:
             raise ApiError(400, f"n times the number of prompts may be at most {limits.max_choices}.", "n")
         seeds = [None if self.seed is None else (self.seed + n) % _SEEDS for n in range(self.choices_a_prompt)]
-        openings = list(map(open_prompt, prompts))
+        encoded = list(map(open_prompt, prompts))
         if sampling.logprobs is not None:
-            tokens = sum(len(opening) * sampling.echo + sampling.max_tokens for opening in openings)
+            tokens = sum(len(prompt) * sampling.echo + sampling.max_tokens for prompt in encoded)
             if (count := tokens * len(seeds) * (sampling.logprobs + 1)) > limits.max_logprobs:
                 message = f"This asks for {count:,} logprobs, and the limit is {limits.max_logprobs:,}. Ask for fewer."
                 raise ApiError(400, message, "logprobs")
-        return list(itertools.product(openings, [dataclasses.replace(sampling, seed=seed) for seed in seeds]))
+        return list(itertools.product(encoded, [dataclasses.replace(sampling, seed=seed) for seed in seeds]))
 
     def _length(self) -> tuple[str, int | None]:
         return "max_tokens", self.max_tokens

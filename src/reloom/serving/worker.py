@@ -12,10 +12,11 @@ from reloom.generation.settings import Sampling
 from reloom.serving.limits import ApiError, Limits
 
 if TYPE_CHECKING:
-    from reloom.generation.engine import Engine, Job
-    from reloom.generation.prompts import Opening
+    from reloom.generation.engine import Engine
+    from reloom.generation.job import Job
+    from reloom.generation.prompts import EncodedPrompt
 
-Task = tuple["Opening", Sampling]
+Task = tuple["EncodedPrompt", Sampling]
 
 
 @dataclasses.dataclass(frozen=True)

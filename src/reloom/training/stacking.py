@@ -12,11 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from reloom.kernels.target import platform
 from reloom.layers.specs import Specs
-from reloom.models.language_model import LanguageModel
+from reloom.models.language_model import MOST_UNROLLED_ON_CPU, LanguageModel
 
 Groups = Mapping[str, Sequence[str]]  # The names that are stacked, by the first of them.
-# On a CPU a loop's copies of weights and activations slow every step, which only a deep model's compiling repays.
-MOST_UNROLLED_ON_CPU = 12
 
 
 def groups_to_stack(model: LanguageModel, specs: Specs, mesh: Mesh) -> Groups:

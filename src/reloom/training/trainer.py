@@ -40,8 +40,8 @@ class Trainer:
         stacked, self.mesh = frozenset(self._groups), mesh
         self._batch_size, self._length = batch_size, length
         self._per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
-        self._placed = sharding.weight_shardings(specs, mesh)
-        weights = {name: _on(self._placed[name], x) for name, x in shapes_of(specs).items()}
+        self.placed = sharding.weight_shardings(specs, mesh)
+        weights = {name: _on(self.placed[name], x) for name, x in shapes_of(specs).items()}
         trained = {name: x for name, x in weights.items() if specs[name].trainable}
         self._frozen_shapes: dict[str, Any] = {name: x for name, x in weights.items() if name not in trained}
         trained = stack(trained, self._groups)
@@ -69,7 +69,7 @@ class Trainer:
     def initialise(self, seed: int, given: Mapping[str, Any] | None = None) -> None:
         """Starts from `given` weights, and from random ones for any that it lacks. A host reads its own shards only."""
         given = given or {}
-        lacking = {name: placed for name, placed in self._placed.items() if name not in given}
+        lacking = {name: placed for name, placed in self.placed.items() if name not in given}
         drawn = self.step.model.initial_weights(seed, lacking) if lacking else {}
         weights = {name: drawn.pop(name).astype(self.specs[name].dtype) for name in lacking}
         for name, values in given.items():
@@ -77,7 +77,7 @@ class Trainer:
             def read(index: Any, values: Any = values, dtype: str = self.specs[name].dtype) -> np.ndarray:
                 return np.asarray(values[index], jnp.dtype(dtype))
 
-            weights[name] = jax.make_array_from_callback(values.shape, self._placed[name], read)
+            weights[name] = jax.make_array_from_callback(values.shape, self.placed[name], read)
         self._frozen = {name: weights.pop(name) for name in self._frozen_shapes}
         weights = stack(weights, self._groups)
         rest = jax.jit(lambda w: (self.step.optimizer.init_all(w), jnp.int32(0)), out_shardings=self._shardings[1:])

@@ -1,0 +1,151 @@
+"""Loads a model to generate with, and turns prompts into completions, whole or as they are written."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, overload
+
+import jax
+
+from reloom.data.examples import Message, Prompt, as_messages
+from reloom.data.options import require_system
+from reloom.errors import UserError
+from reloom.generation.engine import Engine
+from reloom.generation.job import Job, TokenLogprob
+from reloom.generation.prefixes import PrefixCache
+from reloom.generation.settings import Sampling
+from reloom.models.language_model import LanguageModel
+from reloom.parallel.sharding import make_mesh
+from reloom.parallel.startup import use_cpu_on_a_slice
+from reloom.store.loading import LoadedModel, load_model, with_max_length
+
+logger = logging.getLogger(__name__)
+
+_SLOTS = 8
+
+Messages = Sequence[Any]  # Each a `Message`, or a dict with a role and content.
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    prompt: str
+    text: str
+    tokens: list[int]  # The new ids, without the end token.
+    finish_reason: str  # 'stop' at the end token or a stop string, 'length' at `max_tokens`.
+    logprobs: list[TokenLogprob] | None = None
+
+
+class Generator:
+    """Calls share nothing but weights and compiled code, so they may interleave, or run on several threads."""
+
+    def __init__(self, loaded: LoadedModel, prefixes: PrefixCache | None = None) -> None:
+        """With `prefixes`, calls reuse what earlier ones have read, and must come from one thread."""
+        self.loaded, self._prefixes = loaded, prefixes
+
+    @overload
+    def generate(self, prompts: str, **sampling: Any) -> Completion: ...
+
+    @overload
+    def generate(self, prompts: list[str] | tuple[str, ...], **sampling: Any) -> list[Completion]: ...
+
+    def generate(self, prompts: str | Iterable[str], **sampling: Any) -> Completion | list[Completion]:
+        """A completion for a prompt, or a list for a list. The keywords are the fields of `Sampling`."""
+        if isinstance(prompts, str):
+            return self.generate([prompts], **sampling)[0]
+        return list(self.completions(prompts, **sampling))
+
+    def chat(self, messages: Messages, **sampling: Any) -> Completion:
+        """The next answer in a conversation, given as `[{"role": "user", "content": "Hello"}, ...]`."""
+        return next(self.completions([as_messages(messages)], **sampling))
+
+    def completions(self, prompts: Iterable[str | Messages], **sampling: Any) -> Iterator[Completion]:
+        """Like `generate`, but gives each completion as soon as it and those before it are ready.
+
+        A prompt may also be a list of messages, as in `chat`.
+        """
+        settings, engine = self._sampling(sampling), Engine(self.loaded, _SLOTS, self._prefixes)
+        waiting, unreported = enumerate(prompts, 1), []
+        with contextlib.closing(engine):
+            while True:
+                while engine.free_slots and (numbered := next(waiting, None)):
+                    unreported.append(self._submit(engine, numbered[1], settings, f"prompt {numbered[0]}"))
+                if not engine.active:
+                    return
+                engine.step()
+                while unreported and (reason := unreported[0].finish_reason):
+                    job = unreported.pop(0)
+                    logprobs = None if settings.logprobs is None else job.logprobs
+                    yield Completion(job.prompt, job.text, job.tokens, reason, logprobs)
+
+    def stream(self, prompt: str | Messages, **sampling: Any) -> Iterator[str]:
+        """The text of `generate` or `chat`, in pieces as it is written."""
+        engine = Engine(self.loaded, 1, self._prefixes)
+        self._submit(engine, prompt, self._sampling(sampling), "the prompt")
+        return _pieces(engine)
+
+    def _sampling(self, given: Mapping[str, Any]) -> Sampling:
+        known = [field.name for field in dataclasses.fields(Sampling)]
+        if unknown := [name for name in given if name not in known]:
+            raise UserError(f"there is no setting {unknown[0]}. The settings are {', '.join(known)}.")
+        return Sampling.of(self.loaded.template.sampling, **given)
+
+    def _submit(self, engine: Engine, prompt: str | Messages, sampling: Sampling, label: str) -> Job:
+        job = engine.submit(checked_prompt(prompt), sampling)
+        if job.prompt_was_cut:
+            warn_of_cut(self.loaded.model, label, job.prompt_tokens)
+        return job
+
+
+def warn_of_cut(model: LanguageModel, label: str, kept: int) -> None:
+    remedy = "" if model.why_not_longer() else " To read it all, raise -max_length."
+    logger.warning(
+        f"{label} is too long for the model's window of {model.max_len} tokens, "
+        f"so it was cut from the left to {kept}.{remedy}"
+    )
+
+
+def _pieces(engine: Engine) -> Iterator[str]:
+    with contextlib.closing(engine):
+        yield from (text for released in iter(engine.step, []) for _, text in released if text)
+
+
+def checked_prompt(prompt: object) -> Prompt:
+    is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping | Message)
+    return as_messages(prompt) if is_chat else checked_text(prompt)
+
+
+def checked_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise UserError(f"Prompts and responses are strings, not {type(text).__name__}. Pass text.")
+    return text
+
+
+def load_for_generation(
+    path: str | os.PathLike[str],
+    checkpoint: str | int = "best",
+    trust_code: bool = False,
+    devices: int = 1,
+    max_length: int | None = None,
+) -> LoadedModel:
+    """With several `devices`, each holds a part of every matrix."""
+    use_cpu_on_a_slice()
+    present = jax.local_devices()
+    if not isinstance(devices, int) or not 1 <= devices <= len(present):
+        raise UserError(
+            f"devices = {devices!r} is out of range: this machine has {len(present)} {present[0].platform} device(s). "
+            f"Use a whole number from 1 to {len(present)}."
+        )
+    mesh = make_mesh(tensor=devices, devices=present[:devices]) if devices > 1 else None
+    stored = load_model(path, checkpoint, trust_code, mesh)
+    loaded = with_max_length(stored, max_length)
+    if loaded.model.max_len > stored.model.max_len and loaded.template.history:  # A longer window is for more turns.
+        return dataclasses.replace(loaded, template=loaded.template.with_history(None))
+    return loaded
+
+
+def with_system(loaded: LoadedModel, system: str | None) -> LoadedModel:
+    """The model with another system turn than its stored one. None keeps that, and an empty text removes it."""
+    require_system(system)
+    return dataclasses.replace(loaded, template=loaded.template.with_system(system))

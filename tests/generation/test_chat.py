@@ -5,7 +5,7 @@ import pytest
 from reloom.data.examples import as_messages
 from reloom.data.templates.plain import RoleTemplate
 from reloom.errors import UserError
-from reloom.generation.api import Model, with_system
+from reloom.generation.generator import Generator, with_system
 from reloom.generation.prompts import History, open_window
 from tests.generation.models import exactly, lively_model, tokenizer
 
@@ -25,10 +25,10 @@ def seen(loaded, window):
 
 
 def test_one_question_is_answered_as_a_bare_prompt_is_and_roles_change_the_answer():
-    model, settings = Model(with_roles()), {"temperature": 0, **exactly(8)}
+    model, settings = Generator(with_roles()), {"temperature": 0, **exactly(8)}
     answer = model.chat(turns("the weaver"), **settings).tokens
     assert answer == lively_model().generate("the weaver", **settings).tokens
-    assert answer != Model(with_system(model.loaded, "quick")).chat(turns("the weaver"), **settings).tokens
+    assert answer != Generator(with_system(model.loaded, "quick")).chat(turns("the weaver"), **settings).tokens
 
 
 @pytest.mark.parametrize("name", ["gpt2", "encoder_decoder"])
@@ -67,7 +67,7 @@ def test_any_end_id_ends_an_answer_but_not_before_min_tokens():
     class TwoEnds(RoleTemplate):
         end_ids = (tokenizer().special.end, free[place])
 
-    model = Model(with_roles(form=TwoEnds))
+    model = Generator(with_roles(form=TwoEnds))
     done = model.generate("the weaver", temperature=0, min_tokens=place)
     assert (done.tokens, done.finish_reason) == (free[:place], "stop")
     assert free[place] not in model.generate("the weaver", temperature=0, **exactly(12)).tokens

@@ -7,7 +7,7 @@ import pytest
 from reloom.config.options import BlockOptions
 from reloom.layers import Context
 from reloom.layers.delta import GatedDelta
-from tests.export.samples import run_without
+from tests.formats.samples import run_without
 from tests.reference.kernels import normal, packed_positions
 
 pytestmark = pytest.mark.integration

@@ -10,7 +10,7 @@ from reloom.generation.engine import Engine
 from reloom.generation.generator import load_for_generation
 from reloom.generation.prefixes import PrefixCache
 from reloom.store.bundle import write_bundle
-from tests.export.samples import export, run_without, tiny_bundle
+from tests.formats.samples import export, run_without, tiny_bundle
 from tests.generation.models import full_pass_logprobs
 from tests.serving.servers import serving
 

@@ -13,12 +13,13 @@ PRESETS = ("gpt2_124m", "reformer_large", "relm_large")
 def compile_step(preset: str, layers: str) -> float:
     from reloom.config.layering import load_config
     from reloom.training.plan import make_plan
+    from reloom.training.resolving import resolve
 
     config = load_config(preset, [f"sizes.n_layers = {layers}", "run.batch_size = 1"])
     import reloom.training.loop  # noqa: F401  Importing is no part of compiling.
 
     started = time.perf_counter()
-    make_plan(config, 8192).trainer.temporary_bytes()
+    make_plan(resolve(config).spec, 8192).trainer.temporary_bytes()
     return time.perf_counter() - started
 
 

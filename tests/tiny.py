@@ -51,3 +51,13 @@ def lively_weights(model, seed=0):
         name: (name.endswith("scale") + 0.3 * random.standard_normal(weight.shape)).astype(np.float32)
         for name, weight in model.weight_shapes().items()
     }
+
+
+def plan_of(given, vocab_size=None, mesh=None, devices=None, **options):
+    """The plan of a new run from scratch. `given` is what `load_config` returns."""
+    from reloom.config.layering import draft
+    from reloom.training.plan import make_plan, mesh_for
+    from reloom.training.resolving import spell_out
+
+    spec = spell_out(draft(given).spec, vocab_size, devices, mesh).spec
+    return make_plan(spec, mesh=mesh or mesh_for(spec.mesh, devices), **options)

@@ -1,6 +1,8 @@
 """The failures that a command reports as one message, without a traceback."""
 
+import contextlib
 import errno
+from collections.abc import Iterator
 
 
 class ReloomError(Exception):
@@ -26,3 +28,15 @@ def from_os_error(error: OSError) -> ReloomError | None:
     if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.ENAMETOOLONG, errno.ELOOP):
         return UserError(f"cannot use {error.filename}: {error.strerror}. Check the path and its permissions.")
     return None
+
+
+@contextlib.contextmanager
+def explaining_exhaustion(remedy: str) -> Iterator[None]:
+    """XLA says that it has run out of memory by a `RuntimeError` or a `ValueError`."""
+    try:
+        yield
+    except (RuntimeError, ValueError, MemoryError) as error:
+        cause = str(error).partition("\n")[0]
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in cause and "Out of memory" not in cause:
+            raise
+        raise UserError(f"out of memory ({cause}). {remedy}") from None

@@ -15,7 +15,7 @@ from reloom.data.options import FORMATS, DataOptions
 from reloom.errors import ReloomError, UserError, from_os_error
 
 if TYPE_CHECKING:
-    from reloom.config.statements import Config
+    from reloom.config.layering import Given
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ DATA = (
     Flag("gin", None, list, "BINDING", "a binding such as 'run.model = @GPT2'; repeatable"),
     *READING,
 )
-TRUST = Flag("trust_code", None, bool, None, "let a bundle's config import and call your own code")
+TRUST = Flag("trust_code", None, bool, None, "let stored settings import and call code that you have not trained here")
 TRAINING = (
     *DATA,
     Flag("steps", "run.steps", int, "N", "the total number of steps"),
@@ -93,7 +93,7 @@ EVALUATION = (
 # fmt: on
 
 
-def config_from(values: Mapping[str, Any]) -> "Config":
+def config_from(values: Mapping[str, Any]) -> "Given":
     """The gin file, under `gin`, under the other flags. A value of None is a flag that was not given."""
     from reloom.config.layering import load_config
 

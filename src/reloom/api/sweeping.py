@@ -12,16 +12,16 @@ import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import jax
+from typing import TYPE_CHECKING, Any
 
 from reloom.api.flags import SWEEPING, TRAINING, checked, config_from, plain, python_errors
 from reloom.api.training import Run, checked_callbacks, devices_for, run_flags
 from reloom.atomic import staged
 from reloom.checks import require_whole
 from reloom.config import session, statements
-from reloom.config.settings import tokenizer_options
+from reloom.config.layering import draft
+from reloom.config.spec import LENGTHS
+from reloom.data.download import is_url, public_name, redacted
 from reloom.data.entries import digest
 from reloom.environment import release_freed_memory
 from reloom.errors import ReloomError, UserError
@@ -32,12 +32,13 @@ from reloom.store import files
 from reloom.store.bundle import is_bundle
 from reloom.store.run_folder import INDEX_FILE, RunFolder
 from reloom.training.callbacks import Callback, ProgressLog
-from reloom.training.plan import make_plan
+
+if TYPE_CHECKING:
+    import jax
 
 logger = logging.getLogger(__name__)
 
 _CONFIG, _SEED = "config", "run.seed"
-_LENGTHS = ("run.minutes", "run.epochs", "run.steps")  # Each overrides those after it.
 _EXAMPLE = "-vary 'sizes.n_layers = [2, 4]'"
 _MOST_RUNS = 10_000
 _LONGEST_VALUE, _LONGEST_NAME = 40, 200
@@ -82,9 +83,9 @@ def _axes(texts: Sequence[str], seeds: int | None) -> Axes:
 
 
 def _axis(text: str) -> tuple[str, list[Any]]:
-    bindings = statements.parse(text, f"-vary {text!r}", may_include=False).bindings
+    bindings = statements.parse(text, f"-vary {redacted(text)!r}", may_include=False).bindings
     if len(bindings) != 1 or not isinstance(values := bindings[0].value, list | tuple) or not values:
-        raise UserError(f"-vary {text!r} is not one name and a list of its values. Write it as {_EXAMPLE}.")
+        raise UserError(f"-vary {redacted(text)!r} is not one name and a list of its values. Write it as {_EXAMPLE}.")
     key = bindings[0].key.removesuffix(".")  # A macro has no parameter.
     if key == _CONFIG and not all(isinstance(value, str) for value in values):
         raise UserError("""-vary config takes presets or files, in quotes: -vary "config = ['gpt2', 'relm']".""")
@@ -93,19 +94,19 @@ def _axis(text: str) -> tuple[str, list[Any]]:
 
 def _require_no_overriding(axes: Axes, flags: Mapping[str, Any]) -> None:
     for flag in TRAINING:
-        beaten = _LENGTHS if flag.binding in _LENGTHS else (flag.binding or flag.name,)
+        beaten = LENGTHS if flag.binding in LENGTHS else (flag.binding or flag.name,)
         if flags.get(flag.name) is not None and (key := next((key for key in axes if key in beaten), None)):
             raise UserError(f"-{flag.name} would override the values of {key} in every run. Leave it out.")
 
 
 def _point(values: dict[str, Any], flags: Mapping[str, Any]) -> Point:
     bindings = {key: value for key, value in values.items() if key != _CONFIG}
-    lengths = [index for index, key in enumerate(_LENGTHS) if key in bindings]
-    unset = dict.fromkeys(_LENGTHS[: min(lengths, default=0)])
+    lengths = [index for index, key in enumerate(LENGTHS) if key in bindings]
+    unset = dict.fromkeys(LENGTHS[: min(lengths, default=0)])
     gin = [*(flags.get("gin") or ()), *(f"{key} = {value!r}" for key, value in (unset | bindings).items())]
     own = {**flags, "gin": gin, "config": values.get(_CONFIG, flags.get("config"))}
     # The seed is always in the name, so that adding seeds later keeps the runs already made.
-    seed = values[_SEED] if _SEED in values else config_from(own).values_of("run").get("seed", 0)
+    seed = values[_SEED] if _SEED in values else draft(config_from(own)).spec.settings.by_key().get(_SEED, 0)
     return Point(_name({key: values[key] for key in sorted(values) if key != _SEED} | {_SEED: seed}), bindings, own)
 
 
@@ -123,27 +124,28 @@ def _name(values: dict[str, Any]) -> str:
 def _slug(value: Any) -> str:
     """Safe in any folder's name. Where that loses something, a hash keeps values apart."""
     items = value if isinstance(value, list | tuple) and value else [value]
+    if any(isinstance(item, str) and is_url(item) and public_name(item) != item for item in items):
+        raise UserError("-vary would put a URL's password or query in a folder's name. Download the files first.")
     text = "+".join(item if isinstance(item, str) else repr(item).removeprefix("@") for item in items)
     if _PLAIN.fullmatch(text) and len(text) <= _LONGEST_VALUE:
         return text
     return f"{'_'.join(_PLAIN.findall(text))[-_LONGEST_VALUE:]}-{digest(repr(value))[:6]}"
 
 
-def check_points(points: Sequence[Point], devices: Sequence[jax.Device] | None = None) -> dict[str, Mapping[str, str]]:
-    """Returns the bindings in force in each run. A fine-tune has none until its source is read."""
-    planned: dict[str, Mapping[str, str]] = {}
+def check_points(points: Sequence[Point], devices: Sequence["jax.Device"] | None = None) -> None:
+    """Checks every run before the first begins, so that a slip does not cost a night."""
+    from reloom.training.resolving import spell_out  # A faulty grid should not wait for Trax to load.
+
     idle, configs = set(points[0].bindings), set()
     for point in points:
         try:
-            config = config_from(point.flags)
-            configs.add(repr([(binding.key, binding.value) for binding in config.bindings]))
-            if config.values_of("run").get("init_from"):
-                with session.in_force(config):  # It checks the names.
-                    planned[point.name], idle = {}, set()
+            spec = draft(config_from(point.flags)).spec
+            configs.add(spec.settings.text())
+            if spec.source:  # Which settings a fine-tune reads is not known until its source is read.
+                with session.in_force(spec.settings):  # It checks the names.
+                    idle = set()
             else:
-                plan = make_plan(config, tokenizer_options(config).vocab_size, devices=devices)
-                planned[point.name] = plan.bindings
-                idle &= {binding.key for binding in plan.ignored}
+                idle &= {binding.key for binding in spell_out(spec, devices=devices).ignored}
         except UserError as error:
             raise UserError(f"in the run {point.name}: {_as_given(str(error), point)}") from None
     if idle:
@@ -153,22 +155,11 @@ def check_points(points: Sequence[Point], devices: Sequence[jax.Device] | None =
             f"varying {' and '.join(macros)} gives runs that are the same. "
             "Name a setting in two parts, as in run.steps, or a macro that the config uses."
         )
-    return planned
-
-
-def changes_since(config_text: str, planned: Mapping[str, str]) -> list[str]:
-    """Where a finished run's saved config differs from what it would be given now."""
-
-    def values(text: str) -> dict[str, object]:
-        return {binding.key: binding.value for binding in statements.parse(text + "\n", "config.gin").bindings}
-
-    old, new = values(config_text), values("\n".join(f"{key} = {value}" for key, value in planned.items()))
-    return [f"{key} = {old[key]!r}, not {value!r}" for key, value in new.items() if old.get(key, value) != value]
 
 
 def _as_given(message: str, point: Point) -> str:
     for key, value in point.bindings.items():
-        message = message.replace(f"-gin {f'{key} = {value!r}'!r}", "-vary")
+        message = message.replace(f"-gin {redacted(f'{key} = {value!r}')!r}", "-vary")
     return message
 
 
@@ -195,9 +186,8 @@ def run_sweep(directory: str, flags: Mapping[str, Any], callbacks: Callable[[], 
         raise UserError(f"{root} is a file, a run or a bundle. Give -dir a folder that is to hold the sweep's runs.")
     require_usable(out := flags.get("out") or str(root / "report.html"))
     with devices_for(flags) as target:
-        pass  # A faulty grid should not wait for Trax to load.
-
-        planned, result = check_points(points, target.devices if target else None), Sweep()
+        check_points(points, target.devices if target else None)
+    result = Sweep()
     for number, point in enumerate(points, 1):
         _say(f"Run {number} of {len(points)}: {point.name}")
         folder = RunFolder(root / point.name)
@@ -212,7 +202,6 @@ def run_sweep(directory: str, flags: Mapping[str, Any], callbacks: Callable[[], 
         if not run.finished:
             result.stopped = run
             return result
-        _warn_if_stale(folder, planned[point.name])
     if result.runs and not flags.get("dry_run") and hosts.is_chief():
         result.reported = report_runs.read_runs([result.runs[p.name].dir for p in points if p.name in result.runs])
         result.report = write_report(result.reported, out)
@@ -235,17 +224,6 @@ def _share_cache(source: Path, target: Path) -> None:
             with staged(target) as draft:
                 locks = shutil.ignore_patterns("*.lock")
                 shutil.copytree(source, draft, ignore=locks, copy_function=os.link, dirs_exist_ok=True)
-
-
-def _warn_if_stale(folder: RunFolder, planned: Mapping[str, str]) -> None:
-    pass
-
-    if changes := changes_since(folder.read_config(), planned):
-        _say(
-            f"{folder.path.name} was trained earlier, with {'; '.join(changes)}. "
-            "To train it with the new settings, delete its folder or choose another -dir.",
-            logging.WARNING,
-        )
 
 
 def _say(message: str, level: int = logging.INFO) -> None:

@@ -55,7 +55,7 @@ def train(dir: str | os.PathLike[str] = "train", *, callbacks: Iterable[Callback
             found = []
             for data in [flags.get(name)] if flags.get("weights") is None else each_source(flags.get(name)):
                 paths, draft = stack.enter_context(as_sources(name, data))
-                found.append(_records_dir(folder) / draft.name if draft else paths)
+                found.append(folder.records_dir / draft.name if draft else paths)
                 drafts += [draft] if draft else []
             flags[name] = found if len(found) > 1 else found[0]
         values = checked(flags, TRAINING, "train")
@@ -78,7 +78,7 @@ def run_flags(
         from reloom.training.dry_run import dry_run
 
         if flags.get("dry_run"):
-            return Run(directory, 0, dry_run(config, trust_code, target), [], finished=False)
+            return Run(directory, 0, dry_run(config, RunFolder(directory), trust_code, target), [], finished=False)
     with inputs or contextlib.nullcontext():
         outcome = job.train(config, directory, trust_code, [_ExportFormats(), *callbacks])
     stop_signal = max(0, outcome.stop_code - 1)
@@ -123,10 +123,6 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
     return listed
 
 
-def _records_dir(folder: RunFolder) -> Path:
-    return folder.cache_dir.with_name("records")
-
-
 @contextlib.contextmanager
 def _keeping_records(folder: RunFolder, drafts: Sequence[Path]) -> Iterator[None]:
     """Puts records in the run folder, where `evaluate` and the saved config find them. Refused ones do not stay."""
@@ -134,15 +130,15 @@ def _keeping_records(folder: RunFolder, drafts: Sequence[Path]) -> Iterator[None
     if drafts:
         with folder.claim(), hosts.chief_first():
             for draft in drafts:
-                if not (kept := _records_dir(folder) / draft.name).exists():
+                if not (kept := folder.records_dir / draft.name).exists():
                     kept.parent.mkdir(exist_ok=True)
                     Path(shutil.move(draft, kept.with_suffix(".unfinished"))).rename(kept)
                     added.append(kept)
     try:
         yield
     except UserError:
-        saved = folder.read_config() if added and folder.has_checkpoints() else ""
+        spec = folder.read_spec() if added and folder.has_checkpoints() else None
         for path in added:
-            if path.name not in saved:
+            if not (spec and str(path) in spec.data_names):
                 path.unlink()
         raise

@@ -14,23 +14,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from reloom.config.settings import data_options, tokenizer_options
-    from reloom.data.prepare import prepare
+    from reloom.config.layering import draft
+    from reloom.store.run_data import locations_for, prepare_run
     from reloom.store.run_folder import RunFolder
 
-    config = config_from(vars(args))
-    data, options, folder = data_options(config), tokenizer_options(config), RunFolder(args.dir)
+    given, folder = config_from(vars(args)), RunFolder(args.dir)
     with folder.claim():
-        template = folder.read_template() if folder.has_checkpoints() else None
-        tokenizer, train, val = prepare(
-            data,
-            options,
-            folder.cache_dir,
-            template.tokenizer if template else None,
-            template,
-            folder.holds_out_groups(),
-            folder.pins(),
-        )
+        run = draft(given, folder.read_spec(), has_trained := folder.has_checkpoints())
+        template = folder.read_template() if has_trained else None
+        tokenizer, train, val = prepare_run(run, folder, locations_for(run, folder), template)
         if template is None or template.tokenizer.files() != tokenizer.files():  # Writing upgrades a run's format.
             folder.write_tokenizer(tokenizer)
     say(

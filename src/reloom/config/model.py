@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from reloom.config.options import BlockOptions, LoRAConfig, Recompute, Value
+from reloom.config.statements import Change, diff
 from reloom.errors import UserError
 
 # These change how a model trains, but neither what its weights mean nor what it computes when used.
@@ -121,12 +122,11 @@ class ModelConfig(Value):
                 f"{first['msg']}). Restore it, or upgrade Reloom."
             ) from None
 
-    def differences(self, other: "ModelConfig") -> dict[str, tuple[Any, Any]]:
+    def differences(self, other: "ModelConfig") -> dict[str, Change]:
         """The settings, by path, in which the two would compute different things from the same weights."""
         ours, theirs = (dict(_settings(config.to_json(), "model")) for config in (self, other))
-        return {
-            path: (ours.get(path), theirs.get(path)) for path in ours | theirs if ours.get(path) != theirs.get(path)
-        }
+        absent = dict.fromkeys([*ours, *theirs])
+        return diff(absent | ours, absent | theirs)
 
 
 @functools.cache

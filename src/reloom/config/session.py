@@ -13,13 +13,14 @@ from typing import Any
 import gin
 
 from reloom import errors
-from reloom.compat import gin_state, load_rest_of_trax
+from reloom.compat import gin_state
 from reloom.config import statements
 from reloom.config.registry import parameters
 from reloom.config.settings import suggestion
 from reloom.config.statements import Binding, Config, Import, references
 from reloom.errors import ReloomError, UserError
 
+OWN_PACKAGES = ("reloom", "trax")
 # With brackets, gin would call these before they have their sizes.
 _CALLED_BY_RELOOM = ("run.model", "run.optimizer", "run.schedule", "Decoder.blocks")
 _REGISTER_NAMES = ("reloom.models", "reloom.optimizers")  # Imported as if every gin file asked for them.
@@ -51,11 +52,17 @@ def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0]
 
 
+def module_folders(statement: Import) -> list[str]:
+    """Where a user's module is looked for, after Python's own path."""
+    if statement.module.partition(".")[0] in OWN_PACKAGES:
+        return []
+    return [str(folder) for folder in (statement.folder, Path.cwd()) if folder]
+
+
 def _import(statement: Import) -> None:
     if statement.module.startswith("__gin__"):
         raise UserError(f"{statement.where}: dynamic registration is not supported. Use @gin.configurable instead.")
-    folders = [str(folder) for folder in (statement.folder, Path.cwd()) if folder]
-    sys.path.extend(folder for folder in folders if folder not in sys.path)
+    sys.path.extend(folder for folder in module_folders(statement) if folder not in sys.path)
     importlib.invalidate_caches()
     try:
         gin.parse_config(f"import {statement.module}")
@@ -78,8 +85,6 @@ def _import(statement: Import) -> None:
 def registered(selector: str, where: str) -> Any:
     """Gin's record of the function or class that `selector` names."""
     _register_names()
-    if not gin_state.matching(selector):
-        load_rest_of_trax()
     matches = gin_state.matching(selector)
     if len(matches) > 1:
         raise UserError(f"{where}: {selector} is ambiguous. Write one of {', '.join(sorted(matches))}.")
@@ -132,7 +137,7 @@ def bound_value(selector: str, parameter: str) -> Any:
 
 
 def full_key(binding: Binding) -> str:
-    """The binding's key as `used_bindings` spells it."""
+    """The binding's key as `in_use` spells it."""
     return _key(binding.scope, registered(binding.selector, binding.where).selector, binding.parameter)
 
 
@@ -140,8 +145,11 @@ def _key(scope: str, selector: str, parameter: str) -> str:
     return f"{scope}/" * bool(scope) + f"{selector.removeprefix('reloom.')}.{parameter}"
 
 
-def used_bindings() -> dict[str, str]:
-    """Every binding that something has read so far, defaults included, as gin text."""
+def keys_in_use() -> set[str]:
+    return set(_values_in_use())
+
+
+def _values_in_use() -> dict[str, str]:
     return {
         _key(scope, selector, parameter): _spelt(value)
         for scope, selector, parameter, value in gin_state.operative_values()
@@ -152,7 +160,7 @@ def used_bindings() -> dict[str, str]:
 def in_use(config: Config) -> Config:
     """Every setting that something has read since `config` came into force, defaults included."""
     given = {full_key(binding): binding for binding in config.bindings}
-    read = statements.parse_saved("".join(f"{key} = {value}\n" for key, value in used_bindings().items()))
+    read = statements.parse_saved("".join(f"{key} = {value}\n" for key, value in _values_in_use().items()))
 
     def with_origin(binding: Binding) -> Binding:
         if (first := given.get(binding.key)) is None:
@@ -170,11 +178,3 @@ def _spelt(value: Any) -> str:
     if isinstance(value, list) and value:
         return f"[{', '.join(map(_spelt, value))}]"
     return repr(value)
-
-
-def config_text(config: Config, bindings: dict[str, str]) -> str:
-    """A gin file of `bindings`, one group for each function or class."""
-    groups: dict[str, list[str]] = {"": sorted({f"import {statement.module}" for statement in config.imports})}
-    for key, value in bindings.items():
-        groups.setdefault(key.rpartition(".")[0], []).append(f"{key} = {value}")
-    return "\n\n".join("\n".join(sorted(lines)) for lines in groups.values() if lines) + "\n"

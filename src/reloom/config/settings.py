@@ -2,7 +2,7 @@
 
 import dataclasses
 import difflib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import gin
@@ -17,24 +17,24 @@ from reloom.checks import (
     require_whole,
 )
 from reloom.config.registry import configurable
-from reloom.config.statements import Config
+from reloom.config.statements import Config, Reference
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.errors import UserError
 
-T = TypeVar("T", DataOptions, TokenizerOptions)
+T = TypeVar("T", "RunConfig", "MeshConfig", DataOptions, TokenizerOptions)
 _MOST_LAYERS = 2**14  # Each is described in Python before a model's size is known.
 
 
 @dataclasses.dataclass(frozen=True)
 class RunConfig:
-    model: Callable[..., Any] | None = None
+    model: Any = None  # This, `optimizer` and `schedule` are references, which gin turns into what they name.
     steps: int = 1000
     epochs: float | None = None
     batch_size: int = 16
     accumulate: int = 1
     seed: int = 0
-    optimizer: Callable[..., Any] | None = None
-    schedule: Callable[..., Any] | None = None
+    optimizer: Any = None
+    schedule: Any = None
     learning_rate: float = 0.001
     warmup_steps: int = 100
     clip_norm: float | None = 1.0
@@ -77,7 +77,7 @@ class RunConfig:
         require_at_most("run.epochs", self.epochs, 2**31 - 1)
         for name, example in (("model", "GPT2"), ("optimizer", "AdamW"), ("schedule", "warmup_cosine")):
             value = getattr(self, name)
-            if value is not None and not hasattr(value, "__name__"):
+            if value is not None and not (hasattr(value, "__name__") or isinstance(value, Reference)):
                 raise UserError(f"run.{name} takes a reference such as @{example}, without quotes or brackets.")
         for name in ("init_skip", "freeze"):
             object.__setattr__(self, name, require_patterns(f"run.{name}", getattr(self, name), "blocks.3.*"))
@@ -122,9 +122,9 @@ class MeshConfig:
         require_whole("mesh.tensor", self.tensor, least=1)
 
 
-configurable(RunConfig, "run")
 configurable(Sizes, "sizes")
-configurable(MeshConfig, "mesh")
+configured_run = gin.external_configurable(RunConfig, "run", module="reloom")
+configured_mesh = gin.external_configurable(MeshConfig, "mesh", module="reloom")
 configured_data = gin.external_configurable(DataOptions, "data", module="reloom")
 configured_tokenizer = gin.external_configurable(TokenizerOptions, "tokenizer", module="reloom")
 
@@ -134,7 +134,8 @@ def suggestion(name: str, known: Sequence[str]) -> str:
     return f"Did you mean {close[0]}?" if close else "docs/gin.md lists the names."
 
 
-def _plain_options(kind: type[T], selector: str, config: Config) -> T:
+def options_of(kind: type[T], selector: str, config: Config) -> T:
+    """Without binding anything, so that commands that only read data need no Trax."""
     known = [f"{selector}.{field.name}" for field in dataclasses.fields(kind)]
     for binding in config.bindings:
         if binding.key.startswith(f"{selector}.{binding.parameter}") and binding.key not in known:
@@ -143,9 +144,8 @@ def _plain_options(kind: type[T], selector: str, config: Config) -> T:
 
 
 def data_options(config: Config) -> DataOptions:
-    """Without binding anything, so that commands that only read data need no Trax."""
-    return _plain_options(DataOptions, "data", config)
+    return options_of(DataOptions, "data", config)
 
 
 def tokenizer_options(config: Config) -> TokenizerOptions:
-    return _plain_options(TokenizerOptions, "tokenizer", config)
+    return options_of(TokenizerOptions, "tokenizer", config)

@@ -5,9 +5,9 @@ import io
 import logging
 import sys
 import tokenize
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from reloom import resources
 from reloom.errors import UserError
@@ -62,7 +62,6 @@ class Config:
 
     imports: tuple[Import, ...] = ()
     bindings: tuple[Binding, ...] = ()
-    awaits_preset: bool = False
 
     def __add__(self, later: "Config") -> "Config":
         return Config(self.imports + later.imports, self.bindings + later.bindings)
@@ -78,6 +77,18 @@ class Config:
 
     def by_key(self) -> dict[str, Any]:
         return {binding.key: binding.value for binding in self.bindings}
+
+    def last_of_each(self) -> "Config":
+        """Without the bindings that a later one overrides."""
+        return Config(self.imports, tuple({binding.key: binding for binding in self.bindings}.values()))
+
+    def through(self, name: str, origin: Chooser) -> "Config":
+        """As given by the preset, or the default config, of that name. A preset stands for all that it includes."""
+        stamped = (
+            b if b.via and origin != "preset" else dataclasses.replace(b, origin=origin, via=name)
+            for b in self.bindings
+        )
+        return Config(self.imports, tuple(stamped))
 
     def model_part(self) -> "Config":
         """What describes the model. It names no data, so it may leave this machine."""
@@ -105,6 +116,23 @@ def bound(values: dict[str, Any], where: str, origin: Chooser = "user") -> Confi
     return Config(
         bindings=tuple(Binding(selector, name, value, where, origin=origin) for (selector, _, name), value in splits)
     )
+
+
+class Change(NamedTuple):
+    was: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"was {self.was!r}, is now {self.now!r}"
+
+
+def diff(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Change]:
+    """The settings that both have, with other values. A tuple equals the list of its items."""
+
+    def plain(value: Any) -> Any:
+        return [plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+    return {key: Change(old[key], now) for key, now in new.items() if key in old and plain(old[key]) != plain(now)}
 
 
 def map_references(value: Any, change: Callable[[Reference], Any]) -> Any:
@@ -189,7 +217,10 @@ def read(file_or_preset: str | Path, including: tuple[Path, ...] = ()) -> Config
         text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    return parse(text.rstrip() + "\n", str(path), (*including, path.resolve()))
+    config, found = parse(text.rstrip() + "\n", str(path), (*including, path.resolve())), path.resolve()
+    if not found.is_relative_to(resources.PRESETS):
+        return config
+    return config.through(found.relative_to(resources.PRESETS).with_suffix("").as_posix(), "preset")
 
 
 def preset_names() -> list[str]:
@@ -212,7 +243,7 @@ def _locate(name: str, including: tuple[Path, ...]) -> Path:
 def expand_macros(config: Config) -> Config:
     """Writes each macro's last value wherever it is used. Other `%names` may be gin constants, and stay."""
     macros = {b.key.removesuffix("."): b for b in config.bindings if not b.parameter}
-    used = set()
+    used: list[str] = []
 
     def expand(value: Any, chain: tuple[str, ...] = ()) -> Any:
         def substitute(reference: Reference) -> Any:
@@ -222,13 +253,19 @@ def expand_macros(config: Config) -> Config:
                 raise UserError(
                     f"{macros[reference.name].where}: %{reference.name} is defined by itself. Give it a value."
                 )
-            used.add(reference.name)
+            used.append(reference.name)
             return expand(macros[reference.name].value, (*chain, reference.name))
 
         return map_references(value, substitute)
 
-    bindings = tuple(dataclasses.replace(b, value=expand(b.value)) for b in config.bindings if b.parameter)
-    for name in sorted(macros.keys() - used):
+    def expanded(binding: Binding) -> Binding:
+        """Whoever gives a macro its value has chosen the settings that use it."""
+        start, value = len(used), expand(binding.value)
+        own = next((macros[name] for name in used[start:] if macros[name].via is None), binding)
+        return dataclasses.replace(binding, value=value, origin=own.origin, via=own.via)
+
+    bindings = tuple(expanded(binding) for binding in config.bindings if binding.parameter)
+    for name in sorted(macros.keys() - {*used}):
         logger.warning(
             f"{macros[name].where}: nothing uses the macro {name}. Settings have two parts, as in run.steps."
         )

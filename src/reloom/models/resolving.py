@@ -1,16 +1,16 @@
 """Runs a gin config once, for the model that it names."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from reloom.compat import tl
-from reloom.config import saved, session, statements
-from reloom.config.legacy import modernise
+from reloom.config import session, statements
 from reloom.config.options import LoRAConfig
 from reloom.config.registry import wanted_settings
 from reloom.config.settings import Sizes, data_options
-from reloom.config.statements import Binding, Config
+from reloom.config.statements import Config
+from reloom.config.trax_files import modernise
 from reloom.errors import ReloomError, UserError
 from reloom.models.building import build_model
 from reloom.models.families import FAMILIES
@@ -68,17 +68,6 @@ def model_from(config: Config, vocab_size: int) -> tuple[LanguageModel, Config]:
         model = model_in_force(session.bound_value("reloom.run", "model"), vocab_size, max_length)
         head = {"run.model": config.values_of("run")["model"], "data.max_length": max_length}
         return model, statements.bound(head, "the model") + session.in_use(config)
-
-
-def build_saved_model(config: Config, vocab_size: int, trusted: bool) -> LanguageModel:
-    return model_from(config if trusted else saved.confined(config), vocab_size)[0]
-
-
-def saved_bindings_in_use(config_text: str, vocab_size: int, bindings: Sequence[Binding]) -> list[Binding]:
-    """Those of `bindings` that building the model of a run's own config reads."""
-    used = model_from(saved.model_bindings(config_text), vocab_size)[1]
-    keys = {binding.key.rpartition("/")[2] for binding in used.bindings}
-    return [binding for binding in bindings if session.full_key(binding).rpartition("/")[2] in keys]
 
 
 def resolve_model_config(gin_text: str, vocab_size: int, max_length: int | None = None) -> tuple[LanguageModel, Config]:

@@ -8,36 +8,30 @@ import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
-from reloom.config import statements
+from reloom.config.statements import diff
+from reloom.data.options import DataOptions
 from reloom.errors import UserError
 from reloom.store.bundle import is_bundle
 from reloom.store.results import PositionLosses, read_positions, read_samples
-from reloom.store.run_folder import RunFolder, RunRecord
+from reloom.store.run_folder import TRAINING_DATA, VALIDATION_DATA, RunFolder, RunRecord
 
 logger = logging.getLogger(__name__)
 
 Settings = Mapping[str, str]
 SEED = "run.seed"
-VALIDATION_DATA = "validation data"
 Line = dict[str, float]
 _FIGURES = ("steps", "elapsed_seconds", "val_bits_per_byte", "val_loss", "val_accuracy")
 _MOST_NAMES = 3
-
-
-_CONTENTS = ("training data", VALIDATION_DATA)
+_CONTENTS = (TRAINING_DATA, VALIDATION_DATA)
 # An older release lacks some settings. These values of them leave things as that release had them.
 _OFF = ("None", "False", "()", "[]", "0", "0.0", "'auto'")
 
 
 def read_settings(folder: RunFolder, record: RunRecord) -> dict[str, str]:
     """Every binding that the run read, defaults included, and the fingerprints of its data."""
-    try:
-        config = statements.parse(folder.read_config() + "\n", "its config.gin", may_include=False)
-    except UserError as error:
-        logger.warning(f"the settings of {folder.path} are left out: {error}")
-        return {}
-    contents = {key: record.identity[key] for key in _CONTENTS if key in record.identity}
-    return {binding.key: repr(binding.value) for binding in config.bindings} | contents
+    spec = folder.read_spec()
+    values = {key: repr(value) for key, value in spec.settings.by_key().items()} if spec else {}
+    return values | {key: record.data[key] for key in _CONTENTS if key in record.data}
 
 
 def differing_keys(runs: Sequence[Settings]) -> list[str]:
@@ -62,7 +56,7 @@ def group_numbers(runs: Sequence[Settings]) -> list[int]:
 def _differences(one: Settings, other: Settings) -> set[str]:
     """Without the settings of a block or an optimizer that only one has: the setting that chose it stands for them."""
     shared = set(map(_owner, one)) & set(map(_owner, other))
-    keys = {key for key in one.keys() & other.keys() if one[key] != other[key]}
+    keys = set(diff(one, other))
     keys |= {key for key in one.keys() ^ other.keys() if one.get(key, other.get(key)) not in _OFF}
     keys = {key for key in keys if _owner(key) in shared or _owner(key) == "lora"}
     is_explained = any(_owner(key) in ("data", "tokenizer") or key == "run.init_from" for key in keys)
@@ -176,7 +170,7 @@ def share_a_tokenizer(runs: Sequence[Run]) -> bool:
 def _read_lines(folder: RunFolder) -> list[Line]:
     lines = [
         {key: value for key, value in line.items() if isinstance(value, int | float) and math.isfinite(value)}
-        for line in folder.metrics.read()
+        for line in folder.read_reports()
     ]
     return [line for line in lines if "step" in line]
 
@@ -267,3 +261,22 @@ def _differ(runs: Sequence[Run], fact: Callable[[Run], Hashable]) -> bool:
 def _named(runs: Sequence[Run]) -> str:
     more = len(runs) - _MOST_NAMES
     return ", ".join(run.name for run in runs[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
+
+
+def with_positions(runs: Sequence[Run], max_length: int | None = None) -> list[Run]:
+    """A run that cannot be scored, as one with too short a position table, keeps its other curves."""
+    from reloom.evaluation.scoring import Request, score_model  # A plain report loads no JAX.
+    from reloom.store.loading import load_model
+
+    def scored(run: Run) -> PositionLosses | None:
+        logger.info(f"Scoring {run.name} by position.")
+        try:
+            request = Request(run.path, max_length=max_length, by_position=True)
+            return PositionLosses.from_json(score_model(load_model(run.path, "best"), request))
+        except UserError as error:
+            logger.warning(f"{run.name} is not scored by position: {error}")
+            return None
+
+    if max_length is not None:
+        DataOptions(max_length=max_length)  # A length that no run could take is an error.
+    return [dataclasses.replace(run, positions=scored(run)) for run in runs]

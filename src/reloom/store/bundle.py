@@ -16,10 +16,10 @@ from etils import epath
 from reloom import __version__
 from reloom.atomic import staged
 from reloom.config.statements import parse_saved
-from reloom.data.template import plain_template, template_from_json
+from reloom.data.templates import template_from_json
 from reloom.data.tokenizer import TOKENIZER_FILES, tokenizer_from_files
 from reloom.errors import UserError
-from reloom.store import files, ownership
+from reloom.store import files, migrate, ownership
 from reloom.store.stored import CONFIG_FILE, MODEL_FILE, TEMPLATE_FILE, Origin, StoredWeights, model_config_from
 
 _DTYPES = {
@@ -135,7 +135,7 @@ def read_bundle(path: str | os.PathLike[str]) -> StoredWeights:
     checksums, origin = _read_manifest(folder, manifest)
     contents = {name: _read_file(folder, name, checksum) for name, checksum in checksums.items()}
     tokenizer = tokenizer_from_files({name: contents[name] for name in TOKENIZER_FILES if name in contents})
-    template = plain_template(manifest["kind"], tokenizer)
+    template = migrate.template(manifest["kind"], tokenizer)
     if TEMPLATE_FILE in contents:
         template = template_from_json(contents[TEMPLATE_FILE], tokenizer)
     model_config = model_config_from(contents.get(MODEL_FILE))
@@ -175,7 +175,7 @@ def _write_files(folder: epath.Path, stored: StoredWeights) -> None:
 
 
 def _read_manifest(folder: epath.Path, manifest: dict[str, Any]) -> tuple[dict[str, str], Origin | None]:
-    required = {WEIGHTS_FILE, CONFIG_FILE} | ({TEMPLATE_FILE} if manifest["format_version"] > 1 else set())
+    required = {WEIGHTS_FILE, CONFIG_FILE} | migrate.descriptions_in_bundle(manifest["format_version"])
     try:
         checksums = {name: entry["sha256"] for name, entry in manifest["files"].items()}
         origin = None if manifest.get("origin") is None else Origin(**manifest["origin"])

@@ -48,7 +48,7 @@ class Checkpoints:
         return steps.finished(self._root)
 
     def ranked(self) -> list[int]:
-        return steps.ranked(dict.fromkeys(self.steps()) | steps.scores(self._root))
+        return steps.ranked(dict.fromkeys(self.steps()) | steps.scores(self._root, self._folder.scored_after()))
 
     def save_frozen(self, weights: Mapping[str, jax.Array]) -> None:
         """Stores the weights that never train, if any. All hosts call it, before a run's first `save`."""
@@ -87,7 +87,7 @@ class Checkpoints:
             step, manifest, arrays = found
             frozen = self._restore_frozen(manifest, frozen_targets or {})
             hosts.from_chief(lambda: self._set_aside(damage, step))
-            progress = hosts.from_chief(lambda: self._with_best_kept(manifest.progress))
+            progress = hosts.from_chief(lambda: self._with_best_kept(step, manifest.progress))
             return Restored(step, arrays, progress, frozen)
         if damage:  # They stay in place: set aside, they would let the same command start afresh unnoticed.
             problems = summarise([f"step {step}: {reason}" for step, reason in damage.items()])
@@ -118,7 +118,7 @@ class Checkpoints:
 
     def _after_commit(self) -> None:
         self._folder.note_saved()
-        steps.prune(self._root, self._keep)
+        steps.prune(self._root, self._keep, self._folder.scored_after())
 
     def _first_intact(
         self, candidates: list[int], targets: Targets, damage: dict[int, str]
@@ -149,10 +149,10 @@ class Checkpoints:
                 f"the checkpoint of step {step} is damaged ({reason}). It is now {aside}; using step {good_step}."
             )
 
-    def _with_best_kept(self, progress: dict[str, Any]) -> dict[str, Any]:
+    def _with_best_kept(self, step: int, progress: dict[str, Any]) -> dict[str, Any]:
         """If the best checkpoint is lost, later ones compete with the best that is left."""
-        scores = steps.scores(self._root)
-        if warning := steps.lost_best(progress, scores):
+        scores = steps.scores(self._root, after := self._folder.scored_after())
+        if step > after and (warning := steps.lost_best(progress, scores)):
             logger.warning(f"{warning}.")
             return progress | {BEST_LOSS: scores[steps.ranked(scores)[0]]}
         return progress
@@ -228,8 +228,9 @@ def read_chosen(run: RunFolder, choice: str) -> tuple[int, dict[str, np.ndarray]
 def _passed_over(run: RunFolder, chosen: int) -> dict[int, str]:
     """The checkpoints that may be better but cannot be ranked. It warns if a better one is gone altogether."""
     found, damage = steps.manifests(run.checkpoints_dir)
-    scores = {step: manifest.score for step, manifest in found.items()}
-    if found and not damage and (warning := steps.lost_best(found[max(found)].progress, scores)):
+    after = run.scored_after()
+    scores = {step: manifest.score for step, manifest in found.items() if step > after}
+    if scores and not damage and (warning := steps.lost_best(found[max(found)].progress, scores)):
         logger.warning(f"{warning}; using step {chosen}.")
     return damage
 

@@ -12,21 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from reloom.config import trust
 from reloom.config.options import LoRAConfig
-from reloom.config.statements import Config, parse_saved
+from reloom.config.statements import Config
 from reloom.data.options import DataOptions
-from reloom.data.template import Template
+from reloom.data.templates import Template
 from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
 from reloom.models.building import build_model
 from reloom.models.language_model import LanguageModel
 from reloom.models.lora import AdaptedModel
-from reloom.models.resolving import build_saved_model
+from reloom.models.resolving import model_from
 from reloom.parallel.sharding import weight_shardings
 from reloom.parallel.startup import use_cpu_on_a_slice
 from reloom.store import files
 from reloom.store.bundle import is_bundle, read_bundle
-from reloom.store.run_folder import RunFolder, RunRecord
+from reloom.store.run_folder import INDEX_FILE, RunFolder
 from reloom.store.stored import Origin, StoredWeights, differences, summarise
 
 logger = logging.getLogger(__name__)
@@ -42,25 +43,21 @@ def read_weights(path: str | os.PathLike[str], checkpoint: str | int = "best") -
             raise UserError(f"the bundle {path} holds step {stored.step} only. Leave out -checkpoint.")
         return stored
     folder = RunFolder(path)
-    record, template = folder.read_record(), folder.read_template()
-    if record is None or template is None:
+    spec, record, template = folder.read_spec(), folder.read_record(), folder.read_template()
+    if spec is None or record is None or template is None:
         raise _no_model(folder.path)
-    settings = parse_saved(_config_of(folder, record, template.tokenizer.vocab_size)).model_part()
+    if edited := folder.edited_config():
+        logger.warning(
+            f"{edited} was edited, which has no effect here: the run keeps the settings that it trained with."
+        )
     from reloom.store.checkpoints import read_chosen  # Orbax takes half a second to import, and a bundle needs none.
 
     step, weights = read_chosen(folder, choice)
-    return StoredWeights(weights, template, settings, step, folder.read_model_config(), record.origin)
+    return StoredWeights(weights, template, spec.settings.model_part(), step, spec.model, record.origin)
 
 
-def _config_of(folder: RunFolder, record: RunRecord, vocab_size: int) -> str:
-    config_text, (path, is_edited) = folder.read_config(), folder.config_file()
-    if is_edited:
-        logger.warning(f"{path} was edited, which has no effect here: the run keeps the settings that it trained with.")
-    elif is_edited is None:
-        from reloom.store.edited_config import require_recorded_model  # It imports Trax.
-
-        require_recorded_model(config_text, path, record, vocab_size)
-    return config_text
+def is_run(path: str) -> bool:
+    return (files.locate(path) / INDEX_FILE).exists() and not is_bundle(path)
 
 
 def _no_model(folder: epath.Path) -> UserError:
@@ -113,11 +110,11 @@ def load_model(
     trust_code: bool = False,
     mesh: jax.sharding.Mesh | None = None,
 ) -> LoadedModel:
-    """A run folder's config is the user's own and may run their code. A bundle's may only with `trust_code`."""
+    """Without `trust_code`, the stored settings may run only what `config/trust.py` allows."""
     use_cpu_on_a_slice()
     folder = files.locate(path)
     stored = read_weights(folder, checkpoint)
-    model = build_stored_model(stored, trust_code or not is_bundle(folder))
+    model = build_stored_model(stored, trust_code, not is_bundle(folder))
     shapes = model.weight_shapes()
     if problems := differences(widened(stored.weights), widened(shapes)):
         raise UserError(
@@ -145,11 +142,11 @@ def with_max_length(loaded: LoadedModel, max_length: int | None) -> LoadedModel:
     return dataclasses.replace(loaded, model=loaded.model.with_max_len(max_length))
 
 
-def build_stored_model(stored: StoredWeights, trusted: bool) -> LanguageModel:
+def build_stored_model(stored: StoredWeights, trusted: bool, is_run: bool = False) -> LanguageModel:
     """From its JSON where that is enough, which runs no gin."""
     config, vocab_size = stored.model_config, stored.tokenizer.vocab_size
     if config is None or config.needs_gin:
-        return build_saved_model(stored.settings, vocab_size, trusted)
+        return model_from(stored.settings if trusted else trust.confined(stored.settings, is_run), vocab_size)[0]
     if config.vocab_size != vocab_size:
         raise UserError(
             f"the stored model has {config.vocab_size:,} ids, and its tokenizer {vocab_size:,}. Export it again."

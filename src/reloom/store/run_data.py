@@ -1,42 +1,73 @@
-"""A run's data: prepared as its settings say, and compared with what it trained on."""
+"""A run's data: prepared as its settings say, and described so that it can be compared with what it trained on."""
 
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reloom.config.saved import saved_data_options
+from reloom.config.layering import Draft
 from reloom.data.mixture import Data, MixedCache
 from reloom.data.options import TokenizerOptions
-from reloom.data.prepare import prepare
-from reloom.data.template import Template
-from reloom.store.run_folder import RunFolder
+from reloom.data.prepare import Prepared, prepare
+from reloom.data.sources import Locations
+from reloom.data.templates import Template
+from reloom.errors import UserError
+from reloom.parallel import hosts
+from reloom.store.run_folder import TRAINING_DATA, VALIDATION_DATA, RunFolder
 
 logger = logging.getLogger(__name__)
 
 
-def described(cache: Data) -> str:
-    shares = cache.shares if isinstance(cache, MixedCache) else ()
-    mixed = f", with weights {' '.join(f'{float(share):.4g}' for share in shares)}" * bool(shares)
-    return f"{len(cache):,} examples, {cache.n_tokens:,} tokens{mixed} ({cache.fingerprint[:12]})"
+def locations_for(draft: Draft, folder: RunFolder | None) -> Locations:
+    """A run that goes on keeps the revisions of its URLs and data sets. A new one takes the latest."""
+    kept = folder.locations() if folder and draft.saved else Locations()
+    return Locations(draft.spec.directory, {**kept.addresses, **draft.addresses}, kept.revisions)
+
+
+def prepare_run(draft: Draft, folder: RunFolder, locations: Locations, template: Template | None) -> Prepared:
+    """`template` is that of the model which goes on training."""
+    spec = draft.spec
+    is_named = spec.tokenizer.model and draft.chosen.find("tokenizer.model")  # It is read again, to compare.
+    tokenizer = template.tokenizer if template and not is_named else None
+    shares_tokenizer = folder.is_remote and not folder.has_checkpoints()  # There, each host has a cache of its own.
+    if shares_tokenizer and not hosts.is_chief():
+        tokenizer = folder.read_tokenizer()
+    data = prepare(spec.data, spec.tokenizer, folder.cache_dir, tokenizer, template, locations=locations)
+    if shares_tokenizer:
+        folder.write_tokenizer(data.tokenizer)
+    return data
 
 
 def validation_data(folder: RunFolder, template: Template, reading: Mapping[str, Any], scratch: Path) -> Data:
-    saved, records = saved_data_options(folder.read_config()), folder.cache_dir.with_name("records")
-
-    def found(sources: str | Sequence[str] | None) -> str | Sequence[str] | None:
-        if not isinstance(sources, list):
-            return sources
-        return [str(kept) if (kept := records / Path(name).name).is_file() else name for name in sources]
-
-    options = dataclasses.replace(saved, train=found(saved.train), val=found(saved.val), **reading)
+    """What the run validated on. `reading` holds other values for fields of `DataOptions`."""
+    spec, record = folder.read_spec(), folder.read_record()
+    if spec is None or record is None:
+        raise UserError(f"{folder.path} no longer holds a run. Give -val the files to score.")
+    options = dataclasses.replace(spec.data, **reading)
     cache = prepare(
-        options, TokenizerOptions(), scratch, template.tokenizer, template, folder.holds_out_groups(), folder.pins()
+        options, TokenizerOptions(), scratch, template.tokenizer, template, locations=folder.locations()
     ).val
-    if (record := folder.read_record()) and (was := record.identity["validation data"]) != described(cache):
+    if (was := record.data[VALIDATION_DATA]) != (now := _described(cache)):
+        remedy = (
+            "This release reads its files in another way, so" if record.has_older_readers else "Put its files back, or"
+        )
         logger.warning(
-            f"this is no longer what the run validated on (was {was}, is now {described(cache)}), and the run may "
-            "have trained on some of it. Put its files back as they were, or give -val."
+            f"this is no longer what the run validated on (was {was}, is now {now}), and the run may "
+            f"have trained on some of it. {remedy} give -val."
         )
     return cache
+
+
+def data_facts(data: Prepared) -> dict[str, str]:
+    return {
+        "tokenizer": f"{data.tokenizer.vocab_size:,} pieces ({data.tokenizer.fingerprint[:12]})",
+        TRAINING_DATA: _described(data.train),
+        VALIDATION_DATA: _described(data.val),
+    }
+
+
+def _described(cache: Data) -> str:
+    shares = cache.shares if isinstance(cache, MixedCache) else ()
+    mixed = f", with weights {' '.join(f'{float(share):.4g}' for share in shares)}" * bool(shares)
+    return f"{len(cache):,} examples, {cache.n_tokens:,} tokens{mixed} ({cache.fingerprint[:12]})"

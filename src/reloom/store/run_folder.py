@@ -1,4 +1,4 @@
-"""A run's folder, on a disk or on object storage: its record, config, tokenizer, metrics and events."""
+"""A run's folder, on a disk or on object storage: its settings, tokenizer, metrics and events."""
 
 import contextlib
 import dataclasses
@@ -10,75 +10,71 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from etils import epath
 
-from reloom.data.sources import Pins
-from reloom.data.template import Template, plain_template, template_from_json
+from reloom.config.model import ModelConfig
+from reloom.config.spec import RunSpec, first_holding, map_paths
+from reloom.data.sources import Locations
+from reloom.data.templates import Template, template_from_json
 from reloom.data.tokenizer import Tokenizer, tokenizer_from_files
 from reloom.errors import ReloomError, UserError
 from reloom.parallel import hosts
 from reloom.resources import user_cache
-from reloom.store import files, ownership, steps
+from reloom.store import files, migrate, ownership, steps
 from reloom.store.bundle import is_bundle
 from reloom.store.locks import DiskLock, Lease
-from reloom.store.results import MetricsLog
+from reloom.store.results import MetricsLog, Report
 from reloom.store.stored import CONFIG_FILE, MODEL_FILE, TEMPLATE_FILE, Origin, model_config_from
-
-if TYPE_CHECKING:
-    from reloom.config.model import ModelConfig
 
 logger = logging.getLogger(__name__)
 
 FORMAT = "reloom-run"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 INDEX_FILE = "run.json"
+TRAINING_DATA, VALIDATION_DATA = "training data", "validation data"
 SHARING_SECONDS = 10.0  # A network file system may take a moment to show a new file to another host.
 
 
 @dataclasses.dataclass(frozen=True)
 class RunRecord:
-    identity: dict[str, str]  # What must stay the same for the run to resume.
+    """What a run found out about itself, beside its settings."""
+
+    data: dict[str, str]  # The sizes and fingerprints of its tokenizer and its data.
     kind: str
     model: str
     parameters: int
     tokenizer_fingerprint: str
     origin: Origin | None = None
-    holds_out_groups: bool = True  # A run that began in format version 1 holds out single examples.
-    reads_splits: bool = True  # This and the next are as in `Pins`.
-    commits: dict[str, str] = dataclasses.field(default_factory=dict)
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "RunRecord":
-        known: dict[str, Any] = {field.name: stored.get(field.name) for field in dataclasses.fields(cls)}
-        known.update(
-            origin=known["origin"] and Origin(**known["origin"]), holds_out_groups=bool(known["holds_out_groups"])
-        )
-        known.update(reads_splits=bool(known["reads_splits"]), commits=known["commits"] or {})
-        return cls(**known)
-
-
-def is_free(key: str) -> bool:
-    """These are read with the model, but change neither its weights' meaning nor what it computes when used."""
-    return key.startswith("recompute.") or key.endswith(("dropout", ".chunk_tokens"))
+    revisions: dict[str, str] = dataclasses.field(default_factory=dict)  # As in `Locations`.
+    has_older_readers: bool = False  # Whether `data` is from a release that made other examples of some files.
+    scored_after: int = 0  # Scores up to this step are of other examples, so they cannot choose the best checkpoint.
 
 
 class Index:
-    """As it was when this object was made. Changes to `fields` last once `write` is called."""
+    """run.json, as it was when this object was made. Changes to `fields` last once `write` is called."""
 
     def __init__(self, folder: epath.Path) -> None:
         self._folder = folder
-        self.fields: dict[str, Any] = {"format": FORMAT, "files": {}, "tokenizer": None, "record": None}
-        # Version 1 has none of these.
-        self.fields["descriptions"] = {}  # The SHA-256 of model.json and of template.json.
-        self.fields["written"] = {}  # For each of `files`, the SHA-256 of what the run wrote there.
-        self.fields["config"] = None  # The text that counts. config.gin is a copy for people, who may edit it.
-        self.fields["has_saved"] = None
+        self.fields: dict[str, Any] = {
+            "format": FORMAT,
+            "spec": None,  # The settings that count. config.gin is a copy for people, who may edit it.
+            "way_back": None,  # From this folder to the spec's directory, in case the two are moved together.
+            "record": None,
+            "has_saved": False,
+            "files": {},  # The name under which each of the run's files lies.
+            "written": {},  # For each of those, the SHA-256 of what the run wrote there.
+            "tokenizer": None,
+            "descriptions": {},  # The SHA-256 of model.json and of template.json.
+        }
+        self.old_addresses: dict[str, str] | None = None  # The full URLs of an earlier format. Never written back.
         if (path := folder / INDEX_FILE).exists():
             stored = files.read_versioned(path, FORMAT, FORMAT_VERSION)
             if stored.pop("sha256", None) != files.sha256(files.to_json(stored)):
                 raise UserError(f"{path} is damaged or was edited. Restore it from a copy, or use another folder.")
+            if stored["format_version"] < FORMAT_VERSION:
+                stored, self.old_addresses = migrate.run_index(folder, stored)
             self.fields |= stored
 
     def __getitem__(self, name: str) -> Any:
@@ -100,11 +96,8 @@ class Index:
         listed, written, new = self["files"], self["written"], files.sha256(content)
         known = written.get(name) or list((self["tokenizer"] or {}).get("sha256", {}).values())
         if name in listed and not ownership.is_replaceable(path := self.path(name), [*known, new]):
-            if name in written or name != CONFIG_FILE:
-                listed[name] = ownership.free_name(self._folder, name)
-                logger.info(f"{path} was edited, so it stays as it is. The run's own is now {listed[name]}.")
-            else:
-                ownership.set_aside(path)
+            listed[name] = ownership.free_name(self._folder, name)
+            logger.info(f"{path} was edited, so it stays as it is. The run's own is now {listed[name]}.")
         if name not in listed:
             # A config.gin in the working folder would become the default for the user's next command.
             is_here = not files.is_remote(self._folder) and Path(self._folder).resolve() == Path.cwd()
@@ -159,33 +152,66 @@ class RunFolder:
         if self._lease:
             self._lease.require_held()
 
+    @property
+    def records_dir(self) -> Path:
+        """Where data that was given as Python values lies."""
+        return self.cache_dir.with_name("records")
+
+    def read_spec(self) -> RunSpec | None:
+        """Its paths lead to the run's files from any directory, also once they have all moved."""
+        index = Index(self.path)
+        if not (stored := index["record"] and index["spec"]):
+            return None
+        spec = RunSpec.from_json(stored, self.read_model_config())
+        places = [spec.directory, *([Path(self.path, index["way_back"])] if index["way_back"] else []), Path.cwd()]
+        if (found := first_holding(places, spec.data_names)) != spec.directory:
+            spec = RunSpec.from_json(stored | {"directory": found}, spec.model)
+
+        def kept(name: str) -> str:
+            moved = self.records_dir / Path(name).name
+            return str(moved) if Path(name).parent.name == moved.parent.name and moved.is_file() else name
+
+        return spec.with_settings(map_paths(spec.settings, kept))
+
     def read_record(self) -> RunRecord | None:
-        return (stored := Index(self.path)["record"]) and RunRecord.from_json(stored)
+        stored = Index(self.path)["record"]
+        return stored and RunRecord(**stored | {"origin": stored["origin"] and Origin(**stored["origin"])})
 
-    def holds_out_groups(self) -> bool:
-        record = self.read_record() if self.has_checkpoints() else None
-        return record is None or record.holds_out_groups
+    def locations(self) -> Locations:
+        """Where the names of the run's data lead."""
+        spec, record, addresses = self.read_spec(), self.read_record(), Index(self.path).old_addresses
+        if spec is None or record is None:
+            return Locations()
+        kept = {} if addresses is None else migrate.kept_downloads(spec, addresses)
+        return Locations(spec.directory, addresses or {}, kept | record.revisions)
 
-    def pins(self) -> Pins:
-        record = self.read_record() if self.has_checkpoints() else None
-        return Pins(record.reads_splits, dict(record.commits)) if record else Pins()
+    def scored_after(self) -> int:
+        record = self.read_record()
+        return record.scored_after if record else 0
 
-    def write_record(
-        self, record: RunRecord, config_text: str, template: Template, model_config: "ModelConfig | None"
-    ) -> None:
+    def read_reports(self) -> list[Report]:
+        """The lines of metrics.jsonl, without the scores that later ones cannot be compared with."""
+        after = self.scored_after()
+        return [
+            {name: value for name, value in line.items() if line["step"] > after or not name.startswith("val_")}
+            for line in self.metrics.read()
+        ]
+
+    def write_run(self, spec: RunSpec, record: RunRecord, template: Template) -> None:
         """Once there are checkpoints, the template and the model that they were trained with stay."""
         if not hosts.is_chief():
             return
         index, has_saved = Index(self.path), self.has_checkpoints()
         self._store_tokenizer(index, template.tokenizer)
-        index.store(CONFIG_FILE, config_text.encode())
+        index.store(CONFIG_FILE, spec.settings.text().encode())
         if index["descriptions"] and not has_saved:
             index.write(descriptions={}, record=None)  # A kill from here on leaves no record, never a mixture.
-        for name, description in {TEMPLATE_FILE: template, MODEL_FILE: model_config}.items():
+        for name, description in {TEMPLATE_FILE: template, MODEL_FILE: spec.model}.items():
             if description and name not in index["descriptions"]:
                 index.store(name, content := files.to_json(description.to_json()))
                 index["descriptions"][name] = files.sha256(content)
-        index.write(record=dataclasses.asdict(record), config=config_text, has_saved=has_saved)
+        way_back = None if self.is_remote else os.path.relpath(spec.directory, self.path)
+        index.write(spec=spec.to_json(), way_back=way_back, record=dataclasses.asdict(record), has_saved=has_saved)
 
     def note_saved(self) -> None:
         """From now on, having no checkpoint means that they were lost."""
@@ -198,26 +224,18 @@ class RunFolder:
         if record is None or tokenizer is None:
             return None
         stored = self._read_description(TEMPLATE_FILE)
-        return template_from_json(stored, tokenizer) if stored else plain_template(record.kind, tokenizer)
+        return template_from_json(stored, tokenizer) if stored else migrate.template(record.kind, tokenizer)
 
-    def read_model_config(self) -> "ModelConfig | None":
+    def read_model_config(self) -> ModelConfig | None:
         return model_config_from(self._read_description(MODEL_FILE))
 
-    def read_config(self) -> str:
+    def edited_config(self) -> epath.Path | None:
+        """The copy of the settings, if it is no longer what the run wrote."""
         index = Index(self.path)
-        try:
-            return index["config"] or index.read(CONFIG_FILE).decode()
-        except UnicodeDecodeError:
-            raise UserError(f"the {CONFIG_FILE} of {self.path} is not UTF-8 text. Restore it from a copy.") from None
-
-    def config_file(self) -> tuple[epath.Path, bool | None]:
-        """Where it is, and whether it differs from what the run wrote. Format version 1 cannot tell."""
-        index = Index(self.path)
-        path = index.path(CONFIG_FILE)
-        if index["config"] is None:
-            return path, None
-        content = files.read_if_present(path)
-        return path, content is not None and files.sha256(content) not in index["written"][CONFIG_FILE]
+        content = files.read_if_present(path := index.path(CONFIG_FILE))
+        return (
+            path if content is not None and files.sha256(content) not in index["written"].get(CONFIG_FILE, ()) else None
+        )
 
     def read_tokenizer(self) -> Tokenizer | None:
         index = Index(self.path)
@@ -235,12 +253,7 @@ class RunFolder:
 
     def require_checkpoints_kept(self) -> None:
         """Starting afresh would wipe the metrics of a run whose checkpoints may only have been moved."""
-        has_saved = Index(self.path)["has_saved"]
-        if has_saved is None:  # Format version 1 saved after its first evaluation, and a kill then left a draft.
-            left = [name for name in files.names_in(self.checkpoints_dir) if name[0].isdecimal()]
-            was_evaluated = any("val_loss" in report for report in self.metrics.read())
-            has_saved = any(".damaged" in name for name in left) or (was_evaluated and not left)
-        if has_saved and not self.has_checkpoints():
+        if Index(self.path)["has_saved"] and not self.has_checkpoints():
             raise UserError(
                 f"{self.path} has trained, but its checkpoints are missing. "
                 f"Restore {self.checkpoints_dir} from a copy, or start afresh with another -dir."

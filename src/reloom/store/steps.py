@@ -11,6 +11,7 @@ import numpy as np
 from etils import epath
 
 from reloom.store import files
+from reloom.store.migrate import OLD_MANIFEST
 
 if TYPE_CHECKING:
     import jax
@@ -41,7 +42,7 @@ class Manifest:
 
     @classmethod
     def read(cls, checkpoint: epath.Path) -> "Manifest":
-        for path in (checkpoint / MANIFEST_ITEM / MANIFEST_FILE, checkpoint / MANIFEST_FILE):  # Versions 2 and 1.
+        for path in (checkpoint / MANIFEST_ITEM / MANIFEST_FILE, checkpoint / OLD_MANIFEST):
             if (text := files.read_if_present(path)) is not None:
                 break
         else:
@@ -91,9 +92,9 @@ def manifests(root: epath.Path) -> tuple[dict[int, Manifest], dict[int, str]]:
     return found, damage
 
 
-def scores(root: epath.Path) -> dict[int, float | None]:
-    """Of the checkpoints whose manifests can be read."""
-    return {step: manifest.score for step, manifest in manifests(root)[0].items()}
+def scores(root: epath.Path, after: int) -> dict[int, float | None]:
+    """Of the checkpoints whose manifests can be read. Those up to step `after` count as unscored."""
+    return {step: manifest.score if step > after else None for step, manifest in manifests(root)[0].items()}
 
 
 def ranked(scores: Mapping[int, float | None]) -> list[int]:
@@ -116,19 +117,19 @@ def sweep(root: epath.Path) -> None:
             (root / name).rmtree()
 
 
-def prune(root: epath.Path, keep: int) -> None:
+def prune(root: epath.Path, keep: int, scored_after: int) -> None:
     """Keeps the newest, the best, and any that cannot be ranked. The rest stop counting at once, and `sweep` ends them.
 
     Orbax's own pruning deletes a bucket's objects in any order, so a kill could leave half a checkpoint that counts.
     """
-    known = scores(root)
+    known = scores(root, scored_after)
     for step in known.keys() - {*sorted(known)[-keep:], *ranked(known)[:1]}:
         if files.is_remote(root):
-            for mark in (COMMIT_FILE, MANIFEST_FILE):
+            for mark in (COMMIT_FILE, OLD_MANIFEST):
                 (root / str(step) / mark).unlink(missing_ok=True)
         else:
             (root / str(step)).rename(root / f"{step}.old.unfinished")
 
 
 def _is_finished(checkpoint: epath.Path) -> bool:
-    return not files.is_remote(checkpoint) or any((checkpoint / name).exists() for name in (COMMIT_FILE, MANIFEST_FILE))
+    return not files.is_remote(checkpoint) or any((checkpoint / name).exists() for name in (COMMIT_FILE, OLD_MANIFEST))

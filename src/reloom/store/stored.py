@@ -3,16 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from reloom.config.model import ModelConfig
 from reloom.config.statements import Config
-from reloom.data.template import Template
+from reloom.data.templates import Template
 from reloom.data.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from reloom.config.model import ModelConfig
 
 CONFIG_FILE = "config.gin"
 MODEL_FILE = "model.json"
@@ -37,7 +35,7 @@ class StoredWeights:
     template: Template
     settings: Config  # Those of the model alone.
     step: int = 0
-    model_config: "ModelConfig | None" = None  # None if only `settings` describe it.
+    model_config: ModelConfig | None = None  # None if only `settings` describe it.
     origin: Origin | None = None
 
     @property
@@ -49,9 +47,7 @@ class StoredWeights:
         return self.template.kind
 
 
-def model_config_from(description: Any) -> "ModelConfig | None":
-    from reloom.config.model import ModelConfig  # It imports gin, which the data commands do without.
-
+def model_config_from(description: Any) -> ModelConfig | None:
     return None if description is None else ModelConfig.from_json(description)
 
 

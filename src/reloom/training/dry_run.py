@@ -8,17 +8,18 @@ from typing import Any
 import jax
 
 from reloom.compat.mosaic import MosaicError
-from reloom.config.settings import tokenizer_options
-from reloom.config.statements import Config, bound
+from reloom.config.layering import Given
+from reloom.config.statements import bound
 from reloom.data.sources import find_tokenizer
 from reloom.errors import RunError, UserError
-from reloom.formats.importing import read_outline
 from reloom.parallel.collectives import bytes_by_kind, collectives
 from reloom.parallel.sharding import batch_shards, count_slices
 from reloom.parallel.topology import Target
+from reloom.store.run_folder import RunFolder
 from reloom.training import finetuning
-from reloom.training.job import resolve_source, source_name
-from reloom.training.plan import Plan, make_plan
+from reloom.training.plan import Plan, make_plan, mesh_for
+from reloom.training.resolving import resolve, spell_out
+from reloom.training.resuming import OtherRunError
 from reloom.training.summary import describe_devices, warn_of_surprises
 from reloom.training.trainer import step_bytes
 
@@ -41,8 +42,9 @@ def require_fit(plan: Plan, target: Target) -> None:
         settings |= change
         flags = " ".join(f"-gin {_quoted(f'{key} = {value!r}')}" for key, value in settings.items())
         logger.info(f"It does not fit. Trying {flags}")
-        config = plan.config + bound(settings, "the dry run")
-        trial = make_plan(config, plan.model.vocab_size, devices=target.devices, scores_all=True)
+        spec = plan.spec.with_settings(plan.spec.settings + bound(settings, "the dry run"))
+        spec = spell_out(spec, plan.model.vocab_size, target.devices).spec
+        trial = make_plan(spec, mesh=mesh_for(spec.mesh, target.devices), scores_all=True)
         if not _shortfall(trial, target):
             raise UserError(f"{problem} It fits, in {step_bytes(trial.trainer) / 1e9:,.2f} GB, with {flags}")
     tried = f" Setting {', '.join(settings)} was not enough." * bool(settings)
@@ -74,7 +76,7 @@ def _savings(plan: Plan, target: Target) -> Iterator[dict[str, Any]]:
         larger = range(accumulate * _ACCUMULATE_STRIDE, sequences, accumulate)
         accumulate = next((count for count in larger if sequences % count == 0), sequences)
         yield {"run.accumulate": accumulate}
-    if keeping := [key for key in _POLICIES if plan.bindings.get(key) not in (None, "'all'", "'disk'")]:
+    if keeping := [key for key in _POLICIES if plan.spec.settings.by_key().get(key) not in (None, "all", "disk")]:
         yield dict.fromkeys(keeping, "all")
 
 
@@ -82,10 +84,26 @@ def _quoted(binding: str) -> str:
     return f'"{binding}"' if "'" in binding else shlex.quote(binding)
 
 
-def dry_run(config: Config, trust_code: bool = False, target: Target | None = None) -> dict[str, Any]:
+def dry_run(
+    given: Given, folder: RunFolder | None = None, trust_code: bool = False, target: Target | None = None
+) -> dict[str, Any]:
     """For `target`, whose memory the step must fit, or else for this machine's devices."""
-    plan = _plan(config, trust_code, target)
-    warn_of_surprises(plan)
+    devices = target.devices if target else None
+    try:
+        resolved = resolve(given, folder, trust_code, devices, sizes_only=bool(target))
+    except OtherRunError:
+        assert folder
+        logger.info(f"{folder.path} holds another run, so this describes a new one, for another -dir.")
+        resolved = resolve(given, None, trust_code, devices, sizes_only=bool(target))
+    spec, options = resolved.spec, resolved.spec.tokenizer
+    named = (
+        options.model and not resolved.template and find_tokenizer(options.model, options.symbols, resolved.locations)
+    )
+    # Plain text is assumed, since its step takes the most memory.
+    plan = make_plan(spec, named.vocab_size if named else None, mesh_for(spec.mesh, devices), scores_all=True)
+    if resolved.source:
+        finetuning.select_weights(plan, resolved.source)
+    warn_of_surprises(plan, resolved)
     if target:
         require_fit(plan, target)
     trainer, flops = plan.trainer, plan.model.flops_per_token(plan.max_length)
@@ -103,19 +121,3 @@ def dry_run(config: Config, trust_code: bool = False, target: Target | None = No
         "collective_bytes": bytes_by_kind(collectives(trainer.compiled.as_text())) if trainer.mesh.size > 1 else {},
         **({"topology": target.name, "chip_bytes": target.memory_bytes} if target else {}),
     }
-
-
-def _plan(config: Config, trust_code: bool, target: Target | None) -> Plan:
-    """That of plain text, whose step takes the most memory."""
-    devices = target.devices if target else None
-    if target and (origin := source_name(config)) and (outline := read_outline(origin)):
-        return make_plan(finetuning.shaped_like(config, outline), outline.vocab_size, devices=devices, scores_all=True)
-    config, source = resolve_source(config, trust_code)
-    options = tokenizer_options(config)
-    tokenizer = source.tokenizer if source else options.model and find_tokenizer(options.model, options.symbols)
-    plan = make_plan(
-        config, tokenizer.vocab_size if tokenizer else options.vocab_size, devices=devices, scores_all=True
-    )
-    if source:
-        finetuning.select_weights(plan, source)
-    return plan

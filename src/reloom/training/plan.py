@@ -1,4 +1,4 @@
-"""Everything that a config describes, built and checked, with nothing compiled or allocated yet."""
+"""What a `RunSpec` describes, built, with nothing compiled or allocated yet."""
 
 import dataclasses
 import math
@@ -12,60 +12,88 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from reloom import resources
 from reloom.compat import trax
 from reloom.config import session
-from reloom.config.legacy import require_axial_length
-from reloom.config.registry import call_with_shared, wanted_settings
-from reloom.config.settings import MeshConfig, RunConfig, configured_data, configured_tokenizer
-from reloom.config.statements import Binding, Config, Reference, bound
-from reloom.config.upgrades import is_upgrade
+from reloom.config.registry import call_with_shared
+from reloom.config.settings import MeshConfig, RunConfig, configured_run
+from reloom.config.spec import RunSpec
+from reloom.config.statements import Config
 from reloom.errors import UserError
 from reloom.layers.specs import frozen
 from reloom.layers.swap import Swap
+from reloom.models.building import build_model
 from reloom.models.language_model import LanguageModel
 from reloom.models.lora import AdaptedModel
-from reloom.models.resolving import model_in_force, unused_sizes
+from reloom.models.resolving import model_in_force
 from reloom.models.stacked import StackedModel
 from reloom.optimizers import Optimizer, StockOptimizer
 from reloom.parallel.sharding import batch_shards, make_mesh
 from reloom.resources import user_cache
+from reloom.training.objectives import NextToken
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 
-_KEY, _ROUNDED = "run.batch_size", "the number of devices"
-_DEFAULTS = bound({"run.optimizer": Reference("AdamW"), "run.schedule": Reference("warmup_linear")}, "the defaults")
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    spec: RunSpec
+    trainer: Trainer
+
+    @property
+    def settings(self) -> RunConfig:
+        return self.spec.run
+
+    @property
+    def max_length(self) -> int:
+        return self.spec.data.max_length
+
+    @property
+    def model(self) -> LanguageModel:
+        return self.trainer.step.model
+
+    @property
+    def config(self) -> Config:
+        return self.spec.settings
+
+    @property
+    def config_text(self) -> str:
+        return self.spec.settings.text()
+
+    def total_steps(self, sequences_per_epoch: int) -> int:
+        run = self.settings
+        return run.steps if run.epochs is None else math.ceil(run.epochs * sequences_per_epoch / run.batch_size)
+
+    def schedule(self, steps: int) -> Callable[[int], float]:
+        with session.in_force(self.spec.settings):
+            return schedule_in_force(configured_run(), steps)
 
 
-def with_even_batch(config: Config, settings: RunConfig, shards: int) -> Config:
-    """`settings` are those of `config`."""
-    size, unit = settings.batch_size, shards * settings.accumulate
-    if size % unit == 0:
-        return config
-    below = size // unit * unit
-    if not _is_chosen(config.find(_KEY)):
-        return config + bound({_KEY: below + unit}, _ROUNDED)
-    sizes = " or ".join(str(size) for size in (below, below + unit) if size)
-    raise UserError(
-        f"a batch of {size} sequences does not divide among {shards} device(s) "
-        f"and {settings.accumulate} micro-batch(es). Use -batch_size {sizes}, or any multiple of {unit}."
+def make_plan(spec: RunSpec, vocab_size: int | None = None, mesh: Mesh | None = None, scores_all: bool = False) -> Plan:
+    """`vocab_size` is the tokenizer's. `scores_all` says that the data is plain text, so the head skips no token."""
+    assert spec.model
+    run, length, mesh = spec.run, spec.data.max_length, mesh or mesh_for(spec.mesh)
+    config = dataclasses.replace(spec.model, vocab_size=vocab_size or spec.model.vocab_size)
+    with session.in_force(spec.settings):  # The optimizer may be the user's own code, as a block may.
+        code = configured_run()
+        optimizer = optimizer_in_force(code)
+        model = model_in_force(code.model, config.vocab_size, length) if config.needs_gin else build_model(config)
+    step = Step(
+        model,
+        optimizer,
+        compute_dtype(run.precision, mesh),
+        run.accumulate,
+        run.clip_norm,
+        objective=NextToken(run.label_smoothing, scored_only=not scores_all),
+        attention_kernel=run.attention_kernel,
+        activation_budget=1e6 * run.activation_megabytes,
+        swap=swap_for(model, run, length, mesh),
     )
+    specs = frozen(model.specs(), run.freeze, run.frozen_dtype.replace("auto", "float32"))
+    return Plan(dataclasses.replace(spec, model=model.config), Trainer(step, mesh, run.batch_size, length, specs))
 
 
-def rounded_from(config: Config) -> int | None:
-    """The size that `with_even_batch` replaced, if it did."""
-    if not (last := config.find(_KEY)) or last.where != _ROUNDED:
-        return None
-    return config.where(lambda binding: binding is not last).values_of("run").get("batch_size", RunConfig.batch_size)
-
-
-def _is_chosen(binding: Binding | None) -> bool:
-    if binding is None:
-        return False
-    file = Path(binding.where.rpartition(", line ")[0]).resolve()
-    if file == resources.DEFAULT_CONFIG:  # In a clone, that is also the file that users edit.
-        return binding.value != RunConfig.batch_size
-    return not (file.suffix == ".gin" and file.is_relative_to(resources.PRESETS))
+def mesh_for(layout: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    return make_mesh(layout.fsdp, layout.tensor, devices)
 
 
 def swap_for(model: LanguageModel, settings: RunConfig, length: int, mesh: Mesh) -> Swap | None:
@@ -78,82 +106,6 @@ def swap_for(model: LanguageModel, settings: RunConfig, length: int, mesh: Mesh)
     return Swap(folder, mesh, base.n_swapped * sequences * length * base.config.d_model * 4)
 
 
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    config: Config
-    settings: RunConfig
-    max_length: int
-    trainer: Trainer
-    bindings: dict[str, str]  # Every binding in force, defaults included.
-    model_keys: frozenset[str]  # Those that building the model read.
-    ignored: tuple[Binding, ...]
-
-    @property
-    def model(self) -> LanguageModel:
-        return self.trainer.step.model
-
-    @property
-    def config_text(self) -> str:
-        return session.config_text(self.config, self.bindings)
-
-    def total_steps(self, sequences_per_epoch: int) -> int:
-        epochs = self.settings.epochs
-        return (
-            self.settings.steps
-            if epochs is None
-            else math.ceil(epochs * sequences_per_epoch / self.settings.batch_size)
-        )
-
-    def schedule(self, steps: int) -> Callable[[int], float]:
-        with session.in_force(self.config):
-            return _schedule(self.settings, steps)
-
-
-def make_plan(
-    config: Config,
-    vocab_size: int,
-    mesh: Mesh | None = None,
-    devices: Sequence[jax.Device] | None = None,
-    scores_all: bool = False,
-) -> Plan:
-    """Without a `mesh`, the config's is laid over `devices`, or else over all that there are.
-
-    `scores_all` says that the data is plain text, which leaves the head no tokens to skip.
-    """
-    config = _DEFAULTS + config
-    with session.in_force(config):
-        layout = MeshConfig()
-        mesh = mesh or make_mesh(layout.fsdp, layout.tensor, devices)
-        config = with_even_batch(config, RunConfig(), batch_shards(mesh))
-    with session.in_force(config):
-        settings, length = RunConfig(), configured_data().max_length
-        require_axial_length(config, length)
-        configured_tokenizer()  # These two are called to be listed among the bindings in force.
-        MeshConfig()
-        optimizer = _optimizer(settings)
-        _schedule(settings, settings.steps)
-        before = session.used_bindings()
-        model = model_in_force(settings.model, vocab_size, length)
-        bindings = session.used_bindings()
-        ignored = _ignored(config, settings, bindings)
-    dtype = compute_dtype(settings.precision, mesh)
-    step = Step(
-        model,
-        optimizer,
-        dtype,
-        settings.accumulate,
-        settings.clip_norm,
-        settings.label_smoothing,
-        settings.attention_kernel,
-        scored_only=not scores_all,
-        activation_budget=1e6 * settings.activation_megabytes,
-        swap=swap_for(model, settings, length, mesh),
-    )
-    specs = frozen(model.specs(), settings.freeze, settings.frozen_dtype.replace("auto", "float32"))
-    trainer = Trainer(step, mesh, settings.batch_size, length, specs)
-    return Plan(config, settings, length, trainer, bindings, frozenset(bindings.keys() - before.keys()), ignored)
-
-
 def compute_dtype(precision: str, mesh: Mesh) -> DTypeLike:
     if precision != "auto":
         return jnp.dtype(precision)
@@ -163,22 +115,22 @@ def compute_dtype(precision: str, mesh: Mesh) -> DTypeLike:
     return jnp.dtype("bfloat16" if platform == "tpu" or is_ampere_or_later else "float32")
 
 
-def _optimizer(settings: RunConfig) -> Optimizer:
+def optimizer_in_force(settings: RunConfig) -> Optimizer:
     is_class = isinstance(settings.optimizer, type)
-    if not is_class or not issubclass(settings.optimizer, Optimizer | trax.optimizers.base.Optimizer):  # type: ignore[arg-type]
+    if not is_class or not issubclass(settings.optimizer, Optimizer | trax.optimizers.base.Optimizer):
         raise UserError("run.optimizer is not an optimizer. Try @AdamW, @Muon, @Adam or @Adafactor.")
     # Trax's optimizers take a rate too, but the schedule overrides it, so a binding for it is reported as ignored.
-    optimizer = settings.optimizer(**{"learning_rate": 0.0} if not issubclass(settings.optimizer, Optimizer) else {})  # type: ignore[arg-type,misc]
+    optimizer = settings.optimizer(**{"learning_rate": 0.0} if not issubclass(settings.optimizer, Optimizer) else {})
     return optimizer if isinstance(optimizer, Optimizer) else StockOptimizer(optimizer)
 
 
-def _schedule_settings(settings: RunConfig, steps: int) -> dict[str, Any]:
+def schedule_settings(settings: RunConfig, steps: int) -> dict[str, Any]:
     return {"learning_rate": settings.learning_rate, "warmup_steps": settings.warmup_steps, "steps": steps}
 
 
-def _schedule(settings: RunConfig, steps: int) -> Callable[[int], float]:
+def schedule_in_force(settings: RunConfig, steps: int) -> Callable[[int], float]:
     try:
-        schedule = call_with_shared(settings.schedule, **_schedule_settings(settings, steps))  # type: ignore[arg-type]
+        schedule = call_with_shared(settings.schedule, **schedule_settings(settings, steps))
         with trax.fastmath.use_backend(trax.fastmath.Backend.NUMPY):
             float(schedule(1))
     except (TypeError, ValueError, ZeroDivisionError) as error:
@@ -187,16 +139,3 @@ def _schedule(settings: RunConfig, steps: int) -> Callable[[int], float]:
             f"run.schedule gives no learning rate ({cause}). Check its bindings, or use @warmup_linear."
         ) from None
     return schedule
-
-
-def _ignored(config: Config, settings: RunConfig, used: dict[str, str]) -> tuple[Binding, ...]:
-    assert settings.model and settings.schedule
-    offered = _schedule_settings(settings, 1)
-    unused = {
-        f"run.{name}" for name in offered.keys() - wanted_settings(settings.schedule, **offered).keys() - {"steps"}
-    }
-    unused |= unused_sizes(settings.model)
-    read = used.keys() | {key.rpartition("/")[2] for key in used}  # A scope inherits the unscoped bindings.
-    last = {session.full_key(binding): binding for binding in config.bindings}
-    ignored = (binding for key, binding in last.items() if key in unused or key not in read)
-    return tuple(binding for binding in ignored if not is_upgrade(binding))  # One line swaps a preset's model.

@@ -1,84 +1,72 @@
-"""What must stay the same for a run to resume, and the refusal when it has not."""
+"""What must stay the same for a run to go on, and the refusal when it has not."""
 
+import dataclasses
 import logging
 import shlex
+from collections.abc import Collection, Mapping
+from typing import Any
 
-from reloom.config import saved, session
-from reloom.config.settings import tokenizer_options
-from reloom.data import release_changes
-from reloom.data.cache import TokenCache
-from reloom.data.mixture import Data, MixedCache
-from reloom.data.prepare import Prepared
+from reloom.config.layering import LOCAL_CONFIG, local_edits
+from reloom.config.spec import LENGTHS, PATHS, RunSpec, found_from, is_training_only, map_paths
+from reloom.config.statements import Change, diff
 from reloom.errors import UserError
 from reloom.parallel import hosts
 from reloom.store import steps
-from reloom.store.run_folder import RunFolder, RunRecord, is_free
-from reloom.training.plan import Plan
+from reloom.store.run_folder import TRAINING_DATA, VALIDATION_DATA, RunFolder, RunRecord
 
 logger = logging.getLogger(__name__)
 
 _FIXED = ("run.model", "run.optimizer", "run.seed", "data.max_length", "run.freeze", "run.frozen_dtype")
 _TOKENIZER = ("tokenizer.vocab_size", "tokenizer.kind", "tokenizer.symbols", "tokenizer.seed")
-_DATA = ("training data", "validation data")
+_DATA = (TRAINING_DATA, VALIDATION_DATA)
 _FIT_THE_WEIGHTS = (*_DATA, "run.optimizer", "run.seed", "run.freeze", "run.frozen_dtype", "lora.")
+# No result depends on these. The data's settings are judged by the examples that they give.
+_INTERVALS = ("run.report_every", "run.checkpoint_every", "run.keep_checkpoints")
+_HARMLESS = (*_INTERVALS, "run.samples", "run.swap_dir", "mesh.", "data.", *PATHS)
+_MOST_SHOWN = 8
 
 
-def identity(plan: Plan) -> dict[str, str]:
-    keys = [*_FIXED, *_TOKENIZER, *sorted(key for key in plan.model_keys if not is_free(key))]
-    return {key: plan.bindings[key] for key in keys}
+class OtherRunError(UserError):
+    """The folder holds a run that the command does not describe."""
 
 
-def data_facts(data: Prepared) -> dict[str, str]:
-    facts = {"tokenizer": f"{data.tokenizer.vocab_size:,} pieces ({data.tokenizer.fingerprint[:12]})"}
-    return facts | dict(zip(_DATA, map(described, (data.train, data.val)), strict=True))
-
-
-def described(cache: Data) -> str:
-    shares = cache.shares if isinstance(cache, MixedCache) else ()
-    mixed = f", with weights {' '.join(f'{float(share):.4g}' for share in shares)}" * bool(shares)
-    return f"{len(cache):,} examples, {cache.n_tokens:,} tokens{mixed} ({cache.fingerprint[:12]})"
-
-
-def require_same_settings(plan: Plan, record: RunRecord, folder: RunFolder) -> None:
-    old, new = record.identity, identity(plan)
-    # A setting that a later release adds has a default that keeps the old behaviour, so only a bound one counts.
-    chosen = {session.full_key(binding) for binding in plan.config.bindings}
-    keys = [key for key in new if key in old or key in chosen] + [key for key in old if "." in key and key not in new]
-    if old["run.model"] != new["run.model"]:
-        keys = ["run.model"]
-    _refuse_differences({key: (old.get(key, "not set"), new.get(key, "not set")) for key in keys}, plan, folder)
-    if stored := folder.read_model_config():  # Equal bindings can still give another model, through a user's function.
-        changes = list(stored.differences(plan.model.config).items())[:8]
-        _refuse_differences({path: (repr(was), repr(now)) for path, (was, now) in changes}, plan, folder)
-
-
-def check_source(origin: str, folder: RunFolder) -> None:
-    """A resumed run never reads `origin`. Another name only warns, since a folder may have moved."""
-    first = saved.parse(folder.read_config()).values_of("run").get("init_from")
-    if first is None:
+def require_same_source(saved: RunSpec, spec: RunSpec, folder: RunFolder) -> None:
+    """A resume never reads the source again, so it could not start from another."""
+    if saved.source is None and spec.source is not None:
         other = shlex.quote(f"{folder.path}-tuned")
-        raise UserError(f"{folder.path} already holds a run, so -init_from needs another -dir, such as -dir {other}")
-    if first != origin:
-        logger.warning(f"{folder.path} started from {first}, and resumes. To start from {origin}, choose another -dir.")
+        raise OtherRunError(
+            f"{folder.path} already holds a run, so -init_from needs another -dir, such as -dir {other}"
+        )
+    _refuse(diff({"run.init_from": saved.source}, {"run.init_from": spec.source}), spec, folder)
 
 
-def require_same_data(data: Prepared, plan: Plan, record: RunRecord, folder: RunFolder) -> None:
-    values = {name: (record.identity[name], fact) for name, fact in data_facts(data).items()}
-    cause = None
-    # Only a run of format version 1 holds out single examples.
-    if not record.holds_out_groups and isinstance(data.train, TokenCache) and isinstance(data.val, TokenCache):
-        cause = release_changes.explain(data.val.record_keys | data.train.record_keys)
-    _refuse_differences(values, plan, folder, cause if len(set(values["tokenizer"])) == 1 else None)
+def require_same_model(saved: RunSpec, spec: RunSpec, model_keys: Collection[str], folder: RunFolder) -> None:
+    fixed = {*_FIXED, *_TOKENIZER, *(key for key in model_keys if not is_training_only(key))}
+    changes = {key: change for key, change in _changes(saved, spec).items() if key in fixed}
+    _refuse({"run.model": changes["run.model"]} if "run.model" in changes else changes, spec, folder)
+    if saved.model and spec.model:  # Equal bindings can still give another model, through a user's function.
+        _refuse(dict(list(saved.model.differences(spec.model).items())[:_MOST_SHOWN]), spec, folder)
 
 
-def require_like_scores(plan: Plan, sequences: int, folder: RunFolder) -> None:
+def reads_otherwise(
+    saved: RunSpec, spec: RunSpec, facts: Mapping[str, str], record: RunRecord, folder: RunFolder
+) -> bool:
+    """Whether this release makes other examples of an old run's files. Other data for any other cause is refused."""
+    changes = diff(record.data, facts)
+    is_same_request = not diff(_data_settings(saved), _data_settings(spec))
+    if changes and record.has_older_readers and is_same_request and "tokenizer" not in changes:
+        return True
+    _refuse(changes, spec, folder)
+    return False
+
+
+def require_like_scores(saved: RunSpec, spec: RunSpec, sequences: int, folder: RunFolder) -> None:
     """The best checkpoint is chosen by comparing scores, so all must be of the same sequences."""
-    new = plan.settings.eval_rows
-    old = _settings(last_config(folder)).get("run.eval_rows", repr(new))
-    if not old.isdecimal() or min(int(old), sequences) == min(new, sequences):
+    old, new = saved.settings.by_key().get("run.eval_rows", spec.run.eval_rows), spec.run.eval_rows
+    if min(old, sequences) == min(new, sequences):
         return
-    scores = hosts.from_chief(lambda: list(steps.scores(folder.checkpoints_dir).values()))
-    if plan.settings.init_from or any(score is not None for score in scores):
+    scores = hosts.from_chief(lambda: list(steps.scores(folder.checkpoints_dir, folder.scored_after()).values()))
+    if spec.run.init_from or any(score is not None for score in scores):
         raise UserError(
             f"{folder.path} was scored on other sequences (run.eval_rows: was {old}, is now {new}), so new scores "
             f"could not be compared with its best. Resume with -gin 'run.eval_rows = {old}'; "
@@ -86,38 +74,66 @@ def require_like_scores(plan: Plan, sequences: int, folder: RunFolder) -> None:
         )
 
 
-def describe_changes(plan: Plan, folder: RunFolder) -> None:
-    old, new = _settings(last_config(folder)), _settings(plan.config_text)
-    if changes := [f"{key} from {old[key]} to {value}" for key, value in new.items() if old.get(key, value) != value]:
-        logger.info(f"This command changes {', '.join(changes)}.")
+def require_nothing_new(saved: RunSpec, spec: RunSpec, step: int, total: int, folder: RunFolder) -> None:
+    """For a run with no steps left, whose result must not pass for that of other settings."""
+    asked = {binding.key for binding in spec.settings.bindings if binding.origin in ("user", "preset")}
+    changes = {
+        key: change
+        for key, change in _changes(saved, spec).items()
+        if key in asked and key not in LENGTHS and not key.startswith(_HARMLESS)
+    }
+    lines = [f"  {key}: {change}" for key, change in changes.items()]
+    if total < step and saved.length != spec.length:
+        lines.append(f"  the length: was {saved.length}, is now {spec.length}")
+    remedy = "To train on with them, raise -steps."
+    if not lines and spec.local_config is not None and (edits := local_edits(saved)):
+        lines = [f"  {key} in {LOCAL_CONFIG}: was {was}, is now {now}" for key, (was, now) in edits.items()]
+        remedy = f"To train on with them, add -config {LOCAL_CONFIG} and raise -steps."
+    if lines:
+        heading = f"{folder.path} has finished at step {step:,}, so these settings would apply to nothing:"
+        raise UserError("\n".join([heading, *lines, f"To train afresh with them, choose another -dir. {remedy}"]))
 
 
-def last_config(folder: RunFolder) -> str:
-    try:
-        return folder.read_config()
-    except UserError:  # A run of format version 1 may have lost its config.gin, which resuming writes again.
-        return ""
+def describe_changes(saved: RunSpec, spec: RunSpec) -> None:
+    changes = {key: change for key, change in _changes(saved, spec).items() if key not in LENGTHS}
+    said = [f"{key} from {was!r} to {now!r}" for key, (was, now) in changes.items()]
+    (old_key, _, old), (new_key, _, new) = saved.length.partition(" = "), spec.length.partition(" = ")
+    if old and saved.length != spec.length:
+        same_key = f"{old_key} from {old} to {new}"
+        said.insert(0, same_key if old_key == new_key else f"the length from {saved.length} to {spec.length}")
+    if said:
+        logger.info(f"This command changes {', '.join(said)}.")
+    if spec.local_config is not None and (edits := local_edits(saved)):
+        logger.info(
+            f"The run keeps its saved settings. To apply what has changed in {LOCAL_CONFIG} since it began "
+            f"({', '.join(edits)}), add -config {LOCAL_CONFIG}."
+        )
 
 
-def _settings(config_text: str) -> dict[str, str]:
-    return {binding.key: repr(binding.value) for binding in saved.parse(config_text).bindings}
+def _data_settings(spec: RunSpec) -> dict[str, Any]:
+    found = spec.with_settings(map_paths(spec.settings, lambda name: found_from(spec.directory, name)))
+    return dataclasses.asdict(found.data)
 
 
-def _refuse_differences(
-    values: dict[str, tuple[str, str]], plan: Plan, folder: RunFolder, cause: str | None = None
-) -> None:
-    changed = {key: f"  {key}: was {old}, is now {new}" for key, (old, new) in values.items() if old != new}
-    if not changed:
+def _changes(saved: RunSpec, spec: RunSpec) -> dict[str, Change]:
+    """A setting that a later release added has a default that keeps the old behaviour, so only the user's counts."""
+    added = dict.fromkeys(binding.key for binding in spec.settings.bindings if binding.origin == "user")
+    is_whole = saved.settings.find("run.steps") is not None
+    return diff((added if is_whole else {}) | saved.settings.by_key(), spec.settings.by_key())
+
+
+def _refuse(changes: Mapping[str, Change], spec: RunSpec, folder: RunFolder) -> None:
+    if not changes:
         return
     run = shlex.quote(str(folder.path))
-    resume = "To resume it, use the command and the data that started it."
-    config, is_edited = folder.config_file()
-    is_usable = is_edited is False and not folder.is_remote and config.exists()  # -config reads only local files.
-    if is_usable and not changed.keys() & {*_DATA, "tokenizer"}:
-        resume = f"To resume it with its own settings: reloom train -dir {run} -config {shlex.quote(str(config))}"
+    is_data = bool(changes.keys() & {*_DATA, "tokenizer"})
+    lines = [
+        f"  {key}: was {change.was}, is now {change.now}" if is_data else f"  {key}: {change}"
+        for key, change in changes.items()
+    ]
+    resume = f"To resume it with its own settings{', and its files as they were' * is_data}: reloom train -dir {run}"
     other = "To train this other model, choose another -dir."
-    if all(key.startswith(_FIT_THE_WEIGHTS) for key in changed):
-        without = ", and leave out -tokenizer" * bool(tokenizer_options(plan.config).model)
+    if all(key.startswith(_FIT_THE_WEIGHTS) for key in changes):
+        without = ", and leave out -tokenizer" * bool(spec.tokenizer.model)
         other = f"To start a new run from its weights, choose another -dir, add -init_from {run}{without}"
-    heading = f"{folder.path} holds a run that differs from this one:"
-    raise UserError("\n".join([heading, *changed.values(), resume, *filter(None, [cause]), other]))
+    raise OtherRunError("\n".join([f"{folder.path} holds a run that differs from this one:", *lines, resume, other]))

@@ -16,7 +16,8 @@ from reloom.models.lora import AdaptedModel
 from reloom.models.stock import StockModel
 from reloom.parallel.sharding import batch_shards
 from reloom.training.leaks import find_leaks
-from reloom.training.plan import Plan, rounded_from
+from reloom.training.plan import Plan
+from reloom.training.resolving import Resolved
 from reloom.training.timing import in_words
 
 logger = logging.getLogger(__name__)
@@ -26,11 +27,11 @@ _SAMPLED_SEQUENCES = 64
 _ADAPTERS_RATE = 0.001
 
 
-def warn_of_surprises(plan: Plan) -> list[str]:
+def warn_of_surprises(plan: Plan, resolved: Resolved) -> list[str]:
     """Returns the warnings of blocks that leak, which the run's end repeats."""
-    for binding in plan.ignored:
+    for binding in resolved.ignored:
         logger.warning(f"{binding.where}: {binding.key} is ignored: this run ({plan.model.name}) does not read it.")
-    if size := rounded_from(plan.config):
+    if size := resolved.rounded_from:
         logger.info(
             f"The preset's batch of {size} is rounded up to {plan.settings.batch_size}, to divide among "
             f"{batch_shards(plan.trainer.mesh)} device(s) and {plan.settings.accumulate} micro-batch(es)."

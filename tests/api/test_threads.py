@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import reloom
 from reloom.store.bundle import read_bundle, write_bundle
-from tests.export.samples import tiny_bundle
+from tests.formats.samples import tiny_bundle
 
 ACTIVATIONS = ["relu", "gelu", "squared_relu"]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from reloom.cli.main import main
-from tests.export.samples import refusal
+from tests.formats.samples import refusal
 from tests.runs import tiny_arguments
 
 OLDER = Path(__file__).parents[1] / "config" / "older_project.gin"

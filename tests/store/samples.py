@@ -10,6 +10,8 @@ from unittest import mock
 import jax
 import numpy as np
 
+from reloom.config.spec import RunSpec
+from reloom.config.statements import parse_saved
 from reloom.data.options import TokenizerOptions
 from reloom.data.template import plain_template
 from reloom.data.tokenizer import train_tokenizer
@@ -17,7 +19,7 @@ from reloom.store import arrays as checksums
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.store.stored import StoredWeights
 
-CONFIG = "run.model = @GPT2\n"
+CONFIG = parse_saved("run.model = @GPT2\n")
 
 
 @functools.cache
@@ -40,7 +42,7 @@ def record():
 
 def recorded_folder(path):
     folder = RunFolder(str(path))
-    folder.write_record(record(), CONFIG, template(), None)
+    folder.write_run(RunSpec(CONFIG, Path.cwd()), record(), template())
     return folder
 
 

@@ -13,7 +13,7 @@ from reloom.models.resolving import build_saved_model
 from reloom.store.bundle import read_bundle, write_bundle
 from reloom.store.loading import load_model
 from reloom.store.stored import StoredWeights
-from tests.export.samples import export, refusal, tiny_bundle
+from tests.formats.samples import export, refusal, tiny_bundle
 
 BLOCK_MODULE = """
 import pathlib

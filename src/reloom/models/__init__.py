@@ -2,9 +2,9 @@
 
 from reloom.models.blocks import DeltaBlock, FullBlock, GPT2Block, LocalBlock, LSHBlock, ReLMBlock
 from reloom.models.building import build_model
-from reloom.models.families import Gemma3, Llama, Qwen2, Qwen3
+from reloom.models.families import GPT2, Gemma3, Llama, Qwen2, Qwen3
 from reloom.models.language_model import LanguageModel
-from reloom.models.named import GPT2, Decoder, EncoderDecoder, FastReformer, ReLM
+from reloom.models.named import Decoder, EncoderDecoder, FastReformer, ReLM
 
 __all__ = [
     "GPT2",

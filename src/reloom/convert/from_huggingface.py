@@ -1,3 +1,0 @@
-"""Moved to `formats`."""
-
-from reloom.formats.importing import Outline as Outline

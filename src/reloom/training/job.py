@@ -108,8 +108,8 @@ def _begin(
             resuming.describe_changes(saved, plan.spec)
         if is_read_otherwise and hosts.is_chief():
             logger.warning(
-                "this release makes other examples of the run's files than the one that began it, or they have "
-                f"changed. It goes on with today's, and chooses its best checkpoint from those after step {loop.step:,}."
+                "this release makes other examples of the run's files than the one that began it did. The run goes "
+                f"on with today's, and chooses its best checkpoint afresh, from those after step {loop.step:,}."
             )
         trust.remember(plan.spec.settings)
         folder.write_run(plan.spec, record, data.template)

@@ -12,6 +12,8 @@ from reloom.cli.main import main
 from reloom.training import trackers
 from tests.runs import read_metrics, tiny_arguments, train_tiny
 
+COMMAND_WITH_A_SECRET = ["reloom", "train", "-train", "http://user:SECRET@127.0.0.1/pairs.tsv?token=SECRET"]
+
 
 class Recorder(trackers.Tracker):
     extra = "recorder"
@@ -82,8 +84,11 @@ def test_an_unknown_tracker_is_refused(tmp_path, capsys):
 def test_tensorboard_reads_every_figure(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+    train_tiny(tmp_path / "run", "gpt2", "-steps", 2)
     run = train_tiny(tmp_path / "run")
-    events = EventAccumulator(str(run / "train")).Reload()
+    events, scores = (EventAccumulator(str(run / part)).Reload() for part in ("train", "eval"))
+    scored = [(line["step"], pytest.approx(line["val_loss"])) for line in read_metrics(run) if "val_loss" in line]
+    assert [(event.step, event.value) for event in scores.Scalars("metrics/loss")] == scored and len(scored) == 2
     for name in ("gradient_norm", "mfu", "peak_memory_bytes"):
         values = [line[name] for line in read_metrics(run)]
         assert min(values) > 0
@@ -96,6 +101,7 @@ def test_mlflow_holds_one_run_across_a_resume(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     monkeypatch.setattr(trackers, "CLOSING_SECONDS", 200)
+    monkeypatch.setattr(sys, "argv", COMMAND_WITH_A_SECRET)
     for steps in (2, 4):
         folder = train_tiny(tmp_path / "bot", "gpt2", "-track", "mlflow", "-steps", steps)
     import mlflow
@@ -103,6 +109,7 @@ def test_mlflow_holds_one_run_across_a_resume(tmp_path, monkeypatch):
     client = mlflow.MlflowClient()
     (run,) = client.search_runs([client.get_experiment_by_name("reloom").experiment_id])
     assert (run.info.run_name, run.info.status, run.data.params["sizes.d_model"]) == ("bot", "FINISHED", "16")
+    assert b"SECRET" not in (tmp_path / "mlflow.db").read_bytes()
     history = client.get_metric_history(run.info.run_id, "train_loss")
     assert [(x.step, x.value) for x in history] == [(x["step"], x["train_loss"]) for x in read_metrics(folder)]
 
@@ -120,6 +127,7 @@ def test_wandb_records_the_settings_and_every_report(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
     monkeypatch.setattr(trackers, "CLOSING_SECONDS", 200)
+    monkeypatch.setattr(sys, "argv", COMMAND_WITH_A_SECRET)
     seen = []
 
     class Watched(reloom.WeightsAndBiases):
@@ -127,7 +135,13 @@ def test_wandb_records_the_settings_and_every_report(tmp_path, monkeypatch):
             seen.append((run.id, run.name, run.config["sizes.d_model"], run.summary["train_loss"]))
             super().close(run)
 
-    runs = [train(tmp_path / "bot", Watched(), steps) for steps in (2, 4)]
+    import wandb
+
+    options = {2: {}, 4: {"settings": wandb.Settings(run_notes="A user's own settings")}}
+    runs = [train(tmp_path / "bot", Watched(**options[steps]), steps) for steps in options]
     assert seen == [(seen[0][0], "bot", 16, run.metrics["train_loss"]) for run in runs]
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert all(json.dumps(line["gradient_norm"]).encode() in stored for line in runs[-1].history)
+    assert b"A user's own settings" in stored
+    sent = stored + b"".join(path.read_bytes() for path in tmp_path.glob("wandb/offline-run-*/files/*.*"))
+    assert b"SECRET" not in sent

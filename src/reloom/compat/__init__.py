@@ -6,9 +6,8 @@ checkpoints or Keras bridge are used.
 
 from reloom.compat.trax_fixes import fix_trax
 from reloom.compat.trax_import import import_trax
-from reloom.environment import load_tensorflow
 
-__all__ = ["load_rest_of_trax", "load_tensorflow", "tl", "trax"]
+__all__ = ["load_rest_of_trax", "tl", "trax"]
 
 trax = import_trax()
 tl = trax.layers

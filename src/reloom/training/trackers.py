@@ -156,10 +156,14 @@ class WeightsAndBiases(Tracker):
         import wandb
 
         project, name = os.environ.get("WANDB_PROJECT", "reloom"), os.environ.get("WANDB_NAME", name)
-        quiet = wandb.Settings(console="off", save_code=False)  # The console shows samples of the user's text.
-        defaults: dict[str, Any] = dict(id=key, name=name, project=project, resume="allow", settings=quiet)
+        given = self._init.get("settings") or {}
+        if isinstance(given, wandb.Settings):
+            given = {field: getattr(given, field) for field in given.model_fields_set}
+        # The console shows samples of the user's text, and the metadata has the command line, which may hold a secret.
+        private: dict[str, Any] = dict(console="off", save_code=False, x_disable_meta=True)
+        defaults: dict[str, Any] = dict(id=key, name=name, project=project, resume="allow")
         defaults["reinit"] = "create_new"  # Other threads may be training too.
-        run = wandb.init(**defaults | self._init)
+        run = wandb.init(**defaults | self._init | {"settings": private | given})
         run.config.update(settings, allow_val_change=True)
         run.define_metric("*", step_metric="step")  # Its own steps cannot go back, as a resumed run's do.
         return run

@@ -1,7 +1,7 @@
 import gc
-import importlib.metadata
 import os
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 # Set before any library loads: tests stay on the CPU and off the network, with four simulated devices.
@@ -13,10 +13,11 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(os.environ["RELO
 os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", "-1")  # With a limit, each write lists every entry.
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
-_XLA_FLAGS = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # It halves compiling. JAX 0.12 aborts on it.
-    _XLA_FLAGS += " --xla_cpu_use_fusion_emitters=false"
-os.environ.setdefault("XLA_FLAGS", _XLA_FLAGS)
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false" * version("jaxlib").startswith("0.10."),  # JAX 0.12 aborts on it.
+)
 
 import hypothesis
 import pytest

@@ -7,12 +7,8 @@ checkpoints or Keras bridge are used.
 from reloom.compat.trax_fixes import fix_trax
 from reloom.compat.trax_import import import_trax
 
-__all__ = ["load_rest_of_trax", "tl", "trax"]
+__all__ = ["tl", "trax"]
 
 trax = import_trax()
 tl = trax.layers
 fix_trax(trax)
-
-
-def load_rest_of_trax() -> None:
-    """All of Trax is loaded already."""

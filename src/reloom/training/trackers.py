@@ -17,7 +17,6 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from reloom.config import saved
 from reloom.store.run_folder import RunFolder
 from reloom.training.callbacks import Callback, Metrics, Status
 
@@ -139,9 +138,7 @@ def _identify(status: Status) -> tuple[str, str, dict[str, Any]]:
     """The first report holds timings, so no other run has it, and it stays when a run resumes or its folder moves."""
     folder = RunFolder(status.dir)
     key = hashlib.sha256(json.dumps(folder.metrics.read()[:1]).encode()).hexdigest()[:16]
-    values = {binding.key: binding.value for binding in saved.parse(status.config).bindings}
-    settings = {key: x if isinstance(x, bool | int | float | str | None) else repr(x) for key, x in values.items()}
-    return key, os.path.basename(os.path.abspath(status.dir)), settings
+    return key, os.path.basename(os.path.abspath(status.dir)), status.settings
 
 
 class WeightsAndBiases(Tracker):

@@ -7,8 +7,8 @@ import json
 import pytest
 
 from reloom.cli.main import main
-from reloom.generation import api
-from reloom.generation.api import Completion, Model
+from reloom.generation import generator
+from reloom.generation.generator import Completion, Generator
 from tests.generation.models import lively_model, save
 from tests.store.samples import recorded_folder, tokenizer
 
@@ -18,7 +18,7 @@ SHORT = ["-seed", "1", "-max_tokens", "3", "-min_tokens", "3"]
 @pytest.fixture
 def model(monkeypatch):
     """Stands in for reading a folder, so that every command reuses one model's compiled code."""
-    monkeypatch.setattr(api, "load_model", lambda *_: lively_model().loaded)
+    monkeypatch.setattr(generator, "load_model", lambda *_: lively_model().loaded)
     return lively_model()
 
 
@@ -92,7 +92,7 @@ def test_a_bad_prompts_file_is_named(capsys, tmp_path, content, cause):
 
 def test_only_a_model_of_text_needs_no_prompt(model, capsys, monkeypatch):
     assert "-prompt" in refusal(capsys, "generate")
-    monkeypatch.setattr(api, "load_model", lambda *_: lively_model(kind="text").loaded)
+    monkeypatch.setattr(generator, "load_model", lambda *_: lively_model(kind="text").loaded)
     assert completions(capsys, "generate", *SHORT)[0]["text"] == reply(lively_model(kind="text"), "")
 
 
@@ -135,7 +135,7 @@ def test_history_limits_the_turns_carried(model, capsys, history):
 
 def test_a_model_is_prompted_and_sampled_as_it_was_trained_to_be(model, capsys, monkeypatch):
     template = dataclasses.replace(model.loaded.template, history=0, sampling={"temperature": 0, "top_p": 7})
-    monkeypatch.setattr(api, "load_model", lambda *_: dataclasses.replace(model.loaded, template=template))
+    monkeypatch.setattr(generator, "load_model", lambda *_: dataclasses.replace(model.loaded, template=template))
     script = ["chat", "-prompt", "a", "-prompt", "b", *SHORT]
     greedy = model.generate("b", temperature=0, min_tokens=3, max_tokens=3).text
     assert completions(capsys, *script)[1]["text"] == greedy != reply(model, "b")
@@ -158,7 +158,7 @@ def test_ctrl_c_at_a_terminal_ends_the_reply_but_not_the_chat(model, capsys, mon
         raise KeyboardInterrupt
 
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})
-    monkeypatch.setattr(Model, "stream", interrupted)
+    monkeypatch.setattr(Generator, "stream", interrupted)
     monkeypatch.setattr("sys.stdin", terminal("a\nb\n"))
     assert main(["chat"]) == 0
     assert capsys.readouterr().out == "a\na | b\n"

@@ -7,8 +7,8 @@ import reloom
 from reloom import resources
 from reloom.cli.main import main
 from reloom.compat import tl
-from reloom.config.legacy import for_training
 from reloom.config.statements import parse
+from reloom.config.trax_files import for_training
 from reloom.store.loading import load_model
 from tests.runs import read_metrics, tiny_arguments, train_tiny
 

@@ -1,43 +1,66 @@
+import dataclasses
+
 import gin
+import jax
 import pytest
 
 from reloom import resources
 from reloom.cli.main import main
 from reloom.config import statements
-from reloom.config.layering import load_config
-from reloom.models.resolving import build_saved_model
-from reloom.parallel.sharding import make_mesh
-from reloom.training.finetuning import with_model_of
-from reloom.training.plan import make_plan
+from reloom.config.layering import draft, load_config
+from reloom.config.trust import confined
+from reloom.models.resolving import model_from
+from reloom.store.stored import StoredWeights
+from reloom.training.finetuning import starting_from
+from reloom.training.plan import make_plan, mesh_for
+from reloom.training.resolving import resolve, spell_out
+from reloom.training.summary import warn_of_surprises
 from tests.runs import tiny_arguments
-from tests.tiny import tiny_config
+from tests.store.samples import template
+from tests.tiny import lively_weights, tiny_config
 
 
-def plan_of(file, *bindings):
-    import jax
+def resolved(file, *bindings):
+    return resolve(load_config(file, bindings), devices=jax.devices()[:1])
 
-    return make_plan(load_config(file, bindings), 300, make_mesh(devices=jax.devices()[:1]))
+
+def plan_for(spec):
+    return make_plan(spec, 300, mesh_for(spec.mesh, jax.devices()[:1]))
+
+
+def settings(*arguments, **flags):
+    return draft(load_config(*arguments, **flags)).spec.settings
+
+
+def fine_tune_of(source, max_length):
+    stored = StoredWeights(
+        lively_weights(source.model), template(), source.spec.settings.model_part(), 0, source.model.config
+    )
+    given = load_config("finetune", [], {"run.init_from": "source", "data.max_length": max_length})
+    return plan_for(spell_out(starting_from(draft(given).spec, stored)[0]).spec)
 
 
 def test_the_last_of_file_gin_and_flags_wins(tmp_path):
     (tmp_path / "a.gin").write_text("\ufeffn = 1\r\nrun.steps = %n\r\nrun.seed = 1\r\nrun.batch_size = 1\r\n", "utf-8")
-    config = load_config(tmp_path / "a.gin", ["n = 5", "run.seed = 2", "run.batch_size = 2"], {"run.batch_size": 3})
+    config = settings(tmp_path / "a.gin", ["n = 5", "run.seed = 2", "run.batch_size = 2"], {"run.batch_size": 3})
     assert config.values_of("run") == {"steps": 5, "seed": 2, "batch_size": 3}
 
 
 def test_a_local_config_replaces_the_packaged_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert repr(load_config(None).values_of("run")["model"]) == "@FastReformer"
-    assert load_config(None, flags={"run.init_from": "old"}).find("run.model") is None
+    assert repr(settings(None).values_of("run")["model"]) == "@FastReformer"
+    assert settings(None, flags={"run.init_from": "old"}).find("run.model") is None
     (tmp_path / "config.gin").write_text("run.model = @GPT2")
-    assert repr(load_config(None).values_of("run")["model"]) == "@GPT2"
+    assert repr(settings(None).values_of("run")["model"]) == "@GPT2"
 
 
 @pytest.mark.parametrize("preset", sorted(set(statements.preset_names()) - {"finetune", "lora"}))
 def test_every_preset_builds_and_its_saved_config_rebuilds_it(preset):
-    plan = plan_of(preset)
-    assert plan.ignored == ()
-    assert build_saved_model(plan.config_text, 300, trusted=False).weight_shapes() == plan.model.weight_shapes()
+    spec = resolved(preset).spec
+    rebuilt, _ = model_from(confined(statements.parse_saved(spec.settings.text()).model_part()), 300)
+    assert rebuilt.weight_shapes() == plan_for(spec).model.weight_shapes()
+    as_own = load_config(preset)._replace(file=statements.parse_saved(statements.read(preset).text()))
+    assert resolve(as_own, devices=jax.devices()[:1]).ignored == ()
 
 
 @pytest.mark.parametrize(
@@ -51,45 +74,79 @@ def test_every_preset_builds_and_its_saved_config_rebuilds_it(preset):
     ],
 )
 def test_one_line_swaps_the_model(model, ignored):
-    plan = plan_of(resources.DEFAULT_CONFIG, f"run.model = @{model}", "LSHBlock.n_hashes = 3")
+    run = resolved(resources.DEFAULT_CONFIG, f"run.model = @{model}", "LSHBlock.n_hashes = 3")
+    plan = plan_for(run.spec)
     assert plan.model.name == model.rpartition(".")[2]
-    assert {binding.key for binding in plan.ignored} == {"LSHBlock.n_hashes", *ignored}
+    assert {binding.key for binding in run.ignored} == {"LSHBlock.n_hashes", *ignored}
     assert (300 if "trax" in model else 384, 128) in [weight.shape for weight in plan.model.weight_shapes().values()]
 
 
 def test_the_saved_config_spells_out_defaults_and_reads_back_the_same(tmp_path):
-    plan = plan_of("hybrid", "Decoder.blocks = [@ReLMBlock, @wide/LocalBlock]", "wide/LocalBlock.window = 7")
-    assert {"LoU.gate = 'sigmoid'", "wide/LocalBlock.window = 7", "Muon.momentum = 0.95"} <= set(
-        plan.config_text.splitlines()
-    )
-    (tmp_path / "saved.gin").write_text(plan.config_text)
-    again = plan_of(tmp_path / "saved.gin")
-    assert (again.bindings, again.ignored) == (plan.bindings, ())
+    spec = resolved("hybrid", "Decoder.blocks = [@ReLMBlock, @wide/LocalBlock]", "wide/LocalBlock.window = 7").spec
+    text = spec.settings.text()
+    assert {"LoU.gate = 'sigmoid'", "wide/LocalBlock.window = 7", "Muon.momentum = 0.95"} <= set(text.splitlines())
+    (tmp_path / "saved.gin").write_text(text)
+    again = resolved(tmp_path / "saved.gin")
+    assert (again.spec.settings.by_key(), again.ignored) == (spec.settings.by_key(), ())
+
+
+def test_each_value_knows_its_origin_and_keeps_it_as_json():
+    spec = resolved("gpt2", "run.seed = 3").spec
+    for one in (spec, type(spec).from_json(spec.to_json(), spec.model)):
+        origins = [one.settings.find(key).origin for key in ("run.seed", "run.steps", "run.clip_norm")]
+        assert (origins, one.presets, one.run) == (["user", "preset", "default"], ("gpt2",), spec.run)
+
+
+def test_a_run_setting_that_a_constant_gives_is_stored_as_its_value():
+    gin.constant("test_reading.STEPS", 7)
+    assert resolved("gpt2", "run.steps = %test_reading.STEPS").spec.run.steps == 7
 
 
 def test_an_older_file_keeps_the_warm_up_of_trax_and_gets_room_for_bytes(tmp_path, capsys):
     (tmp_path / "old.gin").write_text("train.model = @TransformerLM\nTransformerLM.vocab_size = 258\n")
-    plan = plan_of(tmp_path / "old.gin", "sizes.n_layers = 1")
-    assert (plan.bindings["tokenizer.vocab_size"], plan.ignored) == ("262", ())
+    run = resolved(tmp_path / "old.gin", "sizes.n_layers = 1")
+    assert (run.spec.tokenizer.vocab_size, run.ignored) == (262, ())
     assert "from 258 to 262" in capsys.readouterr().err
-    assert plan.schedule(1000)(100) == pytest.approx(0.1 * 100 / 400 / 400**0.5)
-    assert plan_of(tmp_path / "old.gin", "sizes.n_layers = 1", "run.schedule = @warmup_linear").ignored == ()
+    assert plan_for(run.spec).schedule(1000)(100) == pytest.approx(0.1 * 100 / 400 / 400**0.5)
+    assert resolved(tmp_path / "old.gin", "sizes.n_layers = 1", "run.schedule = @warmup_linear").ignored == ()
 
 
 def test_a_stock_model_keeps_its_positions_when_fine_tuned_on_shorter_rows(tmp_path):
     (tmp_path / "source.gin").write_text(tiny_config("trax_transformer", "sizes.n_layers = 1"))
-    source = plan_of(tmp_path / "source.gin")
-    config = load_config("finetune", [], {"run.init_from": "source", "data.max_length": 16})
-    tuned = make_plan(with_model_of(config, source.config_text, trusted=False), 300)
-    (tmp_path / "saved.gin").write_text(tuned.config_text)
-    for plan in (tuned, plan_of(tmp_path / "saved.gin")):
+    source = plan_for(resolved(tmp_path / "source.gin").spec)
+    tuned = fine_tune_of(source, 16)
+    (tmp_path / "saved.gin").write_text(tuned.config_text.replace("'source'", "None"))
+    for plan in (tuned, plan_for(resolved(tmp_path / "saved.gin").spec)):
         assert (plan.max_length, plan.model.weight_shapes()) == (16, source.model.weight_shapes())
+
+
+def test_a_model_with_no_position_table_is_fine_tuned_on_longer_sequences_with_its_buckets():
+    source = plan_for(resolved("reformer", "data.max_length = 64").spec)
+    assert fine_tune_of(source, 256).model.config == dataclasses.replace(source.model.config, max_len=256)
+
+
+def test_a_line_added_to_the_default_config_wins_over_what_it_includes(tmp_path):
+    text = resources.DEFAULT_CONFIG.read_text().replace("sizes.d_ff", "FastReformer.positions = 'axial'\nsizes.d_ff")
+    (tmp_path / "config.gin").write_text(text)
+    assert settings(tmp_path / "config.gin").find("FastReformer.positions").value == "axial"
+
+
+@pytest.mark.parametrize(
+    ("bindings", "warns"),
+    [([], False), (["FastReformer.attention = ['full']"], True), (["LSHBlock.next_values = False"], True)],
+)
+def test_a_model_left_with_no_positions_gets_a_warning(bindings, warns, caplog):
+    for more, expected in (([], warns), (["block.rotary = True"], False)):
+        caplog.clear()
+        run = resolved(resources.DEFAULT_CONFIG, *bindings, *more)
+        warn_of_surprises(plan_for(run.spec), run)
+        assert ("block.rotary = True" in caplog.text) == bool(caplog.text) == expected
 
 
 def test_the_callers_own_gin_bindings_survive():
     gin.bind_parameter("sizes.d_model", 7)
     try:
-        assert plan_of("gpt2").bindings["sizes.d_model"] == "128"
+        assert resolved("gpt2").spec.settings.by_key()["sizes.d_model"] == 128
         assert gin.query_parameter("sizes.d_model") == 7
     finally:
         gin.clear_config()

@@ -14,9 +14,9 @@ from tests.tiny import tiny_config
 def test_the_callers_own_bindings_neither_leak_in_nor_are_lost():
     gin.bind_parameter("block.norm", "rms")
     try:
-        with session.in_force(parse("block.rotary = True", "test")):
+        with session.in_force(config := parse("block.rotary = True", "test")):
             assert (BlockOptions().norm, BlockOptions().rotary) == ("layer", True)
-            assert session.used_bindings()["block.rotary"] == "True"
+            assert session.in_use(config).by_key()["block.rotary"] is True
         assert (BlockOptions().norm, BlockOptions().rotary) == ("rms", False)
     finally:
         gin.clear_config()

@@ -109,7 +109,7 @@ def test_a_reader_follows_a_run_that_deletes_what_it_was_reading(run, monkeypatc
         samples.save(trainer, 3, state(3), {}, 0.1)
         return read_arrays(*arguments)
 
-    monkeypatch.setattr(arrays, "read_arrays", overtaken)
+    monkeypatch.setattr("reloom.store.checkpoints.read_arrays", overtaken)
     assert read_weights(run).step == 3
     assert capsys.readouterr().err == ""
 

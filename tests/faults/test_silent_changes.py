@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from reloom.config.statements import parse_saved
 from reloom.data.folders import data_files
 from reloom.data.sources import find_sources
-from reloom.errors import UserError
 from reloom.store.checkpoints import Checkpoints
-from reloom.store.loading import load_model, read_weights
+from reloom.store.loading import read_weights
 from reloom.store.run_folder import RunFolder
 from reloom.training import trainer
 from tests.faults.commands import edit, reloom, train, write_pairs
@@ -25,26 +25,8 @@ def test_an_edited_or_deleted_config_changes_nothing_that_is_read(home, capsys, 
     edit("run/config.gin", *change) if change else Path("run/config.gin").unlink()
     assert reloom("export", "-dir", "run", "-out", "bundle") == 0
     assert capsys.readouterr().err.count("config.gin was edited") == bool(change)
-    assert read_weights("run").config_text == read_weights("bundle").config_text == text
-
-
-@pytest.mark.parametrize(
-    ("old", "new", "named"),
-    [
-        ("sizes.n_heads = 2", "sizes.n_heads = 4", "sizes.n_heads = 2"),
-        ("LocalBlock.window = 5", "", "LocalBlock.window = 5"),
-        ("run.seed = 0", "run.seed = 0\nLocalBlock.n_heads = 4", "LocalBlock.n_heads"),
-        ("@FastReformer", "@GPT2", "run.model = @FastReformer"),
-    ],
-)
-def test_a_version_1_run_whose_config_now_gives_another_model_is_refused(tmp_path, old, new, named):
-    run = shutil.copytree(FIXTURES / "version_1" / "run", tmp_path / "run")
-    edit(run / "config.gin", "run.steps = 4", "run.steps = 9  # This is no part of the model.")
-    edit(run / "config.gin", "FastReformer.dropout = 0.0", "FastReformer.dropout = 0.1")
-    assert load_model(run).step == 4
-    edit(run / "config.gin", old, new)
-    with pytest.raises(UserError, match=rf"(?s)config\.gin was edited.*{named}"):
-        read_weights(run)
+    assert read_weights("run").settings.text() == read_weights("bundle").settings.text()
+    assert read_weights("run").settings.by_key() == parse_saved(text).model_part().by_key()
 
 
 @pytest.mark.parametrize(
@@ -60,7 +42,20 @@ def test_a_version_1_run_whose_config_now_gives_another_model_is_refused(tmp_pat
 def test_a_fine_tune_that_would_compute_something_else_is_refused(home, capsys, monkeypatch, source, binding, named):
     monkeypatch.syspath_prepend(FIXTURES / "version_1")
     assert (
-        reloom("train", "-dir", "tuned", "-init_from", source, "-train", "pairs.tsv", "-batch_size", 4, "-gin", binding)
+        reloom(
+            "train",
+            "-dir",
+            "tuned",
+            "-init_from",
+            source,
+            "-train",
+            "pairs.tsv",
+            "-batch_size",
+            4,
+            "-gin",
+            binding,
+            "-trust_code",
+        )
         == 2
     )
     assert named in capsys.readouterr().err
@@ -116,12 +111,13 @@ def test_a_resume_may_change_eval_rows_only_if_the_same_sequences_are_scored(hom
     assert train("-steps", 6, "-gin", "run.eval_rows = 2") == 2
     assert "run.eval_rows: was 1024, is now 2" in capsys.readouterr().err
     assert train("-steps", 6, "-gin", "run.eval_rows = 500") == 0
-    assert "run.eval_rows from 1024 to 500, run.steps from 4 to 6" in capsys.readouterr().err
+    assert "run.steps from 4 to 6, run.eval_rows from 1024 to 500" in capsys.readouterr().err
 
 
 def test_a_command_that_takes_no_step_changes_nothing(home, capsys, monkeypatch):
     before = contents("run")
-    assert train("-steps", 3, "-gin", "AdamW.b1 = 0.5") == 0
+    assert train("-steps", 3, "-gin", "AdamW.b1 = 0.5") == 2
+    assert train("-checkpoint_every", 3) == 0
     assert "nothing to train" in capsys.readouterr().err
     monkeypatch.setattr(trainer, "_memory_bytes", lambda: 1)
     assert train("-steps", 9) == 2

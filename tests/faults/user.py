@@ -190,7 +190,7 @@ class User:
             folder.path
         )
         if folder.flags:
-            assert not folder.model.differences(config) and EDIT not in stored.config_text
+            assert not folder.model.differences(config) and EDIT not in stored.settings.text()
             ranking = (lambda step: (folder.scores[step], -step)) if choice == "best" else (lambda step: -step)
             reached = [step for step in folder.scores if step <= folder.steps[-1]]
             assert folder.copy or stored.step == min(reached, key=ranking)

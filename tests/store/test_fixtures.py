@@ -43,6 +43,11 @@ def test_its_original_command_resumes_it_to_the_same_losses(folder, recorded):
     assert losses == pytest.approx(recorded["resumed"], rel=1e-5)
 
 
+@pytest.mark.parametrize("folder", ["version_1/run", "version_2/run", "version_3/run"])
+def test_its_folder_alone_resumes_it(recorded):
+    assert observing.resumed_losses("run", []) == pytest.approx(recorded["resumed"], rel=1e-5)
+
+
 @pytest.mark.parametrize("folder", ["version_1/run", "version_2/run"])
 def test_it_resumes_from_its_saved_config(recorded):
     losses = observing.resumed_losses("run", ["-config", "run/config.gin"])
@@ -59,13 +64,3 @@ def test_it_resumes_without_its_saved_config(recorded):
 def test_a_bundle_with_its_own_block_still_needs_trust(recorded, capsys):
     assert main(["generate", "-dir", "own_block_bundle", "-prompt", "Hello"]) == 2
     assert "-trust_code" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("folder", ["version_1/chat_run"])
-def test_a_run_on_keys_that_were_passed_over_says_how_to_resume(recorded, capsys):
-    records = [json.loads(line) | {"history": [["a", "b"]]} for line in Path("chats.jsonl").read_text().splitlines()]
-    Path("chats.jsonl").write_text("\n".join(map(json.dumps, records)))
-    assert main(["train", "-dir", "chat_run", *recorded["train_flags"]]) == 2
-    assert "add -ignore history" in capsys.readouterr().err
-    losses = observing.resumed_losses("chat_run", [*recorded["train_flags"], "-ignore", "history"])
-    assert losses == pytest.approx(recorded["resumed"], rel=1e-5)

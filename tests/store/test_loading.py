@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from reloom.config.statements import parse_saved
 from reloom.errors import UserError
 from reloom.models.resolving import model_from, resolve_model_config
 from reloom.parallel.sharding import make_mesh
@@ -13,8 +14,8 @@ from tests.tiny import lively_weights, tiny_config
 
 @pytest.fixture(scope="module")
 def saved():
-    model, config_text = resolve_model_config(tiny_config("gpt2"), tokenizer().vocab_size)
-    return lively_weights(model), config_text
+    model, settings = resolve_model_config(tiny_config("gpt2"), tokenizer().vocab_size)
+    return lively_weights(model), settings
 
 
 def test_weights_are_placed_on_the_mesh(saved, tmp_path):
@@ -38,7 +39,7 @@ def test_a_bundle_imports_other_modules_only_when_trusted(saved, tmp_path, monke
         "from pathlib import Path\nPath(__file__).with_name('ran').touch()\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    write_bundle(tmp_path / "bundle", stored(saved[0], config_text=f"import bundles_own_module\n{saved[1]}"))
+    write_bundle(tmp_path / "bundle", stored(saved[0], settings=parse_saved("import bundles_own_module") + saved[1]))
     with pytest.raises(UserError, match="-trust_code"):
         load_model(tmp_path / "bundle")
     assert not (tmp_path / "ran").exists()
@@ -48,7 +49,7 @@ def test_a_bundle_imports_other_modules_only_when_trusted(saved, tmp_path, monke
 
 def test_a_bundle_of_built_in_blocks_loads_from_its_json_alone(saved, tmp_path):
     config = model_from(saved[1], tokenizer().vocab_size)[0].config
-    write_bundle(tmp_path, stored(saved[0], config_text="import no_such_module\n", model_config=config))
+    write_bundle(tmp_path, stored(saved[0], settings=parse_saved("import no_such_module"), model_config=config))
     loaded = load_model(tmp_path)
     assert loaded.model.config == config
     assert_identical(loaded.weights, saved[0])

@@ -9,7 +9,7 @@ import pytest
 import reloom
 from reloom.config.statements import parse_saved
 from reloom.errors import UserError
-from reloom.models.resolving import build_saved_model
+from reloom.models.resolving import model_from
 from reloom.store.bundle import read_bundle, write_bundle
 from reloom.store.loading import load_model
 from reloom.store.stored import StoredWeights
@@ -103,7 +103,7 @@ def test_what_does_not_describe_the_model_is_never_run(lines, stored, marker):
 
 @pytest.mark.parametrize("lines", ["import marking", "sizes.d_model = @leave_marker()"])
 def test_the_markers_do_appear_with_trust(lines, stored, marker):
-    build_saved_model((stored.settings + parse_saved(lines)).model_part(), stored.tokenizer.vocab_size, trusted=True)
+    model_from((stored.settings + parse_saved(lines)).model_part(), stored.tokenizer.vocab_size)
     assert marker.exists()
 
 

@@ -24,7 +24,7 @@ def test_it_reads_the_chosen_weights_and_writes_nothing(run, choice, step):
     stored = read_weights(run, choice)
     expected = {name.removeprefix("weights."): x for name, x in state(step).items() if name.startswith("weights.")}
     assert_identical(stored.weights, expected)
-    assert (stored.step, stored.kind, stored.config_text) == (step, "pairs", CONFIG)
+    assert (stored.step, stored.kind, stored.settings.text()) == (step, "pairs", CONFIG.text())
     assert contents(run) == before
 
 

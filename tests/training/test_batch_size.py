@@ -3,20 +3,20 @@ import pytest
 
 from reloom import resources
 from reloom.config import statements
-from reloom.config.layering import load_config
-from reloom.config.settings import RunConfig
+from reloom.config.layering import draft, load_config
 from reloom.errors import UserError
-from reloom.training.plan import make_plan, rounded_from, with_even_batch
+from reloom.training.plan import make_plan
+from reloom.training.resolving import even_batch, resolve
 from reloom.training.summary import warn_of_surprises
 
 
-def batch_on(shards, config):
-    size = config.values_of("run").get("batch_size", RunConfig.batch_size)
-    even = with_even_batch(config, RunConfig(batch_size=size), shards)
-    return even.values_of("run").get("batch_size", size), rounded_from(even)
+def batch_on(shards, given):
+    spec = draft(given).spec
+    size = even_batch(spec.run, spec.settings.find("run.batch_size"), shards)
+    return size, None if size == spec.run.batch_size else spec.run.batch_size
 
 
-@pytest.mark.parametrize("preset", [*statements.preset_names(), resources.DEFAULT_CONFIG])
+@pytest.mark.parametrize("preset", [*statements.preset_names(), None])
 def test_a_preset_takes_the_smallest_batch_that_divides(preset):
     config = load_config(preset)
     own, was = batch_on(1, config)
@@ -42,14 +42,14 @@ def test_a_chosen_batch_is_refused(tmp_path, monkeypatch):
     for config in (*chosen, load_config("gpt2", flags={"run.batch_size": 12})):
         with pytest.raises(UserError, match="-batch_size 8 or 16"):
             batch_on(8, config)
-    monkeypatch.setattr(resources, "DEFAULT_CONFIG", edited)
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(UserError, match="-batch_size 8 or 16"):
-        batch_on(8, load_config(edited))
+        batch_on(8, load_config(None))
 
 
 def test_the_rounded_batch_is_announced_and_saved(caplog):
-    plan = make_plan(make_plan(load_config("llama"), 300).config, 384)  # As when the tokenizer's size is a surprise.
-    warn_of_surprises(plan)
+    run = resolve(load_config("llama"))
+    warn_of_surprises(plan := make_plan(run.spec), run)
     assert "batch of 6 is rounded up to 8, to divide among 4 device(s)" in caplog.text
     assert "run.batch_size = 8\n" in plan.config_text
-    assert make_plan(load_config("llama"), 300, devices=jax.devices()[:1]).settings.batch_size == 6
+    assert resolve(load_config("llama"), devices=jax.devices()[:1]).spec.run.batch_size == 6

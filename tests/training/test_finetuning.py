@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 
 from reloom.cli.main import main
-from reloom.config.layering import load_config
+from reloom.config.layering import draft, load_config
 from reloom.store.loading import load_model, read_weights
 from reloom.training import finetuning
 from reloom.training.plan import make_plan
+from reloom.training.resolving import resolve, spell_out
 from reloom.training.summary import warn_of_surprises
 from tests.reference.kernels import normal
 from tests.runs import train_tiny
@@ -34,12 +35,13 @@ def test_adapters_are_the_default_and_resume_exactly_without_their_source(source
     assert "preset lora" in capsys.readouterr().err
     shutil.rmtree(copy)
     shutil.rmtree(shutil.copytree(tmp_path / "whole", tmp_path / "cut") / "checkpoints" / "4")
-    assert tune(copy, tmp_path / "cut", *flags, data=data) == 0
+    assert main(["train", "-dir", str(tmp_path / "cut")]) == 0
     assert "from step 2" in capsys.readouterr().err
     whole, cut = (read_weights(tmp_path / name, "latest").weights for name in ("whole", "cut"))
     assert all(np.array_equal(whole[name], cut[name]) for name in whole)
     for name, weight in read_weights(source).weights.items():
         assert np.array_equal(whole[name], np.asarray(weight).astype(whole[name].dtype))
+    assert tune(copy, tmp_path / "cut", *flags, data=data) == 0  # Its own command, although the source is gone.
     assert whole["blocks.3.mlp.down.kernel"].dtype == "bfloat16" and np.any(whole["blocks.3.mlp.down.lora_b"])
     assert tune(copy, tmp_path / "cut", *flags, "-gin", "lora.alpha = 8", data=data) == 2
     assert "lora.alpha: was 32, is now 8" in capsys.readouterr().err
@@ -58,28 +60,45 @@ def test_adapters_are_the_default_and_resume_exactly_without_their_source(source
 def test_a_source_in_bfloat16_is_held_so(source):
     stored = read_weights(source)
     narrow = {name: np.asarray(weight).astype("bfloat16") for name, weight in stored.weights.items()}
-    config = load_config(None, flags={"run.init_from": str(source)})
+    config = draft(load_config(None, flags={"run.init_from": str(source)})).spec
     for weights, dtype in ((stored.weights, "float32"), (narrow, "bfloat16")):
         started, _ = finetuning.starting_from(config, dataclasses.replace(stored, weights=weights), trusted=False)
-        plan = make_plan(started, stored.tokenizer.vocab_size)
+        plan = make_plan(spell_out(started).spec, stored.tokenizer.vocab_size)
         assert plan.trainer.specs["blocks.0.mlp.up.kernel"].dtype == dtype
-        assert finetuning.resuming_from(config, plan.config_text).values_of("run")["frozen_dtype"] == dtype
+        assert draft(load_config(None), plan.spec, has_trained=True).spec.run.frozen_dtype == dtype
 
 
 def test_adapters_learn_in_proportion_to_the_source(source):
     stored, rates = read_weights(source), []
-    config = load_config(None, flags={"run.init_from": str(source)})
+    config = draft(load_config(None, flags={"run.init_from": str(source)})).spec
     for size in (0.02, 0.2):
         weights = {name: size * normal(*weight.shape) for name, weight in stored.weights.items()}
         started, _ = finetuning.starting_from(config, dataclasses.replace(stored, weights=weights), trusted=False)
-        rates.append(started.values_of("Muon")["adapter_rate"])
+        rates.append(started.settings.values_of("Muon")["adapter_rate"])
     assert rates == pytest.approx([0.15, 1.5], rel=0.1)
-    text = make_plan(started, stored.tokenizer.vocab_size).config_text
-    assert finetuning.resuming_from(config, text).values_of("Muon")["adapter_rate"] == rates[1]
+    resumed = draft(load_config("lora"), spell_out(started).spec, has_trained=True).spec
+    assert resumed.settings.values_of("Muon")["adapter_rate"] == rates[1]
 
 
 def test_the_adapters_rate_on_every_weight_is_warned_of(source, caplog):
-    stored = read_weights(source)
-    config = load_config("lora", ["lora.rank = None"], {"run.init_from": str(source), "data.max_length": 16})
-    warn_of_surprises(make_plan(finetuning.starting_from(config, stored, False)[0], stored.tokenizer.vocab_size))
+    run = resolve(load_config("lora", ["lora.rank = None"], {"run.init_from": str(source), "data.max_length": 16}))
+    warn_of_surprises(make_plan(run.spec), run)
     assert "suits adapters" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("run.steps = 9", {"run.learning_rate": 0.001, "lora.rank": 16, "run.epochs": None, "run.steps": 9}),
+        ("lora.rank = None", {"run.learning_rate": 0.0001, "lora.rank": None, "run.steps": 200}),
+        ("run.learning_rate = 2e-4", {"run.learning_rate": 2e-4, "lora.rank": None, "run.warmup_steps": 10}),
+        ("run.learning_rate = 2e-4\nlora.rank = 4", {"run.learning_rate": 2e-4, "lora.rank": 4, "run.epochs": 3}),
+        ("include 'finetune'", {"run.learning_rate": 0.0001, "lora.rank": None}),
+        ("sizes.dropout = 0.1", {"lora.rank": 16, "sizes.dropout": 0.1}),
+    ],
+)
+def test_what_ones_own_config_leaves_out_comes_from_a_fine_tuning_preset(source, tmp_path, text, expected):
+    (tmp_path / "mine.gin").write_text(text)
+    run = resolve(load_config(tmp_path / "mine.gin", flags={"run.init_from": str(source)}))
+    assert expected.items() <= run.spec.settings.by_key().items() and not run.ignored
+    assert run.spec.model.dropout == expected.get("sizes.dropout", 0)

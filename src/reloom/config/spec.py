@@ -14,6 +14,7 @@ from reloom.config.statements import Config, Import, parse_saved
 from reloom.data.download import public_name
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.errors import UserError
+from reloom.resources import SAMPLE_TRAIN
 
 PATHS = ("data.train", "data.val", "tokenizer.model", "run.init_from")
 LENGTHS = ("run.minutes", "run.epochs", "run.steps")  # Each overrides those after it.
@@ -65,6 +66,19 @@ class RunSpec:
         values = self.data.train, self.data.val
         return [name for value in values if value for name in ([value] if isinstance(value, str) else value)]
 
+    def likeliest_directory(self, places: Iterable[Path]) -> Path:
+        """The first of the places from which the most of its relative paths lead to something."""
+        values = self.settings.by_key()
+        names = [*self.data_names, values.get("run.init_from") or "", SAMPLE_TRAIN * (self.data.train is None)]
+        for statement in self.settings.imports:
+            folder = os.path.relpath(statement.folder or self.directory, self.directory)
+            names.append(os.path.join(folder, f"{statement.module.partition('.')[0]}*"))
+
+        def count(place: Path) -> int:
+            return sum(os.path.exists(place / name) or any(glob.iglob(name, root_dir=place)) for name in names)
+
+        return Path(os.path.normpath(max((place for place in places if place.is_dir()), key=count, default=Path.cwd())))
+
     def with_settings(self, settings: Config) -> "RunSpec":
         return dataclasses.replace(self, settings=settings)
 
@@ -90,16 +104,6 @@ class RunSpec:
         )
         imports = tuple(Import(name, SAVED, at and directory / at) for name, at in stored["imports"].items())
         return cls(Config(imports, bindings), directory, presets and tuple(presets), stored["local_config"], model)
-
-
-def first_holding(places: Iterable[Path], names: Iterable[str]) -> Path:
-    """The first folder from which the most of these names lead to something."""
-    local = [os.path.expanduser(name) for name in names]
-
-    def count(place: Path) -> int:
-        return sum(os.path.exists(place / name) or any(glob.iglob(name, root_dir=place)) for name in local)
-
-    return Path(os.path.normpath(max((place for place in places if os.path.isdir(place)), key=count)))
 
 
 def found_from(directory: Path, name: str) -> str:

@@ -11,14 +11,14 @@ from typing import Any
 
 from etils import epath
 
-from reloom.config.spec import RunSpec, first_holding, is_training_only, split_secrets
+from reloom.config.spec import RunSpec, is_training_only, split_secrets
 from reloom.config.statements import Config, diff, parse_saved
 from reloom.data import download
 from reloom.data.entries import digest
 from reloom.data.templates import Template, plain_template
 from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
-from reloom.resources import SAMPLE_TRAIN, user_cache
+from reloom.resources import user_cache
 from reloom.store import files
 from reloom.store.results import MetricsLog
 from reloom.store.stored import CONFIG_FILE, TEMPLATE_FILE
@@ -49,9 +49,7 @@ def run_index(folder: epath.Path, old: dict[str, Any]) -> tuple[dict[str, Any], 
         Path.cwd(),
         *([] if files.is_remote(folder) else [Path(folder), *Path(folder).parents]),
     ]  # None was noted.
-    new["spec"] = dataclasses.replace(
-        spec, directory=first_holding(places, spec.data_names or [SAMPLE_TRAIN])
-    ).to_json()
+    new["spec"] = dataclasses.replace(spec, directory=spec.likeliest_directory(places)).to_json()
     new["record"] = {
         **{name: record[name] for name in ("kind", "model", "parameters", "tokenizer_fingerprint")},
         "data": {name: record["identity"][name] for name in _DATA_FACTS},

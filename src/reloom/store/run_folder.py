@@ -15,7 +15,7 @@ from typing import Any
 from etils import epath
 
 from reloom.config.model import ModelConfig
-from reloom.config.spec import RunSpec, first_holding, map_paths
+from reloom.config.spec import RunSpec, map_paths
 from reloom.data.sources import Locations
 from reloom.data.templates import Template, template_from_json
 from reloom.data.tokenizer import Tokenizer, tokenizer_from_files
@@ -163,8 +163,9 @@ class RunFolder:
         if not (stored := index["record"] and index["spec"]):
             return None
         spec = RunSpec.from_json(stored, self.read_model_config())
-        places = [spec.directory, *([Path(self.path, index["way_back"])] if index["way_back"] else []), Path.cwd()]
-        if (found := first_holding(places, spec.data_names)) != spec.directory:
+        places = [Path(self.path, index["way_back"])] if index["way_back"] else []
+        places += [spec.directory, *[Path.cwd()] * bool(spec.data.train)]
+        if (found := spec.likeliest_directory(places)) != spec.directory:
             spec = RunSpec.from_json(stored | {"directory": found}, spec.model)
 
         def kept(name: str) -> str:

@@ -11,12 +11,13 @@ from reloom.config.spec import PATHS, RunSpec
 from reloom.data.mixture import sources_of
 from reloom.data.prepare import Prepared
 from reloom.errors import explaining_exhaustion
+from reloom.evaluation.answers import Samples
 from reloom.evaluation.loss import sequences_for
 from reloom.parallel import hosts
 from reloom.store.run_data import data_facts, prepare_run
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.store.stored import Origin, StoredWeights
-from reloom.training import finetuning, resuming, samples, summary
+from reloom.training import finetuning, resuming, summary
 from reloom.training.callbacks import Callback, OverfittingWarning, best_report
 from reloom.training.loop import Loop
 from reloom.training.plan import Plan, make_plan
@@ -118,7 +119,7 @@ def _begin(
     if plan.settings.init_from and loop.step == 0:
         if hosts.is_chief():
             logger.info("Trying the base model, to compare with at the end.")
-        loop.state.base = {"scores": loop.score(), "answers": samples.base_answers(plan, data)}
+        loop.state.base = {"scores": loop.score(), "answers": _samples(plan, data).answers(plan.trainer.weights)}
 
 
 def _conclude(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder) -> Outcome:
@@ -133,11 +134,17 @@ def _conclude(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder) -> Outc
         "step": loop.step,
         "best_val_loss": loop.state.best_loss,
         "best_step": best.get("step"),
-        "samples": [] if loop.stop_code else samples.final_samples(plan, data, folder, base.get("answers", {})),
+        "samples": [],
     }
+    if not loop.stop_code:
+        metrics["samples"] = _samples(plan, data).write_best(folder.path, plan.trainer.placed, base.get("answers", {}))
     if base and all(name in best for name in base["scores"] if "/" not in name):  # A source may have been renamed.
         metrics |= {"base": base["scores"], "tuned": {name: best[name] for name in base["scores"] if name in best}}
     return Outcome(metrics, reports, loop.stop_code)
+
+
+def _samples(plan: Plan, data: Prepared) -> Samples:
+    return Samples(plan.model, data.template, data.val, plan.settings.samples, bool(plan.settings.init_from))
 
 
 def _unchanged_origin(plan: Plan, source: StoredWeights | None) -> Origin | None:

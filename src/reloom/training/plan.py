@@ -17,7 +17,6 @@ from reloom.config import session
 from reloom.config.registry import call_with_shared
 from reloom.config.settings import MeshConfig, RunConfig, configured_run
 from reloom.config.spec import RunSpec
-from reloom.config.statements import Config
 from reloom.errors import UserError
 from reloom.layers.specs import frozen
 from reloom.layers.swap import Swap
@@ -50,10 +49,6 @@ class Plan:
     @property
     def model(self) -> LanguageModel:
         return self.trainer.step.model
-
-    @property
-    def config(self) -> Config:
-        return self.spec.settings
 
     @property
     def config_text(self) -> str:

@@ -102,7 +102,7 @@ def spell_out(
     with session.in_force(config):
         run, data, tokenizer, layout = configured_run(), configured_data(), configured_tokenizer(), configured_mesh()
         mesh = mesh or mesh_for(layout, devices)
-        batch_size = _even_batch(run, config.find("run.batch_size"), batch_shards(mesh))
+        batch_size = even_batch(run, config.find("run.batch_size"), batch_shards(mesh))
         require_axial_length(config, data.max_length)
         before = session.keys_in_use()
         model = model_in_force(run.model, vocab_size or tokenizer.vocab_size, data.max_length)
@@ -127,7 +127,7 @@ def spell_out(
     return Spelt(spec, frozenset(model_keys), ignored, run.batch_size if is_rounded else None)
 
 
-def _even_batch(run: RunConfig, binding: Binding | None, shards: int) -> int:
+def even_batch(run: RunConfig, binding: Binding | None, shards: int) -> int:
     """A batch must divide among the devices and micro-batches. The user's own is refused, and any other rounded up."""
     size, unit = run.batch_size, shards * run.accumulate
     below = size // unit * unit

@@ -10,7 +10,7 @@ train: .venv/requirements.installed
 test test-integration test-exhaustive: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/.pytest_cache/compiled
 
 test: .venv/requirements-dev.installed
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
 
 # Needs the Hugging Face Hub, and Chromium and llama-server on PATH.
 test-integration: .venv/requirements-peers.installed

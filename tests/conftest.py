@@ -1,5 +1,7 @@
 import gc
+import importlib
 import os
+import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
@@ -30,6 +32,16 @@ quieten_libraries()
 show_log()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    if "jax" in sys.modules:  # Tests of the data alone need not wait for JAX.
+        importlib.import_module("tests.programs").share()
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # pytest and Python would each collect several times on their way out, for seconds at a time.
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,7 @@ import os
 import shlex
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -20,6 +20,12 @@ logger = logging.getLogger(__name__)
 
 _COORDINATOR_PORT = 8482  # JAX's own choice on TPUs.
 _MULTISLICE_VARIABLES = ("MEGASCALE_COORDINATOR_ADDRESS", "MEGASCALE_NUM_SLICES", "MEGASCALE_SLICE_ID")
+
+
+class _Rank(NamedTuple):
+    processes: int
+    process_id: int
+    on_host: int
 
 
 def start(tpu: str | None, coordinator: str | None, processes: int | None, process_id: int | None) -> None:
@@ -37,10 +43,10 @@ def start(tpu: str | None, coordinator: str | None, processes: int | None, proce
             _join(address, processes, process_id)
     elif _is_tpu_by_default():  # The workers of a slice share their chips whether asked to or not.
         _start_on_chips(address, None, None)
-    elif (launcher := _launcher()) and launcher.get_process_count() > 1:
+    elif (rank := _launched_rank()) and rank.processes > 1:
         # JAX reads that variable only if it is given no device.
-        device = None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else launcher.get_local_process_id()
-        _join(address or _coordinator_of(launcher), launcher.get_process_count(), launcher.get_process_id(), device)
+        device = None if os.environ.get("JAX_LOCAL_DEVICE_IDS") else rank.on_host
+        _join(address or _launchers_coordinator(), rank.processes, rank.process_id, device)
     elif address:
         raise UserError(
             "-coordinator needs -processes and -process_id too, unless Slurm or Open MPI starts several processes."
@@ -83,19 +89,20 @@ def _join(coordinator: Address, processes: int, process_id: int, local_device: i
         jax.config.update("jax_enable_compilation_cache", False)
 
 
-def _launcher() -> Any:
+def _launched_rank() -> _Rank | None:
     """Open MPI comes first: under `mpirun` in a Slurm job, Slurm's variables describe only its daemons."""
-    if not {"OMPI_COMM_WORLD_SIZE", "SLURM_JOB_ID"} & os.environ.keys():
-        return None
-    internals = _jax_internals()
-    if "OMPI_COMM_WORLD_SIZE" in os.environ:
-        return internals.OPEN_MPI
-    return internals.SLURM if internals.SLURM.is_env_present() else None
+    if "OMPI_COMM_WORLD_SIZE" in os.environ:  # Newer JAX would need mpi4py to tell these.
+        return _Rank(*(int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("SIZE", "RANK", "LOCAL_RANK")))
+    if "SLURM_JOB_ID" in os.environ and (slurm := _jax_internals().SLURM).is_env_present():
+        return _Rank(slurm.get_process_count(), slurm.get_process_id(), slurm.get_local_process_id())
+    return None
 
 
-def _coordinator_of(launcher: Any) -> Address:
-    if not launcher.is_env_present():  # JAX takes the address from a variable that Open MPI 5 no longer sets.
+def _launchers_coordinator() -> Address:
+    is_open_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ
+    if is_open_mpi and "OMPI_MCA_orte_hnp_uri" not in os.environ:  # Open MPI 5 no longer sets it.
         raise UserError("this Open MPI does not say where rank 0 runs. Give its address with -coordinator HOST:PORT.")
+    launcher = _jax_internals().OPEN_MPI if is_open_mpi else _jax_internals().SLURM
     return Address.parse(launcher.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT")), "-coordinator")
 
 

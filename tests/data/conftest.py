@@ -37,7 +37,7 @@ def read():
     def read(names, **options):
         corpus, notes, found = Corpus(names, DataOptions(**options)), Notes(), []
         for example in corpus.read(notes):
-            if isinstance(example, Conversation):
+            if isinstance(example, Conversation) and not example.is_pair:
                 found += [pair.texts for pair in joined_pairs(example, " | ", notes)]
             elif continues(example):
                 found[-1] += example.text

@@ -53,7 +53,7 @@ def test_a_conversation_is_encoded_once_beside_pairs_and_documents(prepared):
     record["messages"] += [{"role": "tool", "content": "t"}, {"role": "assistant", "content": "c", "weight": 0}]
     data = prepared([record, {"prompt": "p", "completion": "r"}, {"text": "d"}])
     assert shown(data) == ["^[d$]", "^^s^q:[a$]^:r:[b$]", "^p:[r$]"]
-    ids = data.train.conversation(0)[1].ids
+    ids = data.train.framed(0)[1].ids
     assert data.template.spelt(ids).endswith("<start><start><start>t<sep>c<end>")
     assert (ids == data.tokenizer.special.sep).sum() == 3
 

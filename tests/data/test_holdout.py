@@ -4,13 +4,18 @@ import random
 import pytest
 
 from reloom.data import holdout
-from reloom.data.examples import Conversation, Document, Message, Pair
+from reloom.data.examples import Conversation, Document, Message
 from reloom.data.holdout import CorpusStats, choose_holdout, placed
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
 from tests.store.samples import template
 
-PAIRS = [Pair(f"What follows {n}?", f"It is {n + 1}.") for n in range(200)]
+
+def pair_of(*texts):
+    return Conversation(texts)
+
+
+PAIRS = [pair_of(f"What follows {n}?", f"It is {n + 1}.") for n in range(200)]
 
 
 def split(examples, share=0.1, **options):
@@ -34,23 +39,23 @@ def jsonl(chats):
 
 
 def test_copies_fall_on_one_side_whatever_their_case_and_order():
-    examples = [*PAIRS, *PAIRS[::2], *(Pair(f" {pair.context.upper()}", pair.response) for pair in PAIRS)]
+    examples = [*PAIRS, *PAIRS[::2], *(pair_of(f" {pair.texts[0].upper()}", pair.texts[1]) for pair in PAIRS)]
     random.Random(0).shuffle(examples)
-    train, val = ({pair.response for pair in side} for side in split(examples))
+    train, val = ({pair.texts[1] for pair in side} for side in split(examples))
     assert (len(train), len(val)) == (180, 20)
 
 
 def test_data_without_copies_keeps_the_split_of_version_1():
-    labelled = [Pair(f"Is this odd or even: {n}? Say odd or even.", ("even", "odd")[n % 2]) for n in range(200)]
-    for examples in (PAIRS, labelled, [Document(pair.context) for pair in PAIRS], [Document("One two. " * 200)]):
+    labelled = [pair_of(f"Is this odd or even: {n}? Say odd or even.", ("even", "odd")[n % 2]) for n in range(200)]
+    for examples in (PAIRS, labelled, [Document(pair.texts[0]) for pair in PAIRS], [Document("One two. " * 200)]):
         assert split(examples) == split(examples, by_group=False)
 
 
 WRITTEN_AS = {
-    "growing pairs": lambda texts: [Pair(" | ".join(texts[:end]), texts[end]) for end in (1, 3, 5, 7)],
-    "a window": lambda texts: [Pair(" /b ".join(texts[max(0, end - 3) : end]), texts[end]) for end in (1, 3, 5, 7)],
-    "turn after turn": lambda texts: [Pair(*texts[start : start + 2]) for start in range(7)],
-    "growing conversations": lambda texts: [Conversation(messages(texts[:end])) for end in (2, 4, 6, 8)],
+    "growing pairs": lambda texts: [pair_of(" | ".join(texts[:end]), texts[end]) for end in (1, 3, 5, 7)],
+    "a window": lambda texts: [pair_of(" /b ".join(texts[max(0, end - 3) : end]), texts[end]) for end in (1, 3, 5, 7)],
+    "turn after turn": lambda texts: [pair_of(*texts[start : start + 2]) for start in range(7)],
+    "growing conversations": lambda texts: [Conversation.of(messages(texts[:end])) for end in (2, 4, 6, 8)],
 }
 
 
@@ -76,19 +81,19 @@ def test_the_copies_of_a_conversations_lines_stay_with_them(form):
 def test_a_template_without_roles_gets_whole_conversations_too(write, tmp_path):
     data = DataOptions(write("a.jsonl", jsonl(map(turns, range(30)))), holdout=0.1)
     tokenizer, *sides = prepare(data, TokenizerOptions(), tmp_path / "cache", template=template())
-    train, val = ({tokenizer.decode(side.example(i)[1]).split(".")[0] for i in range(len(side))} for side in sides)
+    train, val = ({tokenizer.decode(side.bare(i)[1]).split(".")[0] for i in range(len(side))} for side in sides)
     assert (len(train), len(val), len(sides[1])) == (27, 3, 12)
 
 
 def test_one_endless_dialogue_gives_its_tail_and_a_few_examples_repeated_give_nothing():
-    chain = [Pair(f"Line {n:03}", f"Line {n + 1:03}") for n in range(200)]
+    chain = [pair_of(f"Line {n:03}", f"Line {n + 1:03}") for n in range(200)]
     assert split(chain) == (chain[:181], chain[181:])
     assert split(PAIRS[:3] * 100)[1] == []
 
 
 def test_an_example_that_is_much_of_the_data_always_trains():
     for place in range(20):
-        assert len(split([*PAIRS[:place], *[Pair("Hi", "Hello")] * 50, *PAIRS[place:20]], 0.5)[1]) == 10
+        assert len(split([*PAIRS[:place], *[pair_of("Hi", "Hello")] * 50, *PAIRS[place:20]], 0.5)[1]) == 10
 
 
 def test_the_tail_of_a_document_is_held_out_of_its_copy_too():
@@ -100,13 +105,13 @@ def test_the_tail_of_a_document_is_held_out_of_its_copy_too():
 def test_more_groups_than_are_remembered_still_give_the_share_with_copies_together(monkeypatch):
     for module in (holdout, holdout):
         monkeypatch.setattr(module, "MOST_GROUPS", 100)
-    examples = [Pair(f"What follows {n % 5000}?", "More.") for n in range(10_000)]
+    examples = [pair_of(f"What follows {n % 5000}?", "More.") for n in range(10_000)]
     train, val = split(examples)
     assert len(CorpusStats(examples, 0, 0).groups) == 100
     assert not set(train) & set(val) and 900 < len(val) < 1100
 
 
-TABS = [f"{pair.context}\t{pair.response}\n" for pair in PAIRS]
+TABS = [f"{pair.texts[0]}\t{pair.texts[1]}\n" for pair in PAIRS]
 LINES = [f"This is line {n} of a long book about the tides.\n" for n in range(100)]
 
 

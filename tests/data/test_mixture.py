@@ -43,7 +43,7 @@ def test_each_source_has_its_share_and_its_own_epochs(prepared, byte_tokenizer):
     assert list(ours.values()) == [3] * 19  # One of 20 is held out.
     assert len(set(drawn) - set(ours)) == 133
     assert {text for text in drawn[: len(mixture)] if text[0] == "a"} == set(ours) and len(mixture) == 64
-    held = [byte_tokenizer.decode(cache.example(0)[0].tolist()) for cache in data.val.caches.values()]
+    held = [byte_tokenizer.decode(cache.bare(0)[0].tolist()) for cache in data.val.caches.values()]
     assert [text[0] for text in held] == ["a", "b"] and not set(held) & set(drawn)
 
 

@@ -8,7 +8,7 @@ from reloom import resources
 from reloom.data import cache
 from reloom.data.corpus import Corpus, data_sources
 from reloom.data.entries import cached, file_digest
-from reloom.data.examples import Pair
+from reloom.data.examples import Conversation
 from reloom.data.holdout import CorpusStats
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import encode_sources, prepare
@@ -30,7 +30,7 @@ def run(tmp_path):
 
 
 def texts(tokenizer, tokens):
-    return [tuple(map(tokenizer.decode, tokens.example(index))) for index in range(len(tokens))]
+    return [tuple(map(tokenizer.decode, tokens.bare(index)[:2])) for index in range(len(tokens))]
 
 
 def test_pairs_are_held_out_from_all_over_and_unseen_by_the_tokenizer(write, run, capsys, monkeypatch):
@@ -157,7 +157,7 @@ def test_a_remembered_digest_does_not_outlive_a_change(tmp_path, monkeypatch):
 
 
 def test_a_large_corpus_is_sampled_evenly_and_by_seed(write, run, monkeypatch):
-    stats = CorpusStats((Pair("question", "answer") for _ in range(50_000)), 30_000, seed=0)
+    stats = CorpusStats((Conversation(("question", "answer")) for _ in range(50_000)), 30_000, seed=0)
     assert 600 < len(stats.sample) <= 1000
     assert {index // 5000 for index, *_ in stats.sample} == set(range(10))
     monkeypatch.setitem(SAMPLE_CHARACTERS, "bpe", 2000)

@@ -112,7 +112,7 @@ def test_a_corpus_and_a_tokenizer_are_downloaded_once(server, tmp_path, byte_tok
     for run in ("one", "two"):
         prepared = prepare(data, TokenizerOptions(model=f"{server.url}/bpe.model"), tmp_path / run)
         assert prepared.tokenizer.fingerprint == byte_tokenizer.fingerprint
-        assert [byte_tokenizer.decode(ids) for ids in prepared.train.example(0)] == ["Why?", "So."]
+        assert [byte_tokenizer.decode(ids) for ids in prepared.train.bare(0)[:2]] == ["Why?", "So."]
     assert capsys.readouterr().err.count("Downloading http") == 2
 
 

@@ -151,7 +151,7 @@ def test_a_foreign_model_gets_ids_added_and_never_changes_text_silently(write, t
         err = capsys.readouterr().err
         assert all(part in err for part in ("changes text", "normalises", "adds a space", " 1 of ", "unknown"))
     assert tokenizer.special == tuple(range(len(original), len(original) + 4))
-    assert train.example(0)[1].tolist() == original.encode(text)
+    assert train.bare(0)[1].tolist() == original.encode(text)
 
 
 @pytest.mark.parametrize("content", [b"", b"<unk>\t0\n<s>\t0\n", bytes(range(256))])

@@ -6,8 +6,8 @@ import pytest
 
 from reloom.data.answers import answers
 from reloom.data.options import DataOptions, TokenizerOptions
-from reloom.data.packing import Splitter
 from reloom.data.prepare import prepare
+from reloom.data.truncation import Splitter
 from tests.data.chat_styles import model_files, styled_template
 from tests.data.test_chat_templates import HOSTILE, with_source
 from tests.data.test_readers import jsonl
@@ -95,7 +95,7 @@ def prepared(write, tmp_path):
 
 
 def shown(cache):
-    return "".join(f"⟦{text}⟧" if scored else text for text, scored in cache.template.spans(cache.conversation(0)[1]))
+    return "".join(f"⟦{text}⟧" if scored else text for text, scored in cache.template.spans(cache.framed(0)[1]))
 
 
 @pytest.mark.parametrize("name", SAME_CALL)
@@ -138,7 +138,7 @@ def test_a_template_that_cannot_show_them_says_what_it_left_out(prepared, capsys
 def test_tools_go_with_the_system_turn_into_every_piece(prepared):
     record = SAME_CALL["openai"] | {"messages": SAME_CALL["openai"]["messages"] * 3}
     cache = prepared(record, with_source(TAGGED, "qwen3"), system="RULE")
-    pieces = [cache.template.spans(p) for p in Splitter(cache.template, 250, False).pieces(*cache.conversation(0))]
+    pieces = [cache.template.spans(p) for p in Splitter(cache.template, 250, False).pieces(*cache.framed(0))]
     assert len(pieces) > 1 and all("maximum" in piece[0][0] and "RULE" in piece[0][0] for piece in pieces)
     assert sum(scored for piece in pieces for _, scored in piece) == 6
 
@@ -158,4 +158,4 @@ def test_ids_are_those_of_transformers(style, prepared, write, tmp_path):
     peer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "model")
     record = openai(called({"day": 2.5, "port": "é"}, "Wait.", reasoning_content="Hm."))
     ids = peer.apply_chat_template(record["messages"], TOOLS, chat_template=TEMPLATES[style], return_dict=False)
-    assert prepared(record, with_source(TEMPLATES[style], style)).conversation(0)[1].ids.tolist() == ids
+    assert prepared(record, with_source(TEMPLATES[style], style)).framed(0)[1].ids.tolist() == ids

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from reloom.api.flags import READING
 from reloom.cli.flags import add_input_flags, add_json_flag, flag
 from reloom.cli.terminal import say
-from reloom.data.examples import Conversation, Document, Example, Message, Pair, characters, continues
+from reloom.data.examples import Conversation, Document, Example, Message, characters, continues
 from reloom.data.notes import IGNORED, Notes, counted
 from reloom.errors import UserError
 
@@ -87,15 +87,15 @@ def run(args: argparse.Namespace) -> None:
     lines, counts = notes.lines(corpus.names), shown.counts
     if args.json:
         summary: dict[str, Any] = (
-            {"conversations": counts[Conversation]} if args.messages or model or args.summary else {}
+            {"conversations": counts["conversation"]} if args.messages or model or args.summary else {}
         )
-        summary |= {"pairs": counts[Pair], "documents": counts[Document], "characters": shown.characters}
+        summary |= {"pairs": counts["pair"], "documents": counts["document"], "characters": shown.characters}
         summary |= {"complete": not shown.stopped, **measures.figures, "notes": lines, "keys": notes.keys}
         sys.stdout.write(f"{'' if shown.is_open else _OPENING}], {json.dumps(summary)[1:]}\n")
     sys.stdout.flush()
     for line in [*lines, *key_lines(notes)]:
         say(line)
-    kinds = [counted(counts[kind], kind.__name__.lower()) for kind in (Conversation, Pair, Document) if counts[kind]]
+    kinds = [counted(counts[kind], kind) for kind in ("conversation", "pair", "document") if counts[kind]]
     ending = "; stopped at -limit" + ", so the rest is unchecked. -summary measures it all" * (not measures.lines)
     say(f"{' and '.join(kinds) or 'No examples'}, {counted(shown.characters, 'character')}{ending * shown.stopped}.")
     for line in measures.lines:
@@ -107,11 +107,12 @@ class _Shown:
 
     def __init__(self, limit: int | None, as_json: bool) -> None:
         self._limit, self._as_json = limit, as_json
-        self.counts: collections.Counter[type] = collections.Counter()
+        self.counts: collections.Counter[str] = collections.Counter()
         self.characters, self.stopped, self.is_open = 0, False, False
 
     def count(self, example: Example) -> Example:
-        self.counts[type(example)] += not continues(example)
+        kind = "document" if isinstance(example, Document) else "pair" if example.is_pair else "conversation"
+        self.counts[kind] += not continues(example)
         self.characters += characters(example)
         return example
 
@@ -160,30 +161,31 @@ def _records(
 ) -> Iterator[tuple[Example, dict[str, Any] | None]]:
     """Each example with what to print for it, which is None for a part of a document."""
     from reloom.data.templates.plain import joined_pairs, turn_break
-    from reloom.data.templates.sandbox import TemplateError
 
     bare = template.with_system("") if template else None  # An adapted example has its system turn already.
+    marked: list[tuple[Example, dict[str, Any]]] = []
+
+    def mark(example: Example) -> None:
+        assert bare and isinstance(example, Conversation)
+        spans = bare.spans(bare.encode(example.messages))
+        text = "".join(f"⟦{span}⟧" if scored else span for span, scored in spans)
+        marked.append((example, {"text": text} | (_messages(example) if with_messages else {})))
+
     for read in corpus.read(notes):
         if isinstance(read, Document):
             yield read, None
-        elif template and bare:
-            for example in template.adapt(read, notes):
-                assert not isinstance(example, Document)
-                try:
-                    spans = bare.spans(bare.encode(example.messages))
-                except TemplateError as error:
-                    corpus.reject(notes, example.place, error)
-                    continue
-                text = "".join(f"⟦{span}⟧" if scored else span for span, scored in spans)
-                yield example, {"text": text} | (_messages(example) if with_messages else {})
+        elif template:
+            corpus.adapt(read, template, notes, mark)
+            yield from marked
+            marked.clear()
         elif with_messages:
             yield read, _messages(read)
         else:
-            for pair in [read] if isinstance(read, Pair) else joined_pairs(read, turn_break(None), notes):
-                yield pair, {"context": pair.context, "response": pair.response}
+            for pair in [read] if read.is_pair else joined_pairs(read, turn_break(None), notes):
+                yield pair, {"context": pair.texts[0], "response": pair.texts[1]}
 
 
-def _messages(example: Conversation | Pair) -> dict[str, Any]:
+def _messages(example: Conversation) -> dict[str, Any]:
     return {"messages": list(map(shown_message, example.messages))}
 
 

@@ -1,12 +1,16 @@
-"""Encoded examples on disk.
+"""Encoded examples on disk, in two forms.
 
-Pairs and documents share one file of ids, with an index of where each lies. Conversations are kept apart, with a
-mask, and with their messages, from which one that is too long for a sequence is framed again in pieces.
+What the template only wraps (documents, and pairs under Reloom's own templates) is stored bare: one file of ids, with
+an index of where each lies. Any other conversation is stored framed, with a mask, and with its messages, from which
+one that is too long for a sequence is framed again in pieces.
 """
 
 import collections
 import contextlib
+import functools
+import itertools
 import json
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
@@ -14,9 +18,8 @@ from typing import Any, Self
 import numpy as np
 
 from reloom.data.entries import Entry, digest
-from reloom.data.examples import Conversation, Document, Example, Message, Pair, characters
-from reloom.data.templates.base import Encoded, Template, system_turns
-from reloom.data.templates.plain import PlainTemplate
+from reloom.data.examples import Conversation, Document, Example, Message, characters
+from reloom.data.templates.base import Encoded, Template
 
 ENCODED = "<u4"  # An id, with whether it is scored in the lowest bit.
 _RARE = 0.01  # So small a share of the answers teaches nothing, and may be a stray ` | ` in a question.
@@ -60,32 +63,8 @@ def unpack(values: np.ndarray) -> Encoded:
     return Encoded((values >> 1).astype(np.int32), (values & 1).astype(bool))
 
 
-class HistoryCounts:
-    def __init__(self, template: Template) -> None:
-        self._counts = collections.Counter[int]()
-        self._turn_break = template.turn_break if isinstance(template, PlainTemplate) else None
-        self._has_system = template.system is not None
-
-    def add(self, example: Example) -> None:
-        if isinstance(example, Pair):
-            breaks = example.context.count(self._turn_break) if self._turn_break else 0
-            self._counts[breaks and breaks - self._has_system] += 1
-        elif isinstance(example, Conversation):
-            turns = example.messages[system_turns(example.messages) :]
-            self._counts.update(max(index - 1, 0) for index, turn in enumerate(turns) if turn.scored)
-
-    def longest(self) -> int | None:
-        """In turns before the question, the system turn aside. None if there are no answers."""
-        reached = 0
-        for turns, count in sorted(self._counts.items(), reverse=True):
-            reached += count
-            if reached >= _RARE * self._counts.total():
-                return turns
-        return None
-
-
 class TokenCache:
-    """`kind` is 'pairs' if any example has an answer, else 'text'."""
+    """`kind` is 'pairs' if any example has an answer, else 'text'. Conversations are numbered with the pairs first."""
 
     def __init__(self, entry: Entry, name: str, template: Template) -> None:
         facts = entry.facts[name]
@@ -100,31 +79,49 @@ class TokenCache:
         self._index = entry.array(f"{name}.index", "<i8").reshape(-1, 3)
         self._conversations = Ragged(entry, f"{name}.conversations", ENCODED)
         self._messages = Ragged(entry, f"{name}.messages", "u1")
-        self.n_plain, self.n_conversations = len(self._index) - 1, len(self._conversations)
+        self.n_bare, self.n_framed = len(self._index) - 1, len(self._conversations)
+        self.n_documents = self.n_bare - self.n_pairs
         self.n_tokens = len(self._tokens) + len(self._conversations.values)
-        files = ["tokens", "index", *(["conversations", "conversations.ends"] if self.n_conversations else [])]
+        files = ["tokens", "index", *(["conversations", "conversations.ends"] if self.n_framed else [])]
         self.fingerprint = digest([facts["dtype"], *(entry.digests[f"{name}.{file}"] for file in files)])
 
     def __len__(self) -> int:
-        return self.n_plain + self.n_conversations
+        return self.n_bare + self.n_framed
 
-    def conversation(self, index: int) -> tuple[tuple[Message, ...], Encoded]:
-        messages = tuple(Message(*fields) for fields in json.loads(self._messages[index].tobytes()))
-        return messages, unpack(self._conversations[index])
+    def messages(self, index: int) -> tuple[Message, ...]:
+        """Those of a conversation, as the template adapted it."""
+        if index < self.n_pairs:
+            return Conversation(tuple(map(self.decode, self.bare(self._pairs[index])[:2]))).messages
+        return tuple(Message(*fields) for fields in json.loads(self._messages[index - self.n_pairs].tobytes()))
 
-    def example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        """Views of a pair's ids: the context's and the response's. A document has an empty context."""
-        index = range(self.n_plain)[index]
-        (start, response, _), (end, _, _) = self._index[index : index + 2].tolist()
-        return self._tokens[start:response], self._tokens[response:end]
+    def answer_places(self) -> Iterator[tuple[int, int]]:
+        """For each answer, its conversation and its place among the messages."""
+        yield from zip(range(self.n_pairs), itertools.repeat(1))
+        for index in range(self.n_pairs, self.n_pairs + self.n_framed):
+            yield from ((index, place) for place, message in enumerate(self.messages(index)) if message.scored)
 
-    def is_pair(self, index: int) -> bool:
-        return bool(self._index[index, _IS_PAIR])
+    def decode(self, ids: np.ndarray) -> str:
+        """The text that was encoded as these bare ids."""
+        tokenizer = self.template.tokenizer
+        return tokenizer.decode(ids).removeprefix(" " * tokenizer.adds_space)
+
+    def framed(self, index: int) -> tuple[tuple[Message, ...], Encoded]:
+        return self.messages(self.n_pairs + index), unpack(self._conversations[index])
+
+    def bare(self, index: int) -> tuple[np.ndarray, np.ndarray, bool]:
+        """Views of the context's ids and the response's, and whether it is a pair. A document is all response."""
+        index = range(self.n_bare)[index]
+        (start, response, is_pair), (end, _, _) = self._index[index : index + 2].tolist()
+        return self._tokens[start:response], self._tokens[response:end], bool(is_pair)
 
     def shapes(self, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Context lengths, response lengths, and which examples are pairs."""
+        """The same for many at once, with lengths in place of ids."""
         rows, ends = self._index[indices], self._index[indices + 1, _START]
         return rows[:, _RESPONSE] - rows[:, _START], ends - rows[:, _RESPONSE], rows[:, _IS_PAIR] > 0
+
+    @functools.cached_property
+    def _pairs(self) -> np.ndarray | range:
+        return np.flatnonzero(self._index[:, _IS_PAIR]) if self.n_documents else range(self.n_pairs)
 
 
 class CacheWriter:
@@ -134,8 +131,8 @@ class CacheWriter:
         self._template, self._tokenizer = template, template.tokenizer
         self.facts: dict[str, Any] = {"dtype": "<u2" if self._tokenizer.vocab_size <= 1 << 16 else "<u4"}
         self.facts.update(pairs=0, answers=0, unknown=0)
-        self._histories = HistoryCounts(template)
-        self._batch: list[Pair | Document] = []
+        self._histories = collections.Counter[int]()
+        self._batch: list[Example] = []
         self.n_examples = self._characters = self._written = 0
         self._pending: collections.deque[Future[tuple[np.ndarray, np.ndarray]]] = collections.deque()
         with contextlib.ExitStack() as stack:
@@ -156,41 +153,44 @@ class CacheWriter:
                 while self._pending:
                     self._write_oldest()
                 self._index.write(np.array([self._written, self._written, 0], "<i8").data)
-                self.facts["history"] = self._histories.longest()
+                self.facts["history"] = _longest_history(self._histories)
 
     def add(self, example: Example) -> None:
-        if isinstance(example, Conversation):
-            self._add_conversation(example.messages)
-        else:
+        """Takes what the template's `adapt` gave."""
+        if isinstance(example, Document) or example.is_pair:
             self._batch.append(example)
             self._characters += characters(example) + _EXAMPLE_COST
-        self._histories.add(example)
+        else:
+            self._add_framed(example)
         self.n_examples += 1
         if self._characters >= _BATCH_CHARACTERS:
             self._submit()
 
-    def _add_conversation(self, messages: tuple[Message, ...]) -> None:
+    def _add_framed(self, conversation: Conversation) -> None:
+        messages = conversation.messages
         encoded = self._template.encode(messages)
         self._conversations.add(pack(encoded))
         self._messages.add(np.frombuffer(json.dumps(messages, ensure_ascii=False).encode(), np.uint8))
         self.facts["answers"] += sum(message.scored for message in messages)
+        self._histories.update(self._template.histories([conversation]))
         self._count_unknown(encoded.ids)
 
     def _submit(self) -> None:
         if self._batch:
             self._pending.append(self._workers.submit(self._encode, self._batch))
+            self._histories.update(self._template.histories(e for e in self._batch if isinstance(e, Conversation)))
             self._batch, self._characters = [], 0
         if len(self._pending) > _IN_FLIGHT:
             self._write_oldest()
 
-    def _encode(self, batch: list[Pair | Document]) -> tuple[np.ndarray, np.ndarray]:
+    def _encode(self, batch: list[Example]) -> tuple[np.ndarray, np.ndarray]:
         """The batch's ids, and its rows of the index, counted from its own start."""
         both: list[str] = []
         is_pair, continued = [], []
         for example in batch:
-            is_pair.append(isinstance(example, Pair))
+            is_pair.append(isinstance(example, Conversation))
             continued.append(isinstance(example, Document) and example.continued)
-            both += example.texts if isinstance(example, Pair) else ("", example.text)
+            both += example.texts if isinstance(example, Conversation) else ("", example.text)
             if continued[-1] and self._tokenizer.adds_space:  # It puts back the space at which a document was cut.
                 both[-1] = both[-1].removeprefix(" ")
         encoded = self._tokenizer.encode_batch(both)
@@ -212,3 +212,13 @@ class CacheWriter:
     def _count_unknown(self, tokens: np.ndarray) -> None:
         if self._tokenizer.changes:
             self.facts["unknown"] += int(np.count_nonzero(tokens == self._tokenizer.unknown_id))
+
+
+def _longest_history(counts: collections.Counter[int]) -> int | None:
+    """Of those that are not rare. None if there are no answers."""
+    reached = 0
+    for turns, count in sorted(counts.items(), reverse=True):
+        reached += count
+        if reached >= _RARE * counts.total():
+            return turns
+    return None

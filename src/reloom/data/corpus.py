@@ -3,20 +3,21 @@
 import functools
 import hashlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, cast
 
 from reloom import resources
 from reloom.data.download import public_name
 from reloom.data.entries import digest, file_digest
-from reloom.data.examples import Example
+from reloom.data.examples import Conversation, Example
 from reloom.data.folders import Purpose
 from reloom.data.notes import Notes, counted, progress
 from reloom.data.options import DataOptions
 from reloom.data.readers.containers import read_source
 from reloom.data.readers.decoding import NotTextError
 from reloom.data.sources import Locations, Source, find_sources
+from reloom.data.templates import Template
 from reloom.data.templates.sandbox import TemplateError
 from reloom.errors import UserError
 
@@ -70,14 +71,20 @@ class Corpus:
             others = " and the files with it" if self.names[1:] else ""
             raise unreadable or self._nothing_in(self.names[0] + others, notes)
 
-    def reject(self, notes: Notes, place: tuple[int, int], error: TemplateError) -> None:
-        """Treats an example that a chat template refuses as a reader treats a bad line."""
-        if not self._options.skip_bad_lines:
-            raise UserError(
-                f"{self.names[place[0]]}, line {place[1]}: the model's chat template refuses this conversation "
-                f"({error.reason}). Fix it, or give -skip_bad_lines to leave such lines out."
-            ) from None
-        notes.tally(*place, "Conversations skipped that the chat template refuses")
+    def adapt(self, example: Example, template: Template, notes: Notes, encode: Callable[[Example], object]) -> None:
+        """Gives `encode` what the template makes of an example. One that it refuses is treated as a bad line is."""
+        try:
+            for adapted in template.adapt(example, notes):
+                encode(adapted)
+        except TemplateError as error:
+            assert isinstance(example, Conversation)
+            file, line = example.place
+            if not self._options.skip_bad_lines:
+                raise UserError(
+                    f"{self.names[file]}, line {line}: the model's chat template refuses this conversation "
+                    f"({error.reason}). Fix it, or give -skip_bad_lines to leave such lines out."
+                ) from None
+            notes.tally(file, line, "Conversations skipped that the chat template refuses")
 
     def _require_unchanged(self, number: int) -> None:
         """Otherwise the new content would be cached under the old content's key."""

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from reloom.errors import UserError
 
@@ -31,28 +31,26 @@ class Message(NamedTuple):
 
 
 class Conversation(NamedTuple):
-    messages: tuple[Message, ...]
+    """A pair is one of two turns that was given without roles: `Conversation((context, response))`.
+
+    Its messages are made only when they are asked for, since a corpus may have millions.
+    """
+
+    texts: tuple[str, ...]
     place: tuple[int, int] = (0, 0)  # Its file's number and its line, for messages about it.
+    given: tuple[Message, ...] | None = None  # The messages, if it came with roles.
+
+    @classmethod
+    def of(cls, messages: Sequence[Message], place: tuple[int, int] = (0, 0)) -> Self:
+        return cls(tuple([message.content for message in messages]), place, tuple(messages))
 
     @property
-    def texts(self) -> Sequence[str]:
-        return [message.content for message in self.messages]
-
-
-class Pair(NamedTuple):
-    """A conversation of one exchange that was given without roles."""
-
-    context: str
-    response: str
-    place: tuple[int, int] = (0, 0)
+    def is_pair(self) -> bool:
+        return self.given is None
 
     @property
     def messages(self) -> tuple[Message, ...]:
-        return Message("user", self.context), Message("assistant", self.response, True)
-
-    @property
-    def texts(self) -> Sequence[str]:
-        return self[:2]
+        return self.given or (Message("user", self.texts[0]), Message("assistant", self.texts[1], True))
 
 
 class Document(NamedTuple):
@@ -64,13 +62,11 @@ class Document(NamedTuple):
         return self[:1]
 
 
-Example = Conversation | Pair | Document
+Example = Conversation | Document
 Prompt = str | Sequence[Message]
 
 
 def characters(example: Example) -> int:
-    if isinstance(example, Pair):  # The commonest by far, and counted on the one thread that reads.
-        return len(example.context) + len(example.response)
     return sum(map(len, example.texts))
 
 

@@ -7,7 +7,7 @@ import random
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from reloom.data.examples import PART_CHARACTERS, Conversation, Document, Example, Message, Pair, characters, continues
+from reloom.data.examples import PART_CHARACTERS, Conversation, Document, Example, Message, characters, continues
 from reloom.data.notes import counted
 from reloom.data.sequences import mix
 from reloom.data.templates import Contents
@@ -56,21 +56,21 @@ def normalised(texts: Iterable[str]) -> bytes:
 
 def _follows(example: Example, previous: Example | None) -> bool:
     """Whether the example's context holds the exchange before it, as when each answer of a chat has its own line."""
-    if isinstance(example, Pair) and isinstance(previous, Pair):
-        return previous.response in example.context and _quotes(example.context, previous)
-    if isinstance(example, Conversation) and isinstance(previous, Conversation):
-        texts, exchange = example.texts[:-1], previous.texts[-2:]
-        return any(texts[start : start + 2] == exchange for start in range(len(texts)))
-    return False
+    if isinstance(example, Document) or not isinstance(previous, Conversation):
+        return False
+    texts, exchange = example.texts, previous.texts[-2:]
+    if example.is_pair:  # Its earlier turns are all in one text.
+        return exchange[-1] in texts[0] and previous.is_pair and _quotes(texts[0], *exchange)
+    return not previous.is_pair and any(texts[start : start + 2] == exchange for start in range(len(texts) - 2))
 
 
-def _quotes(context: str, pair: Pair) -> bool:
+def _quotes(context: str, question: str, answer: str) -> bool:
     """The answer alone proves nothing: a prompt may list the labels that it allows."""
-    for start in (context.rfind(pair.response), context.find(pair.response)):
+    for start in (context.rfind(answer), context.find(answer)):
         for end in range(start - 1, max(1, start - _LONGEST_BREAK - 1), -1):  # Breaks are mostly short.
-            if pair.context.endswith(context[end - _COMPARED : end] if end > _COMPARED else context[:end]):
+            if question.endswith(context[end - _COMPARED : end] if end > _COMPARED else context[:end]):
                 return True
-    return context == pair.response
+    return context == answer
 
 
 class CorpusStats:
@@ -90,11 +90,10 @@ class CorpusStats:
             index, offset, group, example = item
             length = characters(example)
             self.examples, self.characters = index + 1, offset + length
-            if isinstance(example, Pair):
-                answers, reasoning = True, reasoning or _THOUGHT_END in example.response
-            elif isinstance(example, Conversation):
-                answers = conversations = True
-                reasoning = reasoning or any(map(_reasons, example.messages))
+            if isinstance(example, Conversation):
+                answers, given = True, example.given
+                conversations = conversations or given is not None
+                reasoning = reasoning or (any(map(_reasons, given)) if given else _THOUGHT_END in example.texts[1])
             if not continues(example):
                 self.followers += last is not None and group == last[2] and example.texts != last[3].texts
                 start, last = offset, item
@@ -127,8 +126,8 @@ def _reasons(message: Message) -> bool:
 
 
 def _excerpt(example: Example) -> Example:
-    if isinstance(example, Pair):
-        return Pair(example.context[-PART_CHARACTERS:], example.response[:PART_CHARACTERS])
+    if isinstance(example, Conversation) and example.is_pair:
+        return Conversation((example.texts[0][-PART_CHARACTERS:], example.texts[1][:PART_CHARACTERS]))
     return Document("\t".join(text[:PART_CHARACTERS] for text in example.texts)[: 16 * PART_CHARACTERS])
 
 
@@ -280,9 +279,9 @@ def _lines(document: Document) -> Iterator[int]:
     return map(hash, lines if len(lines) == 1 else [line for line in lines if len(line) >= _SHORTEST_LINE])
 
 
-def _answers(example: Pair | Conversation) -> list[int]:
+def _answers(example: Conversation) -> list[int]:
     """For each answer, a hash of the turns up to it."""
-    if isinstance(example, Pair):  # The commonest by far.
+    if example.is_pair:  # The same as below, only faster.
         return [hash(normalised(example.texts))]
     found, before = [], 0
     for start, (question, answer) in enumerate(itertools.pairwise(example.messages)):

@@ -13,13 +13,11 @@ import numpy as np
 from reloom.data.cache import CacheWriter, TokenCache
 from reloom.data.corpus import Corpus
 from reloom.data.entries import cached
-from reloom.data.examples import Document, Example, continues
+from reloom.data.examples import Example, continues
 from reloom.data.holdout import Overlap, normalised
 from reloom.data.notes import Notes, counted
 from reloom.data.sequences import Sequences
 from reloom.data.templates import Template
-from reloom.data.templates.base import pair_frame, text_frame
-from reloom.data.templates.sandbox import TemplateError
 
 _PERCENTILES = {"shortest": 0, "median": 50, "p90": 90, "p99": 99, "longest": 100}
 
@@ -73,12 +71,7 @@ def _encoded(examples: Iterable[Example], corpus: Corpus, template: Template, fo
         notes = Notes()
         with CacheWriter(draft, "main", template) as writer:
             for whole in examples:
-                try:
-                    for example in template.adapt(whole, notes):
-                        writer.add(example)
-                except TemplateError as error:
-                    assert not isinstance(whole, Document)
-                    corpus.reject(notes, whole.place, error)
+                corpus.adapt(whole, template, notes, writer.add)
         return {"main": writer.facts}
 
     return TokenCache(cached(folder, "tokens", None, build), "main", template)
@@ -89,13 +82,13 @@ def _measure_tokens(cache: TokenCache, model: SequenceFormat, measures: Measures
     if not len(cache):
         return
     tokenizer, length = model.template.tokenizer, model.max_length
-    context, response, is_pair = cache.shapes(np.arange(cache.n_plain))
-    framing = np.where(is_pair, pair_frame(tokenizer, []).framing, text_frame(tokenizer, []).framing) + 1
-    talks = np.zeros((cache.n_conversations, 2), np.int64)
-    for index in range(cache.n_conversations):
-        ids, is_scored = cache.conversation(index)[1]
-        talks[index] = len(ids), is_scored.sum()
-    sizes, scored = np.r_[context + response + framing, talks[:, 0]], int((response + 1).sum() + talks[:, 1].sum())
+    context, response, is_pair = cache.shapes(np.arange(cache.n_bare))
+    framing = np.where(is_pair, *(cache.template.wrap([], is_answered).framing for is_answered in (True, False))) + 1
+    framed = np.zeros((cache.n_framed, 2), np.int64)
+    for index in range(cache.n_framed):
+        ids, is_scored = cache.framed(index)[1]
+        framed[index] = len(ids), is_scored.sum()
+    sizes, scored = np.r_[context + response + framing, framed[:, 0]], int((response + 1).sum() + framed[:, 1].sum())
     spread = {name: int(np.percentile(sizes, rank, method="inverted_cdf")) for name, rank in _PERCENTILES.items()}
     total, too_long = int(sizes.sum()), int((sizes > length + 1).sum())  # The last token is a target only.
     sequences = Sequences(cache, tokenizer, length, text_as_pairs=model.has_encoder)

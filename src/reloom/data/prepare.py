@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from reloom.data.cache import CacheWriter, TokenCache
 from reloom.data.corpus import Corpus, Part, find_parts
 from reloom.data.entries import Entry, cached
-from reloom.data.examples import Document, Example
+from reloom.data.examples import Example
 from reloom.data.holdout import CorpusStats, Holdout, Overlap, choose_holdout, placed
 from reloom.data.mixture import Data, mixed
 from reloom.data.notes import Notes, counted
@@ -22,7 +22,6 @@ from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.sources import Locations, Pins, find_sources, find_tokenizer
 from reloom.data.templates import Contents, Template, choose_template, is_settled, plain_template
 from reloom.data.templates.base import ONLY_CALLS
-from reloom.data.templates.sandbox import TemplateError
 from reloom.data.tokenizer import MODEL_FILE, SAMPLE_CHARACTERS, SentencePieceTokenizer, Tokenizer, train_tokenizer
 from reloom.errors import UserError
 
@@ -35,28 +34,6 @@ _HINT = (
 _SYMBOL = re.compile(r"/[nb](?![a-z])")  # Not /bin, and/not or /news.
 _SAMPLE_CHARACTERS = 20_000
 _FEWEST, _WIDEST_SPACING = 5, 500
-
-
-def hint_at_symbols(tokenizer: Tokenizer, cache: TokenCache) -> None:
-    if not tokenizer.symbols and _is_full_of_symbols(_texts(tokenizer, cache)):
-        logger.info(_HINT)
-
-
-def _texts(tokenizer: Tokenizer, cache: TokenCache) -> Iterator[str]:
-    for index in range(cache.n_plain):
-        yield from (tokenizer.decode(ids[:_SAMPLE_CHARACTERS].tolist()) for ids in cache.example(index))
-    for index in range(cache.n_conversations):
-        yield from (message.content for message in cache.conversation(index)[0])
-
-
-def _is_full_of_symbols(texts: Iterable[str]) -> bool:
-    count = size = 0
-    for text in texts:
-        part = text[:_SAMPLE_CHARACTERS]
-        count, size = count + len(_SYMBOL.findall(part)), size + len(part) + 1
-        if size >= _SAMPLE_CHARACTERS:
-            break
-    return count >= max(_FEWEST, size / _WIDEST_SPACING)
 
 
 class Prepared(NamedTuple):
@@ -139,7 +116,7 @@ def prepare(
     _warn_of_changes(tokenizer, train)
     if is_own_tokenizer:
         for cache in caches.values():
-            hint_at_symbols(tokenizer, cache)
+            _hint_at_symbols(tokenizer, cache)
     return Prepared(tokenizer, train, val)
 
 
@@ -226,12 +203,7 @@ def _encode(corpus: Corpus, template: Template, cache_dir: Path, source: _Traini
             names = ("main", "held") if holdout else ("main",)
             writers = [stack.enter_context(CacheWriter(folder, name, template)) for name in names]
             for validates, whole in holdout.split(placed(examples)) if holdout else zip(repeat(False), examples):
-                try:
-                    for example in template.adapt(whole, notes):
-                        writers[validates].add(example)
-                except TemplateError as error:
-                    assert not isinstance(whole, Document)
-                    corpus.reject(notes, whole.place, error)
+                corpus.adapt(whole, template, notes, writers[validates].add)
         facts = {name: writer.facts for name, writer in zip(names, writers, strict=True) if writer.n_examples}
         if "main" not in facts and ONLY_CALLS in notes.tallies:
             raise UserError(
@@ -252,8 +224,8 @@ def _encode(corpus: Corpus, template: Template, cache_dir: Path, source: _Traini
     if entry.facts["holdout"]:
         logger.info((f"{source.part.name}: " if source and source.part.name else "") + entry.facts["holdout"])
     cache = TokenCache(entry, "main", template)
-    if cache.n_answers and (documents := cache.n_plain - cache.n_pairs):
-        counts = {"conversation": cache.n_conversations, "pair": cache.n_pairs, "document": documents}
+    if cache.n_answers and cache.n_documents:
+        counts = {"conversation": cache.n_framed, "pair": cache.n_pairs, "document": cache.n_documents}
         logger.info(
             f"The data mixes {' and '.join(counted(count, noun) for noun, count in counts.items() if count)}. "
             "Each trains in its own framing, and the model will be prompted as for pairs."
@@ -268,3 +240,25 @@ def _warn_of_changes(tokenizer: Tokenizer, cache: Data) -> None:
             f"this tokenizer changes text: it {'; it '.join(tokenizer.changes)}.{unknown} The model learns and is "
             "scored on the changed text. A new run without -tokenizer learns a lossless one."
         )
+
+
+def _hint_at_symbols(tokenizer: Tokenizer, cache: TokenCache) -> None:
+    if not tokenizer.symbols and _is_full_of_symbols(_texts(tokenizer, cache)):
+        logger.info(_HINT)
+
+
+def _texts(tokenizer: Tokenizer, cache: TokenCache) -> Iterator[str]:
+    for index in range(cache.n_bare):
+        yield from (tokenizer.decode(ids[:_SAMPLE_CHARACTERS].tolist()) for ids in cache.bare(index)[:2])
+    for index in range(cache.n_framed):
+        yield from (message.content for message in cache.framed(index)[0])
+
+
+def _is_full_of_symbols(texts: Iterable[str]) -> bool:
+    count = size = 0
+    for text in texts:
+        part = text[:_SAMPLE_CHARACTERS]
+        count, size = count + len(_SYMBOL.findall(part)), size + len(part) + 1
+        if size >= _SAMPLE_CHARACTERS:
+            break
+    return count >= max(_FEWEST, size / _WIDEST_SPACING)

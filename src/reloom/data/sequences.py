@@ -13,8 +13,8 @@ from reloom.data.cache import Ragged, TokenCache, unpack
 from reloom.data.notes import counted
 from reloom.data.options import MIN_LENGTH
 from reloom.data.packing import Items, Layout, Plan, conversation_pieces
-from reloom.data.templates.base import pair_frame, text_frame
 from reloom.data.tokenizer import Tokenizer
+from reloom.data.truncation import fit, pair_room
 from reloom.errors import UserError
 
 _MASK = (1 << 64) - 1
@@ -100,9 +100,7 @@ class Sequences:
         self._cache, self._tokenizer = cache, tokenizer
         self._layout = Layout(length, bool(packed), bool(text_as_pairs), bool(keep_overflow))
         self._pieces: Ragged | None
-        self._pieces, counts = (
-            conversation_pieces(cache, length, text_as_pairs) if cache.n_conversations else (None, {})
-        )
+        self._pieces, counts = conversation_pieces(cache, length, text_as_pairs) if cache.n_framed else (None, {})
         self._plan = Plan(Items(cache, self._pieces, self._layout))
         self.scored_examples = len(cache)
         self.fill = self._plan.counts["positions"] / (len(self) * length)
@@ -157,22 +155,22 @@ class Sequences:
 
     def _piece(self, example: int, piece: int | None, key: int | None) -> Iterator[_Segment]:
         """One of an example's own sequences or, for `piece` None, what it puts in a shared sequence."""
-        if self._pieces and example >= self._cache.n_plain:
-            ids, scored = unpack(self._pieces[example - self._cache.n_plain])
+        if self._pieces and example >= self._cache.n_bare:
+            ids, scored = unpack(self._pieces[example - self._cache.n_bare])
             yield _Segment(ids, scored[1:])
             return
-        layout, length = self._layout, self.length
-        context, response = self._cache.example(example)
-        is_pair = self._cache.is_pair(example)
+        layout, length, template = self._layout, self.length, self._cache.template
+        context, response, is_pair = self._cache.bare(example)
         draw = 0 if key is None or is_pair else mix(key, example)  # Moves a document's cuts each epoch.
         if layout.text_as_pairs and piece is not None:
             start, end = _slide(piece, layout.half, len(response) + 1, draw)
             history = [*context[-layout.history :].tolist(), *response[max(0, start - layout.history) : start].tolist()]
-            prompt = pair_frame(self._tokenizer, history[-layout.history :]).ids
+            prompt = template.wrap(history[-layout.history :], is_answered=True).ids
             yield self._segment(prompt, response[start:], 0, len(prompt) - 1 + end - start)
             return
-        kept = context[len(context) - layout.kept_context(len(context), len(response)) :]
-        prompt = (pair_frame if is_pair or layout.text_as_pairs else text_frame)(self._tokenizer, kept.tolist()).ids
+        frame = template.wrap(context[-length:].tolist(), is_pair or layout.text_as_pairs)
+        if len(prompt := frame.ids) + len(response) > length:
+            prompt = fit(template, frame, pair_room(length, len(response))).frame.ids
         size = len(prompt) + len(response)
         if size <= length or (is_pair and not layout.keep_overflow):
             yield self._segment(prompt, response, 0, min(size, length))

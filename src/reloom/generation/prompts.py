@@ -1,6 +1,5 @@
 """A prompt as the model will see it: which turns are shown, and the window that slides over them."""
 
-import bisect
 import copy
 import dataclasses
 import logging
@@ -9,6 +8,7 @@ from typing import NamedTuple, Self
 
 from reloom.data.examples import Message, Prompt
 from reloom.data.templates.base import Frame, Template, system_turns, tail
+from reloom.data.truncation import Fitted, cut_framing, fit, turn_starts
 from reloom.store.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
@@ -30,11 +30,8 @@ class WindowRules:
     def of(cls, loaded: LoadedModel, frame: Frame | None = None) -> Self:
         """By default, for a bare prompt."""
         size, has_encoder = loaded.model.max_len, loaded.model.has_encoder
-        # An encoder-decoder learns text as half a sequence of context and half a sequence that follows it.
-        in_halves = has_encoder and loaded.template.kind == "text"
-        stride = size // 2 if in_halves else max(size // 4, 2)
-        frame = frame or loaded.template.with_kind("pairs" if has_encoder else loaded.template.kind).frame("x")
-        frame = frame.with_framing(size + 1 - stride - size // 8)
+        stride = _stride(loaded)
+        frame = cut_framing(frame or _template(loaded).frame("x"), _most_framing(loaded))
         kept = max(size + 1 - stride - max(frame.framing, 1), 0)
         return cls(
             prefix=frame.prefix,
@@ -42,21 +39,32 @@ class WindowRules:
             size=size,
             # An encoder must leave its decoder room from the start: sliding would restart the response.
             longest_prompt=kept if has_encoder else size - frame.framing,
-            longest_response=stride if in_halves else size,
+            longest_response=stride if _is_in_halves(loaded) else size,
             kept=kept,
             keeps_response=bool(frame.suffix) and not has_encoder,
         )
+
+    @property
+    def framing(self) -> int:
+        return len(self.prefix) + len(self.suffix)
+
+    def admits(self, frame: Frame) -> bool:
+        return frame.framing + len(frame.context) <= self.framing + self.longest_prompt
 
 
 class Window:
     """It fills a token at a time. Once it is full it slides by a fixed stride, and the model reads it afresh."""
 
-    def __init__(self, loaded: LoadedModel, frame: Frame) -> None:
-        self.rules = rules = WindowRules.of(loaded, frame if frame.context or frame.suffix else None)
-        self._frame, self._written = frame, list[int]()
-        self.was_cut = len(frame.ids) > len(rules.prefix) + rules.longest_prompt + len(rules.suffix)
+    def __init__(self, loaded: LoadedModel, prompt: Prompt | Frame) -> None:
+        """A conversation that is too long loses whole turns first, if the model can tell them apart."""
+        self._template, self._written = _template(loaded), list[int]()
+        self._frame = frame = prompt if isinstance(prompt, Frame) else self._template.frame(prompt)
+        self.rules = WindowRules.of(loaded, frame if frame.context or frame.suffix else None)
+        self.was_cut = not self.rules.admits(frame)
         if self.was_cut:
-            self.slide()
+            turns = prompt if self._template.has_roles and not isinstance(prompt, str) else frame
+            self._frame = _fitted(loaded, turns, self.rules).frame
+            self.rules = WindowRules.of(loaded, self._frame)
 
     def __len__(self) -> int:
         return self.prompt_length + len(self._written)
@@ -93,39 +101,21 @@ class Window:
         if not rules.keeps_response:
             context, self._written = context + self._written, []
         self._written = tail(self._written, rules.kept)
-        self._frame = Frame(rules.prefix, tail(context, rules.kept - len(self._written)), rules.suffix)
+        frame, room = Frame(rules.prefix, context, rules.suffix), rules.framing + rules.kept - len(self._written)
+        self._frame = fit(self._template, frame, room, most_framing=rules.framing).frame
 
 
 def open_window(loaded: LoadedModel, prompt: Prompt) -> Window:
-    """A conversation that is too long loses whole turns first, if the model can tell them apart."""
-    window = _window(loaded, prompt)
-    if window.was_cut and not isinstance(prompt, str) and loaded.template.has_roles:
-        window = _window(loaded, _newest_turns(loaded, prompt))
-        window.was_cut = True
-    return window
+    return Window(loaded, prompt)
 
 
 def within_history(template: Template, messages: Sequence[Message]) -> tuple[Message, ...]:
     """The system turn, the last question, and at most `template.history` turns before it."""
     if template.history is None:
         return tuple(messages)
-    starts = _starts(template, messages)
+    starts = turn_starts(template, messages)
     start = next((start for start in starts if start >= len(messages) - 1 - template.history), starts[-1])
     return (*messages[: system_turns(messages)], *messages[start:])
-
-
-def _newest_turns(loaded: LoadedModel, messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Of a conversation that is too long: the system turn, the last question, and as many turns before it as fit."""
-    system = messages[: system_turns(messages)]
-    starts = _starts(loaded.template, messages)[-loaded.model.max_len :]
-
-    def fits(start: int) -> bool:
-        window = _window(loaded, [*system, *messages[start:]])
-        # With roles, the answer gets room too: sliding soon after would cut a turn in two.
-        most = window.rules.kept + len(window.rules.prefix) + len(window.rules.suffix)
-        return not window.was_cut and (len(window) <= most or not loaded.template.has_roles)
-
-    return (*system, *messages[starts[bisect.bisect_left(starts, True, hi=len(starts) - 1, key=fits)] :])
 
 
 class History:
@@ -139,7 +129,9 @@ class History:
 
     def prompt(self, question: str) -> tuple[Message, ...]:
         turns = within_history(self._template, [*self._turns, Message("user", question)])
-        fitting = _newest_turns(self._loaded, turns) if _window(self._loaded, turns).was_cut else turns
+        frame = _template(self._loaded).frame(turns)
+        rules = WindowRules.of(self._loaded, frame)
+        fitting = turns if rules.admits(frame) else _fitted(self._loaded, turns, rules).messages
         if len(fitting) < len(turns) and not self._has_warned:
             logger.warning(
                 "the conversation has outgrown the model's window, so its oldest turns are left out from now on."
@@ -152,17 +144,6 @@ class History:
         self._turns.append(Message("user", question))
         if answer.strip() or self._loaded.template.has_roles:
             self._turns.append(Message("assistant", answer))
-
-
-def _window(loaded: LoadedModel, prompt: Prompt) -> Window:
-    template = loaded.template.with_kind("pairs") if loaded.model.has_encoder else loaded.template
-    return Window(loaded, template.frame(prompt))
-
-
-def _starts(template: Template, messages: Sequence[Message]) -> list[int]:
-    """Where what follows the system turn may begin."""
-    first, anywhere = system_turns(messages), not template.has_roles
-    return [first, *(i for i in range(first + 1, len(messages)) if anywhere or messages[i].role == "user")]
 
 
 class TokenIds(NamedTuple):
@@ -190,7 +171,34 @@ def open_prompt(loaded: LoadedModel, prompt: Prompt | TokenIds) -> EncodedPrompt
         ids, has_ends = prompt.ids, loaded.model.has_encoder and len(prompt.ids) > 1  # Its decoder starts at the last.
         window = Window(loaded, Frame(ids[:1], ids[1:-1], ids[-1:]) if has_ends else Frame([], ids, []))
         return EncodedPrompt(window, template.spelt(window.tokens), not loaded.tokenizer.token_bytes(ids[-1]))
-    window = open_window(loaded, prompt)
+    window = Window(loaded, prompt)
     has_markers = template.has_roles and not isinstance(prompt, str)
     text = template.spelt(window.tokens) if has_markers else template.prompt_text(prompt)
     return EncodedPrompt(window, text, window.rules.keeps_response or loaded.kind == "pairs" or not text)
+
+
+def _fitted(loaded: LoadedModel, prompt: Sequence[Message] | Frame, rules: WindowRules) -> Fitted:
+    longest, template = rules.framing + rules.longest_prompt, _template(loaded)
+    # With roles, the answer gets room too: sliding soon after would cut a turn in two.
+    room = rules.framing + rules.kept if template.has_roles or isinstance(prompt, Frame) else longest
+    return fit(template, prompt, room, longest, _most_framing(loaded))
+
+
+def _template(loaded: LoadedModel) -> Template:
+    return loaded.template.with_kind("pairs") if loaded.model.has_encoder else loaded.template
+
+
+def _is_in_halves(loaded: LoadedModel) -> bool:
+    """An encoder-decoder learns text as half a sequence of context and half a sequence that follows it."""
+    return loaded.model.has_encoder and loaded.template.kind == "text"
+
+
+def _stride(loaded: LoadedModel) -> int:
+    size = loaded.model.max_len
+    return size // 2 if _is_in_halves(loaded) else max(size // 4, 2)
+
+
+def _most_framing(loaded: LoadedModel) -> int:
+    """However long the system turn is, an eighth of the window is left for the rest of the prompt."""
+    size = loaded.model.max_len
+    return size + 1 - _stride(loaded) - size // 8

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from reloom.data.examples import Conversation, Example, Message, Pair, document
+from reloom.data.examples import Conversation, Example, Message, document
 from reloom.data.readers.conversations import may_be_conversation
 from reloom.data.readers.file_report import Counter, FileReport
 from reloom.data.readers.layout import Layout
@@ -81,7 +81,7 @@ class Examples:
             for node in nodes:
                 tree.add(line, node, key)
             for found in tree.conversations():
-                yield Conversation((*opening, *history, *asked, *found.messages), found.place)
+                yield Conversation.of((*opening, *history, *asked, *found.messages), found.place)
             return
         if has_turns:
             later = self._messages(line, record[key], key)
@@ -97,7 +97,7 @@ class Examples:
             if not (opening or history or reasoning) and not any(_has_turns(record, k, layout) for k in used):
                 if not asked[0].content:
                     self._file.tally(line, "Pairs kept that have no context")
-                yield Pair(asked[0].content, later[0].content, (self._file.number, line))
+                yield Conversation((asked[0].content, later[0].content), (self._file.number, line))
                 return
         if not any(turn.role == "assistant" and (turn.content.strip() or turn.has_tools) for turn in later):
             raise self._turns.no_answer()

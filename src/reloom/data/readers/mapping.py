@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from reloom.data.examples import Example, Pair, document
+from reloom.data.examples import Conversation, Example, document
 from reloom.data.readers import names, nesting
 from reloom.data.readers.assembly import Examples
 from reloom.data.readers.choosing import SAMPLE, Chooser, have_own_questions, listed_answers, parallel_question
@@ -74,7 +74,7 @@ class _Mapping:
                     for counts, use in counters:
                         counts[use] += 1
                     if keys:
-                        yield Pair(context, text, (number, line))
+                        yield Conversation((context, text), (number, line))
                     else:
                         yield from document([text])
                     continue

@@ -242,7 +242,7 @@ class Turns:
         if 0 <= last < len(spoken) - 1:
             self._file.tally(line, "Conversations whose unanswered last turns are skipped")
         if any(turn.scored for turn in spoken):
-            yield Conversation(tuple(spoken[: last + 1]), (self._file.number, line))
+            yield Conversation.of(spoken[: last + 1], (self._file.number, line))
 
     def no_answer(self) -> BadRecordError:
         remedy = "Name the role that answers with -assistant NAME, or the answer's key with -columns CONTEXT,RESPONSE"

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import itertools
 import json
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -15,33 +15,6 @@ from reloom.data.tokenizer import Tokenizer
 
 ONLY_CALLS = "Conversations skipped that have no answer but 'tool_calls'"
 _LOSSES = {"tools": "'tools' are", "tool_calls": "'tool_calls' are", "reasoning_content": "reasoning is"}
-_CLOSING_TOKENS = 8  # Enough for the markers between a system turn and the next.
-
-
-def showing(conversation: Conversation, shown: Collection[str], notes: Notes) -> list[Conversation]:
-    """The conversation with only the `shown` fields, or nothing if no answer is left."""
-    if not any(message.extra for message in conversation.messages):
-        return [conversation]
-    messages, lost = list[Message](), set[str]()
-    for message in conversation.messages:
-        fields = message.fields
-        is_spelt_out = "content" in fields
-        kept = {name: fields[name] for name in fields if (name if name in _LOSSES else "tool_calls") in shown}
-        lost.update(fields.keys() - kept.keys() - ({"tool_calls"} if is_spelt_out else set()))
-        message = message._replace(extra=json.dumps(kept, ensure_ascii=False) if kept else "")
-        if message.content.strip() or message.has_tools:
-            messages.append(message)
-    for name, what in _LOSSES.items():
-        if name in lost:
-            notes.tally(
-                *conversation.place, f"Conversations whose {what} left out, which only some chat templates show"
-            )
-    while messages and messages[-1].role != "assistant":
-        messages.pop()
-    if any(message.scored for message in messages):
-        return [Conversation(tuple(messages), conversation.place)]
-    notes.tally(*conversation.place, ONLY_CALLS)
-    return []
 
 
 class Frame(NamedTuple):
@@ -59,20 +32,6 @@ class Frame(NamedTuple):
     def framing(self) -> int:
         return len(self.prefix) + len(self.suffix)
 
-    def with_framing(self, most: int) -> "Frame":
-        """Cuts the end of a system turn that would leave the rest no room. One token on each side always stays."""
-        most = max(most, 2)
-        if self.framing <= most:
-            return self
-        suffix = self.suffix[1 - most :]
-        room = most - len(suffix)
-        closing = min(room // 2, _CLOSING_TOKENS)
-        return Frame(self.prefix[: room - closing] + tail(self.prefix, closing), self.context, suffix)
-
-    def within(self, room: int) -> "Frame":
-        frame = self.with_framing(room - min(len(self.context), room // 2))
-        return frame._replace(context=tail(self.context, room - frame.framing))
-
 
 class Encoded(NamedTuple):
     ids: np.ndarray
@@ -85,6 +44,7 @@ class Template(abc.ABC):
 
     FORMAT: ClassVar[str]
     has_roles: ClassVar[bool] = True
+    wraps_pairs: ClassVar[bool] = True  # Whether `wrap` gives the frame of a lone question.
 
     tokenizer: Tokenizer
     kind: str = "pairs"  # With 'pairs' a bare prompt is answered, and with 'text' it is continued.
@@ -134,20 +94,42 @@ class Template(abc.ABC):
         return frozenset()
 
     def adapt(self, example: Example, notes: Notes) -> Iterable[Example]:
-        """What is encoded for an example that a reader gave."""
-        if isinstance(example, Document):
+        """What is encoded for an example that a reader gave. It is a pair only if `wrap` is all that it needs."""
+        if isinstance(example, Document) or (example.is_pair and self.wraps_pairs and self.system is None):
             return (example,)
-        conversation = Conversation(self.completed(example.messages), example.place)
+        return self._adapt(Conversation.of(self.completed(example.messages), example.place), notes)
+
+    def _adapt(self, conversation: Conversation, notes: Notes) -> Iterable[Conversation]:
         if any(message.extra for message in conversation.messages):
             return showing(conversation, self.shown_fields, notes)
         return (conversation,)
+
+    def as_asked(self, messages: Sequence[Message]) -> tuple[Message, ...]:
+        """The prompt that gives these adapted turns."""
+        return tuple(messages)
+
+    def histories(self, conversations: Iterable[Conversation]) -> Iterator[int]:
+        """For each answer of some adapted conversations, the turns before its question, the system turn aside."""
+        for conversation in conversations:
+            if conversation.is_pair:
+                yield 0
+            else:
+                turns = conversation.messages[system_turns(conversation.messages) :]
+                yield from (max(index - 1, 0) for index, turn in enumerate(turns) if turn.scored)
+
+    def wrap(self, context: list[int], is_answered: bool) -> Frame:
+        """Frames ids that are to be answered, with one token on each side, or else continued."""
+        _, start, sep, _ = self.tokenizer.special
+        if is_answered:
+            return Frame([start], context, [sep])
+        return Frame([start] * (self.tokenizer.starts_text_prompts or not context), context, [])
 
     def frame(self, prompt: Prompt) -> Frame:
         """What precedes the first token to predict."""
         if not isinstance(prompt, str):
             return self._frame(self.completed(prompt))
         if self.kind == "text":
-            return text_frame(self.tokenizer, self.tokenizer.encode(prompt))
+            return self.wrap(self.tokenizer.encode(prompt), is_answered=False)
         return self._frame(self.completed([Message("user", prompt)]))
 
     def prompt_text(self, prompt: Prompt) -> str:
@@ -176,12 +158,30 @@ class Template(abc.ABC):
     def _frame(self, messages: Sequence[Message]) -> Frame: ...
 
 
-def pair_frame(tokenizer: Tokenizer, context: list[int]) -> Frame:
-    return Frame([tokenizer.special.start], context, [tokenizer.special.sep])
-
-
-def text_frame(tokenizer: Tokenizer, context: list[int]) -> Frame:
-    return Frame([tokenizer.special.start] * (tokenizer.starts_text_prompts or not context), context, [])
+def showing(conversation: Conversation, shown: Collection[str], notes: Notes) -> list[Conversation]:
+    """The conversation with only the `shown` fields, or nothing if no answer is left."""
+    if not any(message.extra for message in conversation.messages):
+        return [conversation]
+    messages, lost = list[Message](), set[str]()
+    for message in conversation.messages:
+        fields = message.fields
+        is_spelt_out = "content" in fields
+        kept = {name: fields[name] for name in fields if (name if name in _LOSSES else "tool_calls") in shown}
+        lost.update(fields.keys() - kept.keys() - ({"tool_calls"} if is_spelt_out else set()))
+        message = message._replace(extra=json.dumps(kept, ensure_ascii=False) if kept else "")
+        if message.content.strip() or message.has_tools:
+            messages.append(message)
+    for name, what in _LOSSES.items():
+        if name in lost:
+            notes.tally(
+                *conversation.place, f"Conversations whose {what} left out, which only some chat templates show"
+            )
+    while messages and messages[-1].role != "assistant":
+        messages.pop()
+    if any(message.scored for message in messages):
+        return [Conversation.of(messages, conversation.place)]
+    notes.tally(*conversation.place, ONLY_CALLS)
+    return []
 
 
 def answered(prompt: list[int], response: list[int]) -> Encoded:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from reloom.data.examples import Conversation, Example, Message
+from reloom.data.examples import Conversation, Message
 from reloom.data.notes import Notes
 from reloom.data.templates.base import Encoded, Frame, Template, jinja_system, jinja_text, system_turns
 from reloom.data.templates.sandbox import TemplateError, render
@@ -42,6 +42,7 @@ _WORDED = (
 @dataclasses.dataclass(frozen=True)
 class ChatTemplate(Template):
     FORMAT = "jinja"
+    wraps_pairs = False
 
     tokenizer: JsonTokenizer
     source: str = ""
@@ -75,9 +76,9 @@ class ChatTemplate(Template):
         shown = (name for name, messages in _PROBES.items() if self._shows(messages))
         return frozenset(name for name in shown if name == "tools" or self._answer_header)
 
-    def adapt(self, example: Example, notes: Notes) -> Iterable[Example]:
-        for adapted in super().adapt(example, notes):
-            if isinstance(adapted, Conversation) and any(message.extra for message in adapted.messages):
+    def _adapt(self, conversation: Conversation, notes: Notes) -> Iterable[Conversation]:
+        for adapted in super()._adapt(conversation, notes):
+            if any(message.extra for message in adapted.messages):
                 messages = adapted.messages
                 asked = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
                 if self._drops_earlier_reasoning and any("reasoning_content" in m.fields for m in messages[:asked]):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from reloom.data.examples import Conversation, Document, Example, Message, Pair, Prompt
+from reloom.data.examples import Conversation, Message, Prompt
 from reloom.data.notes import Notes
 from reloom.data.templates.base import (
     Encoded,
@@ -14,10 +14,8 @@ from reloom.data.templates.base import (
     answered,
     jinja_system,
     jinja_text,
-    pair_frame,
     showing,
     system_turns,
-    text_frame,
 )
 from reloom.data.tokenizer import require_unicode
 
@@ -26,6 +24,8 @@ _TURN_SYMBOL = "/b"
 
 
 class PlainTemplate(Template):
+    """<start>CONTEXT<sep>RESPONSE<end>, where the context is all the turns before the response."""
+
     FORMAT = "plain"
     has_roles = False
 
@@ -33,10 +33,16 @@ class PlainTemplate(Template):
     def turn_break(self) -> str:
         return turn_break(self.tokenizer.symbols)
 
-    def adapt(self, example: Example, notes: Notes) -> Iterable[Example]:
-        if isinstance(example, Document) or (isinstance(example, Pair) and self.system is None):
-            return (example,)
-        return joined_pairs(Conversation(self.completed(example.messages), example.place), self.turn_break, notes)
+    def _adapt(self, conversation: Conversation, notes: Notes) -> Iterable[Conversation]:
+        return joined_pairs(conversation, self.turn_break, notes)
+
+    def as_asked(self, messages: Sequence[Message]) -> tuple[Message, ...]:
+        opening = self.system + self.turn_break if self.system else ""  # Prompting puts it back.
+        return tuple(message._replace(content=message.content.removeprefix(opening)) for message in messages)
+
+    def histories(self, conversations: Iterable[Conversation]) -> Iterator[int]:
+        between, has_system = self.turn_break, self.system is not None
+        return ((breaks := pair.texts[0].count(between)) and breaks - has_system for pair in conversations)
 
     def prompt_text(self, prompt: Prompt) -> str:
         if isinstance(prompt, str):
@@ -66,14 +72,14 @@ class PlainTemplate(Template):
         return self._framed(self.prompt_text(messages))
 
     def _framed(self, context: str) -> Frame:
-        return (pair_frame if self.kind == "pairs" else text_frame)(self.tokenizer, self.tokenizer.encode(context))
+        return self.wrap(self.tokenizer.encode(context), is_answered=self.kind == "pairs")
 
 
 def turn_break(symbols: Mapping[str, str] | None) -> str:
     return _TURN_SYMBOL if symbols and _TURN_SYMBOL in symbols else " | "
 
 
-def joined_pairs(conversation: Conversation, between: str, notes: Notes) -> Iterator[Pair]:
+def joined_pairs(conversation: Conversation, between: str, notes: Notes) -> Iterator[Conversation]:
     """Each scored answer, with the turns before it as its context."""
     messages = [message for shown in showing(conversation, (), notes) for message in shown.messages]
     for index, message in enumerate(messages):
@@ -81,19 +87,18 @@ def joined_pairs(conversation: Conversation, between: str, notes: Notes) -> Iter
             if index > MAX_TURNS:
                 notes.tally(*conversation.place, f"Contexts cut to their last {MAX_TURNS} turns")
             context = between.join(turn.content for turn in messages[max(0, index - MAX_TURNS) : index])
-            yield Pair(context, message.content, conversation.place)
-
-
-# Marks who speaks with the three control ids of Reloom's own tokenizers, which no text can produce.
-#     <start><start>SYSTEM<start>USER<sep>ANSWER<end><start><start><start>TOOL<sep>ANSWER<end>
-# So the vocabulary needs no more ids, and a conversation of one exchange is framed exactly as a pair is.
+            yield Conversation((context, message.content), conversation.place)
 
 
 class RoleTemplate(Template):
-    FORMAT = "roles"
+    """Marks who speaks with the three control ids of Reloom's own tokenizers, which no text can produce.
 
-    def adapt(self, example: Example, notes: Notes) -> Iterable[Example]:
-        return (example,) if isinstance(example, Pair) and self.system is None else super().adapt(example, notes)
+        <start><start>SYSTEM<start>USER<sep>ANSWER<end><start><start><start>TOOL<sep>ANSWER<end>
+
+    So the vocabulary needs no more ids, and one exchange is framed exactly as by the plain template.
+    """
+
+    FORMAT = "roles"
 
     def encode(self, messages: Sequence[Message]) -> Encoded:
         turns = _spoken(self.completed(messages))

@@ -8,7 +8,7 @@ from reloom.data.options import TokenizerOptions
 from reloom.data.templates import plain_template
 from reloom.data.templates.plain import RoleTemplate
 from reloom.data.tokenizer import train_tokenizer
-from tests.export.samples import refusal
+from tests.formats.samples import refusal
 from tests.generation.models import lively_model, save
 
 LONG = "word " * 2000

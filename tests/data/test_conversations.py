@@ -11,6 +11,7 @@ from reloom.data.prepare import prepare
 from reloom.data.sequences import Sequences
 from reloom.data.templates import plain_template
 from reloom.data.templates.base import Encoded
+from reloom.data.templates.plain import PlainTemplate, RoleTemplate
 from reloom.data.templates.sandbox import render
 from tests.data.chat_styles import styled_template
 
@@ -56,6 +57,18 @@ def test_a_conversation_is_encoded_once_beside_pairs_and_documents(prepared):
     ids = data.train.framed(0)[1].ids
     assert data.template.spelt(ids).endswith("<start><start><start>t<sep>c<end>")
     assert (ids == data.tokenizer.special.sep).sum() == 3
+
+
+@pytest.mark.parametrize("system", [None, "s"])
+@pytest.mark.parametrize("style", ["plain", "roles", "qwen3"])
+def test_a_pair_is_a_conversation_of_two_turns(style, system, prepared, byte_tokenizer):
+    own = {"plain": PlainTemplate(byte_tokenizer), "roles": RoleTemplate(byte_tokenizer)}
+    template = own.get(style) or styled_template(style)
+    pair, turns = (prepared([r], template, system=system) for r in ({"prompt": "q", "completion": "a"}, chat("q", "a")))
+    assert shown(pair, 128) == shown(turns, 128) and pair.template == turns.template
+    [answer] = answers(pair.train)
+    assert [answer] == list(answers(turns.train)) and (answer.context, answer.text) == ("q", "a")
+    assert examples(pair, 128)[0][0].startswith(pair.template.spelt(pair.template.frame(answer.messages).ids))
 
 
 def test_the_template_records_how_much_history_the_answers_had(prepared):

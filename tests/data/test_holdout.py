@@ -18,9 +18,9 @@ def pair_of(*texts):
 PAIRS = [pair_of(f"What follows {n}?", f"It is {n + 1}.") for n in range(200)]
 
 
-def split(examples, share=0.1, **options):
+def split(examples, share=0.1):
     sides = [], []
-    for validates, example in choose_holdout(CorpusStats(examples, 0, 0), share, **options).split(placed(examples)):
+    for validates, example in choose_holdout(CorpusStats(examples, 0, 0), share).split(placed(examples)):
         sides[validates].append(example)
     return sides
 
@@ -45,10 +45,10 @@ def test_copies_fall_on_one_side_whatever_their_case_and_order():
     assert (len(train), len(val)) == (180, 20)
 
 
-def test_data_without_copies_keeps_the_split_of_version_1():
+def test_a_prompt_that_lists_its_labels_does_not_carry_on_from_the_answer_before():
     labelled = [pair_of(f"Is this odd or even: {n}? Say odd or even.", ("even", "odd")[n % 2]) for n in range(200)]
-    for examples in (PAIRS, labelled, [Document(pair.texts[0]) for pair in PAIRS], [Document("One two. " * 200)]):
-        assert split(examples) == split(examples, by_group=False)
+    assert len({group for _, _, group, _ in placed(labelled)}) == 200
+    assert [len(side) for side in split(labelled)] == [180, 20]
 
 
 WRITTEN_AS = {

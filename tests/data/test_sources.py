@@ -1,6 +1,7 @@
 import base64
 import gzip
 import http.server
+import json
 import logging
 import shutil
 import threading
@@ -43,6 +44,14 @@ def test_nothing_in_a_folder_is_passed_over_in_silence(write, read, tmp_path, ca
     assert read("all") == [("a", "1"), ("b", "2"), ("c", "3")]
     assert "git lfs pull" in read.notes
     assert "Left out all/gone.txt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("keys", "is_data"), [("context model expected", False), ("context response", True)])
+def test_samples_beside_a_run_are_data_only_if_they_are_not_the_run_s(keys, is_data, write):
+    write("run/run.json", json.dumps({"files": {}}))
+    write("run/a.txt", "a")
+    write("run/samples.json", json.dumps([dict.fromkeys(keys.split(), "text")]))
+    assert [source.name for source in find_sources("run")] == ["run/a.txt", *["run/samples.json"] * is_data]
 
 
 def test_a_folder_with_nothing_readable_says_why(write, read):

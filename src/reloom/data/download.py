@@ -133,7 +133,7 @@ def _fetch(url: str, origin: _Origin) -> str:
 
     name = public_name(url)
     known = origin.validator if origin.validator and _copy(origin.gave[-1]).is_file() else {}
-    headers = {"Accept-Encoding": "identity", "If-None-Match": known.get("ETag")}
+    headers = {"Accept-Encoding": "identity"} | ({"If-None-Match": known["ETag"]} if "ETag" in known else {})
     try:
         with _unlogged(), requests.get(url, stream=True, timeout=TIMEOUT_SECONDS, headers=headers) as reply:
             status, validator = reply.status_code, _validator(reply.headers)

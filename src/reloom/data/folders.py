@@ -33,12 +33,10 @@ _NOT_DATA = re.compile(
 _MARKS_OF_A_MODEL = (".run.lock", "run.json", "model.safetensors")
 _LARGEST_RECORD = 1 << 20
 _WRITTEN_BY_A_RUN = re.compile(
-    rf"(run-)*(cache|checkpoints|run\.json|metrics\.jsonl|config(\.earlier)*\.gin|{MODEL_FILE}|{SYMBOLS_FILE})"
-    r"|samples(\.earlier)+\.json"
+    rf"(run-)*(cache|checkpoints|run\.json|metrics\.jsonl|config\.gin|{MODEL_FILE}|{SYMBOLS_FILE})"
 )
 _RUN_RECORDS = re.compile(r"(train|val)-[0-9a-f]{16}\.(jsonl|unfinished)")
-
-
+_SAMPLES_FILE, _SAMPLE_KEYS = "samples.json", {"context", "model", "expected"}
 _WORDS = {kind: re.compile(rf"(?<![a-z])({words})(?:set)?(?![a-z])") for kind, words in _KINDS.items()}
 _CAMEL_BREAK = re.compile("(?<=[a-z])(?=Train|Test|Val|Dev|Eval|Data)")  # chatTest and testData, but not DevOps.
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
@@ -155,7 +153,7 @@ def _mark(path: str) -> _Mark:
     return _Mark(shard[1], _SHARDED) if shard and shard[1] != "data" else _Mark(None)  # `save_to_disk` names all so.
 
 
-def data_files(folder_or_pattern: str, root: Path) -> list[str] | None:
+def data_files(folder_or_pattern: str, root: Path = Path()) -> list[str] | None:
     """In the order of their names, which like the pattern are relative to `root`. None if nothing matches."""
     if os.path.isdir(root / folder_or_pattern):
         matches = [folder_or_pattern]
@@ -247,12 +245,12 @@ def _own_names(folder: Path) -> set[str]:
     if not _holds_model(folder):
         return set()
     names = set(filter(_WRITTEN_BY_A_RUN.fullmatch, os.listdir(folder)))
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # It may be no run's.
-        index = json.loads((folder / "run.json").read_bytes())
-        names.update(index["files"].values())
-        # A run that began in format version 1 has no receipt for its samples, even once it is upgraded.
-        if index["format_version"] == 1 or not index["record"].get("holds_out_groups"):
-            names.add("samples.json")
+    unlike_a_run = contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
+    with unlike_a_run:
+        names.update(json.loads((folder / "run.json").read_bytes())["files"].values())
+    with unlike_a_run, (folder / _SAMPLES_FILE).open("rb") as file:  # It may lack its receipt.
+        if all(sample.keys() - {"base"} == _SAMPLE_KEYS for sample in json.loads(file.read(_LARGEST_RECORD))):
+            names.add(_SAMPLES_FILE)
     return names
 
 

@@ -30,6 +30,7 @@ from reloom.data.hub import PREFIX as HUB_PREFIX
 from reloom.data.hub import fetch_splits
 from reloom.data.notes import counted
 from reloom.data.tokenizer import MODEL_FILE, SYMBOLS_FILE, Tokenizer, symbols_file, tokenizer_from_files
+from reloom.environment import load_tensorflow
 from reloom.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -213,6 +214,7 @@ def _fetch_tfds(source: str) -> Path:
 
 
 def _copy_tfds(name: str, split: str, target: Path) -> None:
+    load_tensorflow()
     import tensorflow_datasets as tfds
 
     logger.info(f"Copying the {split} split of {name} from TensorFlow Datasets to {target.with_suffix('')}.")

@@ -21,7 +21,7 @@ _SCORES = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_dir_flag(parser, "the run folder; the same command resumes it")
+    add_dir_flag(parser, "the run folder; with no other flag, its run resumes")
     add_flags(parser, TRAINING)
     add_json_flag(parser)
 
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         if result.finished:
             say(f"Finished at step {result.step}. Try the model with: reloom chat -dir {shlex.quote(args.dir)}")
         else:
-            say(f"Saved step {result.step} in {args.dir}. The same command resumes it.")
+            say(f"Saved step {result.step} in {args.dir}. To resume: reloom train -dir {shlex.quote(args.dir)}")
         with contextlib.redirect_stdout(forgiving(sys.stdout)):
             (print_json if args.json else _print_ending)(result.metrics)
     return 128 + result.stop_signal if result.stop_signal else 0

@@ -115,8 +115,8 @@ def test_a_stock_model_keeps_its_positions_when_fine_tuned_on_shorter_rows(tmp_p
     (tmp_path / "source.gin").write_text(tiny_config("trax_transformer", "sizes.n_layers = 1"))
     source = plan_for(resolved(tmp_path / "source.gin").spec)
     tuned = fine_tune_of(source, 16)
-    (tmp_path / "saved.gin").write_text(tuned.config_text.replace("'source'", "None"))
-    for plan in (tuned, plan_for(resolved(tmp_path / "saved.gin").spec)):
+    (tmp_path / "saved.gin").write_text(tuned.config_text)
+    for plan in (tuned, plan_for(spell_out(draft(load_config(tmp_path / "saved.gin")).spec).spec)):
         assert (plan.max_length, plan.model.weight_shapes()) == (16, source.model.weight_shapes())
 
 

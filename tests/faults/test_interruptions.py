@@ -103,7 +103,7 @@ def test_a_signal_saves_first(run, unbroken, fate, code, monkeypatch):
     signal.signal(signal.SIGHUP, earlier)
     assert saved_steps(run)[-1] == last_reported_step(run) == 3
     if not code:
-        assert "The same command resumes" in output.getvalue()
+        assert "To resume: reloom train -dir" in output.getvalue()
         assert main(arguments(run)) == 0
         assert_same_ending(run, unbroken)
 

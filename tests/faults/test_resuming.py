@@ -171,10 +171,11 @@ def site(home):
 
 def test_a_urls_secret_is_used_but_never_stored_or_shown_and_a_resume_keeps_its_copy(site, capsys):
     url = site.format("pairs.tsv")
-    assert train("-train", url, "-steps", 1, folder="out/run") == 0
+    flags = "-config", "tiny.gin", "-train", url, "-val", "val.tsv", "-steps", 1
+    assert reloom("train", "-dir", "out/run", *flags) == 0
     write_pairs("pairs.tsv", PAIRS[:30])
     assert reloom("train", "-dir", "out/run", "-steps", 2) == 0
-    assert train("-train", url, "-steps", 1, folder="out/new") == 0
+    assert reloom("train", "-dir", "out/new", *flags) == 0
     kept, new = (RunFolder(f"out/{name}").read_record().data["training data"] for name in ("run", "new"))
     assert kept.startswith("40 examples") and new.startswith("30 examples")
     assert reloom("export", "-dir", "out/run", "-out", "out/bundle") == 0

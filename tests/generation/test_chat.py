@@ -6,7 +6,7 @@ from reloom.data.examples import as_messages
 from reloom.data.templates.plain import RoleTemplate
 from reloom.errors import UserError
 from reloom.generation.generator import Generator, with_system
-from reloom.generation.prompts import History, open_window
+from reloom.generation.prompts import History, Window
 from tests.generation.models import exactly, lively_model, tokenizer
 
 SIZE = 48
@@ -34,13 +34,13 @@ def test_one_question_is_answered_as_a_bare_prompt_is_and_roles_change_the_answe
 @pytest.mark.parametrize("name", ["gpt2", "encoder_decoder"])
 def test_a_long_conversation_loses_its_oldest_exchanges_but_not_its_system_turn(name):
     loaded = with_roles(name, system="S")
-    window = open_window(loaded, as_messages(turns(*"ABCDEFGHIJKLMNOPQRSTU")))
+    window = Window(loaded, as_messages(turns(*"ABCDEFGHIJKLMNOPQRSTU")))
     assert window.was_cut and seen(loaded, window) == "^^S^I:J$^K:L$^M:N$^O:P$^Q:R$^S:T$^U:"
 
 
 def test_a_long_answer_pushes_out_the_question_but_not_the_system_turn():
     loaded = with_roles(system="S")
-    window = open_window(loaded, "Q")
+    window = Window(loaded, "Q")
     for _ in range(window.room):
         window.append(tokenizer().encode("A")[0])
     window.slide()
@@ -49,7 +49,7 @@ def test_a_long_answer_pushes_out_the_question_but_not_the_system_turn():
 
 def test_a_system_turn_longer_than_the_window_leaves_room_for_the_question():
     loaded = with_roles(system="S" * 100)
-    window = open_window(loaded, "ABC")
+    window = Window(loaded, "ABC")
     assert window.was_cut and seen(loaded, window) == f"^^{'S' * 27}^ABC:" and window.room >= SIZE // 4
 
 

@@ -139,20 +139,19 @@ class _Shown:
 
 def _sequence_format(directory: str, system: str | None, max_length: int | None) -> "SequenceFormat":
     """With the length that the run trains at, or else that a fine-tune of the model would."""
-    from reloom.config.saved import saved_data_options
     from reloom.data.measures import SequenceFormat
     from reloom.formats.importing import read_source
     from reloom.store.run_folder import RunFolder
 
     folder = RunFolder(directory)
-    if template := folder.read_template():
-        config, length = folder.read_model_config(), max_length or saved_data_options(folder.read_config()).max_length
+    if (template := folder.read_template()) and (spec := folder.read_spec()):
+        config, length = spec.model, max_length or spec.data.max_length
     else:
         from reloom.training.finetuning import default_max_length
 
         source = read_source(directory)
         template, config = source.template, source.model_config
-        length = max_length or default_max_length(source.settings.text())
+        length = max_length or default_max_length(source.settings)
     return SequenceFormat(template.with_system(system), length, bool(config and config.encoder))
 
 

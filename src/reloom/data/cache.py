@@ -69,7 +69,6 @@ class TokenCache:
     def __init__(self, entry: Entry, name: str, template: Template) -> None:
         facts = entry.facts[name]
         self.root, self.key = entry.folder.parent, f"{entry.folder.name}/{name}"
-        self.record_keys: dict[str, dict[str, int]] = entry.facts.get("notes", {}).get("keys", {})  # And their uses.
         self.n_pairs: int = facts["pairs"]
         self.n_answers: int = facts["answers"]
         self.n_unknown: int = facts["unknown"]

@@ -1,6 +1,5 @@
 """Which examples validate: copies stay on one side of the hold-out, and overlap with given validation data is found."""
 
-import bisect
 import dataclasses
 import itertools
 import random
@@ -15,7 +14,6 @@ from reloom.data.templates import Contents
 _LONGEST_BREAK = 16  # Characters between two turns in a context, such as ' | ' or '\nAssistant: '.
 _COMPARED = 20  # Characters of the turn before an answer.
 _REMEMBERED = 2**17  # Examples, so that memory does not follow the corpus.
-Placed = tuple[int, int, int, Example]  # The example's number, the characters before it in the corpus, and its group.
 MANY_DOCUMENTS = 100  # From here on, whole documents are held out rather than the text's tail.
 GREAT_SHARE = 0.05  # A long document that is more of the corpus than this would be missed, and swamp validation.
 MOST_GROUPS = 2**17  # No more are remembered, so that memory does not follow the corpus.
@@ -29,6 +27,8 @@ _GOLDEN = 0x9E3779B1  # Multiplying by it spreads the CRCs of similar texts.
 _MOST = 2**17  # Examples and lines, from the start of the validation data.
 _SHORTEST_LINE = 32  # Shorter ones recur by chance.
 _LINES_BY_CHANCE = 0.05  # As do some long ones, such as headings.
+
+Placed = tuple[int, int, int, Example]  # The example's number, the characters before it in the corpus, and its group.
 
 
 def placed(examples: Iterable[Example]) -> Iterator[Placed]:
@@ -117,8 +117,7 @@ class CorpusStats:
                     size = sum(entry[1] for entry in kept)
         self.contents = Contents(answers, conversations, reasoning)
         self.sample = [item for _, _, item in kept]
-        # The group of each great document, by its number.
-        self.great = dict(sorted(place for place, n in long.items() if n > GREAT_SHARE * self.characters))
+        self.great = {group for (_, group), n in long.items() if n > GREAT_SHARE * self.characters}  # Of documents.
 
 
 def _reasons(message: Message) -> bool:
@@ -136,7 +135,7 @@ class Holdout:
     """By default, nothing is held out."""
 
     note: str = ""
-    is_held: Callable[[int, int], bool] | None = None  # Of an example's number and its group.
+    is_held: Callable[[int], bool] | None = None  # Of a group.
     tail: int | None = None  # Or everything from this character on,
     shifts: Mapping[int, int] = dataclasses.field(default_factory=dict)  # where a copy lies over its original.
 
@@ -147,7 +146,7 @@ class Holdout:
         """Each example, and whether it validates. The one that spans the tail's start is cut in two."""
         for index, offset, group, example in items:
             if self.tail is None:
-                yield self.is_held is not None and self.is_held(index, group), example
+                yield self.is_held is not None and self.is_held(group), example
             elif (offset := offset + self.shifts.get(index, 0)) > self.tail:
                 yield True, example
             elif not isinstance(example, Document) or offset + len(example.text) <= self.tail:
@@ -158,22 +157,21 @@ class Holdout:
                 yield True, Document(example.text[cut:])
 
 
-def choose_holdout(stats: CorpusStats, share: float, by_group: bool = True) -> Holdout:
-    """Runs of format version 1 go without `by_group`. On data with no copies or continuations, both agree."""
+def choose_holdout(stats: CorpusStats, share: float) -> Holdout:
     if not share:
         return _nothing("data.holdout is 0")
     if stats.contents.answers or stats.examples >= MANY_DOCUMENTS:
-        return _whole_groups(stats, share) if by_group else _single_examples(stats, share)
-    return _tail(share, *(_without_copies(stats) if by_group else (stats.characters, {})))
+        return _whole_groups(stats, share)
+    return _tail(share, *_without_copies(stats))
 
 
 def _whole_groups(stats: CorpusStats, share: float) -> Holdout:
     sizes = stats.groups
     largest = stats.examples * max(GREAT_SHARE, _GREAT_GROUP / len(sizes))
-    great = {*stats.great.values(), *(group for group, size in sizes.items() if size > largest)}
+    great = {*stats.great, *(group for group, size in sizes.items() if size > largest)}
     if len(sizes) >= MOST_GROUPS:  # Among so many, chance alone gives the share and an even spread.
         note = f"Held out about {share * 100:g}% of {counted(stats.examples, 'example')} for validation. {_REMEDY}"
-        return Holdout(note, lambda _, group: group * _GOLDEN % 2**32 < share * 2**32 and group not in great)
+        return Holdout(note, lambda group: group * _GOLDEN % 2**32 < share * 2**32 and group not in great)
     candidates = [group for group in sizes if group not in great]
     if len(candidates) < MIN_EXAMPLES:
         if stats.followers >= _ENDLESS:
@@ -182,19 +180,8 @@ def _whole_groups(stats: CorpusStats, share: float) -> Holdout:
     count = max(1, round(len(candidates) * share))
     held = {group for place, group in enumerate(candidates) if _is_drawn(place, len(candidates), count)}
     how = ", with their copies and the rest of their conversations" * (stats.examples > len(sizes))
-    return Holdout(_spread_note(sum(sizes[group] for group in held), stats, how), lambda _, group: group in held)
-
-
-def _single_examples(stats: CorpusStats, share: float) -> Holdout:
-    great, candidates = list(stats.great), stats.examples - len(stats.great)
-    if candidates < MIN_EXAMPLES:
-        return _nothing("There is too little data to hold any out")
-    count = max(1, round(candidates * share))
-
-    def is_held(index: int, _: int) -> bool:
-        return index not in great and _is_drawn(index - bisect.bisect(great, index), candidates, count)
-
-    return Holdout(_spread_note(count, stats), is_held)
+    some = f"{sum(sizes[group] for group in held):,} of {counted(stats.examples, 'example')}"
+    return Holdout(f"Held out {some}, evenly spread{how}, for validation. {_REMEDY}", held.__contains__)
 
 
 def _is_drawn(place: int, candidates: int, count: int) -> bool:
@@ -221,10 +208,6 @@ def _tail(share: float, characters: int, shifts: Mapping[int, int]) -> Holdout:
     held = max(1, round(characters * share))
     note = f"Held out the last {share * 100:g}% of the text ({counted(held, 'character')}) for validation. {_REMEDY}"
     return Holdout(note, tail=characters - held, shifts=shifts)
-
-
-def _spread_note(held: int, stats: CorpusStats, how: str = "") -> str:
-    return f"Held out {held:,} of {counted(stats.examples, 'example')}, evenly spread{how}, for validation. {_REMEDY}"
 
 
 def _nothing(reason: str) -> Holdout:

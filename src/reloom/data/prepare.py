@@ -19,7 +19,7 @@ from reloom.data.holdout import CorpusStats, Holdout, Overlap, choose_holdout, p
 from reloom.data.mixture import Data, mixed
 from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
-from reloom.data.sources import Locations, Pins, find_sources, find_tokenizer
+from reloom.data.sources import Locations, find_sources, find_tokenizer
 from reloom.data.templates import Contents, Template, choose_template, is_settled, plain_template
 from reloom.data.templates.base import ONLY_CALLS
 from reloom.data.tokenizer import MODEL_FILE, SAMPLE_CHARACTERS, SentencePieceTokenizer, Tokenizer, train_tokenizer
@@ -52,17 +52,15 @@ def prepare(
     cache_dir: Path,
     tokenizer: Tokenizer | None = None,
     template: Template | None = None,
-    by_group: bool = True,
-    pins: Pins | None = None,
+    *,
     locations: Locations | None = None,
 ) -> Prepared:
     """Uses `tokenizer` if given, else the one that `options` names, else one learnt from the training part alone.
 
     `template` is that of the model which goes on training. It is kept, unless that model has only ever seen text.
-    `by_group` is as in `choose_holdout`.
     """
     is_own_tokenizer, cache_dir = tokenizer is None and template is None, Path(cache_dir)
-    locations = locations or Locations(revisions=pins.commits if pins else {})
+    locations = locations or Locations()
     if tokenizer is None and options.model:
         tokenizer = find_tokenizer(options.model, options.symbols, locations)
     tokenizer = tokenizer or (template.tokenizer if template else None)
@@ -82,9 +80,7 @@ def prepare(
         def stats(examples: Iterable[Example]) -> CorpusStats:
             return CorpusStats(overlap().watch(examples) if compared else examples, math.ceil(sample), options.seed)
 
-        share = None if val_parts or part.validation else data.holdout
-        # Format version 1 made a pair of each answer first, and held the pairs out one by one.
-        return _TrainingPart(part, stats, share, by_group, kept if kept and not (by_group or kept.has_roles) else None)
+        return _TrainingPart(part, stats, None if val_parts or part.validation else data.holdout)
 
     def compare(_: Path) -> dict[str, Any]:
         for source in training:
@@ -101,7 +97,7 @@ def prepare(
     for source in training:
         entry = _encode(source.part.corpus, template, cache_dir, source)
         caches[source.part.name] = cache = TokenCache(entry, "main", template)
-        if source.split:
+        if source.share is not None:
             held[source.part.name] = TokenCache(entry, "held", template) if "held" in entry.facts else cache
     train = mixed(caches, [part.weight for part in parts])
     scored = val_parts or parts
@@ -143,24 +139,14 @@ class _TrainingPart:
     part: Part
     take_stats: Callable[[Iterable[Example]], CorpusStats]
     share: float | None  # To hold out. None if it has other data to validate on.
-    by_group: bool
-    adapter: Template | None
     _stats: CorpusStats | None = None
 
-    @property
-    def split(self) -> list[object] | None:
-        return None if self.share is None else [self.share, self.by_group]
-
-    def read(self, notes: Notes, activity: str) -> Iterator[Example]:
-        examples = self.part.corpus.read(notes, activity)
-        return _adapted(examples, self.adapter, notes) if self.adapter else examples
-
     def stats(self) -> CorpusStats:
-        self._stats = self._stats or self.take_stats(self.read(Notes(), "Reading"))
+        self._stats = self._stats or self.take_stats(self.part.corpus.read(Notes(), "Reading"))
         return self._stats
 
     def holdout(self) -> Holdout:
-        return Holdout() if self.share is None else choose_holdout(self.stats(), self.share, self.by_group)
+        return Holdout() if self.share is None else choose_holdout(self.stats(), self.share)
 
 
 def _learnt_tokenizer(training: list[_TrainingPart], options: TokenizerOptions, cache_dir: Path) -> Tokenizer:
@@ -171,7 +157,7 @@ def _learnt_tokenizer(training: list[_TrainingPart], options: TokenizerOptions, 
         return {}
 
     total = sum(source.part.weight for source in training)
-    sources = [[source.part.corpus.key, source.split, source.part.weight / total] for source in training]
+    sources = [[source.part.corpus.key, source.share, source.part.weight / total] for source in training]
     learnt = cached(cache_dir, "tokenizer", [sources, dataclasses.asdict(options)], learn)
     tokenizer = SentencePieceTokenizer((learnt.folder / MODEL_FILE).read_bytes(), options.symbols)
     if tokenizer.vocab_size < options.vocab_size:
@@ -190,15 +176,10 @@ def _contents(training: list[_TrainingPart], cache_dir: Path) -> Contents:
     return Contents(*map(any, zip(*map(of, training), strict=True)))
 
 
-def _adapted(examples: Iterable[Example], template: Template, notes: Notes) -> Iterator[Example]:
-    for example in examples:
-        yield from template.adapt(example, notes)
-
-
 def _encode(corpus: Corpus, template: Template, cache_dir: Path, source: _TrainingPart | None = None) -> Entry:
     def build(folder: Path) -> dict[str, Any]:
         holdout, notes = source.holdout() if source else Holdout(), Notes()
-        examples = (source or corpus).read(notes, "Encoding")
+        examples = corpus.read(notes, "Encoding")
         with contextlib.ExitStack() as stack:
             names = ("main", "held") if holdout else ("main",)
             writers = [stack.enter_context(CacheWriter(folder, name, template)) for name in names]
@@ -217,8 +198,8 @@ def _encode(corpus: Corpus, template: Template, cache_dir: Path, source: _Traini
         return {**facts, "holdout": holdout.note, "notes": dataclasses.asdict(notes)}
 
     framing = template.with_kind("pairs").with_history(None).to_json()  # Those follow from the data, and change no id.
-    split = source and source.split
-    entry = cached(Path(cache_dir), "tokens", [corpus.key, split, template.tokenizer.fingerprint, framing], build)
+    share = source and source.share
+    entry = cached(Path(cache_dir), "tokens", [corpus.key, share, template.tokenizer.fingerprint, framing], build)
     for line in Notes(**entry.facts["notes"]).lines(corpus.names):
         logger.info(line)
     if entry.facts["holdout"]:

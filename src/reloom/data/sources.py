@@ -62,12 +62,6 @@ class Locations:
         return Path(self.base or "")
 
 
-@dataclasses.dataclass(frozen=True)
-class Pins:
-    reads_splits: bool = True
-    commits: dict[str, str] = dataclasses.field(default_factory=dict)
-
-
 def find_sources(
     names: str | Sequence[str], purpose: Purpose = "train", locations: Locations | None = None
 ) -> list[Source]:

@@ -162,9 +162,6 @@ class EncodedPrompt:
         return len(self.window)
 
 
-Opening = EncodedPrompt
-
-
 def open_prompt(loaded: LoadedModel, prompt: Prompt | TokenIds) -> EncodedPrompt:
     template = loaded.template
     if isinstance(prompt, TokenIds):

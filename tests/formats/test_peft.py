@@ -53,16 +53,19 @@ def test_a_base_that_has_moved_is_named_by_a_flag_and_remembered(adapter, tmp_pa
     assert "-base" in refusal(capsys, "import", "-from", base, "-base", base, "-dir", tmp_path / "other")
 
 
-def test_a_folders_name_is_looked_for_nearby_and_never_on_the_hub(adapter, tmp_path, capsys, monkeypatch):
+def test_a_base_is_found_by_its_folders_name_but_no_other_model_of_that_name(adapter, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: pytest.fail("It asked the Hub."))
-    config_of(adapter, base_model_name_or_path="gpt2")
-    beside = (adapter / "base").rename(tmp_path / "gpt2")
-    assert read_source(str(adapter)).origin == Origin(str(beside))
-    (tmp_path / "work").mkdir()
-    here = beside.rename(tmp_path / "work" / "gpt2")
-    assert "-base" in refusal(capsys, "import", "-from", adapter, "-dir", tmp_path / "back")
-    monkeypatch.chdir(tmp_path / "work")
-    assert read_source(str(adapter)).origin == Origin(str(here))
+    beside, named = (adapter / "base").rename(tmp_path / "gpt2"), tmp_path / "named"
+    command("import", "-from", adapter, "-base", beside, "-dir", tmp_path / "bundle")
+    export(tmp_path / "bundle", "peft", named)
+    assert read_source(str(named)).origin == Origin(str(beside))
+    here = shutil.copytree(beside, tmp_path / "work" / "gpt2")
+    tensors = safetensors.numpy.load_file(beside / "model.safetensors")
+    tensors["model.norm.weight"] += 0.01
+    safetensors.numpy.save_file(tensors, beside / "model.safetensors")
+    assert "-base" in refusal(capsys, "import", "-from", named, "-dir", tmp_path / "back")
+    monkeypatch.chdir(here.parent)
+    assert read_source(str(named)).origin == Origin(str(here))
 
 
 @pytest.mark.parametrize(

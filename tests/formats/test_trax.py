@@ -1,5 +1,6 @@
 """Checkpoints written by Trax itself, imported and compared with Trax itself."""
 
+import functools
 import gzip
 import os
 import pickle
@@ -36,6 +37,7 @@ ReformerLM.d_axial_pos_embs = (4, 12)
 """
 
 
+@functools.cache
 def stock_model(name="TransformerLM", **options):
     model = getattr(trax.models, name)(**SIZES, **options, mode="eval")
     shapes, state = model.weights_and_state_signature(ROW, unsafe=True)

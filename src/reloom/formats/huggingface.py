@@ -149,9 +149,8 @@ def _read_template(model: HubFiles, family: Family, adapter: HubFiles | None = N
         if "template" not in record:
             raise UserError(f"the {folder.RECORD_FILE} of {hub.source} has no template. Export its run again.")
         return template_from_json(record["template"], tokenizer_from_files(_read_files(hub, TOKENIZER_FILES)))
-    files = _read_files(model, _MODEL_FILES) | _read_files(
-        hub, (name for name in PRETRAINED_FILES if name not in _MODEL_FILES)
-    )
+    tokenizer_files = (name for name in PRETRAINED_FILES if name not in _MODEL_FILES)
+    files = _read_files(model, _MODEL_FILES) | _read_files(hub, tokenizer_files)
     return dataclasses.replace(_foreign_template(hub, family, files), sampling=read_sampling(files))
 
 

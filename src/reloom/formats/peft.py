@@ -24,7 +24,7 @@ from reloom.models.families.matching import classify
 from reloom.models.language_model import LanguageModel
 from reloom.models.lora import AdaptedModel
 from reloom.models.resolving import model_from
-from reloom.store.files import to_json
+from reloom.store.files import sha256, to_json
 from reloom.store.loading import LoadedModel
 from reloom.store.stored import Origin, StoredWeights, summarise
 
@@ -50,42 +50,15 @@ class Site(NamedTuple):
     """Where one of their linear modules lies among our adapters."""
 
     layer: str  # The name before `.lora_a` and `.lora_b`.
-    columns: slice  # Of `lora_b`: several modules share an adapter that spans a fused kernel.
+    columns: slice | np.ndarray  # Of `lora_b`: several modules share an adapter that spans a fused kernel.
     inputs: int
     outputs: int
-
-
-def _sites(family: Family, model: LanguageModel) -> dict[str, Site]:
-    """By the name of their module."""
-    sites, specs = {}, model.specs()
-    for tensor in layout(family.names, specs, model.vocab_size):
-        if specs[tensor.weight].role == "matrix":
-            layer, (inputs, outputs) = tensor.weight.removesuffix(".kernel"), specs[tensor.weight].shape
-            if not tensor.part:
-                sites[tensor.module] = Site(layer, slice(None), inputs, outputs)
-            elif model.config.separate_projections:
-                sites[tensor.module] = Site(f"{layer}.{tensor.part}", slice(None), inputs, tensor.shape[0])
-            else:
-                sites[tensor.module] = Site(layer, tensor.rows, inputs, tensor.shape[0])
-    return sites
-
-
-def _tensor_names(module: str) -> tuple[str, str]:
-    """A is [rank, in] and B is [out, rank], in GPT-2 too."""
-    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
-
-
-def _is_chosen(module: str, choice: str | list[str]) -> bool:
-    """One string is a regular expression; a list holds the endings of names."""
-    if isinstance(choice, str):
-        return choice == "all-linear" or re.fullmatch(choice, module) is not None
-    return any(module == ending or module.endswith(f".{ending}") for ending in choice)
 
 
 def read(hub: HubFiles, base: str | None = None) -> StoredWeights:
     """`base` stands in for the model that the adapter's config names."""
     keys = _plain_lora(hub)
-    stored = huggingface.read(HubFiles(base) if base else _base_of(hub, keys), adapter=hub)
+    stored = huggingface.read(HubFiles(base), adapter=hub) if base else _read_base(hub, keys)
     assert stored.model_config is not None
     family, _ = classify(stored.model_config, HUB_FAMILIES)
     lora, adapters = _read_adapter(hub, _sites(family, build_model(stored.model_config)))
@@ -94,23 +67,29 @@ def read(hub: HubFiles, base: str | None = None) -> StoredWeights:
     return dataclasses.replace(stored, weights=stored.weights | adapters, settings=settings, model_config=model.config)
 
 
-def _base_of(hub: HubFiles, keys: ConfigKeys) -> HubFiles:
-    """A folder is looked for in the adapter's own, then in the working directory, then beside the adapter."""
+def _read_base(hub: HubFiles, keys: ConfigKeys) -> StoredWeights:
     name, revision = keys.get("base_model_name_or_path", "", str), keys.get("revision", None, str)
+    # If Reloom named the base by its folder, a model of that name on the Hub, or in any other folder, is another.
+    checksum = (hub.read_json(folder.RECORD_FILE) or {}).get("base_checksum")
     places = [Path(name).expanduser()] if name else []
     if hub.folder:
-        places = [hub.folder / BASE_FOLDER, *places, *(hub.folder.resolve().parent / place for place in places)]
-    if found := next((place for place in places if (place / huggingface.CONFIG_FILE).is_file()), None):
-        logger.info(f"The adapter's base is {found}.")
-        return HubFiles(str(found))
-    # Reloom gives every Hub id its commit. Without one, a model of that name on the Hub would be another.
-    is_folder = not revision and hub.find(folder.RECORD_FILE)
-    if is_folder or not is_hub_id(name):
+        places = [hub.folder / BASE_FOLDER, *places, *[hub.folder.resolve().parent / name] * bool(checksum)]
+    for place in places:
+        if (place / huggingface.CONFIG_FILE).is_file():
+            stored = huggingface.read(HubFiles(str(place)), adapter=hub)
+            if checksum in (None, _checksum(stored.weights)):
+                return stored
+    if checksum or not is_hub_id(name):
         raise UserError(
-            f"{keys.where} has base_model_name_or_path = {name!r}, and no such folder is here or beside the adapter. "
+            f"{keys.where} has base_model_name_or_path = {name!r}, and no folder of that name here holds its base. "
             "Name the base: reloom import -from ADAPTER -base HUB_ID_OR_FOLDER"
         )
-    return HubFiles(name, revision)
+    return huggingface.read(HubFiles(name, revision), adapter=hub)
+
+
+def _checksum(weights: Mapping[str, Any]) -> str:
+    """Of a small weight that tells trained models apart, and that no adapter changes."""
+    return sha256(np.asarray(weights["final_norm.scale"], np.float32).tobytes())
 
 
 def _read_adapter(hub: HubFiles, sites: Mapping[str, Site]) -> tuple[LoRAConfig, dict[str, np.ndarray]]:
@@ -240,7 +219,8 @@ def export(loaded: LoadedModel, out: Path) -> float:
         if not named:
             logger.info(f"The adapter's base is not a Hugging Face model, so it goes in {out / BASE_FOLDER}.")
             huggingface.write(base, draft / BASE_FOLDER)
-        folder.write_record(draft, "peft", loaded)
+        is_folder = named and not named.revision
+        folder.write_record(draft, "peft", loaded, base_checksum=_checksum(loaded.weights) if is_folder else None)
         return checking.require_same_model(_with_adapter(base, *_read_adapter(HubFiles(str(draft)), sites)), loaded)
 
 
@@ -265,3 +245,30 @@ def _endings(adapted: Collection[str], modules: Collection[str]) -> list[str]:
         if {module for module in modules if _is_chosen(module, endings)} == set(adapted):
             return endings
     return sorted(adapted)
+
+
+def _sites(family: Family, model: LanguageModel) -> dict[str, Site]:
+    """By the name of their module."""
+    sites, specs = {}, model.specs()
+    for tensor in layout(family.names, specs, model.vocab_size):
+        if specs[tensor.weight].role == "matrix":
+            layer, (inputs, outputs) = tensor.weight.removesuffix(".kernel"), specs[tensor.weight].shape
+            if not tensor.part:
+                sites[tensor.module] = Site(layer, slice(None), inputs, outputs)
+            elif model.config.separate_projections:
+                sites[tensor.module] = Site(f"{layer}.{tensor.part}", slice(None), inputs, tensor.shape[0])
+            else:
+                sites[tensor.module] = Site(layer, tensor.rows, inputs, tensor.shape[0])
+    return sites
+
+
+def _tensor_names(module: str) -> tuple[str, str]:
+    """A is [rank, in] and B is [out, rank], in GPT-2 too."""
+    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
+
+
+def _is_chosen(module: str, choice: str | list[str]) -> bool:
+    """One string is a regular expression; a list holds the endings of names."""
+    if isinstance(choice, str):
+        return choice == "all-linear" or re.fullmatch(choice, module) is not None
+    return any(module == ending or module.endswith(f".{ending}") for ending in choice)

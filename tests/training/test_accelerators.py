@@ -54,7 +54,9 @@ def on_both(*case, quick):
     ],
 )
 def test_steps_lower_in_bfloat16_with_fused_attention(preset, policy, offloads, platform):
-    plan, program = lowered(preset, platform, f"recompute.mixer = {policy!r}", f"recompute.mlp = {policy!r}")
+    policies = f"recompute.mixer = {policy!r}", f"recompute.mlp = {policy!r}"
+    depth = ["sizes.n_layers = 2"] if platform == "cuda" else []  # The CPUs that stand in would write out every layer.
+    plan, program = lowered(preset, platform, *policies, *depth)
     assert len(plan.ignored) == (2 if preset == "reformer_large" else 0)
     assert "xbf16>" in program
     assert ("pinned_host" in program) == offloads

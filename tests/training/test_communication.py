@@ -31,7 +31,8 @@ def float32_bytes(specs):
 
 @pytest.mark.parametrize(("name", "kind"), cases(("gpt2", "whole")))
 def test_fsdp_moves_the_weights_and_no_activations(name, kind):
-    model = tiny_model(name, extra=WIDE + KINDS[kind])
+    alike = "sizes.n_layers = 1\n" if name == "gpt2" else ""  # Another layer would only repeat the first.
+    model = tiny_model(name, extra=WIDE + alike + KINDS[kind])
     # The larger batch is cut into chunks, for the feed-forward branches and for the loss.
     small, large = (bytes_by_kind(sent(model, make_mesh(fsdp=4), size)) for size in (4, 400))
     assert small == large

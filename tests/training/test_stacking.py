@@ -35,7 +35,7 @@ def slow(*case):
 @pytest.mark.parametrize(
     ("name", "extra", "optimizer", "layout"),
     [
-        ("reformer", FOUR + "FastReformer.attention = ['local']", "muon", (4, 1)),
+        ("reformer", SMOOTH + "FastReformer.attention = ['local']", "muon", (4, 1)),
         slow("reformer", PATTERN, "adam", (2, 2)),
         slow("reformer", PATTERN + LORA, "adamw", (4, 1)),
         slow("llama", FOUR + LORA, "muon", (2, 1)),
@@ -47,6 +47,7 @@ def slow(*case):
     ids=["reversible", "pattern", "reversible adapters", "adapters", "recomputed", "hybrid", "delta", "two stacks"],
 )
 def test_a_loop_resumes_from_layers_written_out_and_takes_their_step(name, extra, optimizer, layout, monkeypatch):
+    monkeypatch.setattr("reloom.layers.scanning._FEWEST_REPEATS", 2)  # Each layer written out is slow to compile.
     model = tiny_model(name, extra=extra)
 
     def trainer_with(groups, mesh):

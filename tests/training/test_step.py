@@ -23,6 +23,7 @@ BATCH = Batch(
     MASK,
     np.full(4, 12, np.int32),
 )
+ONE_LAYER = "sizes.n_layers = 1\n"
 LAYOUTS = {"data": (1, 1), "fsdp": (4, 1), "tensor": (1, 4), "fsdp_and_tensor": (2, 2)}
 
 
@@ -40,7 +41,8 @@ def take_step(trainer, step=1, batch=BATCH):
 @functools.cache
 def losses(name, layout=None):
     mesh = make_mesh(*LAYOUTS[layout]) if layout else make_mesh(devices=jax.devices()[:1])
-    trainer = trainer_on(tiny_model(name, extra="sizes.dropout = 0.1"), mesh, clip_norm=1.0)
+    depth = "" if name == "reformer" else ONE_LAYER  # Its two layers differ.
+    trainer = trainer_on(tiny_model(name, extra=depth + "sizes.dropout = 0.1"), mesh, clip_norm=1.0)
     return [float(figures["loss"] / figures["scored"]) for figures in (take_step(trainer, step) for step in (1, 2, 3))]
 
 
@@ -61,7 +63,7 @@ def test_four_devices_give_the_losses_of_one(name, layout):
 
 
 def test_a_reversible_stack_keeps_activations_that_fit_and_gives_the_same_gradients():
-    model = tiny_model("recall", extra="sizes.dropout = 0.1")
+    model = tiny_model("recall", extra=ONE_LAYER + "FastReformer.attention = ['lsh']\nsizes.dropout = 0.1")
     arguments = lively_weights(model), BATCH, jnp.uint32(3)
     reversed_, tight, kept = (
         jax.jit(Step(model, AdamW(), activation_budget=budget).gradients).lower(*arguments) for budget in (0, 2e4, 1e9)
@@ -72,7 +74,9 @@ def test_a_reversible_stack_keeps_activations_that_fit_and_gives_the_same_gradie
 
 
 def test_accumulation_equals_one_large_batch():
-    model = tiny_model("reformer")
+    model = tiny_model(
+        "reformer", extra=ONE_LAYER + "FastReformer.attention = ['lsh']"
+    )  # It hashes alike in each part.
     whole, parts = (
         jax.jit(Step(model, AdamW(), accumulate=count).gradients)(lively_weights(model), BATCH, jnp.uint32(1))
         for count in (1, 4)
@@ -82,7 +86,7 @@ def test_accumulation_equals_one_large_batch():
 
 @pytest.fixture(scope="module")
 def small():
-    return tiny_model("gpt2", extra="sizes.n_layers = 1")
+    return tiny_model("gpt2", extra=ONE_LAYER)
 
 
 def test_smoothing_changes_the_gradient_but_not_the_reported_loss(small):

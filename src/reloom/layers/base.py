@@ -127,9 +127,7 @@ def dense_specs(
 
 
 def dense(weights: Weights, name: str, x: Array, context: Context) -> Array:
-    y = project(x, weights[f"{name}.kernel"], context.dtype)
-    if f"{name}.bias" in weights:
-        y += weights[f"{name}.bias"]
+    y = project(x, weights[f"{name}.kernel"], context.dtype, weights.get(f"{name}.bias"))
     return checkpoint_name(y, MATMUL)
 
 

@@ -21,7 +21,7 @@ class Kernel(abc.ABC):
     __array_priority__ = 100  # NumPy leaves its operators to this class, as it does to JAX's arrays.
 
     @abc.abstractmethod
-    def matmul(self, x: Array, dtype: DTypeLike) -> Array:
+    def matmul(self, x: Array, dtype: DTypeLike, bias: Array | None) -> Array:
         """[..., in] -> [..., out], of `dtype` operands, summed in float32."""
 
     @abc.abstractmethod
@@ -42,8 +42,12 @@ for _name in ("getitem", "neg", "pow", "truediv", "add", "radd", "sub", "rsub", 
     setattr(Kernel, f"__{_name}__", _as_for_an_array(f"__{_name}__"))
 
 
-def project(x: Array, kernel: Array | Kernel, dtype: DTypeLike) -> Array:
-    return kernel.matmul(x, dtype) if isinstance(kernel, Kernel) else matmul(x, kernel, dtype)
+def project(x: Array, kernel: Array | Kernel, dtype: DTypeLike, bias: Array | None = None) -> Array:
+    return kernel.matmul(x, dtype, bias) if isinstance(kernel, Kernel) else _plus(matmul(x, kernel, dtype), bias)
+
+
+def _plus(y: Array, bias: Array | None) -> Array:
+    return y if bias is None else y + bias
 
 
 @jax.tree_util.register_dataclass
@@ -53,8 +57,8 @@ class Transposed(Kernel):
 
     table: Array
 
-    def matmul(self, x: Array, dtype: DTypeLike) -> Array:
-        return matmul_with_table(x, self.table, dtype)
+    def matmul(self, x: Array, dtype: DTypeLike, bias: Array | None) -> Array:
+        return _plus(matmul_with_table(x, self.table, dtype), bias)
 
     def __jax_array__(self) -> Array:
         return self.table.T
@@ -79,8 +83,8 @@ class Adapted(Kernel):
     base: Any
     adapter: Any
 
-    def matmul(self, x: Array, dtype: DTypeLike) -> Array:
-        y, adapter = project(x, self.base, dtype), self.adapter
+    def matmul(self, x: Array, dtype: DTypeLike, bias: Array | None) -> Array:
+        y, adapter = project(x, self.base, dtype, bias), self.adapter  # With the bias last, XLA keeps more in memory.
         if adapter.seed is not None:
             x = dropout(x, adapter.rate, adapter.seed.astype(jnp.uint32))
         return y + matmul(matmul(x, adapter.a, dtype), adapter.b, dtype)

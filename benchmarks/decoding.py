@@ -51,10 +51,11 @@ def tokens_per_second(write: Callable[[], int], repeats: int) -> float:
 def random_model(model: str, size: Workload, length: int = 1024) -> Any:
     import tokenizers
 
+    from reloom.config.statements import parse_saved
     from reloom.data.templates import plain_template
     from reloom.data.tokenizer_json import JsonTokenizer
     from reloom.generation.generator import Generator
-    from reloom.models.resolving import resolve_model_config
+    from reloom.models.resolving import model_from
     from reloom.store.loading import LoadedModel
 
     pieces = [*tokenizers.pre_tokenizers.ByteLevel.alphabet(), *(f"w{n}" for n in range(size.vocabulary - 257))]
@@ -65,7 +66,8 @@ def random_model(model: str, size: Workload, length: int = 1024) -> Any:
     tokenizer = JsonTokenizer(bytewise.to_str().encode())
     gin = f"run.model = @{model}\nsizes.d_model = {size.width}\nsizes.n_layers = {size.layers}\n"
     heads = f"sizes.n_heads = {size.heads}\n" if model == "GPT2" else ""
-    built, config = resolve_model_config(gin + heads, tokenizer.vocab_size, length)
+    config = parse_saved(f"{gin}{heads}data.max_length = {length}\n")
+    built = model_from(config, tokenizer.vocab_size)
     return Generator(LoadedModel(built, built.initial_weights(0), plain_template("text", tokenizer), config, 0, model))
 
 

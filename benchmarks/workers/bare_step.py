@@ -16,13 +16,13 @@ if __name__ == "__main__":
     import numpy as np
 
     from reloom.config.layering import load_config
-    from reloom.config.settings import tokenizer_options
     from reloom.data.sequences import Batch
     from reloom.parallel.sharding import shard_batch
     from reloom.training.plan import make_plan
+    from reloom.training.resolving import resolve
 
     steps, config = int(sys.argv[1]), load_config(sys.argv[2], sys.argv[3:])
-    plan = make_plan(config, tokenizer_options(config).vocab_size, scores_all=True)
+    plan = make_plan(resolve(config).spec, scores_all=True)
     trainer, length, rows = plan.trainer, plan.max_length, plan.settings.batch_size
     sizes = {"temporary_bytes": trainer.temporary_bytes(), "weight_bytes": 4 * plan.model.n_parameters()}
     if steps < 0:

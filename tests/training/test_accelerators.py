@@ -4,23 +4,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
 from reloom.config.layering import load_config
-from reloom.config.settings import tokenizer_options
 from reloom.data.sequences import Batch
 from reloom.kernels import cudnn_attention, splash_attention
 from reloom.kernels.attention import FUSED_KERNELS
 from reloom.optimizers import AdamW
 from reloom.parallel.sharding import AXES, make_mesh, shard_batch
 from reloom.training.objectives import NextToken
-from reloom.training.plan import make_plan
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 from tests.reference.kernels import assert_trees_close, packed_positions
-from tests.tiny import lively_weights, tiny_model
+from tests.tiny import lively_weights, plan_of, tiny_model
 
-TPUS = AbstractMesh((1, 2, 2), AXES, abstract_device=AbstractDevice("TPU v5 lite", 1, "tpu"))
 FUSED_CALLS = {"tpu": "tpu_custom_call", "cuda": "__cudnn$fmha"}
 
 
@@ -32,10 +29,14 @@ def as_if_cudnn_were_installed(monkeypatch):
     monkeypatch.setattr(cudnn_attention, "_works", lambda *form: True)
 
 
+def abstract_mesh(shape, kind, platform):
+    return AbstractMesh(shape, AXES, (AxisType.Auto,) * 3, abstract_device=AbstractDevice(kind, 1, platform))
+
+
 def lowered(preset, platform, *bindings):
     config = load_config(preset, ["run.precision = 'bfloat16'", *bindings])
-    mesh = TPUS if platform == "tpu" else make_mesh(2, 2)
-    plan = make_plan(config, tokenizer_options(config).vocab_size, mesh)
+    mesh = abstract_mesh((1, 2, 2), "TPU v5 lite", "tpu") if platform == "tpu" else make_mesh(2, 2)
+    plan = plan_of(config, mesh=mesh)
     traced = plan.trainer.jitted().trace(*plan.trainer.abstract_arguments())
     return plan, traced.lower(lowering_platforms=(platform,)).as_text()
 
@@ -79,7 +80,7 @@ def test_only_a_cpu_gets_its_barriers_and_small_chunks(name, extra):
     small, large = "[1,6,16]", "[1,24,16]"
 
     def found(kind, platform):
-        mesh = AbstractMesh((1, 1, 1), AXES, abstract_device=AbstractDevice(kind, 1, platform))
+        mesh = abstract_mesh((1, 1, 1), kind, platform)
         # With no chunk to skip, each conditional is one that makes a branch finish before the next starts.
         trainer = Trainer(Step(model, AdamW(), objective=NextToken(scored_only=False)), mesh, 1, 48)
         program = str(trainer.jitted().trace(*trainer.abstract_arguments()).jaxpr)

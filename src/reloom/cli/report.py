@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from reloom.report.runs import read_runs
+    from reloom.report.runs import read_runs, with_positions
     from reloom.report.writing import require_usable, write_report
 
     if args.max_length is not None and not args.by_position:
@@ -31,8 +31,6 @@ def run(args: argparse.Namespace) -> None:
     require_usable(args.out)
     runs = read_runs([*args.folders, *args.dir] or ["train"])
     if args.by_position:
-        from reloom.evaluation.scoring import with_positions
-
         runs = with_positions(runs, args.max_length)
     print_report(runs, write_report(runs, args.out), args.json)
 

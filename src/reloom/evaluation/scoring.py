@@ -14,21 +14,20 @@ from reloom.data.answers import answers, limited
 from reloom.data.mixture import Data, MixedCache, caches_of
 from reloom.data.options import DataOptions
 from reloom.data.prepare import encode_sources
-from reloom.errors import UserError
+from reloom.errors import UserError, explaining_exhaustion
 from reloom.evaluation.answers import answer_all, require_replaceable, score_answers, write_answers
 from reloom.evaluation.loss import Evaluator, Score, losses_by_source, sequences_for
 from reloom.parallel.sharding import make_mesh
-from reloom.report.runs import Run
 from reloom.store.bundle import is_bundle
-from reloom.store.loading import LoadedModel, load_model, with_max_length
+from reloom.store.loading import LoadedModel, with_max_length
 from reloom.store.results import PositionLosses, RangeLoss, write_positions
 from reloom.store.run_data import validation_data
 from reloom.store.run_folder import RunFolder
-from reloom.training.trainer import explaining_exhaustion
 
 logger = logging.getLogger(__name__)
 
 _TOKENS_AT_ONCE = 4096
+_MEMORY_REMEDY = "Lower -batch_size or -max_length."
 _FIGURES = ("loss", "perplexity", "accuracy", "bits_per_byte", "tokens", "bytes")
 
 
@@ -65,7 +64,7 @@ def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
     answering = request.answers or request.out is not None
     length = request.max_length or loaded.settings.by_key()["data.max_length"]
     loaded = with_max_length(loaded, request.max_length)
-    with tempfile.TemporaryDirectory(prefix="reloom-") as scratch, explaining_exhaustion():
+    with tempfile.TemporaryDirectory(prefix="reloom-") as scratch, explaining_exhaustion(_MEMORY_REMEDY):
         cache = _encoded(loaded, request, Path(scratch))
         if answering and not cache.n_answers:
             raise UserError("-answers needs pairs or conversations, and this data is plain text. Give -val some.")
@@ -125,20 +124,3 @@ def _mesh_of(loaded: LoadedModel) -> Mesh:
     placed = next(iter(loaded.weights.values())).sharding
     mesh = getattr(placed, "mesh", None)
     return mesh if isinstance(mesh, Mesh) else make_mesh(devices=list(placed.device_set))
-
-
-def with_positions(runs: Sequence[Run], max_length: int | None = None) -> list[Run]:
-    """A run that cannot be scored, as one with too short a position table, keeps its other curves."""
-
-    def scored(run: Run) -> PositionLosses | None:
-        logger.info(f"Scoring {run.name} by position.")
-        try:
-            request = Request(run.path, max_length=max_length, by_position=True)
-            return PositionLosses.from_json(score_model(load_model(run.path, "best"), request))
-        except UserError as error:
-            logger.warning(f"{run.name} is not scored by position: {error}")
-            return None
-
-    if max_length is not None:
-        DataOptions(max_length=max_length)  # A length that no run could take is an error.
-    return [dataclasses.replace(run, positions=scored(run)) for run in runs]

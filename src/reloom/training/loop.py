@@ -79,7 +79,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         # Steps and saves start on this thread, which no KeyboardInterrupt reaches: half a step would lose the weights.
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="reloom-step")
         self.state = LoopState()
-        self.status = Status(str(folder.path), plan.config_text, 0, 0, hosts.is_chief())
+        settings = plan.spec.settings.by_key()
+        self.status = Status(str(folder.path), plan.config_text, 0, 0, hosts.is_chief(), settings=settings)
         self._listeners = Callbacks(callbacks, self.status)
 
         sample = self._trainer.abstract_arguments()[1]

@@ -37,23 +37,20 @@ class Step:
     dtype: DTypeLike = jnp.float32
     accumulate: int = 1
     clip_norm: float | None = None
-    label_smoothing: float = 0.0
-    attention_kernel: str = "auto"  # This and `activation_budget` are as in `Context`.
-    scored_only: bool = True
+    objective: Objective = dataclasses.field(default_factory=NextToken)
+    attention_kernel: str = "auto"  # This and the next are as in `Context`.
     activation_budget: float = 0
     stacked: frozenset[str] = frozenset()  # See training/stacking.py.
     swap: Swap | None = None
     shardings: Mapping[str, NamedSharding] | None = None  # Of every weight. Without them it is for one device.
-    objective: Objective = dataclasses.field(default_factory=NextToken)
-
-    def __post_init__(self) -> None:
-        if self.label_smoothing or not self.scored_only:
-            object.__setattr__(self, "objective", NextToken(self.label_smoothing, self.scored_only))
 
     def __call__(
         self, state: State, batch: Any, key: Array, rate: Array, signals: Array, frozen: Named
     ) -> tuple[State, Named]:
-        """`key` is (seed, step). `signals` holds each device's pending stop signal, so that all hosts learn of one."""
+        """The next state, and statistics for a `Meter`: the objective's sums and counts, and the step's own.
+
+        `key` is (seed, step). `signals` holds each device's pending stop signal, so that all hosts learn of one.
+        """
         sums, grads = self.gradients(state.weights, batch, mix(mix(key[0], 0), key[1]), frozen)
         norm = jnp.sqrt(sum(jnp.sum(jnp.square(grad)) for grad in grads.values()))
         if self.clip_norm is not None:

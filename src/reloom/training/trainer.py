@@ -1,4 +1,4 @@
-"""Holds the weights and the optimizer's state on the mesh, and runs the compiled step on them."""
+"""Holds the weights and the optimizer's state on the mesh, runs the compiled step on them, and sizes that step."""
 
 import contextlib
 import dataclasses
@@ -169,10 +169,6 @@ class Trainer:
         return jax.make_array_from_callback((self.mesh.size,), self._per_device, lambda _: np.full(1, signal, np.int32))
 
 
-def _on(placed: NamedSharding, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed)
-
-
 def step_bytes(trainer: Trainer) -> int:
     """What one device holds during a step. The new state takes the old one's place, and a TPU pads its arrays."""
     analysis = trainer.compiled.memory_analysis()
@@ -191,6 +187,10 @@ def require_room(trainer: Trainer) -> None:
         trainer.step.swap.require_room()
 
 
+def _on(placed: NamedSharding, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed)
+
+
 def _memory_bytes() -> int:
     """In a container, psutil reports the memory of the machine around it."""
     limits = [psutil.virtual_memory().total]
@@ -198,14 +198,3 @@ def _memory_bytes() -> int:
         with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
             limits.append(int(path.read_text()))
     return min(limits) + psutil.swap_memory().total
-
-
-@contextlib.contextmanager
-def explaining_exhaustion() -> Iterator[None]:
-    try:
-        yield
-    except (jax.errors.JaxRuntimeError, ValueError, MemoryError) as error:
-        cause = str(error).partition("\n")[0]
-        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in cause and "Out of memory" not in cause:
-            raise
-        raise UserError(f"out of memory ({cause}). {MEMORY_REMEDY}") from None

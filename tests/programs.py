@@ -13,6 +13,7 @@ from collections.abc import Mapping
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 
 from reloom.evaluation.loss import Evaluator
 from reloom.training.trainer import Trainer
@@ -42,6 +43,8 @@ def share():
             )
 
     Trainer.compiled.func, Evaluator.compile = compiled, compile
+    # Orbax cuts a copied array into a slice for each device, and compiles each cut. The embeddings still test that.
+    ocp.type_handlers.get_type_handler(jax.Array)._min_slice_bytes_for_replica_parallel = 4096
 
 
 def once(make, *inputs):

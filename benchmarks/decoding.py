@@ -66,8 +66,8 @@ def random_model(model: str, size: Workload, length: int = 1024) -> Any:
     tokenizer = JsonTokenizer(bytewise.to_str().encode())
     gin = f"run.model = @{model}\nsizes.d_model = {size.width}\nsizes.n_layers = {size.layers}\n"
     heads = f"sizes.n_heads = {size.heads}\n" if model == "GPT2" else ""
-    config = parse_saved(f"{gin}{heads}data.max_length = {length}\n")
-    built = model_from(config, tokenizer.vocab_size)
+    given = parse_saved(f"{gin}{heads}data.max_length = {length}\n")
+    built, config = model_from(given, tokenizer.vocab_size)
     return Generator(LoadedModel(built, built.initial_weights(0), plain_template("text", tokenizer), config, 0, model))
 
 

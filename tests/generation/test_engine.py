@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from reloom.generation.engine import Engine
-from reloom.generation.prompts import open_window
+from reloom.generation.prompts import Window
 from reloom.generation.settings import Sampling
 from tests.generation.models import exactly, lively_model
 
@@ -17,7 +17,7 @@ def assert_greedy(model, prompt, tokens):
     """Each token is the likeliest under a full pass over the window as it then stood."""
     loaded, special = model.loaded, model.loaded.tokenizer.special
     full_pass = jax.jit(loaded.model.logits)
-    window = open_window(loaded, prompt)
+    window = Window(loaded, prompt)
     while part := tokens[: window.room]:
         first, tokens = len(window) - 1, tokens[window.room :]
         for token in part:

@@ -19,7 +19,7 @@ from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
 from reloom.generation.generator import Messages, checked_prompt, checked_text, warn_of_cut
 from reloom.generation.programs import Programs
-from reloom.generation.prompts import open_window
+from reloom.generation.prompts import Window
 from reloom.kernels.long_sequences import compiler_options
 from reloom.kernels.target import traced_for, unrounded_matmuls
 from reloom.layers.base import Context, Weights
@@ -221,7 +221,7 @@ def score_text(loaded: LoadedModel, prompt: str | Messages, response: str | None
         raise UserError("There is nothing to score. Give a text that is not empty.")
     is_answer = template.kind == "pairs" or (template.has_roles and not isinstance(context, str))
     targets = [*ids, template.end_ids[0]] if is_answer else ids
-    window, programs = open_window(loaded, context), Programs(loaded)
+    window, programs = Window(loaded, context), Programs(loaded)
     if window.was_cut:
         warn_of_cut(loaded.model, "the prompt", len(window))
     total, done = 0.0, 0

@@ -1,7 +1,7 @@
 """The compiled programs of generation, the few shapes they come in, and a thread that compiles them ahead."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -186,12 +186,12 @@ class Compiler:
         return self._started[compile_one, *shape]
 
 
-def _with_transposes(model: LanguageModel, weights: Weights) -> Weights:
+def _with_transposes(model: LanguageModel, weights: Weights) -> Mapping[str, Any]:
     """Unless the model is too large to hold its kernels twice."""
     kernels = {name: weights[name] for name, spec in model.specs().items() if spec.role == "matrix" and spec.parts}
     if sum(x.nbytes for x in kernels.values()) > _MOST_TRANSPOSED_BYTES:
         return weights
-    return dict[str, Any](weights) | {name: Transposed(jnp.asarray(x).T) for name, x in kernels.items()}
+    return dict(weights) | {name: Transposed(jnp.asarray(x).T) for name, x in kernels.items()}
 
 
 def _cache_sharding(mesh: Mesh | None, shape: tuple[int, ...]) -> NamedSharding | None:

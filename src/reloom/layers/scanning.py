@@ -60,7 +60,7 @@ class LoopWeights(NamedTuple):
     def of(cls, turns: Sequence[str], weights: Weights) -> "LoopWeights":
         return cls(_split(weights, turns[0])[0], [_split(weights, name)[1] for name in turns])
 
-    def of_turn(self, index: Array, own: Weights) -> Weights:
+    def of_turn(self, index: Array, own: Weights) -> dict[str, Any]:
         """With a copy of what is held apart. `own` is the turn's slice of `stacked`."""
         held = jax.lax.switch(index, [lambda turn=turn: turn for turn in self.apart]) if self.apart[0] else {}
         return held | {key: Adapted(held[key], value) if key in held else value for key, value in own.items()}

@@ -5,8 +5,9 @@ import numpy as np
 
 from benchmarks import harness
 from benchmarks.harness import Result
+from reloom.config.statements import parse_saved
 from reloom.data.sequences import Batch
-from reloom.models.resolving import resolve_model_config
+from reloom.models.resolving import model_from
 from reloom.optimizers import AdamW, warmup_linear
 from reloom.parallel.sharding import make_mesh
 from reloom.training.step import Step
@@ -15,6 +16,7 @@ from reloom.training.trainer import Trainer
 LENGTH, SYMBOLS, ROWS = 128, 128, 16
 MODEL = """
 run.model = @Decoder
+data.max_length = {length}
 Decoder.blocks = [@LSHBlock]
 Decoder.tied_head = False
 Decoder.embedding_std = 1.0
@@ -36,7 +38,7 @@ def _batch(random: np.random.Generator, rows: int) -> Batch:
 
 
 def measure(quick: bool) -> list[Result]:
-    models = {hashes: resolve_model_config(MODEL.format(hashes=hashes), SYMBOLS, LENGTH)[0] for hashes in (1, 2, 4, 8)}
+    models = {n: model_from(parse_saved(MODEL.format(hashes=n, length=LENGTH)), SYMBOLS)[0] for n in (1, 2, 4, 8)}
     random, steps = np.random.default_rng(0), 20 if quick else 1000
     trainer = Trainer(Step(models[4], AdamW(weight_decay=0.0)), make_mesh(devices=jax.devices()[:1]), ROWS, LENGTH)
     trainer.initialise(0)

@@ -35,10 +35,17 @@ def tiny_config(name, extra=""):
     return SIZES + (MODELS | FAMILIES)[name] + extra
 
 
+def resolve_model_config(gin_text, vocab_size):
+    """The model of some gin text, and its settings with every default spelt out."""
+    from reloom.config import statements
+    from reloom.models.resolving import model_from
+
+    config = statements.expand_macros(statements.parse(gin_text.rstrip() + "\n", "the config"))
+    return model_from(config.where(lambda b: b.selector != "run" or b.parameter == "model"), vocab_size)
+
+
 @functools.cache
 def tiny_model(name, vocab_size=50, extra=""):
-    from reloom.models.resolving import resolve_model_config
-
     return resolve_model_config(tiny_config(name, extra), vocab_size)[0]
 
 

@@ -7,8 +7,7 @@ from reloom.config import session
 from reloom.config.statements import parse
 from reloom.errors import UserError
 from reloom.layers import BlockOptions
-from reloom.models.resolving import resolve_model_config
-from tests.tiny import tiny_config
+from tests.tiny import resolve_model_config, tiny_config
 
 
 def test_the_callers_own_bindings_neither_leak_in_nor_are_lost():

@@ -16,11 +16,10 @@ from reloom.data.pretrained import read_pretrained
 from reloom.data.templates import plain_template
 from reloom.data.tokenizer import train_tokenizer
 from reloom.data.tokenizer_json import JsonTokenizer
-from reloom.models.resolving import resolve_model_config
 from reloom.store.bundle import write_bundle
 from reloom.store.stored import StoredWeights
 from tests.data.chat_styles import model_files
-from tests.tiny import lively_weights, tiny_config
+from tests.tiny import lively_weights, resolve_model_config, tiny_config
 
 TEXTS = [f"the weaver number {n} wove {n * 7} quick <brown> threads...  Hello, world!" for n in range(60)]
 _SIZES = "data.max_length = 96\nsizes.d_model = 24\nsizes.n_layers = 2\nsizes.n_heads = 4\nsizes.d_ff = 20\n"

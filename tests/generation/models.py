@@ -9,10 +9,9 @@ from reloom.api.model import Model
 from reloom.data.options import TokenizerOptions
 from reloom.data.templates import plain_template
 from reloom.data.tokenizer import train_tokenizer
-from reloom.models.resolving import resolve_model_config
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import LoadedModel
-from tests.tiny import lively_weights, tiny_config
+from tests.tiny import lively_weights, resolve_model_config, tiny_config
 
 
 @functools.cache

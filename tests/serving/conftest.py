@@ -14,7 +14,7 @@ from tests.tiny import lively_weights, tiny_config
 @pytest.fixture(scope="session")
 def random_bundle(tmp_path_factory):
     """Its random weights write stray bytes and halves of characters, which a stream must survive."""
-    from reloom.models.resolving import resolve_model_config
+    from tests.tiny import resolve_model_config
 
     texts = [f"the weaver number {n} wove {n * 7} quick brown threads" for n in range(60)]
     tokenizer = train_tokenizer(texts, TokenizerOptions(vocab_size=320))

@@ -13,7 +13,7 @@ import numpy as np
 from reloom.config.spec import RunSpec
 from reloom.config.statements import parse_saved
 from reloom.data.options import TokenizerOptions
-from reloom.data.template import plain_template
+from reloom.data.templates import plain_template
 from reloom.data.tokenizer import train_tokenizer
 from reloom.store import arrays as checksums
 from reloom.store.run_folder import RunFolder, RunRecord

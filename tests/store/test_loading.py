@@ -4,12 +4,12 @@ import pytest
 
 from reloom.config.statements import parse_saved
 from reloom.errors import UserError
-from reloom.models.resolving import model_from, resolve_model_config
+from reloom.models.resolving import model_from
 from reloom.parallel.sharding import make_mesh
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import load_model
 from tests.store.samples import assert_identical, stored, tokenizer
-from tests.tiny import lively_weights, tiny_config
+from tests.tiny import lively_weights, resolve_model_config, tiny_config
 
 
 @pytest.fixture(scope="module")

@@ -6,6 +6,7 @@ import pytest
 
 from reloom.cli.main import main
 from reloom.compat import trax
+from reloom.errors import explaining_exhaustion
 from reloom.evaluation.loss import Evaluator, Score
 from reloom.store.loading import read_weights
 from reloom.training import trainer
@@ -129,7 +130,7 @@ def test_running_out_of_memory_names_the_settings_to_lower(run, monkeypatch, cap
     monkeypatch.setattr(trainer.Trainer, "temporary_bytes", lambda self: 10**15)
     assert status(run, "-steps", 5) == 2
     assert "run.accumulate" in capsys.readouterr().err
-    with pytest.raises(trainer.UserError, match="-batch_size"), trainer.explaining_exhaustion():
+    with pytest.raises(trainer.UserError, match="-batch_size"), explaining_exhaustion(trainer.MEMORY_REMEDY):
         trainer.jax.numpy.zeros(2**50, "int8").block_until_ready()
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from reloom.config import saved
+from reloom.config import trust
 from reloom.config.statements import Config
 from reloom.errors import UserError
 from reloom.formats import checking, folder
@@ -45,7 +45,7 @@ def _write_and_check(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
 
 def _needs_trust(settings: Config) -> bool:
     try:
-        saved.confined(settings)
+        trust.confined(settings)
     except UserError:
         return True
     return False

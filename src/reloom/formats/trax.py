@@ -18,11 +18,11 @@ import numpy as np
 from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from reloom.compat import trax
-from reloom.config import saved, session, statements
-from reloom.config.legacy import axial_length, modernise
+from reloom.config import session, statements, trust
 from reloom.config.registry import parameters
 from reloom.config.settings import tokenizer_options
 from reloom.config.statements import Binding, Config, Reference, bound
+from reloom.config.trax_files import axial_length, modernise
 from reloom.data.templates import plain_template
 from reloom.data.tokenizer import MODEL_FILE, SPECIAL_PIECES, SentencePieceTokenizer, Tokenizer, tokenizer_from_files
 from reloom.errors import UserError
@@ -131,7 +131,7 @@ def _model_part(config: Config, trust_code: bool) -> Config:
         logger.info(f"Not importing {', '.join(skipped_imports)}. If the model needs that code, add -trust_code.")
     if unknown:
         logger.info(f"Ignoring the settings of {', '.join(sorted(unknown))}, which today's Trax does not have.")
-    config = config if trust_code else saved.confined(config)
+    config = config if trust_code else trust.confined(config)
     reference = config.values_of("run")["model"]
     if not isinstance(reference, Reference):
         raise UserError(f"train.model = {reference!r} is not a reference. Write it as @trax.models.ReformerLM.")

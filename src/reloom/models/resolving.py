@@ -10,7 +10,6 @@ from reloom.config.options import LoRAConfig
 from reloom.config.registry import wanted_settings
 from reloom.config.settings import Sizes, data_options
 from reloom.config.statements import Config
-from reloom.config.trax_files import modernise
 from reloom.errors import ReloomError, UserError
 from reloom.models.building import build_model
 from reloom.models.families import FAMILIES
@@ -68,13 +67,3 @@ def model_from(config: Config, vocab_size: int) -> tuple[LanguageModel, Config]:
         model = model_in_force(session.bound_value("reloom.run", "model"), vocab_size, max_length)
         head = {"run.model": config.values_of("run")["model"], "data.max_length": max_length}
         return model, statements.bound(head, "the model") + session.in_use(config)
-
-
-def resolve_model_config(gin_text: str, vocab_size: int, max_length: int | None = None) -> tuple[LanguageModel, Config]:
-    """The model of the user's own gin text, older Trax files included, and its config with every default spelt out."""
-    config = modernise(statements.expand_macros(statements.parse(gin_text.rstrip() + "\n", "the config")))
-    if max_length is not None:
-        config += statements.bound({"data.max_length": max_length}, "-max_length")
-    return model_from(
-        config.where(lambda binding: binding.selector != "run" or binding.parameter == "model"), vocab_size
-    )

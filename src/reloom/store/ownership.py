@@ -47,14 +47,6 @@ def free_name(folder: epath.Path, name: str) -> str:
     return name
 
 
-def set_aside(path: epath.Path) -> None:
-    stem, suffix = (path.name, "") if path.is_dir() else (path.stem, path.suffix)
-    while exists(aside := path.with_name(f"{stem}.earlier{suffix}")):
-        stem += ".earlier"
-    path.rename(aside)
-    logger.info(f"{path} has no checksum to show that it is unchanged, so it is kept as {aside.name}.")
-
-
 def has_receipt(path: epath.Path) -> bool:
     return bool(_noted(path))
 

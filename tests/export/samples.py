@@ -1,3 +1,0 @@
-"""Moved to tests/formats."""
-
-from tests.formats.samples import *  # noqa: F403

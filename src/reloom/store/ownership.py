@@ -6,7 +6,6 @@ manifest.json or export.json). A lone file has a hidden receipt beside it. Any o
 
 import contextlib
 import json
-import logging
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -17,8 +16,6 @@ from etils import epath
 from reloom.data.entries import file_digest
 from reloom.errors import UserError
 from reloom.store import files
-
-logger = logging.getLogger(__name__)
 
 SEAL = "record_sha256"
 

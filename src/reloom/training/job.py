@@ -128,7 +128,7 @@ def _conclude(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder) -> Outc
     reports, base = folder.read_reports(), loop.state.base or {}
     # A better report than the run's best loss is of a checkpoint that was lost.
     best = best_report([line for line in reports if line.get("val_loss", 0) >= (loop.state.best_loss or 0)]) or {}
-    metrics = (reports or [{}])[-1] | {
+    metrics: dict[str, Any] = (reports or [{}])[-1] | {
         "parameters": plan.model.n_parameters(),
         "flops_per_token": plan.model.flops_per_token(plan.max_length),
         "step": loop.step,

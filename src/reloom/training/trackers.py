@@ -160,7 +160,8 @@ class WeightsAndBiases(Tracker):
         private: dict[str, Any] = dict(console="off", save_code=False, x_disable_meta=True)
         defaults: dict[str, Any] = dict(id=key, name=name, project=project, resume="allow")
         defaults["reinit"] = "create_new"  # Other threads may be training too.
-        run = wandb.init(**defaults | self._init | {"settings": private | given})
+        arguments: dict[str, Any] = defaults | self._init | {"settings": private | given}
+        run = wandb.init(**arguments)
         run.config.update(settings, allow_val_change=True)
         run.define_metric("*", step_metric="step")  # Its own steps cannot go back, as a resumed run's do.
         return run

@@ -61,6 +61,8 @@ def by_value(x, visited):
         return type(x), *((walk(key), walk(value)) for key, value in x.items())
     if isinstance(x, list | tuple):
         return type(x), *map(walk, x)
+    if isinstance(x, jax.core.Tracer):  # Trax keeps the weights that a layer was last traced with.
+        return x.shape, x.dtype
     if isinstance(x, np.ndarray | jax.Array):
         return x.shape, x.dtype, np.asarray(x).tobytes()
     if isinstance(x, functools.partial):

@@ -10,6 +10,7 @@ from reloom.api import sweeping
 from reloom.api.flags import config_from
 from reloom.api.sweeping import grid_of
 from reloom.cli.main import main
+from reloom.config.layering import draft
 from reloom.errors import RunError
 from tests.runs import read_metrics, tiny_arguments
 
@@ -42,7 +43,7 @@ def test_any_values_give_safe_and_distinct_folders():
 
 def test_presets_vary_and_varied_steps_beat_a_configs_epochs():
     points = grid_of({"vary": ["config = ['gpt2', 'relm']", "run.steps = [5]"], "gin": ["run.epochs = 2"]})
-    runs = [config_from(point.flags).values_of("run") for point in points]
+    runs = [draft(config_from(point.flags)).spec.settings.values_of("run") for point in points]
     assert len({run["model"] for run in runs}) == 2 and {(run["steps"], run["epochs"]) for run in runs} == {(5, None)}
 
 
@@ -84,12 +85,12 @@ def test_a_stopped_sweep_resumes_and_ends_with_the_report(tmp_path, capsys):
     assert shared.samefile(cut / shared.relative_to(done))
 
     before = read_metrics(done)
-    assert main([*arguments, "-gin", "run.clip_norm = 2.0"]) == 0
-    printed = capsys.readouterr()
-    report = json.loads(printed.out)
+    assert main(arguments) == 0
+    report = json.loads(capsys.readouterr().out)
     assert read_metrics(done) == before and [line["step"] for line in read_metrics(cut)] == [1, 2, 3, 4]
-    assert printed.err.count("was trained earlier, with run.clip_norm = 1.0, not 2.0.") == 1
-    assert report["runs"][1]["settings"] == {"run.clip_norm": "2.0", "run.learning_rate": "0.02"}
+    assert report["runs"][1]["settings"] == {"run.learning_rate": "0.02"}
+    assert main([*arguments, "-gin", "run.clip_norm = 2.0"]) == 2
+    assert capsys.readouterr().err.count("run.clip_norm: was 1.0, is now 2.0") == 2
     assert report["out"] == str(root / "report.html") and cut.name in (root / "report.html").read_text()
     assert main([*arguments, "-dir", str(done)]) == 2 and "is a file, a run or a bundle" in capsys.readouterr().err
 

@@ -155,7 +155,9 @@ def test_threads_train_and_load_at_once(train, unbroken, tmp_path):
     assert answer == expected
     assert wider.model.loaded.weights["blocks.0.mlp.up.kernel"].shape[1] == 48
     assert {load.result().loaded.model.n_parameters() for load in loads} == {unbroken.metrics["parameters"]}
-    assert read_weights(same.dir).config_text.replace(same.dir, unbroken.dir) == read_weights(unbroken.dir).config_text
+    assert (
+        read_weights(same.dir).settings.model_part().text() == read_weights(unbroken.dir).settings.model_part().text()
+    )
 
 
 def test_a_moved_run_still_evaluates_on_its_records_and_exports(train, tmp_path, capfd):

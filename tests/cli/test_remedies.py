@@ -103,7 +103,7 @@ def test_an_axial_shape_alone_sets_the_length(train, tmp_path, capsys):
     ids=lambda text: text[:30],
 )
 def test_an_absurd_number_is_refused_before_any_data_is_read(train, monkeypatch, capsys, flags, said):
-    monkeypatch.setattr("reloom.training.job.prepare", None)
+    monkeypatch.setattr("reloom.training.job.prepare_run", None)
     assert said in refusal(capsys, *train(flags))
 
 

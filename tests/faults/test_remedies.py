@@ -13,10 +13,9 @@ import pytest
 
 from reloom.store.loading import read_weights
 from reloom.training import job, trainer
-from tests.faults.commands import edit, reloom, train, write_pairs
+from tests.faults.commands import reloom, train, write_pairs
 from tests.runs import PAIRS
 from tests.store.samples import flip_bit
-from tests.store.test_fixtures import FIXTURES
 
 
 class AcceptedError(Exception):
@@ -131,14 +130,6 @@ def test_of_a_checkpoint_that_cannot_be_read(home, refusal):
     assert "-checkpoint" not in refusal(reloom(*export))
     assert "Leave out -checkpoint" in refusal(reloom("export", "-dir", "bundle", "-out", "b", "-checkpoint", 3))
     assert reloom("export", "-dir", "bundle", "-out", "b") == 0
-
-
-def test_of_an_edited_config_of_version_1(tmp_path, refusal):
-    config = shutil.copytree(FIXTURES / "version_1" / "run", tmp_path / "run") / "config.gin"
-    edit(config, "n_heads = 2", "n_heads = 4")
-    line = re.search(r"put back (.*)", refusal(reloom("evaluate", "-dir", config.parent)))[1]
-    edit(config, "sizes.n_heads = 4", line)
-    assert read_weights(config.parent).step == 4
 
 
 def test_of_a_model_that_needs_importing(home, refusal):

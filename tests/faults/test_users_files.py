@@ -146,11 +146,11 @@ def test_a_run_leaves_its_edited_files_and_the_users_unfinished_ones(tmp_path):
     (tmp_path / "checkpoints" / "8.unfinished").mkdir(parents=True)
     for name in ("config.gin", "bpe.model", "checkpoints/notes.unfinished", "a.unfinished", ".run.json.unfinished"):
         (tmp_path / name).write_text("mine")
-    folder.write_record(samples.record(), "run.steps = 9\n", samples.template(), None)
+    samples.recorded_folder(tmp_path, samples.OTHER_CONFIG)
     steps.sweep(folder.checkpoints_dir)
     assert list(contents(tmp_path).values()).count(b"mine") == 5
     assert not (tmp_path / "checkpoints" / "8.unfinished").exists()
-    assert folder.read_config() == "run.steps = 9\n"
+    assert folder.read_spec().settings.by_key() == {"run.steps": 9}
     assert folder.read_tokenizer().fingerprint == samples.tokenizer().fingerprint
 
 

@@ -123,7 +123,7 @@ def test_sigterm_to_one_host_saves_all_at_one_step(launch, tmp_path):
     chief, other = (launch(*RELOOM, *command, *flags) for flags in cluster_flags())
     chief.wait_until(lambda: last_reported_step(run) >= 3)
     other.popen.terminate()
-    chief.assert_ends(143, "The same command resumes")
+    chief.assert_ends(143, "To resume: reloom train -dir")
     other.assert_ends(143)
     assert saved_steps(run) == [last_reported_step(run)] == [json.loads(chief.out)["step"]]
     assert other.out == ""

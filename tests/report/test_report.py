@@ -3,6 +3,7 @@ import math
 import subprocess
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import matplotlib.image
 import numpy as np
@@ -10,6 +11,8 @@ import pytest
 from matplotlib.figure import Figure
 
 from reloom.cli.main import main
+from reloom.config.spec import RunSpec
+from reloom.config.statements import parse_saved
 from reloom.data.templates import plain_template
 from reloom.report.figure import draw_curves, pen
 from reloom.report.runs import read_runs, short_names
@@ -30,7 +33,7 @@ def write_run(
     """A run that reports at step 1, then evaluates every 100 steps."""
     folder = RunFolder(path)
     record = RunRecord({"validation data": val}, kind, "GPT2", 12345, tokenizer)
-    folder.write_record(record, gin, plain_template(kind, FileTokenizer()), None)
+    folder.write_run(RunSpec(parse_saved(gin), Path.cwd()), record, plain_template(kind, FileTokenizer()))
     if lines is None:
         lines = [{"step": 1, "train_loss": 9.0, "tokens_per_second": 1.0, "elapsed_seconds": 5.0}]
         for count, loss in enumerate(losses, 1):

@@ -19,7 +19,7 @@ from reloom.store import arrays as checksums
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.store.stored import StoredWeights
 
-CONFIG = parse_saved("run.model = @GPT2\n")
+CONFIG, OTHER_CONFIG = parse_saved("run.model = @GPT2\n"), parse_saved("run.steps = 9\n")
 
 
 @functools.cache
@@ -40,9 +40,9 @@ def record():
     return RunRecord({"data": "abc"}, "pairs", "GPT2", 123, tokenizer().fingerprint)
 
 
-def recorded_folder(path):
+def recorded_folder(path, settings=CONFIG):
     folder = RunFolder(str(path))
-    folder.write_run(RunSpec(CONFIG, Path.cwd()), record(), template())
+    folder.write_run(RunSpec(settings, Path.cwd()), record(), template())
     return folder
 
 

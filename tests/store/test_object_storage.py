@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from reloom.config.statements import parse_saved
 from reloom.errors import RunError, UserError
 from reloom.store import files, locks
 from reloom.store.bundle import write_bundle
@@ -37,7 +38,7 @@ def bucket(tmp_path, monkeypatch):
 
 def test_a_run_is_saved_pruned_resumed_and_read(bucket):
     with RunFolder(RUN).claim() as folder:
-        folder.write_record(record(), CONFIG, samples.template(), None)
+        samples.recorded_folder(folder.path)
         checkpoints = Checkpoints(folder, keep=1)
         for step, score in [(1, 1.0), (2, 2.0), (3, 3.0)]:
             folder.metrics.append({"step": step})
@@ -145,7 +146,9 @@ def test_a_bundle_stopped_between_files_is_written_again_unless_the_user_changed
 
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(files, "writing", stopping)
-            write_bundle(out, samples.stored(state(seed), seed, config_text=f"{CONFIG}# {seed}"))
+            write_bundle(
+                out, samples.stored(state(seed), seed, settings=CONFIG + parse_saved(f"sizes.n_layers = {seed + 1}"))
+            )
     flip_bit(weights := bucket.local(f"{out}/model.safetensors"))
     with pytest.raises(UserError, match=r"model\.safetensors"):
         write_bundle(out, samples.stored(state(4), 4))

@@ -6,7 +6,7 @@ import pytest
 
 from reloom.errors import UserError
 from reloom.store.bundle import write_bundle
-from reloom.store.run_folder import RunFolder
+from reloom.store.run_folder import FORMAT_VERSION, RunFolder
 from tests.store import samples
 from tests.store.samples import CONFIG, contents, flip_bit, record, recorded_folder, state, tokenizer, truncate
 
@@ -14,7 +14,7 @@ HOLD_FOLDER = """
 import sys
 from reloom.store.run_folder import RunFolder
 with RunFolder(sys.argv[1]).claim():
-    print(sorted({"jax", "tensorflow", "gin"} & set(sys.modules)), flush=True)
+    print(sorted({"jax", "tensorflow", "trax"} & set(sys.modules)), flush=True)
     sys.stdin.read()
 """
 
@@ -35,7 +35,7 @@ def test_the_record_config_and_tokenizer_come_back(tmp_path):
     recorded_folder(tmp_path)
     folder = RunFolder(tmp_path)
     assert folder.read_record() == record()
-    assert folder.read_config() == (tmp_path / "config.gin").read_text() == CONFIG
+    assert folder.read_spec().settings.text() == (tmp_path / "config.gin").read_text() == CONFIG.text()
     assert folder.read_tokenizer().fingerprint == tokenizer().fingerprint
     assert {path.name for path in tmp_path.iterdir()} == {"bpe.model", "config.gin", "run.json", "template.json"}
 
@@ -45,15 +45,15 @@ def test_the_users_own_files_are_never_overwritten(tmp_path):
     for name, text in own.items():
         (tmp_path / name).write_text(text)
     folder = recorded_folder(tmp_path)
-    folder.write_record(record(), "run.steps = 9\n", samples.template(), None)
+    samples.recorded_folder(tmp_path, samples.OTHER_CONFIG)
     assert {name: (tmp_path / name).read_text() for name in own} == own
-    assert folder.read_config() == "run.steps = 9\n"
+    assert folder.read_spec().settings.by_key() == {"run.steps": 9}
     assert folder.read_tokenizer().fingerprint == tokenizer().fingerprint
 
 
 def test_the_working_folder_gains_no_default_config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert recorded_folder(".").read_config() == CONFIG
+    assert recorded_folder(".").read_spec().settings.text() == CONFIG.text()
     assert not (tmp_path / "config.gin").exists()
 
 
@@ -62,7 +62,7 @@ def test_a_prepared_tokenizer_can_be_replaced_until_there_is_a_checkpoint(tmp_pa
     folder.write_tokenizer(tokenizer(280))
     assert folder.read_record() is None
     folder.write_tokenizer(tokenizer())
-    folder.write_record(record(), CONFIG, samples.template(), None)
+    recorded_folder(tmp_path)
     (tmp_path / "checkpoints" / "5").mkdir(parents=True)
     with pytest.raises(UserError, match="another tokenizer"):
         folder.write_tokenizer(tokenizer(280))
@@ -105,7 +105,7 @@ def test_a_bundle_is_refused_untouched(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    (tmp_path / "run.json").write_text(json.dumps({"format": "reloom-run", "format_version": 3}))
+    (tmp_path / "run.json").write_text(json.dumps({"format": "reloom-run", "format_version": FORMAT_VERSION + 1}))
     assert "Upgrade Reloom" in refusal_of(tmp_path)
 
 

@@ -58,7 +58,7 @@ def test_steps_lower_in_bfloat16_with_fused_attention(preset, policy, offloads, 
     policies = f"recompute.mixer = {policy!r}", f"recompute.mlp = {policy!r}"
     depth = ["sizes.n_layers = 2"] if platform == "cuda" else []  # The CPUs that stand in would write out every layer.
     plan, program = lowered(preset, platform, *policies, *depth)
-    assert len(plan.ignored) == (2 if preset == "reformer_large" else 0)
+    assert bool(plan.spec.settings.find("recompute.mixer")) == (preset != "reformer_large")
     assert "xbf16>" in program
     assert ("pinned_host" in program) == offloads
     assert (FUSED_CALLS[platform] in program) == (preset != "relm_large")

@@ -63,7 +63,8 @@ def test_the_loop_over_layers_takes_the_step_of_the_layers_written_out(name, ext
     model = tiny_model(name, extra=f"{extra}\nlora.dropout = 0.2")
     trainer, weights, seed = trainer_of(model), lively_weights(model), jnp.uint32(1)
     assert len(trainer.state.weights) == arrays
-    loss, grads = jax.jit(trainer.step.gradients)(trainer.state.weights, BATCH, seed, trainer.frozen_arrays())
+    sums, grads = jax.jit(trainer.step.gradients)(trainer.state.weights, BATCH, seed, trainer.frozen_arrays())
+    loss = sums["loss"]
 
     def plain(adapters):
         logits = model.apply(weights | adapters, BATCH.inputs, Context(BATCH.positions, seed))

@@ -20,8 +20,8 @@ from reloom.config.layering import load_config
 from reloom.errors import RunError, UserError
 from reloom.parallel.topology import Target
 from reloom.training.dry_run import dry_run, require_fit
-from reloom.training.plan import make_plan
 from tests.runs import tiny_arguments
+from tests.tiny import plan_of
 
 ONE_LAYER = "sizes.n_layers = 1\n"
 LLAMA = {
@@ -98,7 +98,7 @@ def test_the_compilers_own_refusals_are_told_apart(message, error, tries, ending
         raise (MosaicError if "Mosaic" in message else jax.errors.JaxRuntimeError)(f"{message}\nA long report")
 
     monkeypatch.setattr("reloom.training.dry_run.step_bytes", refuse)
-    plan = make_plan(load_config("gpt2", ["run.batch_size = 48"]), 300)
+    plan = plan_of(load_config("gpt2", ["run.batch_size = 48"]), 300)
     with pytest.raises(error, match=ending) as refusal:
         require_fit(plan, Target("v5e-4", jax.devices(), 2 * plan.trainer.state_bytes()))
     assert tried == [(1, 1), (4, 1), (4, 4), (4, 12), (4, 12)][:tries]

@@ -81,7 +81,7 @@ def test_a_finished_run_is_left_alone_and_its_saved_config_resumes_it(run, finis
     [
         (["-gin", "run.model = @ReLM"], PAIRS, "run.model: was @GPT2, is now @ReLM"),
         (["-gin", "sizes.n_heads = 4"], PAIRS, "sizes.n_heads: was 2, is now 4"),
-        (["-gin", "GPT2Block.n_heads = 4"], PAIRS, "GPT2Block.n_heads: was not set, is now 4"),
+        (["-gin", "GPT2Block.n_heads = 4"], PAIRS, "GPT2Block.n_heads: was None, is now 4"),
         (["-gin", "block.activation = 'relu'"], PAIRS, "block.activation: was None, is now 'relu'"),
         (["-vocab_size", "280"], PAIRS, "tokenizer.vocab_size: was 300, is now 280"),
         ([], PAIRS[1:], "training data: was 40 examples"),
@@ -157,8 +157,8 @@ def test_fine_tuning_takes_the_model_and_tokenizer_of_its_source(run, tmp_path, 
     assert 0 < max(changes) < 2e-4
     shutil.rmtree(run)
     assert main([*map(str, arguments), "-steps", "2"]) == 0
-    assert main([*map(str, arguments), "-steps", "2", "-init_from", "other"]) == 0
-    assert capsys.readouterr().err.count("choose another -dir") == 1
+    assert main([*map(str, arguments), "-steps", "2", "-init_from", "other"]) == 2
+    assert "is now 'other'" in capsys.readouterr().err
 
 
 def test_fine_tuning_into_a_trained_run_is_refused(run, capsys):

@@ -100,6 +100,23 @@ def test_an_old_run_finds_its_data_from_another_directory(run, tmp_path, monkeyp
     assert observing.scores(["-dir", folder])["loss"] == pytest.approx(RECORDED["version_1/run"]["evaluate"]["loss"])
 
 
+@pytest.mark.parametrize("is_found", [True, False])
+def test_an_old_run_on_ones_own_default_file_never_goes_on_with_the_sample(is_found, tmp_path, monkeypatch, capsys):
+    enter(2, tmp_path, monkeypatch)
+    index = json.loads(Path("run/run.json").read_text())
+    del index["sha256"]
+    index["config"] += "\ndata.train = None\ndata.val = None\n"
+    index["record"]["reads_splits"] = True  # As f370e83 wrote it.
+    Path("run/run.json").write_bytes(files.to_json(index | {"sha256": files.sha256(files.to_json(index))}))
+    if is_found:
+        Path("data").mkdir(exist_ok=True)
+        shutil.copy("chats.jsonl", "data/context-train.txt")
+        assert RunFolder("run").read_record().has_older_readers
+    else:
+        assert reloom("train", "-dir", "run", "-steps", 99) == 2
+        assert "training data: was" in capsys.readouterr().err
+
+
 def test_an_old_run_never_passes_on_its_secret_and_loses_it_when_written(tmp_path, monkeypatch, capsys):
     enter(2, tmp_path, monkeypatch)
     url = "http://ann:hunter2@127.0.0.1:9/chats.jsonl?token=opensesame"

@@ -18,7 +18,7 @@ from reloom.data.entries import digest
 from reloom.data.templates import Template, plain_template
 from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
-from reloom.resources import user_cache
+from reloom.resources import SAMPLE_TRAIN, user_cache
 from reloom.store import files
 from reloom.store.results import MetricsLog
 from reloom.store.stored import CONFIG_FILE, TEMPLATE_FILE
@@ -40,16 +40,14 @@ def run_index(folder: epath.Path, old: dict[str, Any]) -> tuple[dict[str, Any], 
         new |= {"written": new.get("written", {}) | {CONFIG_FILE: checksums}, "has_saved": _has_saved(folder)}
     settings, addresses = split_secrets(settings)
     settings = Config(settings.imports, tuple(dataclasses.replace(b, origin="saved") for b in settings.bindings))
-    # Version 1 held out single answers and knew no splits. Until version 3 the sample validated any default data.
-    is_read_alike = (
-        record.get("holds_out_groups") and record.get("reads_splits") and settings.by_key().get("data.train")
-    )
     spec = RunSpec(settings, Path.cwd(), presets=None)
-    places = [
-        Path.cwd(),
-        *([] if files.is_remote(folder) else [Path(folder), *Path(folder).parents]),
-    ]  # None was noted.
-    new["spec"] = dataclasses.replace(spec, directory=spec.likeliest_directory(places)).to_json()
+    above = [] if files.is_remote(folder) else [Path(folder), *Path(folder).parents]
+    directory = spec.likeliest_directory([Path.cwd(), *above])  # None was noted.
+    new["spec"] = dataclasses.replace(spec, directory=directory).to_json()
+    # Version 1 held out single answers and knew no splits. Until version 3 the sample validated any default data.
+    # Where no such file is found, the packaged sample must not pass for another reading of the user's text.
+    may_be_own_text = not settings.by_key().get("data.train") and (directory / SAMPLE_TRAIN).exists()
+    is_read_alike = record.get("holds_out_groups") and record.get("reads_splits") and not may_be_own_text
     new["record"] = {
         **{name: record[name] for name in ("kind", "model", "parameters", "tokenizer_fingerprint")},
         "data": {name: record["identity"][name] for name in _DATA_FACTS},

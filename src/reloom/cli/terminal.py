@@ -114,9 +114,3 @@ def drop_unwritten() -> None:
 def _point_nowhere(number: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDWR), number)
     os.set_inheritable(number, True)
-
-
-def show_progress() -> None:
-    from reloom.cli import progress
-
-    progress.show_progress()

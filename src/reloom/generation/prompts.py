@@ -105,10 +105,6 @@ class Window:
         self._frame = fit(self._template, frame, room, most_framing=rules.framing).frame
 
 
-def open_window(loaded: LoadedModel, prompt: Prompt) -> Window:
-    return Window(loaded, prompt)
-
-
 def within_history(template: Template, messages: Sequence[Message]) -> tuple[Message, ...]:
     """The system turn, the last question, and at most `template.history` turns before it."""
     if template.history is None:

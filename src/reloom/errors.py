@@ -2,11 +2,29 @@
 
 import contextlib
 import errno
+import re
 from collections.abc import Iterator
+
+# A path has lost one of the slashes. A password may hold a slash, but is not a port. A bucket has neither secret.
+_URL = re.compile(
+    r"""\b(?!gs:)(?P<scheme>[a-z][a-z0-9+]{1,15}://|https?:/)
+    (?:[^/\s:\[]*:(?!\d+/)\S*@|[^/\s]*@)?
+    (?P<public>[^?\s'"]*)
+    (?:\?[^\s'"]*[^\s'".,:;)])?""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def without_secrets(text: str) -> str:
+    """Without the login and the query of each URL in it."""
+    return _URL.sub(r"\g<scheme>\g<public>", text)
 
 
 class ReloomError(Exception):
     exit_status = 1
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(without_secrets(message))  # It may quote any flag or setting.
 
 
 class UserError(ReloomError):

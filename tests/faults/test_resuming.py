@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from reloom import resources
-from reloom.config.layering import load_config
+from reloom.config.layering import draft, load_config
+from reloom.errors import UserError
 from reloom.store.run_folder import RunFolder
 from reloom.training.resolving import resolve
 from tests.faults.commands import CONFIG, edit, reloom, train, write_pairs
@@ -185,6 +186,40 @@ def test_a_urls_secret_is_used_but_never_stored_or_shown_and_a_resume_keeps_its_
     everything = b"".join([*contents("out").values(), "".join(capsys.readouterr()).encode()])
     assert b"/pairs.tsv" in everything and b"hunter2" not in everything and b"opensesame" not in everything
     assert b"pairs.tsv" not in b"".join(contents("out/bundle").values())
+
+
+@pytest.mark.parametrize("text", ["data.train = {!r}", "DATA = [{!r}]\ndata.train = %DATA"])
+def test_a_secret_in_the_default_config_is_not_stored(text, home):
+    Path("config.gin").write_text(text.format("http://ann:hunter2@127.0.0.1:9/a.tsv?token=opensesame"))
+    stored = str(draft(load_config(None)).spec.to_json())
+    assert "127.0.0.1:9/a.tsv" in stored and "hunter2" not in stored and "opensesame" not in stored
+
+
+@pytest.mark.parametrize("password", ["hunter2", "hun/ter2", "hun@ter2"])
+@pytest.mark.parametrize(
+    "command",
+    [
+        "{}",
+        "train {}",
+        "train -trian={}",
+        "train -steps {}",
+        "train -format {}",
+        "train -config {}",
+        "generate -dir {}",
+    ],
+)
+def test_a_url_in_the_wrong_place_is_refused_without_its_secret(command, password, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(reloom(*command.format(f"http://ann:{password}@127.0.0.1:9/a.tsv?opensesame").split()))
+    said = capsys.readouterr().err
+    assert "Error" in said or "error" in said
+    assert "ter2" not in said and "opensesame" not in said
+
+
+@pytest.mark.parametrize("text", ["See http://host:80/a@b.tsv.", "Is it http://host/a?", "gs://b/a?b", "http://h/a#2"])
+def test_a_message_keeps_a_url_that_has_no_secret(text):
+    assert str(UserError(text)) == text
 
 
 def test_a_runs_own_code_runs_only_for_who_trained_it_names_its_config_or_trusts_it(home, monkeypatch, capsys):

@@ -54,12 +54,12 @@ def test_a_tracker_that_fails_warns_and_is_tried_again(tmp_path, caplog):
     def trouble(event):
         if event in faults:
             faults.remove(event)
-            raise ConnectionError("no route")
+            raise ConnectionError("no route to http://ann:hunter2@tracker")
 
     tracker = Recorder(trouble)
     assert train(tmp_path / "run", tracker).finished
     assert tracker.steps == [2, 4]
-    assert "Recorder failed (ConnectionError: no route). Training is not affected" in caplog.text
+    assert "Recorder failed (ConnectionError: no route to http://tracker). Training is not affected" in caplog.text
 
 
 def test_a_tracker_that_hangs_is_left_behind(tmp_path, caplog, monkeypatch):

@@ -16,7 +16,7 @@ from reloom.cli import terminal
 from reloom.cli.progress import show_progress
 from reloom.cli.signals import STOPPING, Interrupts
 from reloom.environment import prepare_process, restart_with_huge_pages
-from reloom.errors import ReloomError, from_os_error
+from reloom.errors import ReloomError, from_os_error, without_secrets
 
 COMMANDS = {
     "train": "Train a model, or resume its run.",
@@ -46,7 +46,7 @@ def launch(*command: str) -> int:
     try:
         return main([*command, *sys.argv[1:]], owns_process=True)
     except Exception:
-        sys.stderr.write(terminal.printable(traceback.format_exc()))
+        sys.stderr.write(terminal.printable(without_secrets(traceback.format_exc())))
         return 1
     finally:
         terminal.drop_unwritten()
@@ -97,7 +97,8 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument("-h", "-help", "--help", action="help", help="show this help")
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        super().exit(status, message and terminal.printable(message))  # A shell's glob may have made the arguments.
+        # It quotes the arguments, which a shell's glob may have made, and which may hold a password.
+        super().exit(status, message and terminal.printable(without_secrets(message)))
 
 
 def _parse(parser: argparse.ArgumentParser, arguments: list[str]) -> argparse.Namespace:

@@ -13,6 +13,7 @@ from reloom.config.spec import LENGTHS, PATHS, RunSpec, found_from, map_paths, s
 from reloom.config.statements import Binding, Change, Config, bound, diff
 from reloom.config.trax_files import for_training
 from reloom.data.download import redacted
+from reloom.errors import without_secrets
 
 LOCAL_CONFIG = "config.gin"
 
@@ -142,6 +143,6 @@ def _default_config() -> Config:
 
 
 def _own_lines(file: Config) -> dict[str, str]:
-    """With the presets that it includes, by name alone."""
-    lines = {binding.key: repr(binding.value) for binding in file.bindings if binding.via == LOCAL_CONFIG}
+    """As the run stores them. The presets that it includes are given by name alone."""
+    lines = {b.key: without_secrets(repr(b.value)) for b in file.bindings if b.via == LOCAL_CONFIG}
     return lines | {"include": ", ".join(name for name in presets_of(file) if name != LOCAL_CONFIG)}

@@ -18,7 +18,7 @@ import filelock
 from reloom.atomic import staged_file
 from reloom.data.entries import digest, file_digest
 from reloom.data.notes import progress
-from reloom.errors import UserError
+from reloom.errors import UserError, without_secrets
 from reloom.resources import user_cache
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def public_name(name: str) -> str:
 
 def redacted(text: str) -> str:
     """For a message about what may be a mistyped URL."""
-    return _SECRETS.sub("", text)
+    return _SECRETS.sub("", without_secrets(text))
 
 
 def download(url: str, revision: str | None = None) -> tuple[Path, str]:

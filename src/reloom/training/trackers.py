@@ -17,6 +17,7 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from reloom.errors import without_secrets
 from reloom.store.run_folder import RunFolder
 from reloom.training.callbacks import Callback, Metrics, Status
 
@@ -131,6 +132,7 @@ class Tracker(Callback, abc.ABC):
             self._warn(f"failed to close ({type(error).__name__}: {error})")
 
     def _warn(self, trouble: str) -> None:
+        trouble = without_secrets(trouble)  # A library's error may quote the server's address.
         logger.warning(f"{type(self).__name__} {trouble}. Training is not affected; metrics.jsonl has every figure.")
 
 

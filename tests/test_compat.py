@@ -16,7 +16,7 @@ from reloom.compat import tl, trax
 from tests.store.test_fixtures import RECORDED
 
 WITHOUT_TENSORFLOW = """
-import contextlib, io, pathlib, sys
+import contextlib, io, pathlib, sys, warnings
 import gin, numpy, reloom
 from reloom.cli.main import main
 from tests.runs import tiny_arguments, train_tiny
@@ -43,6 +43,7 @@ import trax
 gin.finalize()
 layer = trax.layers.Dense(3)
 layer.init(trax.shapes.signature(numpy.ones(2)))
+warnings.filterwarnings("ignore", "GzipFile was opened")  # Python says so of Trax itself.
 layer.save_to_file(f"{root}/model.pkl.gz")
 assert trax.data.tokenizer.encode("Hi, you") == ["Hi", ", ", "you"]
 import keras, tensorflow

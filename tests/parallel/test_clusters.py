@@ -101,7 +101,9 @@ def test_two_processes_resume_a_checkpoint_of_another_layout(runs, outcomes, lay
     assert losses(runs / layout / "resumed") == pytest.approx(losses(runs / "1x1" / model), abs=1e-4)
 
 
-@pytest.mark.parametrize(("train", "mesh"), [(on_one_device, ""), (main, "mesh.fsdp = 4")], ids=["1x1", "1x4"])
+@pytest.mark.parametrize(
+    ("train", "mesh"), [(on_one_device, ""), (main, "mesh.fsdp = 4\nmesh.tensor = 1")], ids=["1x1", "1x4"]
+)
 def test_one_process_resumes_a_checkpoint_of_two(runs, outcomes, tmp_path, capsys, train, mesh):
     assert train(arguments(halfway(runs / "2x2" / "relm", tmp_path / "run"), "relm", mesh)) == 0
     assert "Resuming from step 2" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Tunes the process: its allocator, and the settings that libraries read when they are first imported."""
+"""The process: its memory, its allocator, and the settings that libraries read when they are first imported."""
 
 import contextlib
 import ctypes
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from reloom.compile_cache import keep_compiled_programs
+from reloom.errors import UserError
 
 _QUIET = {
     "TF_CPP_MIN_LOG_LEVEL": "3",
@@ -21,6 +22,7 @@ _QUIET = {
 }
 _HUGE_PAGE_POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _HUGE_PAGE_TUNABLE = "glibc.malloc.hugetlb"
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 def quieten_libraries() -> None:
@@ -70,6 +72,24 @@ def release_freed_memory() -> None:
     """Gives back what glibc's heaps hold unused. Compiling leaves hundreds of megabytes there."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def memory_bytes() -> int:
+    """In a container, psutil reports the memory of the machine around it."""
+    import psutil
+
+    limits = [psutil.virtual_memory().total]
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
+            limits.append(int(path.read_text()))
+    return min(limits) + psutil.swap_memory().total
+
+
+def require_memory(needed: int, what: str, remedy: str) -> None:
+    """Call it before allocating: the system kills a process that is too large without a word."""
+    if needed > (total := memory_bytes()):
+        sizes = f"{what} needs {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f}"
+        raise UserError(f"out of memory: {sizes}. {remedy}")
 
 
 def prepare_process() -> None:

@@ -42,3 +42,13 @@ def test_slow_work_shows_progress(terminal, shown, monkeypatch, capsys):
     with notes.progress("Reading", 4_000_000) as advance:
         advance(1_000_000)
     assert shown in capsys.readouterr().err
+
+
+def test_work_with_nothing_to_count_shows_its_seconds(monkeypatch, caplog):
+    for name in ("_QUIET_SECONDS", "_LINE_SECONDS", "_TICK_SECONDS"):
+        monkeypatch.setattr(notes, name, 0)
+    logged = threading.Event()
+    monkeypatch.setattr(notes.logger, "filters", [lambda record: logged.set() or True])
+    with caplog.at_level("INFO", notes.logger.name), notes.ticking("Exporting"):
+        assert logged.wait(60)
+    assert "Exporting: 1 seconds" in caplog.text

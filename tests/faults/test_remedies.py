@@ -9,6 +9,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
 
 from reloom.store.loading import read_weights
@@ -152,7 +153,7 @@ def test_of_a_model_that_needs_importing(home, refusal):
 )
 def test_of_a_resume_that_is_out_of_memory(home, refusal, monkeypatch, remedy):
     with monkeypatch.context() as patch:
-        patch.setattr(trainer, "_memory_bytes", lambda: 1)
+        patch.setattr(trainer.Trainer, "one_step", lambda *_: jax.numpy.zeros(2**50, "int8").block_until_ready())
         message = refusal(train("-steps", 6, "-batch_size", 64))
     assert re.search(r"-batch_size|\w+\.\w+", " ".join(map(str, remedy)))[0] in message
     assert train("-steps", 6, "-batch_size", 64, *remedy) == 0

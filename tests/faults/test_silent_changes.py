@@ -11,7 +11,6 @@ from reloom.data.sources import find_sources
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.loading import read_weights
 from reloom.store.run_folder import RunFolder
-from reloom.training import trainer
 from tests.faults.commands import edit, reloom, train, write_pairs
 from tests.runs import PAIRS
 from tests.store import samples
@@ -119,7 +118,7 @@ def test_a_command_that_takes_no_step_changes_nothing(home, capsys, monkeypatch)
     assert train("-steps", 3, "-gin", "AdamW.b1 = 0.5") == 2
     assert train("-checkpoint_every", 3) == 0
     assert "nothing to train" in capsys.readouterr().err
-    monkeypatch.setattr(trainer, "_memory_bytes", lambda: 1)
+    monkeypatch.setattr("reloom.training.memory.memory_bytes", lambda: 4)
     assert train("-steps", 9) == 2
     assert contents("run") == before
 
@@ -128,3 +127,14 @@ def test_evaluate_says_when_the_runs_validation_data_has_changed(home, capsys):
     write_pairs("val.tsv", [(f"So: {context}", response) for context, response in PAIRS[:15]])
     assert reloom("evaluate", "-dir", "run") == 0
     assert "this is no longer what the run validated on" in capsys.readouterr().err
+
+
+def test_evaluate_refuses_a_hold_out_that_the_run_may_have_trained_on(home, capsys):
+    write_pairs("all.tsv", PAIRS)
+    assert (
+        reloom("train", "-dir", "held", "-config", "run/config.gin", "-gin", "data.val = None", "-train", "all.tsv")
+        == 0
+    )
+    write_pairs("all.tsv", PAIRS[3:])
+    assert reloom("evaluate", "-dir", "held") == 2
+    assert "it may have trained on this. Put its files back, or give -val" in capsys.readouterr().err

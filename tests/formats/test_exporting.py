@@ -1,15 +1,18 @@
 """What every format promises: where it writes, what it replaces, and that it checks itself."""
 
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 import safetensors.numpy
 
 import reloom
+from reloom.data.templates.plain import PlainTemplate
 from reloom.formats import folder as export_folder
 from reloom.store.bundle import write_tensors
 from reloom.store.loading import read_weights
-from tests.formats.samples import command, contents, export, refusal, tiny_bundle
+from tests.formats.samples import command, contents, export, refusal, tiny_bundle, tokenizer
 from tests.runs import train_tiny
 from tests.tiny import OURS
 
@@ -105,3 +108,33 @@ def test_a_damaged_bundle_is_refused_by_name(tmp_path, capsys):
     weights.write_bytes(weights.read_bytes()[:-1] + b"\x01")
     assert "model.safetensors" in refusal(capsys, "export", "-dir", tmp_path / "tiny", "-out", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("sampling", "written"),
+    [
+        ({}, {}),
+        ({"temperature": 0.6, "top_p": 0.9}, {"do_sample": True, "temperature": 0.6, "top_p": 0.9}),
+        ({"temperature": 0, "top_k": 5, "repetition_penalty": 1.1}, {"do_sample": False, "repetition_penalty": 1.1}),
+    ],
+)
+def test_a_hugging_face_export_keeps_the_sampling_settings(sampling, written, tmp_path):
+    template = PlainTemplate(tokenizer(), sampling=sampling)
+    export(tiny_bundle(tmp_path / "b", extra="sizes.n_layers = 1", template=template), "huggingface", tmp_path / "out")
+    config = json.loads((tmp_path / "out" / "generation_config.json").read_text())
+    assert {name: value for name, value in config.items() if "token" not in name} == written
+
+
+@pytest.mark.parametrize("form", ["stablehlo", "savedmodel"])
+@pytest.mark.parametrize(("flags", "window"), [([], 1024), (["-max_length", 3000], 3000)])
+def test_compiled_formats_get_a_window_that_fits(form, flags, window, tmp_path, monkeypatch):
+    exporter = SimpleNamespace(export=lambda loaded, out: loaded.model.max_len)
+    monkeypatch.setitem(sys.modules, f"reloom.formats.{form}", exporter)
+    published = tiny_bundle(tmp_path / "b", "llama", extra="Llama.max_len = 131072")
+    assert export(published, form, tmp_path / "out", *flags)["largest_logit_difference"] == window
+
+
+def test_a_narrower_window_exports_and_other_formats_take_none(source, tmp_path, capsys):
+    assert export(source, "stablehlo", tmp_path / "out", "-max_length", 32)["largest_logit_difference"] < 1e-4
+    assert json.loads((tmp_path / "out" / "export.json").read_text())["prefill_widths"] == [32]
+    assert "is for the formats" in refusal(capsys, "export", "-dir", source, "-max_length", 32, "-out", tmp_path / "b")

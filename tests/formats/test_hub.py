@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import threading
+from unittest import mock
 
 import pytest
 
@@ -122,3 +123,15 @@ def test_a_failure_is_never_taken_for_a_missing_file(file, status, hub, capsys):
 def test_a_gated_or_missing_model_is_explained(source, failures, remedy, hub, capsys):
     hub.failures = failures
     assert remedy in refusal(capsys, "import", "-from", source, "-dir", "out")
+
+
+def test_a_name_that_the_hub_refuses_is_blamed_and_no_file(hub, capsys):
+    hub.failures = {"adapter_config.json": (403, None)}
+    message = refusal(capsys, "import", "-from", "some/model", "-dir", "out")
+    assert "refused it with status 403. Check the name" in message and ".json" not in message
+
+
+@pytest.mark.parametrize("error", [RuntimeError("CAS service error"), ConnectionError("CAS service error")])
+def test_a_failure_of_xet_gives_its_cause(error, hub, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", mock.Mock(side_effect=error))
+    assert "(CAS service error). Check the" in refusal(capsys, "import", "-from", "some/model", "-dir", "o", status=1)

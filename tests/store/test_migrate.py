@@ -106,7 +106,6 @@ def test_an_old_run_on_ones_own_default_file_never_goes_on_with_the_sample(is_fo
     index = json.loads(Path("run/run.json").read_text())
     del index["sha256"]
     index["config"] += "\ndata.train = None\ndata.val = None\n"
-    index["record"]["reads_splits"] = True  # As f370e83 wrote it.
     Path("run/run.json").write_bytes(files.to_json(index | {"sha256": files.sha256(files.to_json(index))}))
     if is_found:
         Path("data").mkdir(exist_ok=True)

@@ -8,7 +8,7 @@ import pytest
 
 from reloom.config.statements import parse_saved
 from reloom.errors import RunError, UserError
-from reloom.store import files, locks
+from reloom.store import files, locks, ownership
 from reloom.store.bundle import write_bundle
 from reloom.store.checkpoints import Checkpoints
 from reloom.store.loading import read_weights
@@ -130,32 +130,53 @@ def test_an_interrupted_upload_leaves_the_old_object(bucket):
     assert path.read_bytes() == b"old"
 
 
+def stop_writing(bucket, out, seed, changes):
+    """Writes a bundle, but is interrupted after that many changes to the bucket. Says whether it was."""
+    count = itertools.count()
+
+    def stopping(method):
+        def call(path, *arguments, **named):
+            if (arguments[:1] != ("rb",) and named.get("mode") != "rb") and next(count) >= changes:
+                raise KeyboardInterrupt
+            return method(path, *arguments, **named)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        for name in ("_open", "rm"):
+            patch.setattr(bucket, name, stopping(getattr(bucket, name)))
+        settings = CONFIG + parse_saved(f"sizes.n_layers = {seed}")
+        write_bundle(out, samples.stored(state(seed), seed, settings=settings))
+        return False
+    return True
+
+
+def test_an_interrupted_bundle_is_always_the_old_one_or_the_new(bucket):
+    seen = []
+    for changes in itertools.count():
+        out = f"gs://mocked/bundle{changes}"
+        write_bundle(out, samples.stored(state(1), 1))
+        if not stop_writing(bucket, out, 2, changes):
+            break
+        seen.append(read_weights(out).step)
+        stop_writing(bucket, out, 3, changes // 2)
+        stored = read_weights(out)
+        assert stored.step >= seen[-1]
+        assert_identical(stored.weights, state(stored.step))
+        write_bundle(out, samples.stored(state(4), 4))
+        assert read_weights(out).step == 4 and not files.names_in(files.locate(out) / ownership.PENDING)
+    assert seen == sorted(seen) and {*seen} == {1, 2} and len(seen) > 10
+
+
 @pytest.mark.parametrize("replaces", [False, True])
-@pytest.mark.parametrize("uploads", range(1, 5))
-def test_a_bundle_stopped_between_files_is_written_again_unless_the_user_changed_it(bucket, replaces, uploads):
-    out, writing = "gs://mocked/bundle", files.writing
+def test_a_half_replaced_bundle_that_the_user_changed_is_left(bucket, replaces):
+    out = "gs://mocked/bundle"
     if replaces:
         write_bundle(out, samples.stored(state(1), 1))
-    for seed in (2, 3):
-        count = itertools.count()
-
-        def stopping(path, count=count):
-            if next(count) > uploads:
-                raise KeyboardInterrupt
-            return writing(path)
-
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(files, "writing", stopping)
-            write_bundle(
-                out, samples.stored(state(seed), seed, settings=CONFIG + parse_saved(f"sizes.n_layers = {seed + 1}"))
-            )
-    flip_bit(weights := bucket.local(f"{out}/model.safetensors"))
-    with pytest.raises(UserError, match=r"model\.safetensors"):
+    assert stop_writing(bucket, out, 2, 8)
+    flip_bit(bucket.local(f"{out}/config.gin"))
+    with pytest.raises(UserError, match=r"config\.gin was changed"):
         write_bundle(out, samples.stored(state(4), 4))
-    flip_bit(weights)
-    write_bundle(out, samples.stored(state(4), 4))
-    assert_identical(read_weights(out).weights, state(4))
-    assert not list(bucket.local(out).glob(".*"))
 
 
 def test_a_live_runs_lease_refuses_a_second_run(monkeypatch):

@@ -19,7 +19,8 @@ from reloom.compat.mosaic import MosaicError
 from reloom.config.layering import load_config
 from reloom.errors import RunError, UserError
 from reloom.parallel.topology import Target
-from reloom.training.dry_run import dry_run, require_fit
+from reloom.training.dry_run import dry_run
+from reloom.training.memory import require_fit
 from tests.runs import tiny_arguments
 from tests.tiny import plan_of
 
@@ -97,7 +98,7 @@ def test_the_compilers_own_refusals_are_told_apart(message, error, tries, ending
         tried.append((trainer.mesh.shape["fsdp"], trainer.step.accumulate))
         raise (MosaicError if "Mosaic" in message else jax.errors.JaxRuntimeError)(f"{message}\nA long report")
 
-    monkeypatch.setattr("reloom.training.dry_run.step_bytes", refuse)
+    monkeypatch.setattr("reloom.training.memory.step_bytes", refuse)
     plan = plan_of(load_config("gpt2", ["run.batch_size = 48"]), 300)
     with pytest.raises(error, match=ending) as refusal:
         require_fit(plan, Target("v5e-4", jax.devices(), 2 * plan.trainer.state_bytes()))

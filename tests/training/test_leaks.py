@@ -1,6 +1,7 @@
 """Before training, a user's own block is tried for reading the future or a neighbouring example."""
 
 import json
+import re
 
 import gin
 import jax
@@ -10,9 +11,10 @@ import pytest
 from reloom import layers, resources
 from reloom.cli.main import main
 from reloom.compat import tl
+from reloom.errors import UserError
 from reloom.models.named import Decoder
 from reloom.training import leaks
-from reloom.training.leaks import find_leaks
+from reloom.training.leaks import find_leaks, require_sound
 from tests.runs import tiny_arguments
 from tests.tiny import OURS, tiny_model
 
@@ -145,12 +147,32 @@ def PeekingBlock():
     return Mixing(following)
 
 
-def test_a_run_still_trains_but_warns_first_and_last_and_the_report_says_so(tmp_path, capsys):
-    bindings = "run.model = @Decoder\nDecoder.blocks = [@PeekingBlock]\nsizes.n_layers = 1"
-    assert main(tiny_arguments(tmp_path / "peek", "gpt2", "-json", gin=bindings)) == 0
+PEEKING = "run.model = @Decoder\nDecoder.blocks = [@PeekingBlock]\nsizes.n_layers = 1"
+
+
+@pytest.mark.parametrize("flags", [[], ["-dry_run"]])
+def test_a_block_that_sees_later_tokens_is_refused(tmp_path, capsys, flags):
+    assert main(tiny_arguments(tmp_path / "peek", "gpt2", *flags, gin=PEEKING)) == 2
+    assert "Error: your block Mixing (blocks.0.mixer) reads the future" in capsys.readouterr().err
+
+
+def test_a_run_that_began_with_a_leak_goes_on_and_the_report_says_so(tmp_path, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(leaks, "find_leaks", lambda *_: [])
+        assert main(tiny_arguments(tmp_path / "peek", "gpt2", "-steps", 2, gin=PEEKING)) == 0
+    capsys.readouterr()
+    assert main(tiny_arguments(tmp_path / "peek", "gpt2", "-json", gin=PEEKING)) == 0
     printed = capsys.readouterr()
-    before, _, after = printed.err.partition("Step 1/4")
-    assert all("Warning: your block Mixing (blocks.0.mixer) reads the future" in part for part in (before, after))
+    assert "Warning: your block Mixing (blocks.0.mixer) reads the future" in printed.err
     assert json.loads(printed.out)["leaks"] is True
     assert main(["report", str(tmp_path / "peek"), "-out", str(tmp_path / "report.html")]) == 0
     assert "Do not trust the scores of peek" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("attention", ["'full'", "'local'", "'lsh'"])
+def test_a_model_with_no_sense_of_order_is_refused_with_a_remedy_that_works(attention):
+    orderless = f"FastReformer.positions = 'none'\nFastReformer.attention = [{attention}]\nblock.rotary = False\n"
+    with pytest.raises(UserError, match="cannot see the order") as refusal:
+        require_sound(tiny_model("reformer", extra=orderless), LENGTH)
+    remedy = re.search("-gin '(.*)'", str(refusal.value))[1]
+    assert require_sound(tiny_model("reformer", extra=orderless + remedy), LENGTH) == []

@@ -6,10 +6,8 @@ import pytest
 
 from reloom.cli.main import main
 from reloom.compat import trax
-from reloom.errors import explaining_exhaustion
 from reloom.evaluation.loss import Evaluator, Score
 from reloom.store.loading import read_weights
-from reloom.training import trainer
 from tests.runs import PAIRS, read_metrics, tiny_arguments, train_tiny
 
 GIN = """
@@ -124,14 +122,6 @@ def test_a_run_that_stays_non_finite_stops_with_1_and_keeps_its_checkpoint(run, 
     assert status(run, "-steps", 50, "-checkpoint_every", 2, gin="lr_schedules.constant.value = 1e30") == 1
     assert "diverged" in capsys.readouterr().err
     assert_same_weights(run, finished)
-
-
-def test_running_out_of_memory_names_the_settings_to_lower(run, monkeypatch, capsys):
-    monkeypatch.setattr(trainer.Trainer, "temporary_bytes", lambda self: 10**15)
-    assert status(run, "-steps", 5) == 2
-    assert "run.accumulate" in capsys.readouterr().err
-    with pytest.raises(trainer.UserError, match="-batch_size"), explaining_exhaustion(trainer.MEMORY_REMEDY):
-        trainer.jax.numpy.zeros(2**50, "int8").block_until_ready()
 
 
 def test_fine_tuning_takes_the_model_and_tokenizer_of_its_source(run, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """The real libraries run offline, on local files."""
 
+import contextlib
 import json
 import shutil
 import sys
@@ -30,13 +31,14 @@ class Recorder(trackers.Tracker):
         self.trouble(step)
         self.steps.append(step)
 
-    def close(self, run):
+    def close(self, run, outcome):
         self.trouble("close")
+        self.outcome = outcome
 
 
-def train(folder, tracker, steps=4):
+def train(folder, tracker, steps=4, others=()):
     *_, config, _, data, _, _ = tiny_arguments(folder.with_name("inputs"))
-    return reloom.train(folder, config=config, train=data, val=data, steps=steps, callbacks=[tracker])
+    return reloom.train(folder, config=config, train=data, val=data, steps=steps, callbacks=[tracker, *others])
 
 
 def test_a_run_keeps_its_key_when_it_resumes_or_moves_and_a_new_run_has_another(tmp_path):
@@ -46,6 +48,28 @@ def test_a_run_keeps_its_key_when_it_resumes_or_moves_and_a_new_run_has_another(
     train(tmp_path / "run", tracker, 2)
     assert tracker.keys[0] == tracker.keys[1] != tracker.keys[2]
     assert tracker.steps == [1, 2, 3, 4, 1, 2]
+
+
+class Ending(reloom.Callback):
+    def __init__(self, how):
+        self.how = how
+
+    def on_report(self, status, metrics):
+        self.how(status)
+
+
+def interrupt(status):
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    ("how", "outcome"),
+    [(id, "finished"), (reloom.Status.stop, "stopped"), (interrupt, "stopped"), (lambda _: 1 / 0, "failed")],
+)
+def test_a_tracker_learns_how_the_run_ended(tmp_path, how, outcome):
+    with contextlib.suppress(KeyboardInterrupt, ZeroDivisionError):
+        train(tmp_path / "run", tracker := Recorder(), others=[Ending(how)])
+    assert tracker.outcome == outcome
 
 
 def test_a_tracker_that_fails_warns_and_is_tried_again(tmp_path, caplog):
@@ -113,6 +137,10 @@ def test_mlflow_holds_one_run_across_a_resume(tmp_path, monkeypatch):
     history = client.get_metric_history(run.info.run_id, "train_loss")
     assert [(x.step, x.value) for x in history] == [(x["step"], x["train_loss"]) for x in read_metrics(folder)]
 
+    for outcome, status in {"failed": "FAILED", "stopped": "KILLED"}.items():
+        reloom.MLflow().close((client, run.info.run_id), outcome)
+        assert client.get_run(run.info.run_id).info.status == status
+
     sources = {"val_loss/https://host/a b?x=1": 1.0, "val_loss/../일.tsv": 2.0, "val_loss/..": 3.0}
     reloom.MLflow().log((client, run.info.run_id), 5, sources)
     logged = client.get_run(run.info.run_id).data.metrics
@@ -131,9 +159,9 @@ def test_wandb_records_the_settings_and_every_report(tmp_path, monkeypatch):
     seen = []
 
     class Watched(reloom.WeightsAndBiases):
-        def close(self, run):
+        def close(self, run, outcome):
             seen.append((run.id, run.name, run.config["sizes.d_model"], run.summary["train_loss"]))
-            super().close(run)
+            super().close(run, outcome)
 
     import wandb
 

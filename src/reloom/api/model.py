@@ -45,7 +45,7 @@ class Model(Generator):
         from reloom.formats.exporting import export_loaded
 
         with python_errors():
-            return export_loaded(self._as_stored, plain("out", out, str), format, quantize)
+            return export_loaded(self._as_stored, plain("out", out, str), format, quantize, self._max_length)
 
 
 def load(

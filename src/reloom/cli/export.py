@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     flag(parser, "format", "what to write (default: bundle)", choices=FORMATS, default="bundle")
     flag(parser, "quantize", f"how gguf stores weights (default: {DEFAULT_QUANTIZATION})", choices=QUANTIZATIONS)
+    flag(parser, "max_length", "the window of stablehlo and savedmodel, in tokens", type=int, metavar="N")
     flag(parser, "out", "the folder to write (default: export/out/RUN-FORMAT)", metavar="DIR")
     add_json_flag(parser)
 
@@ -18,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from reloom.formats.exporting import export_model
 
-    result = export_model(args.dir, args.format, args.out, args.checkpoint, args.trust_code, args.quantize)
+    result = export_model(
+        args.dir, args.format, args.out, args.checkpoint, args.trust_code, args.quantize, args.max_length
+    )
     if args.json:
         print_json(result)
         return

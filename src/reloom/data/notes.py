@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ MAX_KEYS = 1000
 _QUIET_SECONDS = 2
 _LINE_SECONDS = 10
 _UPDATE_SECONDS = 0.1
+_TICK_SECONDS = 1.0
 
 
 def counted(count: int, noun: str) -> str:
@@ -66,7 +68,8 @@ class Progress(NamedTuple):
 def progress(activity: str | None, total: int | None, unit: str = "bytes") -> Iterator[Callable[[int], None]]:
     """Gives a function to call with each further amount done. With no activity, it logs nothing."""
     done, has_begun = 0, False
-    update_due = line_due = time.monotonic() + _QUIET_SECONDS
+    update_due = time.monotonic() + _QUIET_SECONDS
+    line_due = update_due + _LINE_SECONDS * (unit == "seconds")
 
     def log(level: int, is_over: bool) -> None:
         amounts = [f"{n / 1e6:,.1f}" if unit == "bytes" else f"{n:,}" for n in ([done, total] if total else [done])]
@@ -86,3 +89,21 @@ def progress(activity: str | None, total: int | None, unit: str = "bytes") -> It
     finally:
         if has_begun:
             log(logging.DEBUG, True)
+
+
+@contextlib.contextmanager
+def ticking(activity: str | None) -> Iterator[None]:
+    """Progress for work that has nothing to count, such as compiling."""
+    is_over = threading.Event()
+
+    def count() -> None:
+        with progress(activity, None, "seconds") as advance:
+            while not is_over.wait(_TICK_SECONDS):
+                advance(1)
+
+    (clock := threading.Thread(target=count, daemon=True)).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        clock.join()

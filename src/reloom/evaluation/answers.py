@@ -3,7 +3,6 @@
 import itertools
 import json
 import logging
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from jax.sharding import Sharding
 from reloom.config.statements import Config
 from reloom.data.answers import Answer, Sample, sample_prompts
 from reloom.data.mixture import Data, caches_of
-from reloom.data.notes import counted
+from reloom.data.notes import counted, progress
 from reloom.data.templates import Template
 from reloom.environment import release_freed_memory
 from reloom.errors import UserError
@@ -31,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 _MOST_SLOTS = 32
 _CACHED_TOKENS = 8192  # Over all slots, to bound the cache's memory.
-_SECONDS_PER_LINE = 30
+_FEWEST_TOKENS = 128
 _KEYS = ["context", "expected", "answer", "exact_match", "messages"]
 _SAMPLING = Sampling(temperature=0, max_tokens=48)
 _CANDIDATES = 6  # For each sample of a fine-tune, which shows the shortest.
@@ -43,16 +42,16 @@ def answer_all(loaded: LoadedModel, expected: Sequence[Answer]) -> list[str]:
     lengths = [sum(len(encode(message.content)) for message in answer.messages) for answer in expected]
     # Prompts of like length share a batch, whose cache is as long as its longest needs.
     waiting = sorted(range(len(expected)), key=lengths.__getitem__, reverse=True)
-    engine, jobs, due = Engine(loaded, _MOST_SLOTS), {}, time.monotonic() + _SECONDS_PER_LINE
-    while waiting or engine.active:
-        while waiting and engine.free_slots and engine.active * lengths[waiting[-1]] <= _CACHED_TOKENS:
-            answer = expected[index := waiting.pop()]
-            most = max(Sampling.max_tokens, 2 * len(encode(answer.text)))
-            jobs[index] = engine.submit(answer.messages, Sampling(temperature=0, max_tokens=most))
-        engine.step()
-        if time.monotonic() > due:
-            logger.info(f"Answered {len(jobs) - engine.active:,} of {len(expected):,}.")
-            due = time.monotonic() + _SECONDS_PER_LINE
+    engine, jobs, done = Engine(loaded, _MOST_SLOTS), {}, 0
+    with progress("Answering", len(expected), "answers") as advance:
+        while waiting or engine.active:
+            while waiting and engine.free_slots and engine.active * lengths[waiting[-1]] <= _CACHED_TOKENS:
+                answer = expected[index := waiting.pop()]
+                most = max(_FEWEST_TOKENS, 2 * len(encode(answer.text)))
+                jobs[index] = engine.submit(answer.messages, Sampling(temperature=0, max_tokens=most))
+            engine.step()
+            advance(len(jobs) - engine.active - done)
+            done = len(jobs) - engine.active
     if cut := sum(job.prompt_was_cut for job in jobs.values()):
         logger.warning(f"{counted(cut, 'context')} did not fit the model's window, and lost the earliest part.")
     return [jobs[index].text for index in range(len(expected))]

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from reloom.data.cache import TokenCache
 from reloom.data.mixture import Data, MixedCache, Mixture, Stream, sources_of
+from reloom.data.notes import progress
 from reloom.data.sequences import Batch, Sequences
 from reloom.data.tokenizer import Tokenizer
 from reloom.errors import UserError
@@ -30,6 +31,7 @@ from reloom.store.loading import LoadedModel
 
 _FIRST_RANGE = 8  # Positions.
 _NEGLIGIBLE = 1e-30
+_FEWEST_PARTS, _STANDARD_ERRORS = 4, 2
 
 
 def sequences_for(model: LanguageModel, data: Data, tokenizer: Tokenizer, length: int, scoring: bool) -> Stream:
@@ -50,6 +52,17 @@ class Score:
     tokens: int
     bytes: int
     by_position: dict[range, "Score"] = dataclasses.field(default_factory=dict, kw_only=True)
+    # For each batch, what it adds to `loss`, and its share of the tokens.
+    parts: list[tuple[float, float]] = dataclasses.field(default_factory=list, kw_only=True, compare=False)
+
+    def ties(self, lower: Sequence[Sequence[float]]) -> bool:
+        """Whether chance could explain its excess over the `parts` of a lower score of the same batches."""
+        if len(lower) != len(self.parts) or len(lower) < _FEWEST_PARTS:
+            return False
+        (own, shares), other = np.transpose(self.parts), np.transpose(lower)[0]
+        excess = np.sum(own - other)
+        error = np.std(own - other - excess * shares, ddof=1) * math.sqrt(len(own))
+        return bool(excess <= _STANDARD_ERRORS * error)
 
     @property
     def loss(self) -> float:
@@ -84,7 +97,8 @@ class MixedScore(Score):
         scores = list(sources.values())
         pooled = {span: Score(*_totals([s.by_position[span] for s in scores])) for span in scores[0].by_position}
         loss, correct, tokens, n_bytes = _totals(scores)
-        return cls(loss, correct, tokens, n_bytes, sources, shares, by_position=pooled)
+        parts = [(k * x, k * n) for score, k in zip(scores, shares, strict=True) for x, n in score.parts]
+        return cls(loss, correct, tokens, n_bytes, sources, shares, by_position=pooled, parts=parts)
 
     @property
     def loss(self) -> float:
@@ -146,12 +160,20 @@ class Evaluator:
             with unrounded_matmuls(self._dtype):
                 self._compiled = sums.lower(weights, *sample).compile()
 
-    def score(self, weights: Weights) -> Score:
+    def temporary_bytes(self) -> int:
+        """What one device needs for a batch, once compiled."""
+        analysis = self._compiled.memory_analysis()
+        return analysis.temp_size_in_bytes if analysis else 0
+
+    def score(self, weights: Weights, activity: str | None = None) -> Score:
+        """With an `activity`, it shows its progress under that name."""
         self.compile(weights)
-        if not isinstance(self._sequences, Mixture):
-            return self._score(weights, self._sequences)
-        scores = {name: self._score(weights, source) for name, source in self._sequences.sources.items()}
-        return MixedScore.of(scores, list(map(float, self._sequences.shares)))
+        sources = sources_of(self._sequences)
+        with progress(activity, sum(len(self._indices(x)) for x in sources.values()), "sequences") as advance:
+            scores = {name: self._score(weights, source, advance) for name, source in sources.items()}
+        if isinstance(self._sequences, Mixture):
+            return MixedScore.of(scores, list(map(float, self._sequences.shares)))
+        return next(iter(scores.values()))
 
     def _sums(self, weights: Weights, batch: Batch, n_bytes: jax.Array) -> tuple[jax.Array, ...]:
         """The fields of a `Score`, each with a value for each range."""
@@ -181,13 +203,16 @@ class Evaluator:
         count = min(len(sequences), self._most or len(sequences))
         return np.arange(count) * len(sequences) // count
 
-    def _score(self, weights: Weights, sequences: Sequences) -> Score:
-        indices, size = self._indices(sequences), self._batch_size
-        starts = range(0, len(indices), size)
-        parts = [self._compiled(weights, *self._batch(sequences, indices[start : start + size])) for start in starts]
-        sums = np.sum(np.array(jax.device_get(parts), np.float64), axis=0)
-        scores = [Score(float(loss), *map(int, counts)) for loss, *counts in sums.T]
-        return Score(*_totals(scores), by_position=dict(zip(self._ranges, scores, strict=True)))
+    def _score(self, weights: Weights, sequences: Sequences, advance: Callable[[int], None]) -> Score:
+        indices, results = self._indices(sequences), list[Any]()
+        for batch in np.split(indices, range(self._batch_size, len(indices), self._batch_size)):
+            results.append(self._compiled(weights, *self._batch(sequences, batch)))
+            jax.block_until_ready(results[-2:-1])  # One batch ahead keeps an accelerator busy.
+            advance(len(batch))
+        sums = np.array(jax.device_get(results), np.float64)  # [batch, field, range]
+        scores = [Score(float(loss), *map(int, counts)) for loss, *counts in sums.sum(0).T]
+        parts = [(float(loss), float(share)) for loss, _, share, _ in sums.sum(2) / max(1, sums[:, 2].sum())]
+        return Score(*_totals(scores), by_position=dict(zip(self._ranges, scores, strict=True)), parts=parts)
 
     def _batch(self, sequences: Sequences, indices: np.ndarray) -> tuple[Batch, jax.Array]:
         padded = [*indices, *[len(sequences)] * (self._batch_size - len(indices))]

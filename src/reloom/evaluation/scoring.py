@@ -7,13 +7,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from reloom.checks import require_whole
 from reloom.data.answers import answers, limited
 from reloom.data.mixture import Data, MixedCache, caches_of
+from reloom.data.notes import ticking
 from reloom.data.options import DataOptions
 from reloom.data.prepare import encode_sources
+from reloom.environment import require_memory
 from reloom.errors import UserError, explaining_exhaustion
 from reloom.evaluation.answers import answer_all, require_replaceable, score_answers, write_answers
 from reloom.evaluation.loss import Evaluator, Score, losses_by_source, sequences_for
@@ -79,7 +82,12 @@ def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
             logger.info(note.partition("; raise")[0].removesuffix(".") + ".")
         size = request.batch_size or max(1, _TOKENS_AT_ONCE // length)
         evaluator = Evaluator(loaded.model, sequences, _mesh_of(loaded), size, by_position=request.by_position)
-        score = evaluator.score(loaded.weights)
+        with ticking("Compiling"):
+            evaluator.compile(loaded.weights)
+        if jax.default_backend() == "cpu":
+            needed = evaluator.temporary_bytes() * jax.local_device_count()
+            require_memory(needed + sum(x.nbytes for x in loaded.weights.values()), "scoring a batch", _MEMORY_REMEDY)
+        score = evaluator.score(loaded.weights, "Scoring")
         figures = {name: getattr(score, name) for name in _FIGURES} | losses_by_source(score, "loss")
         figures |= {"examples": sequences.scored_examples, "step": loaded.step}
         if request.by_position:

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 def export(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
-    if files.is_remote(files.locate(out)):  # Object storage cannot rename; `write_bundle` puts the manifest last.
+    if files.is_remote(files.locate(out)):  # Object storage cannot rename a draft.
         return _write_and_check(loaded, out)
     with folder.replacing(Path(out), "bundle") as draft:
         return _write_and_check(loaded, draft)

@@ -8,6 +8,7 @@ from typing import Any
 
 from reloom.checks import require_choice
 from reloom.config.model import ModelConfig
+from reloom.data.notes import ticking
 from reloom.data.templates import Template
 from reloom.errors import UserError
 from reloom.formats import DEFAULT_QUANTIZATION, FORMATS, QUANTIZATIONS, folder
@@ -15,11 +16,13 @@ from reloom.formats.vocabulary import gguf_vocabulary, without_paths
 from reloom.models.families import GGUF_ARCHITECTURES, HUB_FAMILIES
 from reloom.models.families.matching import MisfitError, classify
 from reloom.store import files
-from reloom.store.loading import LoadedModel, load_model
+from reloom.store.loading import LoadedModel, load_model, with_max_length
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_PARENT = "export/out"
+_COMPILED = ("stablehlo", "savedmodel")  # Their programs allocate a whole window, however short the text.
+_COMPILED_WINDOW = 1024
 
 
 def describe_formats(config: ModelConfig, template: Template) -> str:
@@ -45,26 +48,38 @@ def export_model(
     checkpoint: str = "best",
     trust_code: bool = False,
     quantize: str | None = None,
+    max_length: int | None = None,
 ) -> dict[str, Any]:
     """Exports a run or a bundle. A bad `out` is refused before any weight is read."""
     source = files.locate(directory)
     place = files.locate(f"{DEFAULT_PARENT}/{source.name}-{form}" if out is None else out)
     if _absolute(place) == _absolute(source):
         raise UserError(f"-out is {place}, the folder being exported. Give it another.")
+    if max_length is not None and form not in _COMPILED:
+        raise UserError(f"-max_length is for the formats {' and '.join(_COMPILED)}. Choose one, or leave it out.")
     _options(form, quantize)
     _target(place, form)
-    return export_loaded(load_model(directory, checkpoint, trust_code), place, form, quantize)
+    return export_loaded(load_model(directory, checkpoint, trust_code), place, form, quantize, max_length)
 
 
 def export_loaded(
-    loaded: LoadedModel, out: str | os.PathLike[str], form: str = "bundle", quantize: str | None = None
+    loaded: LoadedModel,
+    out: str | os.PathLike[str],
+    form: str = "bundle",
+    quantize: str | None = None,
+    max_length: int | None = None,
 ) -> dict[str, Any]:
     options, target = _options(form, quantize), _target(out, form)
-    logger.info(f"Exporting step {loaded.step} of {loaded.name} ({loaded.model.name}) as {form}.")
-    exporter = importlib.import_module(f"reloom.formats.{form}")  # On demand: some need TensorFlow or gguf.
-    difference = exporter.export(
-        dataclasses.replace(loaded, template=without_paths(loaded.template)), target, **options
-    )
+    window = ""
+    if form in _COMPILED:
+        longest = max(loaded.settings.by_key()["data.max_length"], _COMPILED_WINDOW)
+        loaded = with_max_length(loaded, min(loaded.model.max_len, longest) if max_length is None else max_length)
+        window = f", with a window of {loaded.model.max_len:,} tokens (-max_length)"
+    logger.info(f"Exporting step {loaded.step} of {loaded.name} ({loaded.model.name}) as {form}{window}.")
+    with ticking("Exporting"):
+        exporter = importlib.import_module(f"reloom.formats.{form}")  # On demand: some need TensorFlow or gguf.
+        public = dataclasses.replace(loaded, template=without_paths(loaded.template))
+        difference = exporter.export(public, target, **options)
     return {"format": form, "out": str(target), "step": loaded.step, "largest_logit_difference": difference, **options}
 
 

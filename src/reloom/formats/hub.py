@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from reloom.errors import RunError, UserError
+from reloom.errors import RunError, UserError, from_os_error
 from reloom.formats.tensors import FileTensor, list_tensors
 from reloom.store.stored import Origin
 
@@ -34,7 +34,7 @@ class HubFiles:
         """None only if the file is known not to exist. A Hub that fails to answer raises."""
         if self.folder:
             return self.folder / name if (self.folder / name).is_file() else None
-        if path := _download(self.source, name, self._revision):
+        if path := _download(self.source, name, self._revision, self._has_found_any):
             self._revision, self._has_found_any = path.parent.name, True
         return path
 
@@ -78,7 +78,8 @@ class HubFiles:
         return tensors
 
 
-def _download(repository: str, name: str, revision: str | None) -> Path | None:
+def _download(repository: str, name: str, revision: str | None, is_known: bool) -> Path | None:
+    """Until the model `is_known` to exist, a refusal is of its name, whichever file was asked for first."""
     import huggingface_hub
     from huggingface_hub import errors
 
@@ -99,13 +100,15 @@ def _download(repository: str, name: str, revision: str | None) -> Path | None:
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         status = getattr(getattr(cause, "response", None), "status_code", None)
         if status in (401, 403):
-            raise _unknown(repository, f"refused {name} with status {status}") from None
+            raise _unknown(repository, f"refused {name if is_known else 'it'} with status {status}") from None
         # For a file that it has seen to be absent, the cache gives a marker that is not a path.
         was_absent = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision) is not None
         if status == 404 or was_absent or huggingface_hub.is_offline_mode():
             return None
         raise _unreachable(repository, name, f"status {status}" if status else cause) from None
-    except errors.HTTPError as error:  # The connection broke during the download.
+    except (errors.HTTPError, RuntimeError, OSError) as error:  # A download broke off. hf_xet raises the last two.
+        if isinstance(error, OSError) and from_os_error(error):
+            raise
         raise _unreachable(repository, name, error) from None
 
 

@@ -222,7 +222,9 @@ def write(loaded: LoadedModel, out: Path) -> float:
     }
     contents = {
         CONFIG_FILE: to_json(family.write_config(parameters) | ids | {"dtype": "bfloat16" if is_narrow else "float32"}),
-        "generation_config.json": to_json(ids | ({"suppress_tokens": banned} if banned else {})),
+        "generation_config.json": to_json(
+            ids | _sampling(loaded.template) | ({"suppress_tokens": banned} if banned else {})
+        ),
         **hub_tokenizer(loaded.template, loaded.model.max_len),
     }
     folder.write_files(out, contents)
@@ -233,6 +235,14 @@ def write(loaded: LoadedModel, out: Path) -> float:
     reloaded: dict[str, Any] = {name: np.asarray(weight, np.float32) for name, weight in stored.weights.items()}
     exported = dataclasses.replace(loaded, model=build_model(stored.model_config), weights=reloaded)
     return checking.require_same_model(exported, loaded)
+
+
+def _sampling(template: Template) -> dict[str, Any]:
+    """The inverse of `read_sampling`. `transformers` refuses a sampler's settings where it does not sample."""
+    penalty = {name: value for name, value in template.sampling.items() if name == "repetition_penalty"}
+    if template.sampling.get("temperature") == 0:
+        return penalty | {"do_sample": False}
+    return template.sampling | ({"do_sample": True} if template.sampling != penalty else {})
 
 
 def _fits_bfloat16(weight: Any) -> bool:

@@ -76,7 +76,7 @@ def draw_curves(figure: Figure | SubFigure, runs: Sequence[Run]) -> None:
     for row, curves, is_validation in zip(grid, (validation, training), (True, False), strict=True):
         for run, curve in zip(runs, curves, strict=True):
             for axes, across in zip(row, (curve.steps, curve.seconds / seconds), strict=True):
-                _draw_curve(axes, across, curve.values, run.group, is_validation)
+                _draw_curve(axes, across, curve, run, is_validation)
         subject = "Validation" if is_validation else "Training (bytes estimated)" if in_bits else "Training"
         for axes, against in zip(row, ("steps", "time"), strict=True):
             axes.set_title(f"{subject}, against {against}")
@@ -115,11 +115,11 @@ def _averaged(curve: _Curve) -> _Curve:
     return _Curve(*np.stack([part.mean(axis=1) for part in parts], axis=1))
 
 
-def _draw_curve(axes: Axes, across: np.ndarray, values: np.ndarray, group: int, is_validation: bool) -> None:
-    _draw_line(axes, across, values, group, has_markers=len(values) <= (_MOST_MARKERS if is_validation else 1))
-    if is_validation and len(values):
-        best = values.argmin()
-        axes.plot(across[best], values[best], "o", color=pen(group)[0], markerfacecolor="none", markersize=10, mew=1.4)
+def _draw_curve(axes: Axes, across: np.ndarray, curve: _Curve, run: Run, is_validation: bool) -> None:
+    values, best = curve.values, curve.steps == run.best.get("step")
+    _draw_line(axes, across, values, run.group, has_markers=len(values) <= (_MOST_MARKERS if is_validation else 1))
+    if is_validation and best.any():
+        axes.plot(across[best], values[best], "o", color=pen(run.group)[0], mfc="none", markersize=10, mew=1.4)
 
 
 def _zoom_past_the_opening(axes: Axes, curves: Sequence[_Curve]) -> None:

@@ -12,7 +12,7 @@ from reloom.config.statements import diff
 from reloom.data.options import DataOptions
 from reloom.errors import UserError
 from reloom.store.bundle import is_bundle
-from reloom.store.results import PositionLosses, read_positions, read_samples
+from reloom.store.results import PositionLosses, best_report, read_positions, read_samples
 from reloom.store.run_folder import TRAINING_DATA, VALIDATION_DATA, RunFolder, RunRecord
 
 logger = logging.getLogger(__name__)
@@ -100,7 +100,7 @@ class Run:
 
     @property
     def best(self) -> Line:
-        return min(self.lines_with("val_loss", "val_bits_per_byte"), key=lambda line: line["val_loss"], default={})
+        return best_report(self.lines_with("val_loss", "val_bits_per_byte"))
 
     def lines_with(self, *keys: str) -> list[Line]:
         return [line for line in self.lines if all(key in line for key in keys)]

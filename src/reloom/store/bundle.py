@@ -20,7 +20,15 @@ from reloom.data.templates import template_from_json
 from reloom.data.tokenizer import TOKENIZER_FILES, tokenizer_from_files
 from reloom.errors import UserError
 from reloom.store import files, migrate, ownership
-from reloom.store.stored import CONFIG_FILE, MODEL_FILE, TEMPLATE_FILE, Origin, StoredWeights, model_config_from
+from reloom.store.stored import (
+    CONFIG_FILE,
+    MODEL_FILE,
+    TEMPLATE_FILE,
+    Origin,
+    StoredWeights,
+    model_config_from,
+    require_room_for_weights,
+)
 
 _DTYPES = {
     "BF16": np.dtype(ml_dtypes.bfloat16),
@@ -104,7 +112,7 @@ _CONTENT_FILES = {WEIGHTS_FILE, CONFIG_FILE, MODEL_FILE, TEMPLATE_FILE, *TOKENIZ
 
 def is_bundle(path: str | os.PathLike[str]) -> bool:
     """True of a damaged bundle too, so that reading it can say which file is at fault."""
-    folder = files.locate(path)
+    folder = _whole(files.locate(path))
     if FORMAT.encode() in (files.read_if_present(folder / MANIFEST_FILE) or b""):
         return True
     names = files.names_in(folder)
@@ -112,25 +120,40 @@ def is_bundle(path: str | os.PathLike[str]) -> bool:
 
 
 def write_bundle(out: str | os.PathLike[str], stored: StoredWeights) -> None:
-    """`out` must be new, empty or an unchanged bundle. On a disk it changes only once the new bundle is whole."""
+    """`out` must be new, empty or an unchanged bundle. At every moment it reads as the old bundle or the new."""
     folder = files.locate(out)
     ownership.require_replaceable(folder, MANIFEST_FILE, "bundle")
-    if files.is_remote(folder):  # No rename there: the manifest goes last, and a mixture fails its checksums.
-        checksums = {name: files.sha256(content) for name, content in _small_files(stored).items()}
-        with open(os.devnull, "wb") as nowhere:
-            checksums[WEIGHTS_FILE] = write_tensors(nowhere, stored.weights)[1]
-        with ownership.announcing(folder / MANIFEST_FILE, checksums):
-            for name in _CONTENT_FILES.intersection(files.names_in(folder)) - checksums.keys():
-                (folder / name).unlink()
-            _write_files(folder, stored)
+    if files.is_remote(folder):
+        _settle(folder)
+        _write_files(folder / ownership.PENDING, stored)
+        _settle(folder)
         return
     with staged(Path(folder).resolve()) as draft:
         _write_files(files.locate(draft), stored)
         ownership.require_replaceable(folder, MANIFEST_FILE, "bundle")  # Writing may have taken minutes.
 
 
+def _whole(folder: epath.Path) -> epath.Path:
+    """A manifest is written last, so a pending bundle that has one is whole, and the newer."""
+    return folder / ownership.PENDING if MANIFEST_FILE in files.names_in(folder / ownership.PENDING) else folder
+
+
+def _settle(folder: epath.Path) -> None:
+    """Copies a whole pending bundle into place, and then removes whatever is pending."""
+    pending = folder / ownership.PENDING
+    if _whole(folder) == pending:
+        names = files.read_versioned(pending / MANIFEST_FILE, FORMAT, FORMAT_VERSION)["files"].keys() & _CONTENT_FILES
+        for name in _CONTENT_FILES.intersection(files.names_in(folder)) - names:
+            (folder / name).unlink()
+        for name in (*sorted(names), MANIFEST_FILE):
+            (pending / name).copy(folder / name, overwrite=True)
+        (pending / MANIFEST_FILE).unlink()
+    for name in files.names_in(pending):
+        (pending / name).unlink()
+
+
 def read_bundle(path: str | os.PathLike[str]) -> StoredWeights:
-    folder = files.locate(path)
+    folder = _whole(files.locate(path))
     manifest = files.read_versioned(folder / MANIFEST_FILE, FORMAT, FORMAT_VERSION)
     checksums, origin = _read_manifest(folder, manifest)
     contents = {name: _read_file(folder, name, checksum) for name, checksum in checksums.items()}
@@ -197,7 +220,8 @@ def _read_file(folder: epath.Path, name: str, checksum: str) -> Any:
     try:
         with (folder / name).open("rb") as file:
             if name == WEIGHTS_FILE:
-                content, actual = read_tensors(file, (folder / name).stat().length)
+                require_room_for_weights(size := (folder / name).stat().length)
+                content, actual = read_tensors(file, size)
             else:
                 actual = files.sha256(content := file.read())
         if actual != checksum:

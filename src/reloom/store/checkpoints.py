@@ -17,7 +17,7 @@ from reloom.store import steps
 from reloom.store.arrays import Save, combine, local_shards, local_sum, read_arrays
 from reloom.store.run_folder import RunFolder
 from reloom.store.steps import BEST_LOSS, WEIGHTS_PREFIX, DamagedError, Manifest
-from reloom.store.stored import differences, summarise
+from reloom.store.stored import differences, require_room_for_weights, summarise
 
 logger = logging.getLogger(__name__)
 
@@ -242,6 +242,8 @@ def _candidates(checkpoints: Checkpoints, choice: str) -> list[int]:
 
 
 def _read(checkpoint: epath.Path, manifest: Manifest, prefix: str = "") -> dict[str, np.ndarray]:
-    arrays = read_arrays(checkpoint, {name: x for name, x in manifest.shapes().items() if name.startswith(prefix)})
+    wanted = {name: x for name, x in manifest.shapes().items() if name.startswith(prefix)}
+    require_room_for_weights(sum(x.size * x.dtype.itemsize for x in wanted.values()))
+    arrays = read_arrays(checkpoint, wanted)
     manifest.require_checksums({name: combine([local_sum(x)]) for name, x in arrays.items()})
     return {name.removeprefix(prefix): array for name, array in arrays.items()}

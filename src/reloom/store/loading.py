@@ -28,7 +28,7 @@ from reloom.parallel.startup import use_cpu_on_a_slice
 from reloom.store import files
 from reloom.store.bundle import is_bundle, read_bundle
 from reloom.store.run_folder import INDEX_FILE, RunFolder
-from reloom.store.stored import Origin, StoredWeights, differences, summarise
+from reloom.store.stored import Origin, StoredWeights, differences, require_room_for_weights, summarise
 
 logger = logging.getLogger(__name__)
 
@@ -121,6 +121,8 @@ def load_model(
             f"the weights in {folder} do not fit the model of its config:{summarise(problems)}\n"
             "Restore the config that they were saved with."
         )
+    if jax.default_backend() == "cpu":
+        require_room_for_weights(sum(x.size * x.dtype.itemsize for x in shapes.values()))
     values, settings, adapter = stored.weights, stored.settings, None
     if isinstance(model, AdaptedModel):
         adapter = LoadedAdapter(model.lora, {name: np.asarray(values[name]) for name in model.adapter_specs()})

@@ -44,16 +44,14 @@ def run_index(folder: epath.Path, old: dict[str, Any]) -> tuple[dict[str, Any], 
     above = [] if files.is_remote(folder) else [Path(folder), *Path(folder).parents]
     directory = spec.likeliest_directory([Path.cwd(), *above])  # None was noted.
     new["spec"] = dataclasses.replace(spec, directory=directory).to_json()
-    # Version 1 held out single answers and knew no splits. Until version 3 the sample validated any default data.
-    # Where no such file is found, the packaged sample must not pass for another reading of the user's text.
-    may_be_own_text = not settings.by_key().get("data.train") and (directory / SAMPLE_TRAIN).exists()
-    is_read_alike = record.get("holds_out_groups") and record.get("reads_splits") and not may_be_own_text
+    # The packaged sample reads as it did, so it must not pass for another reading of a user's file that is not found.
+    has_own_files = bool(settings.by_key().get("data.train")) or (directory / SAMPLE_TRAIN).exists()
     new["record"] = {
         **{name: record[name] for name in ("kind", "model", "parameters", "tokenizer_fingerprint")},
         "data": {name: record["identity"][name] for name in _DATA_FACTS},
         "origin": record.get("origin"),
         "revisions": record.get("commits") or {},
-        "has_older_readers": not is_read_alike,
+        "has_older_readers": has_own_files,
     }
     return new, addresses
 

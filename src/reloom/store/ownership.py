@@ -4,10 +4,9 @@ The proof is the SHA-256 noted when the file was written. A folder notes those o
 manifest.json or export.json). A lone file has a hidden receipt beside it. Any other file is the user's.
 """
 
-import contextlib
 import json
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from reloom.errors import UserError
 from reloom.store import files
 
 SEAL = "record_sha256"
+PENDING = ".reloom-pending"  # In a bucket, which cannot rename: the whole new folder, until it has been copied over.
 
 
 def exists(path: epath.Path) -> bool:
@@ -90,40 +90,25 @@ def read_record(path: epath.Path, form: str) -> dict[str, Any] | None:
         return None
 
 
-def require_replaceable(folder: epath.Path, record_file: str, form: str) -> bool:
-    """Refuses unless `folder` is new, empty or as Reloom left it."""
+def require_replaceable(folder: epath.Path, record_file: str, form: str) -> None:
+    """Refuses unless `folder` is new, empty or as Reloom left it, which may be half replaced from `PENDING`."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Name a new or empty folder.")
-    if not files.names_in(folder):
-        return True
-    receipt, announced = _receipt(folder / record_file), _noted(folder / record_file)
-    record = read_record(folder / record_file, form)
-    if announced and not exists(folder / record_file):
-        record = {"files": {}}
-    elif record is None or SEAL not in record:
+    if not set(files.names_in(folder)) - {PENDING}:
+        return
+    found = (read_record(place / record_file, form) for place in (folder, folder / PENDING))
+    if not (records := [record for record in found if record and SEAL in record]):
         raise UserError(
             f"{folder} is not empty, and is not an earlier {form} export with a checksum of every file. "
             "Name a new or empty folder."
         )
-    for name in _entries(folder):
-        if announced and (name == receipt.name or f"{name}:{checksum(folder / name)}" in announced):
-            continue
-        if name != record_file and name not in record["files"]:
+    for name in (name for name in _entries(folder) if not name.startswith(f"{PENDING}/")):
+        if not (listing := [record for record in records if name == record_file or name in record["files"]]):
             raise UserError(f"{folder} holds {name}, which Reloom did not write. Name a new folder, or move that out.")
-        if not _is_as_recorded(folder / name, record, None if name == record_file else name):
+        if not any(_is_as_recorded(folder / name, record, None if name == record_file else name) for record in listing):
             raise UserError(
                 f"{folder / name} was changed after Reloom wrote it. Name a new folder, or move or delete {folder}."
             )
-    return True
-
-
-@contextlib.contextmanager
-def announcing(record_path: epath.Path, checksums: Mapping[str, str]) -> Iterator[None]:
-    """For a folder that is written in place. Until its record is, a receipt vouches for the new files."""
-    noted = {*_noted(record_path), *(f"{name}:{value}" for name, value in checksums.items())}
-    files.write_atomically(_receipt(record_path), "".join(f"{line}\n" for line in sorted(noted)).encode())
-    yield
-    _receipt(record_path).unlink()
 
 
 def _is_as_recorded(path: epath.Path, record: dict[str, Any], name: str | None) -> bool:

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from etils import epath
@@ -18,7 +18,18 @@ logger = logging.getLogger(__name__)
 Report = dict[str, Any]
 SAMPLES_FILE = "samples.json"
 POSITIONS_FILE = "by_position.json"
+TIED_WITH = "val_tied_with"  # In a report: an earlier, lower loss, from which its own differs only by chance.
 _SAMPLE_KEYS = ("context", "base", "model", "expected")  # Only a fine-tune has a base.
+
+
+def ranking_loss(report: Mapping[str, Any]) -> float:
+    return report.get(TIED_WITH, report.get("val_loss", math.nan))
+
+
+def best_report(reports: Iterable[Report]) -> Report:
+    """The later of two that tie, as among checkpoints. It is empty if none has a score."""
+    scored = [report for report in reports if math.isfinite(ranking_loss(report))]
+    return min(reversed(scored), key=ranking_loss, default={})
 
 
 class MetricsLog:

@@ -49,13 +49,13 @@ def validation_data(folder: RunFolder, template: Template, reading: Mapping[str,
         options, TokenizerOptions(), scratch, template.tokenizer, template, locations=folder.locations()
     ).val
     if (was := record.data[VALIDATION_DATA]) != (now := _described(cache)):
-        remedy = (
-            "This release reads its files in another way, so" if record.has_older_readers else "Put its files back, or"
-        )
-        logger.warning(
-            f"this is no longer what the run validated on (was {was}, is now {now}), and the run may "
-            f"have trained on some of it. {remedy} give -val."
-        )
+        problem = f"this is no longer what the run validated on (was {was}, is now {now})"
+        if record.has_older_readers:
+            logger.warning(f"{problem}, and it may have trained on some. This release reads otherwise: give -val.")
+        elif options.val:
+            logger.warning(f"{problem}, so the scores cannot be compared with the run's own.")
+        else:
+            raise UserError(f"{problem}, and it may have trained on this. Put its files back, or give -val.")
     return cache
 
 

@@ -11,6 +11,7 @@ from reloom.config.model import ModelConfig
 from reloom.config.statements import Config
 from reloom.data.templates import Template
 from reloom.data.tokenizer import Tokenizer
+from reloom.environment import require_memory
 
 CONFIG_FILE = "config.gin"
 MODEL_FILE = "model.json"
@@ -45,6 +46,11 @@ class StoredWeights:
     @property
     def kind(self) -> str:
         return self.template.kind
+
+
+def require_room_for_weights(size: int) -> None:
+    remedy = "Use a smaller model, or on a larger machine export this one with -format gguf, for llama.cpp."
+    require_memory(size, "this model", remedy)
 
 
 def model_config_from(description: Any) -> ModelConfig | None:

@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +27,7 @@ class Status:
     is_chief: bool  # Callbacks run on every host, and only one should write.
     stop_code: int = 0  # 1 more than the signal, since hosts agree on a stop by taking the largest code.
     settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # As plain values, by gin key.
+    outcome: str = "running"  # For `on_end` it is 'finished', 'stopped' or 'failed'.
 
     def stop(self, signal: int = 0) -> None:
         """Asks all hosts to save and stop. Any thread may call it."""
@@ -105,18 +105,20 @@ class OverfittingWarning(Callback):
     """Warns once for each best step, and again at the end, where the warning is sure to be seen."""
 
     def __init__(self, folder: "RunFolder") -> None:
-        self._log = folder.metrics
-        self._scored: list[Metrics] = []
+        self._folder = folder
+        self._scored: list[dict[str, Any]] = []
         self._warned_of = 0
 
     def on_start(self, status: Status) -> None:
-        self._scored = [report for report in self._log.read() if "val_loss" in report]
+        self._scored = [report for report in self._folder.read_reports() if "val_loss" in report]
 
     def on_report(self, status: Status, metrics: Metrics) -> None:
         if "val_loss" not in metrics or not status.is_chief:
             return
-        self._scored.append(metrics)
-        if (best := best_report(self._scored)) is None:
+        from reloom.store.results import best_report
+
+        self._scored.append(dict(metrics))
+        if not (best := best_report(self._scored)):
             return
         losses = [report["val_loss"] - _NOISE for report in self._scored if report["step"] >= best["step"]]
         has_turned = losses[-1] > _RISE_ONCE * best["val_loss"] or min(losses[-2:]) > _RISE_TWICE * best["val_loss"]
@@ -127,8 +129,3 @@ class OverfittingWarning(Callback):
                 f"{metrics['val_loss']:.4f}, so the model is probably overfitting. The best step is {best['step']}, "
                 "and its checkpoint is the one used by default. Train for less time, or on more data."
             )
-
-
-def best_report(reports: Sequence[Metrics]) -> Metrics | None:
-    scored = [report for report in reports if math.isfinite(report.get("val_loss", math.nan))]
-    return min(scored, key=lambda report: report["val_loss"], default=None)

@@ -9,21 +9,25 @@ from reloom.config import trust
 from reloom.config.layering import Given
 from reloom.config.spec import PATHS, RunSpec
 from reloom.data.mixture import sources_of
+from reloom.data.notes import ticking
 from reloom.data.prepare import Prepared
+from reloom.environment import release_freed_memory
 from reloom.errors import explaining_exhaustion
 from reloom.evaluation.answers import Samples
 from reloom.evaluation.loss import sequences_for
 from reloom.parallel import hosts
+from reloom.store.results import best_report
 from reloom.store.run_data import data_facts, prepare_run
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.store.stored import Origin, StoredWeights
 from reloom.training import finetuning, resuming, summary
-from reloom.training.callbacks import Callback, OverfittingWarning, best_report
+from reloom.training.callbacks import Callback, OverfittingWarning
+from reloom.training.leaks import require_sound
 from reloom.training.loop import Loop
+from reloom.training.memory import MEMORY_REMEDY, require_room
 from reloom.training.plan import Plan, make_plan
 from reloom.training.resolving import resolve
 from reloom.training.trackers import MetricsFile, TensorBoard
-from reloom.training.trainer import MEMORY_REMEDY
 
 logger = logging.getLogger(__name__)
 
@@ -55,11 +59,13 @@ def train(given: Given, directory: str, trust_code: bool = False, callbacks: Seq
         if saved and not is_read_otherwise:
             resuming.require_like_scores(saved, spec, max(map(len, sources_of(val_sequences).values())), folder)
         weights = finetuning.select_weights(plan, resolved.source) if resolved.source else None
-        leaks = []
+        with hosts.together():
+            leaks = require_sound(plan.model, plan.max_length, is_new=earlier is None)
         if hosts.is_chief():
-            leaks = summary.warn_of_surprises(plan, resolved)
+            summary.warn_of_surprises(plan, resolved)
             summary.describe_run(plan, data, sequences, val_sequences)
         callbacks = [MetricsFile(folder, bool(leaks)), TensorBoard(folder), *callbacks, OverfittingWarning(folder)]
+        _compile(plan, is_needed=earlier is None)  # A run that has trained may have no step left.
         loop = Loop(plan, folder, sequences, val_sequences, weights, callbacks)
         record = RunRecord(
             facts,
@@ -80,10 +86,15 @@ def train(given: Given, directory: str, trust_code: bool = False, callbacks: Seq
                 loop.train()
         finally:  # A notebook keeps the traceback of a failure, and with it whatever these frames hold.
             plan.trainer.release()
-        outcome = _conclude(loop, plan, data, folder)
-        for leak in leaks:  # By now the first warning has scrolled away.
-            logger.warning(leak)
-        return outcome
+        return _conclude(loop, plan, data, folder)
+
+
+def _compile(plan: Plan, is_needed: bool = True) -> None:
+    """Refuses a step that cannot fit. Its collectives would not wait long for a host that is still compiling."""
+    with hosts.together(), ticking("Compiling" if hosts.is_chief() else None):
+        require_room(plan, is_needed)
+        _ = is_needed and plan.trainer.compiled
+    release_freed_memory()
 
 
 def _leave_finished(loop: Loop, plan: Plan, folder: RunFolder, saved: RunSpec | None) -> None:
@@ -103,23 +114,24 @@ def _begin(
     is_read_otherwise: bool,
 ) -> None:
     """The saved settings change only once it is sure that steps will be taken with them."""
-    loop.compile()  # It refuses a step that cannot fit.
+    _compile(plan)
     with hosts.together():
         if saved and hosts.is_chief():
             resuming.describe_changes(saved, plan.spec)
         if is_read_otherwise and hosts.is_chief():
             logger.warning(
-                "this release makes other examples of the run's files than the one that began it did. The run goes "
-                f"on with today's, and chooses its best checkpoint afresh, from those after step {loop.step:,}."
+                "this release makes other examples of the run's files than the one that began it did, or they were "
+                f"edited. The run goes on with these, and chooses its best checkpoint afresh after step {loop.step:,}."
             )
         trust.remember(plan.spec.settings)
         folder.write_run(plan.spec, record, data.template)
     if 0 < loop.step <= record.scored_after:
-        loop.state.best_loss, loop.state.stale_evaluations, loop.state.base = None, 0, None
+        loop.state.forget_scores()
     if plan.settings.init_from and loop.step == 0:
         if hosts.is_chief():
             logger.info("Trying the base model, to compare with at the end.")
-        loop.state.base = {"scores": loop.score(), "answers": _samples(plan, data).answers(plan.trainer.weights)}
+        with ticking("Trying the base model" if hosts.is_chief() else None):
+            loop.state.base = {"scores": loop.score(), "answers": _samples(plan, data).answers(plan.trainer.weights)}
 
 
 def _conclude(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder) -> Outcome:
@@ -127,17 +139,19 @@ def _conclude(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder) -> Outc
         logger.info(f"Stopped early: {plan.settings.patience} evaluations in a row brought no better loss.")
     reports, base = folder.read_reports(), loop.state.base or {}
     # A better report than the run's best loss is of a checkpoint that was lost.
-    best = best_report([line for line in reports if line.get("val_loss", 0) >= (loop.state.best_loss or 0)]) or {}
+    best = best_report([line for line in reports if line.get("val_loss", 0) >= (loop.state.best_loss or 0)])
     metrics: dict[str, Any] = (reports or [{}])[-1] | {
         "parameters": plan.model.n_parameters(),
         "flops_per_token": plan.model.flops_per_token(plan.max_length),
         "step": loop.step,
-        "best_val_loss": loop.state.best_loss,
+        "best_val_loss": best.get("val_loss", loop.state.best_loss),
         "best_step": best.get("step"),
         "samples": [],
     }
     if not loop.stop_code:
-        metrics["samples"] = _samples(plan, data).write_best(folder.path, plan.trainer.placed, base.get("answers", {}))
+        with ticking("Writing samples"):
+            samples = _samples(plan, data)
+            metrics["samples"] = samples.write_best(folder.path, plan.trainer.placed, base.get("answers", {}))
     if base and all(name in best for name in base["scores"] if "/" not in name):  # A source may have been renamed.
         metrics |= {"base": base["scores"], "tuned": {name: best[name] for name in base["scores"] if name in best}}
     return Outcome(metrics, reports, loop.stop_code)

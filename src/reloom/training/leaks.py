@@ -1,6 +1,7 @@
-"""Tries a user's own blocks for reading what they must not: later tokens, or another example of a packed sequence.
+"""Refuses a model that cannot learn the task: one that reads later tokens or a neighbouring example, or sees no order.
 
-It changes part of a block's input and sees which outputs move. Gradients would miss an argmax or a `stop_gradient`.
+To try a user's own block, it changes part of the input and sees which outputs move. Gradients would miss an argmax or
+a `stop_gradient`.
 """
 
 import itertools
@@ -13,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from reloom.config.model import AttentionConfig, ModelConfig
+from reloom.errors import UserError
 from reloom.layers.base import Context
 from reloom.layers.block import Branch
 from reloom.layers.specs import Spec
@@ -33,8 +36,30 @@ class _Reads(NamedTuple):
     neighbour: bool = False
 
 
+def require_sound(model: LanguageModel, length: int, is_new: bool = True) -> list[str]:
+    """A run that an earlier release began may go on. Returns its leaks, for which its scores are marked."""
+    leaks = find_leaks(model, length)
+    faults = leaks + [
+        f"this {model.name} has no position table and no rotary positions, so its attention cannot see the order of "
+        "tokens. Add -gin 'block.rotary = True'."
+    ] * _lacks_positions(model.config)
+    if faults and is_new:
+        raise UserError("\n".join(faults))
+    for fault in faults:
+        logger.warning(fault)
+    return leaks
+
+
+def _lacks_positions(config: ModelConfig) -> bool:
+    """A recurrence gives an order too, and so does LSH with next values."""
+    if config.needs_gin or config.positions != "none":
+        return False
+    mixers = [branch for block in config.blocks for _, branch in block.branches or () if branch.type != "feed_forward"]
+    return all(isinstance(x, AttentionConfig) and not x.options.rotary and not x.next_values for x in mixers)
+
+
 def find_leaks(model: LanguageModel, length: int) -> list[str]:
-    """A warning for each fault, with its remedy. Reloom's own branches are not run."""
+    """A message for each fault, with its remedy. Reloom's own branches are not run."""
     model = model.base if isinstance(model, AdaptedModel) else model
     if not isinstance(model, StackedModel):
         return []

@@ -20,15 +20,15 @@ from reloom.data.mixture import Stream
 from reloom.data.notes import counted
 from reloom.data.sequences import prefetch
 from reloom.environment import release_freed_memory
-from reloom.evaluation.loss import Evaluator, losses_by_source
+from reloom.evaluation.loss import Evaluator, Score, losses_by_source
 from reloom.parallel import hosts, sharding
 from reloom.store.checkpoints import Checkpoints
+from reloom.store.results import TIED_WITH, ranking_loss
 from reloom.store.run_folder import RunFolder
 from reloom.training import meter, summary, timing
 from reloom.training.callbacks import Callback, Callbacks, Status
 from reloom.training.meter import Meter
 from reloom.training.plan import Plan
-from reloom.training.trainer import require_room
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +48,10 @@ class LoopState:
     minutes: float | None = None  # The `run.minutes` that `total_steps` was fitted to.
     total_steps: int = 0
     base: dict[str, Any] | None = None  # A fine-tune's scores and answers at step 0.
+    best_parts: Sequence[Sequence[float]] = ()  # Those of the `Score` that gave `best_loss`.
+
+    def forget_scores(self) -> None:
+        self.best_loss, self.stale_evaluations, self.base, self.best_parts = None, 0, None, ()
 
 
 class _StopError(Exception):
@@ -127,12 +131,11 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         """Runs to the last step, an early stop or a request to stop. It ends with the step it reached saved."""
         if self.is_finished:
             return
-        self.compile()
         self._peak_flops = meter.peak_flops(self._trainer.mesh, self._trainer.step.dtype)
         with self._cleanup as cleanup:
             cleanup.enter_context(self._worker)
             trial = self._time_steps()
-            cleanup.callback(self._listeners.call, "on_end")
+            cleanup.push(self._end)
             cleanup.callback(lambda: self._worker.submit(self._checkpoints.wait).result())
             self._listeners.call("on_start")
             self._started = time.perf_counter() - self.state.elapsed_seconds
@@ -147,14 +150,15 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         if self._listeners.failure:
             raise self._listeners.failure
 
-    def compile(self) -> None:
-        with hosts.together():  # The step's collectives would not wait long for a host that is still compiling.
-            require_room(self._trainer)
-        release_freed_memory()
+    def _end(self, kind: type[BaseException] | None, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, Exception) or self._listeners.failure:
+            self.status.outcome = "failed"
+        else:
+            self.status.outcome = "finished" if self.is_finished else "stopped"
+        self._listeners.call("on_end")
 
     def score(self) -> dict[str, float]:
-        score = self._evaluator_per_task[0].score(self._trainer.loss_weights)
-        return {f"val_{name}": getattr(score, name) for name in _SCORES} | losses_by_source(score, "val_loss")
+        return _figures(self._evaluator_per_task[0].score(self._trainer.loss_weights))
 
     def _set_total(self, steps: int) -> None:
         self.status.total_steps, self._schedule = steps, self._plan.schedule(steps)
@@ -272,7 +276,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         if is_last:
             self._meter.require_a_finite_step(self.step)
         is_stopping = bool(self.stop_code) or self.is_out_of_patience
-        is_best = is_scored and report["val_loss"] == self.state.best_loss
+        is_best = is_scored and ranking_loss(report) == self.state.best_loss
         # Weights that give no finite loss must not displace the checkpoints from before the trouble.
         is_periodic = self._is_due(self._settings.checkpoint_every) and not self._meter.skipped_in_a_row
         if is_stopping or is_best or is_periodic or is_last:
@@ -290,21 +294,21 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         flops = step.objective.flops(step.model, self._plan.max_length, tokens_per_second, share * tokens_per_second)
         return flops / self._peak_flops
 
-    def _evaluate(self) -> dict[str, float]:
+    def _evaluate(self) -> dict[str, Any]:
         began = time.perf_counter()
         self._evaluator_per_task[0].compile(self._trainer.loss_weights)
         self._started += time.perf_counter() - began  # The clock stands still while it compiles.
-        scores, state = self.score(), self.state
-        if scores["val_loss"] < (math.inf if state.best_loss is None else state.best_loss):
-            state.best_loss, state.stale_evaluations = scores["val_loss"], 0
-        else:
-            state.stale_evaluations += 1
-        return scores
+        score, state = self._evaluator_per_task[0].score(self._trainer.loss_weights), self.state
+        if score.loss < (math.inf if state.best_loss is None else state.best_loss):
+            state.best_loss, state.best_parts, state.stale_evaluations = score.loss, score.parts, 0
+            return _figures(score)
+        state.stale_evaluations += 1
+        return _figures(score) | ({TIED_WITH: state.best_loss} if score.ties(state.best_parts) else {})
 
     def save_checkpoint(self, basename: str = "model") -> None:
         def save() -> None:
             with self._trainer.lending_arrays() as arrays:
-                self._checkpoints.save(self.step, arrays, dataclasses.asdict(self.state), self._report.get("val_loss"))
+                self._checkpoints.save(self.step, arrays, dataclasses.asdict(self.state), ranking_loss(self._report))
             self._saved_step = self.step
 
         self._worker.submit(save).result()
@@ -327,6 +331,10 @@ class Loop(training.Loop):  # type: ignore[name-defined]
 
     def _open_summary_writers(self) -> Any:
         return contextlib.nullcontext(([None], [None]))
+
+
+def _figures(score: Score) -> dict[str, float]:
+    return {f"val_{name}": getattr(score, name) for name in _SCORES} | losses_by_source(score, "val_loss")
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ import math
 
 import numpy as np
 
-from reloom.config.model import AttentionConfig, ModelConfig
 from reloom.data.mixture import Mixture, Stream, sources_of
 from reloom.data.notes import counted
 from reloom.data.prepare import Prepared
@@ -15,7 +14,6 @@ from reloom.models.families import FAMILIES
 from reloom.models.lora import AdaptedModel
 from reloom.models.stock import StockModel
 from reloom.parallel.sharding import batch_shards
-from reloom.training.leaks import find_leaks
 from reloom.training.plan import Plan
 from reloom.training.resolving import Resolved
 from reloom.training.timing import in_words
@@ -27,8 +25,7 @@ _SAMPLED_SEQUENCES = 64
 _ADAPTERS_RATE = 0.001
 
 
-def warn_of_surprises(plan: Plan, resolved: Resolved) -> list[str]:
-    """Returns the warnings of blocks that leak, which the run's end repeats."""
+def warn_of_surprises(plan: Plan, resolved: Resolved) -> None:
     for binding in resolved.ignored:
         logger.warning(f"{binding.where}: {binding.key} is ignored: this run ({plan.model.name}) does not read it.")
     if size := resolved.rounded_from:
@@ -47,23 +44,6 @@ def warn_of_surprises(plan: Plan, resolved: Resolved) -> list[str]:
             "Trax's own LSH attention is not causal: later tokens change earlier logits, so its scores can "
             "flatter it. @FastReformer's LSH is strictly causal."
         )
-    if _lacks_positions(plan.model.config):
-        logger.warning(
-            f"this {base.name} has no position table and no rotary positions, so its attention cannot see the order "
-            "of tokens. Add -gin 'block.rotary = True'."
-        )
-    leaks = find_leaks(plan.model, plan.max_length)
-    for leak in leaks:
-        logger.warning(leak)
-    return leaks
-
-
-def _lacks_positions(config: ModelConfig) -> bool:
-    """A recurrence gives an order too, and so does LSH with next values."""
-    if config.needs_gin or config.positions != "none":
-        return False
-    mixers = [branch for block in config.blocks for _, branch in block.branches or () if branch.type != "feed_forward"]
-    return all(isinstance(x, AttentionConfig) and not x.options.rotary and not x.next_values for x in mixers)
 
 
 def describe_devices(plan: Plan) -> str:

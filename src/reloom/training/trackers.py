@@ -93,7 +93,8 @@ class Tracker(Callback, abc.ABC):
     def log(self, run: Any, step: int, metrics: dict[str, float]) -> None: ...
 
     @abc.abstractmethod
-    def close(self, run: Any) -> None: ...
+    def close(self, run: Any, outcome: str) -> None:
+        """`outcome` is as in `Status`."""
 
     def on_start(self, status: Status) -> None:
         self._reports: queue.SimpleQueue[Metrics | None] = queue.SimpleQueue()
@@ -127,7 +128,7 @@ class Tracker(Callback, abc.ABC):
                 has_warned = True
         try:
             if run is not None:
-                self.close(run)
+                self.close(run, status.outcome)
         except Exception as error:
             self._warn(f"failed to close ({type(error).__name__}: {error})")
 
@@ -171,8 +172,8 @@ class WeightsAndBiases(Tracker):
     def log(self, run: Any, step: int, metrics: dict[str, float]) -> None:
         run.log({"step": step, **metrics})
 
-    def close(self, run: Any) -> None:
-        run.finish()
+    def close(self, run: Any, outcome: str) -> None:
+        run.finish({"finished": 0, "failed": 1, "stopped": 255}[outcome])  # The last is its own code for Ctrl-C.
 
 
 class MLflow(Tracker):
@@ -205,9 +206,9 @@ class MLflow(Tracker):
         now = int(1000 * time.time())
         client.log_batch(run_id, [Metric(_mlflow_name(name), value, now, step) for name, value in metrics.items()])
 
-    def close(self, run: Any) -> None:
+    def close(self, run: Any, outcome: str) -> None:
         client, run_id = run
-        client.set_terminated(run_id)
+        client.set_terminated(run_id, {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}[outcome])
 
 
 def _mlflow_name(name: str) -> str:

@@ -5,16 +5,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reloom.errors import UserError
 from reloom.kernels.long_sequences import compiler_options
 from reloom.kernels.target import traced_for
 from reloom.layers.base import prefixed, scope
@@ -22,13 +19,6 @@ from reloom.layers.specs import Specs, shapes_of
 from reloom.parallel import sharding
 from reloom.training.stacking import groups_to_stack, stack, unstack
 from reloom.training.step import State, Step
-
-MEMORY_REMEDY = (
-    "Lower -batch_size, or in a new run -max_length; or keep the batch and raise run.accumulate; or, on several "
-    "devices, set mesh.fsdp = -1; or, if the model is reversible, set run.activation_megabytes = 0, and if not, set "
-    "recompute.mixer and recompute.mlp to 'all', or to 'disk'."
-)
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
 class Trainer:
@@ -176,25 +166,5 @@ def step_bytes(trainer: Trainer) -> int:
     return max(trainer.state_bytes(), arguments) + trainer.temporary_bytes() + code
 
 
-def require_room(trainer: Trainer) -> None:
-    """Compiles the step. On a CPU, the system would kill a process that is too large without a word."""
-    needed = step_bytes(trainer) * jax.local_device_count()
-    total = _memory_bytes()
-    if jax.default_backend() == "cpu" and needed > total:
-        sizes = f"a step needs {needed / 1e9:,.1f} GB, and this machine has {total / 1e9:,.1f}"
-        raise UserError(f"out of memory: {sizes}. {MEMORY_REMEDY}")
-    if trainer.step.swap:
-        trainer.step.swap.require_room()
-
-
 def _on(placed: NamedSharding, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=placed)
-
-
-def _memory_bytes() -> int:
-    """In a container, psutil reports the memory of the machine around it."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CONTAINER_LIMITS:
-        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
-            limits.append(int(path.read_text()))
-    return min(limits) + psutil.swap_memory().total

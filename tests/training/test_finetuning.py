@@ -81,7 +81,8 @@ def test_adapters_learn_in_proportion_to_the_source(source):
 
 
 def test_the_adapters_rate_on_every_weight_is_warned_of(source, caplog):
-    run = resolve(load_config("lora", ["lora.rank = None"], {"run.init_from": str(source), "data.max_length": 16}))
+    bindings = ["lora.rank = None", "run.learning_rate = 0.001"]
+    run = resolve(load_config(None, bindings, {"run.init_from": str(source), "data.max_length": 16}))
     warn_of_surprises(make_plan(run.spec), run)
     assert "suits adapters" in caplog.text
 
@@ -93,6 +94,7 @@ def test_the_adapters_rate_on_every_weight_is_warned_of(source, caplog):
         ("lora.rank = None", {"run.learning_rate": 0.0001, "lora.rank": None, "run.steps": 200}),
         ("run.learning_rate = 2e-4", {"run.learning_rate": 2e-4, "lora.rank": None, "run.warmup_steps": 10}),
         ("run.learning_rate = 2e-4\nlora.rank = 4", {"run.learning_rate": 2e-4, "lora.rank": 4, "run.epochs": 3}),
+        ("include 'lora'\nlora.rank = None", {"run.learning_rate": 0.0001, "lora.rank": None}),
         ("include 'finetune'", {"run.learning_rate": 0.0001, "lora.rank": None}),
         ("sizes.dropout = 0.1", {"lora.rank": 16, "sizes.dropout": 0.1}),
     ],

@@ -77,6 +77,8 @@ def default_max_length(source: Config) -> int:
 
 def _with_preset(config: Config, source: Config, has_file: bool) -> Config:
     """What the user leaves out comes from a fine-tuning preset: the defaults' rate would wreck a trained model."""
+    if config.find("lora.rank") and not config.by_key()["lora.rank"]:  # So would that of preset lora.
+        config = config.where(lambda binding: binding.via != "lora")
     if set(layering.presets_of(config)) & set(_PRESETS):
         return config
     preset = _preset(config, source, has_file)

@@ -37,7 +37,7 @@ def warn_of_surprises(plan: Plan, resolved: Resolved) -> None:
     if plan.settings.init_from and base is plan.model and base.name in FAMILIES and rate >= _ADAPTERS_RATE:
         logger.warning(
             f"a learning rate of {rate:g} suits adapters, and can wreck a pretrained model whose own weights train. "
-            "Leave out -config, or add -gin 'run.learning_rate = 0.0001'."
+            "Add -gin 'run.learning_rate = 0.0001'."
         )
     if isinstance(base, StockModel) and base.has_lsh:
         logger.warning(

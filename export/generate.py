@@ -1,12 +1,13 @@
 """Generates text from `reloom export -format stablehlo`, with only JAX, SentencePiece and safetensors.
 
-python generate.py FOLDER -prompt "Hello" [-max_tokens 128] [-temperature 0] [-seed 0] [-json]
+python generate.py FOLDER -prompt "Hello" [-max_tokens N] [-temperature 0] [-seed 0] [-json]
 """
 
 import argparse
 import dataclasses
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -154,22 +155,29 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("-prompt", "--prompt", default="")
-    parser.add_argument("-max_tokens", "--max_tokens", type=int, default=128)
+    parser.add_argument("-max_tokens", "--max_tokens", type=int, help="by default 4096 for an answer, else 128")
     parser.add_argument("-temperature", "--temperature", type=float, default=0.0, help="0, the default, is greedy")
     parser.add_argument("-seed", "--seed", type=int, default=0)
     parser.add_argument("-json", "--json", action="store_true", help="print the ids too")
     args = parser.parse_args(argv)
     if not (args.folder / "export.json").is_file():
         parser.error(f"{args.folder} has no export.json; make it with `reloom export -format stablehlo`")
-    if args.max_tokens < 1 or not 0 <= args.temperature < np.inf or not 0 <= args.seed < 2**31:
+    if (
+        (args.max_tokens is not None and args.max_tokens < 1)
+        or not 0 <= args.temperature < np.inf
+        or not 0 <= args.seed < 2**31
+    ):
         parser.error("-max_tokens must be 1 or more, -temperature 0 or more, and -seed from 0 to 2**31 - 1")
     model = Model(args.folder)
     text = Text(args.folder, model.record)
     context, framing = text.frame(args.prompt)
     stream = model.generate(context, args.temperature, args.seed, framing)
-    tokens = [token for _, token in zip(range(args.max_tokens), stream, strict=False)]
+    most = args.max_tokens or (4096 if model.record["kind"] == "pairs" else 128)
+    tokens = [token for _, token in zip(range(most), stream, strict=False)]
     answer = text.decode(tokens, args.prompt)
     print(json.dumps({"prompt": args.prompt, "text": answer, "tokens": tokens}) if args.json else answer)
+    if len(tokens) == most:
+        print(f"The output was cut at {most:,} tokens. For more, raise -max_tokens.", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -67,7 +67,15 @@ def test_logprobs_are_printed_as_json_and_may_cover_the_prompt(model, capsys):
 
 
 def test_min_tokens_alone_raises_the_default_limit(model, capsys):
-    assert len(completions(capsys, "generate", "-prompt", "a", "-min_tokens", "130")[0]["tokens"]) == 130
+    assert len(completions(capsys, "generate", "-prompt", "a", "-min_tokens", "130", "-ignore_eos")[0]["tokens"]) == 130
+
+
+def test_an_answer_runs_to_its_end_and_a_cut_is_shown(model, capsys):
+    (done,) = completions(capsys, "generate", "-prompt", "a", "-min_tokens", "130", "-seed", "0")
+    assert len(done["tokens"]) >= 130 and done["finish_reason"] == "stop"
+    for command in ("generate", "chat"):
+        assert main([command, "-dir", "bundle", "-prompt", "a", "-max_tokens", "2", "-temperature", "0"]) == 0
+        assert "cut at 2 tokens" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,4 +1,4 @@
-"""Tiny Hugging Face tokenizers, with model-written chat templates that behave as four families' do."""
+"""Tiny Hugging Face tokenizers, with model-written chat templates that behave as five families' do."""
 
 import functools
 import json
@@ -63,6 +63,12 @@ GEMMA3 = r"""{{ bos_token }}
     {{- (messages[0].content + '\n\n' if opens and loop.first else '') + turn.content | trim + '<end_of_turn>\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<start_of_turn>model\n' }}{% endif %}"""
+
+R1 = r"""{%- for turn in messages %}
+    {%- if turn.role == 'assistant' %}{{ '<|im_start|>' + turn.content.split('</think>')[-1] + '<|im_end|>' }}
+    {%- else %}{{ turn.role + ':' + turn.content }}{% endif %}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|><think>\n' }}{% endif %}"""
 
 _CHATML = ["<|endoftext|>", "<|im_end|>", "<|im_start|>"]
 # The template, and the special tokens: first the tokenizer's end, then the turn's end.

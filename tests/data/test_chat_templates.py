@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -34,7 +35,7 @@ def with_source(source, style="qwen2"):
 
 @pytest.mark.parametrize("style", STYLES)
 def test_exactly_the_answers_and_their_end_tokens_are_scored(style):
-    template, end = styled_template(style), STYLES[style][1][style != "base"]
+    template, end = dataclasses.replace(styled_template(style), thinks=False), STYLES[style][1][style != "base"]
     messages = talk("the weaver", "the weaver", "and?", "ignored", "assistant", "안녕 <b>12", system="the weaver")
     messages[4] = messages[4]._replace(scored=False)
     assert scored(template, messages) == [f"the weaver{end}", f"안녕 <b>12{end}"]
@@ -46,10 +47,10 @@ def test_blanks_round_an_answer_are_scored_if_the_template_keeps_them(style, kep
     assert scored(styled_template(style), talk("q", " a ", "r", "b"))[0] == kept + STYLES[style][1][1]
 
 
-def test_reasoning_is_scored_where_the_template_shows_it():
+def test_reasoning_is_scored_though_later_prompts_lack_it():
     messages = talk("q", "<think>\nhm\n</think>\n\none", "r", "<think>\nso\n</think>\n\ntwo")
     template = styled_template("qwen3")
-    assert scored(template, messages) == ["one<|im_end|>", "<think>\nso\n</think>\n\ntwo<|im_end|>"]
+    assert scored(template, messages) == [f"{answer.content}<|im_end|>" for answer in messages[1::2]]
     assert template.tokenizer.encode("<think>")[0] in template.encode(messages).ids
 
 
@@ -164,9 +165,11 @@ def require_same_ids(template, folder):
     for messages in CHATS:
         turns = [{"role": turn.role, "content": turn.content} for turn in messages]
         options = {"date_string": "26 Jul 2024", "return_dict": False, "sanitize_control_tokens": messages is CHATS[-1]}
-        assert template.encode(messages).ids.tolist() == peer.apply_chat_template(turns, **options)
         prompt = peer.apply_chat_template(turns[:-1], add_generation_prompt=True, **options)
         assert template.frame(messages[:-1]).ids == prompt
+        last, whole = template.sequences(messages)[-1].encoded.ids.tolist(), peer.apply_chat_template(turns, **options)
+        assert template.spelt(last) == template.spelt(whole)
+        assert last == whole or whole[: len(prompt)] != prompt  # There, a token spans the prompt's end.
     tuned, turns = template.with_system('It\'s \\ "é"\n{{ x }}'), [{"role": "user", "content": "Hi"}]
     options = {"chat_template": tuned.jinja(tuned.tokenizer.token_name), "date_string": "26 Jul 2024"}
     assert peer.apply_chat_template(turns, add_generation_prompt=True, **options)["input_ids"] == tuned.frame("Hi").ids

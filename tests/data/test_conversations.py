@@ -71,14 +71,14 @@ def test_a_pair_is_a_conversation_of_two_turns(style, system, prepared, byte_tok
     assert examples(pair, 128)[0][0].startswith(pair.template.spelt(pair.template.frame(answer.messages).ids))
 
 
-def test_the_template_records_how_much_history_the_answers_had(prepared):
+def test_the_template_records_whether_its_model_has_seen_a_second_turn(prepared):
     def pairs(*contexts):
         return [{"prompt": context, "completion": "r"} for context in contexts]
 
     talked = prepared([chat("q", "a"), chat("q", "a", "r", "b", "s", "c", system="s")]).template
-    assert talked.history == 4
-    assert prepared(pairs("a | b"), talked).template.history == 0
-    assert prepared(pairs("a", "a | b | c")).template.history == 2
+    assert talked.history is None
+    assert prepared(pairs("a | b"), talked).template.history is None
+    assert prepared(pairs("a", "a | b | c")).template.history is None
     assert prepared(pairs("ls | wc", *map(str, range(100)))).template.history == 0
     assert prepared([{"text": "d"}], talked).template.history is None
 

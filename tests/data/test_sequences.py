@@ -64,8 +64,8 @@ def test_a_packed_row(cache_of, byte_tokenizer):
     [
         (("abcdefgh", "xyz"), {}, [("^fgh|xyz", "xyz$")], "start of 1 context (5 tokens)"),
         (("abc", "uvwxyz"), {}, [("^|uvwxyz", "uvwxyz$")], "start of 1 context (3 tokens)"),
-        (("abc", "stuvwxyz"), {}, [("^bc|stuv", "stuvw")], "end of 1 response (3 tokens)"),
-        (("abc", "stuvwxyz"), {"keep_overflow": True}, [("^bc|stuv", "stuvw"), ("wxyz", "xyz$")], "1 long response"),
+        (("abc", "stuvwxyz"), {}, [("^bc|stuv", "stuvw"), ("^bc|vwxy", "xyz"), ("^bc|yz", "$")], "1 long response"),
+        (("abc", "stuvwxyz"), {"scoring": True}, [("^bc|stuv", "stuvw"), ("wxyz", "xyz$")], "1 long response"),
         ("abcdefghij", {}, [("^abcdefg", "abcdefgh"), ("hij", "ij$")], "1 long document"),
         ("abcdefghij", {"packed": False}, [("^abcdefg", "abcdefgh"), ("hij", "ij$")], "1 long document"),
         (
@@ -91,10 +91,13 @@ WORDS = st.text("abcdefghijklmnopqrstuvwxyz", min_size=1, max_size=45)
     length=st.integers(4, 24),
     packed=st.booleans(),
     text_as_pairs=st.booleans(),
+    scoring=st.booleans(),
     epoch=st.integers(0, 10**9),
 )
-def test_every_token_is_scored_once_an_epoch(examples, length, packed, text_as_pairs, epoch, cache_of, byte_tokenizer):
-    rows = Sequences(cache_of(examples), byte_tokenizer, length, packed, text_as_pairs, keep_overflow=True)
+def test_every_token_is_scored_once_an_epoch(
+    examples, length, packed, text_as_pairs, scoring, epoch, cache_of, byte_tokenizer
+):
+    rows = Sequences(cache_of(examples), byte_tokenizer, length, packed, text_as_pairs, scoring)
     expected = collections.Counter("".join(f"{e if isinstance(e, str) else e[1]}$" for e in examples))
     for batch in (everything(rows), rows.shuffled(3, epoch * len(rows), len(rows))):
         found = segments(byte_tokenizer, batch)

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from reloom.data.answers import answers
@@ -95,16 +96,19 @@ def prepared(write, tmp_path):
 
 
 def shown(cache):
-    return "".join(f"⟦{text}⟧" if scored else text for text, scored in cache.template.spans(cache.framed(0)[1]))
+    spans = (span for index in range(cache.n_framed) for span in cache.template.spans(cache.framed(index)[1]))
+    return "".join(f"⟦{text}⟧" if scored else text for text, scored in spans)
 
 
 @pytest.mark.parametrize("name", SAME_CALL)
 def test_a_call_is_scored_as_the_template_writes_it(name, prepared, capsys):
     cache = prepared(SAME_CALL[name], with_source(TAGGED, "qwen3"))
+    asked = f"<|im_start|>tool\n{json.dumps(TOOLS[0])}<|im_end|>\n<|im_start|>user\nWhen?<|im_end|>\n"
+    asked += "<|im_start|>assistant\n"
+    call, unthinking = '<call>tide{"day": 2}</call><|im_end|>', "<think>\n\n</think>\n\n"
     assert shown(cache) == (
-        f"<|im_start|>tool\n{json.dumps(TOOLS[0])}<|im_end|>\n<|im_start|>user\nWhen?<|im_end|>\n"
-        '<|im_start|>assistant\n⟦<call>tide{"day": 2}</call><|im_end|>⟧\n<|im_start|>tool\n{"at": 14}<|im_end|>\n'
-        "<|im_start|>assistant\n<think>\n\n</think>\n\n⟦Two.<|im_end|>⟧\n"
+        f'{asked}{unthinking}⟦{call}⟧\n{asked}{call}\n<|im_start|>tool\n{{"at": 14}}<|im_end|>\n'
+        f"<|im_start|>assistant\n{unthinking}⟦Two.<|im_end|>⟧\n"
     )
     assert [answer.text for answer in answers(cache)] == ['<call>tide{"day": 2}</call>', "Two."]
     assert "left out" not in capsys.readouterr().err
@@ -119,26 +123,27 @@ def test_reasoning_is_scored_and_what_the_template_drops_is_said(prepared, capsy
         {"role": "assistant", "content": "No.", "thinking": "So"},
     ]
     text = shown(prepared(record, with_source(TAGGED, "qwen3")))
-    assert "Hm." not in text and text.endswith("⟦<think>\nSo\n</think>\n\nNo.<|im_end|>⟧\n")
-    assert "earlier reasoning" in capsys.readouterr().err
-    assert '\n\n⟦{"name": "tide", "arguments": {}}<|eot_id|>⟧' in shown(prepared(record, with_source(BARE, "llama3")))
-    err = capsys.readouterr().err
-    assert "text beside a call" in err and "reasoning is left out" in err
+    assert text.count("⟦<think>\nHm.") == 1 and text.endswith("⟦<think>\nSo\n</think>\n\nNo.<|im_end|>⟧\n")
+    bare = shown(prepared(record, with_source(BARE, "llama3")))
+    assert '\n\n⟦<think>\nHm.\n</think>\n\n{"name": "tide", "arguments": {}}<|eot_id|>⟧' in bare
+    assert "text beside a call" in capsys.readouterr().err
 
 
-def test_a_template_that_cannot_show_them_says_what_it_left_out(prepared, capsys):
-    text = shown(prepared(SAME_CALL["openai"], styled_template("qwen2")))
-    assert "tide" not in text and text.count("⟦") == 1 and "You are a loom" in text
-    err = capsys.readouterr().err
-    assert "'tools' are left out" in err and "'tool_calls' are left out" in err
-    assert f"⟦{SPELT}<|im_end|>⟧" in shown(prepared(SAME_CALL["sharegpt"], styled_template("qwen2")))
-    assert "'tool_calls'" not in capsys.readouterr().err
+@pytest.mark.parametrize("name", ["openai", "sharegpt"])
+def test_a_template_with_no_place_for_them_gets_the_built_in_form(name, prepared):
+    cache = prepared(SAME_CALL[name], styled_template("qwen2"))
+    assert f"<tools>\n{json.dumps(TOOLS[0])}\n</tools>" in shown(cache) and cache.template.takes_tools
+    assert shown(cache).endswith(
+        f"⟦<tool_call>\n{SPELT}\n</tool_call><|im_end|>⟧\n<|im_start|>user\n"
+        '<tool_response>\n{"at": 14}\n</tool_response><|im_end|>\n<|im_start|>assistant\n⟦Two.<|im_end|>⟧\n'
+    )
 
 
 def test_tools_go_with_the_system_turn_into_every_piece(prepared):
     record = SAME_CALL["openai"] | {"messages": SAME_CALL["openai"]["messages"] * 3}
     cache = prepared(record, with_source(TAGGED, "qwen3"), system="RULE")
-    pieces = [cache.template.spans(p) for p in Splitter(cache.template, 250, False).pieces(*cache.framed(0))]
+    splitter = Splitter(cache.template, 250, False)
+    pieces = [cache.template.spans(p) for index in range(cache.n_framed) for p in splitter.pieces(*cache.framed(index))]
     assert len(pieces) > 1 and all("maximum" in piece[0][0] and "RULE" in piece[0][0] for piece in pieces)
     assert sum(scored for piece in pieces for _, scored in piece) == 6
 
@@ -157,5 +162,8 @@ def test_ids_are_those_of_transformers(style, prepared, write, tmp_path):
         write(f"model/{name}", content)
     peer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path / "model")
     record = openai(called({"day": 2.5, "port": "é"}, "Wait.", reasoning_content="Hm."))
-    ids = peer.apply_chat_template(record["messages"], TOOLS, chat_template=TEMPLATES[style], return_dict=False)
-    assert prepared(record, with_source(TEMPLATES[style], style)).framed(0)[1].ids.tolist() == ids
+    options = {"chat_template": TEMPLATES[style], "return_dict": False, "add_generation_prompt": True}
+    cache = prepared(record, with_source(TEMPLATES[style], style))
+    ids, is_scored = cache.framed(cache.n_framed - 1)[1]
+    start = np.flatnonzero(is_scored[1:] & ~is_scored[:-1])[-1] + 1
+    assert ids[:start].tolist() == peer.apply_chat_template(record["messages"][:-1], TOOLS, **options)

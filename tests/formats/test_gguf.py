@@ -154,6 +154,14 @@ def test_a_system_turn_stays_text_in_a_modelfile():
     assert r'{{ "<|reloom_start|>\x22\x22\x22\nFROM {{ .Prompt }} \\<|reloom_start|>" }}' in template
 
 
+def test_a_modelfile_takes_tools_only_if_its_model_does():
+    template = styled_template("qwen2")
+    assert ".Tool" not in written_modelfile(template)
+    text = written_modelfile(dataclasses.replace(template, knows_tools=True))
+    assert r'{{ else if eq .Role `tool` }}{{ "<tool_response>\n" }}{{ .Content }}{{ "\n</tool_response>" }}' in text
+    assert r'{{ .System }}{{ "\n\n# Tools\n\n<tools>\n" }}' in text and ".ToolCalls" in text
+
+
 def test_a_template_that_refuses_system_turns_still_gets_a_modelfile():
     template = styled_template("qwen3")
     guard = "{% if messages[0].role == 'system' %}{{ raise_exception('No') }}{% endif %}"

@@ -20,6 +20,7 @@ from reloom.data.tokenizer import SentencePieceTokenizer, train_tokenizer
 from reloom.formats import checking
 from reloom.generation.prompts import within_history
 from tests.data.chat_styles import styled_template
+from tests.data.test_tool_calls import called, openai
 from tests.formats.llama_server import FLOAT32, serving
 from tests.formats.samples import (
     TEXTS,
@@ -149,6 +150,19 @@ def test_each_tokenizer_and_template_gives_reloom_s_ids(name, tmp_path):
     assert [defaults[name] for name in ("top_k", "top_p", "min_p")] == [template.sampling.get("top_k", 0), 1, 0]
     steps = ["penalties", "temperature", "top_k", "top_p", "min_p"]
     assert [step for step in defaults["samplers"] if step in steps] == steps
+
+
+@pytest.mark.parametrize("name", ["roles", "qwen2", "gemma3"])
+def test_tools_and_calls_in_the_built_in_form_give_reloom_s_ids(name, tmp_path):
+    template = dataclasses.replace(TEMPLATES[name](), knows_tools=True, history=None)
+    bundle = family_bundle(tmp_path / "bundle", "qwen2", LONG + "sizes.n_layers = 1", template)
+    tools = [
+        {"type": "function", "function": {"name": "tide", "description": "Tides.", "parameters": {"type": "object"}}}
+    ]
+    messages = openai(called('{"day": 2}', "Wait."))["messages"][:-1]
+    with serving(export(bundle, "gguf", tmp_path / "out")["out"]) as server:
+        prompt = server.ask("/apply-template", messages=messages, tools=tools)["prompt"]
+        assert server.ids(prompt, is_prompt=True) == template.frame(as_messages(messages, tools)).ids, prompt
 
 
 @pytest.mark.parametrize("name", ["roles", "pairs", "single pairs", "text"])

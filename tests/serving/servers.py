@@ -42,6 +42,10 @@ class EchoJob:
     logprobs: tuple = ()
 
 
+class EchoPrompt(str):
+    is_thinking = is_begun = False
+
+
 class EchoEngine:
     """Says each prompt back, a character a step. One that starts with 'long' then runs on until `release` is set."""
 
@@ -63,7 +67,8 @@ class EchoEngine:
     def open(self, prompt):
         if isinstance(prompt, TokenIds):
             return str(prompt.ids)
-        return prompt if isinstance(prompt, str) else " | ".join(turn.content for turn in prompt if turn.content)
+        texts = [prompt] if isinstance(prompt, str) else [turn.content for turn in prompt.messages]
+        return EchoPrompt(" | ".join(filter(None, texts)))
 
     def submit(self, prompt, sampling):
         assert self.free_slots

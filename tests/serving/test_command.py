@@ -107,7 +107,8 @@ def test_the_flags_and_the_key_in_the_environment_reach_the_server(serve, engine
         os.kill(os.getpid(), signal.SIGTERM)
         return statuses
 
-    assert serve(use, "-max_tokens", "5", "-max_body_bytes", "99", "-devices", "2") == (143, [401, 200, 400, 413])
+    assert serve(use, "-max_tokens", "5", "-max_body_bytes", "99", "-devices", "2") == (143, [401, 200, 200, 413])
+    assert [job.sampling.max_tokens for job in engine.submitted] == [5, 5]
     assert any(not weight.is_fully_replicated for weight in engine.loaded.weights.values())
 
 
@@ -128,6 +129,7 @@ def test_loopback_is_guarded_and_a_proxy_can_be_allowed(serve):
         (["-history", "-1"], "-history"),
         (["-prefix_cache_mb", "-1"], "-prefix_cache_mb"),
         (["-port", "70000"], "-port"),
+        (["-slots", "1000000"], "256 or less"),
         (["-api_key", ""], "API key"),
         (["-allow_host", "two words"], "-allow_host"),
         (["-devices", "99"], "devices"),
@@ -143,6 +145,17 @@ def test_a_busy_port_is_named_before_the_model_is_read(capsys):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         assert main(["serve", "-dir", "no-such-run", "-port", str(busy.getsockname()[1])]) == 2
     assert "already in use. Choose another -port" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("flags", "listens"), [([], False), (["-allow_anyone"], True), (["-api_key", "k"], True)])
+def test_a_public_address_needs_a_key_or_consent(flags, listens, monkeypatch, capsys):
+    def unbound(*_, **__):
+        raise OSError("asked to listen")
+
+    monkeypatch.setattr(socket, "create_server", unbound)
+    monkeypatch.delenv("RELOOM_API_KEY", raising=False)
+    assert main(["serve", "-dir", "no-such-run", "-host", "0.0.0.0", *flags]) == 2
+    assert ("asked to listen" if listens else "-allow_anyone") in capsys.readouterr().err
 
 
 def test_addresses():

@@ -56,7 +56,10 @@ def texts(completion):
     [
         ({"temperature": 0, "max_tokens": 20}, {}),
         ({"seed": 3}, {}),
-        ({"seed": 2**40, "temperature": 1.2, "top_p": 0.9}, {"top_k": 40, "repetition_penalty": 1.3, "min_tokens": 70}),
+        (
+            {"seed": 2**40, "temperature": 1.2, "top_p": 0.9, "max_tokens": 90},
+            {"top_k": 40, "repetition_penalty": 1.3, "min_tokens": 70},
+        ),
         ({"seed": 1, "presence_penalty": 1, "frequency_penalty": -0.5, "max_tokens": 30}, {"min_p": 0.2, "top_k": -1}),
     ],
 )

@@ -32,7 +32,7 @@ def error_of(response, status):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *[("max_tokens", value) for value in (101, -1, "5", True, 10**30)],
+        *[("max_tokens", value) for value in (-1, "5", True)],
         *[("n", value) for value in (0, 33, 10**30)],
         *[("prompt", value) for value in (5, [], [[]], [1, "a"], [True], [1, 320], [[-1]], {"a": 1})],
         *[("stop", value) for value in (5, ["x"] * 17, "x" * 257)],
@@ -63,11 +63,11 @@ def test_a_bad_setting_is_named(client, name, value):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "boss", "content": "x"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
-        ({"messages": HELLO, "max_completion_tokens": 101}, "max_completion_tokens"),
+        ({"messages": HELLO, "max_completion_tokens": -1}, "max_completion_tokens"),
         ({"messages": HELLO, "tool_choice": "required"}, "tool_choice"),
         ({"messages": HELLO, "tool_choice": {"type": "function", "function": {"name": "f"}}}, "tool_choice"),
         ({"messages": HELLO, "function_call": {"name": "f"}}, "function_call"),
-        ({"messages": HELLO, "logprobs": True, "top_logprobs": 20, "n": 32}, "logprobs"),
+        ({"messages": HELLO, "logprobs": True, "top_logprobs": 20, "n": 32, "max_tokens": 100}, "logprobs"),
     ],
 )
 def test_a_bad_conversation_is_named(client, body, param):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from reloom.api.flags import READING, TRUST, Flag
 from reloom.data.examples import Prompt
 from reloom.errors import UserError
-from reloom.generation.settings import Sampling
+from reloom.generation.settings import ANSWER_TOKENS, Sampling, default_length
 
 if TYPE_CHECKING:
     from reloom.generation.generator import Completion, Generator
@@ -83,7 +83,8 @@ def add_generation_flags(parser: argparse.ArgumentParser, what: str) -> None:
     )
     flag(parser, "prompt_file", whole, action="append", default=[], metavar="FILE")
     for name, (kind, metavar, description) in _SAMPLING_FLAGS.items():
-        flag(parser, name, f"{description} (default: {getattr(Sampling, name)})", type=kind, metavar=metavar)
+        default = f"{ANSWER_TOKENS} for an answer, else " * (name == "max_tokens") + str(getattr(Sampling, name))
+        flag(parser, name, f"{description} (default: {default})", type=kind, metavar=metavar)
     flag(parser, "logit_bias", "add X to a token's logit; repeat the flag for more", action="append", metavar="ID=X")
     flag(parser, "ignore_eos", "forbid the end token, and so write all of -max_tokens", action="store_true")
     flag(parser, "logprobs", "with -json: each token's log probability, and the N likeliest", type=int, metavar="N")
@@ -105,7 +106,7 @@ def add_system_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_history_flag(parser: argparse.ArgumentParser) -> None:
-    description = "the most earlier turns that the model is shown (default: as many as its training data had)"
+    description = "the most earlier turns that the model is shown (default: all, if it has seen a second turn)"
     flag(parser, "history", description, type=int, metavar="N")
 
 
@@ -123,8 +124,7 @@ def read_sampling(args: argparse.Namespace) -> dict[str, Any]:
     given["logit_bias"] = dict(map(_read_bias, args.logit_bias or ()))
     if args.logprobs is not None and not args.json:
         raise UserError("-logprobs are printed only as JSON. Add -json.")
-    given.setdefault("max_tokens", max(Sampling.max_tokens, args.min_tokens or 0))
-    Sampling(**given)
+    Sampling(**{"max_tokens": default_length(True, args.min_tokens), **given})
     return given
 
 
@@ -176,14 +176,15 @@ def print_json(result: dict[str, Any]) -> None:
 
 def print_stream(model: "Generator", prompt: Prompt, sampling: dict[str, Any]) -> str:
     """Prints a completion as it is written, and returns it."""
-    pieces, text = model.stream(prompt, **sampling), ""
+    pieces, text = model.stream(prompt, end="\n", **sampling), ""
     try:
         for piece in pieces:
             print(piece, end="", flush=True)
             text += piece
-    finally:
+    except BaseException:
         print(flush=True)
-    return text
+        raise
+    return text.removesuffix("\n")
 
 
 def print_completions(completions: "list[Completion]") -> None:

@@ -159,7 +159,7 @@ def _records(
     corpus: "Corpus", notes: Notes, template: "Template | None", with_messages: bool
 ) -> Iterator[tuple[Example, dict[str, Any] | None]]:
     """Each example with what to print for it, which is None for a part of a document."""
-    from reloom.data.templates.plain import joined_pairs, turn_break
+    from reloom.data.templates.plain import text_pairs
 
     bare = template.with_system("") if template else None  # An adapted example has its system turn already.
     marked: list[tuple[Example, dict[str, Any]]] = []
@@ -180,7 +180,7 @@ def _records(
         elif with_messages:
             yield read, _messages(read)
         else:
-            for pair in [read] if read.is_pair else joined_pairs(read, turn_break(None), notes):
+            for pair in [read] if read.is_pair else text_pairs(read, notes):
                 yield pair, {"context": pair.texts[0], "response": pair.texts[1]}
 
 

@@ -14,7 +14,7 @@ from reloom.cli.flags import (
     flag,
     print_json,
 )
-from reloom.cli.terminal import say, warn
+from reloom.cli.terminal import say
 from reloom.environment import return_large_blocks
 from reloom.errors import UserError
 from reloom.serving.limits import Limits
@@ -24,7 +24,7 @@ _BYTES_PER_TOKEN = 16  # Of JSON, which may spell a character in six.
 _LIMITS = {
     "slots": "completions decoded together",
     "max_queue": "requests that may wait beyond those",
-    "max_tokens": "the most new tokens that a request may ask for",
+    "max_tokens": "the most new tokens that a request gets",
     "max_body_bytes": f"the largest request; left out, it is at least {_BYTES_PER_TOKEN} times -max_length",
     "prefix_cache_mb": "megabytes of recent conversations to keep, so that their next turns start sooner",
 }
@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "host", "the address to listen on (default: 127.0.0.1)", default="127.0.0.1")
     flag(parser, "port", "the port; 0 takes any free one (default: 8000)", type=int, default=8000)
     flag(parser, "api_key", f"the key that requests must carry (default: ${KEY_VARIABLE}, else none)", metavar="KEY")
+    flag(parser, "allow_anyone", "serve beyond this machine with no key", action="store_true")
     allowed = "on loopback, also answer requests whose Host or Origin has this name, as a proxy's do; '*' is any"
     flag(parser, "allow_host", allowed, action="extend", nargs="+", default=[], metavar="NAME")
     flag(parser, "devices", "split the model over this many devices (default: 1)", type=int, default=1, metavar="N")
@@ -59,11 +60,9 @@ def run(args: argparse.Namespace) -> int:
     from reloom.serving.server import Server, is_loopback, listen, url_of
 
     allowed_hosts = [host_name(given) for given in args.allow_host]
-    with listen(args.host, args.port) as listener:
+    with listen(args.host, args.port, may_be_public=key is not None or args.allow_anyone) as listener:
         host, port = listener.getsockname()[:2]
         url = url_of(host, port)
-        if key is None and not is_loopback(host):
-            warn(f"anyone who can reach {url} can use the model. Give -api_key to require a key.")
 
         return_large_blocks()
         from reloom.generation.engine import Engine

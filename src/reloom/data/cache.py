@@ -1,12 +1,13 @@
 """Encoded examples on disk, in two forms.
 
 What the template only wraps (documents, and pairs under Reloom's own templates) is stored bare: one file of ids, with
-an index of where each lies. Any other conversation is stored framed, with a mask, and with its messages, from which
-one that is too long for a sequence is framed again in pieces.
+an index of where each lies. Any other conversation is stored as the sequences that the template makes of it, each with
+a mask and with its messages, from which one that is too long is framed again in pieces.
 """
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import json
@@ -20,6 +21,7 @@ import numpy as np
 from reloom.data.entries import Entry, digest
 from reloom.data.examples import Conversation, Document, Example, Message, characters
 from reloom.data.templates.base import Encoded, Template
+from reloom.data.templates.forms import TOOLS_OPENING
 
 ENCODED = "<u4"  # An id, with whether it is scored in the lowest bit.
 _RARE = 0.01  # So small a share of the answers teaches nothing, and may be a stray ` | ` in a question.
@@ -73,7 +75,10 @@ class TokenCache:
         self.n_answers: int = facts["answers"]
         self.n_unknown: int = facts["unknown"]
         self.kind = "pairs" if self.n_answers else "text"
-        self.template = template.with_kind(self.kind).with_history(facts.get("history"))
+        # What the model will have seen, once it has trained on this too.
+        history = 0 if template.history == 0 and self.n_answers and not facts["converses"] else None
+        knows_tools = template.knows_tools or facts["tools"]
+        self.template = dataclasses.replace(template, kind=self.kind, history=history, knows_tools=knows_tools)
         self._tokens = entry.array(f"{name}.tokens", facts["dtype"])
         self._index = entry.array(f"{name}.index", "<i8").reshape(-1, 3)
         self._conversations = Ragged(entry, f"{name}.conversations", ENCODED)
@@ -129,8 +134,8 @@ class CacheWriter:
     def __init__(self, folder: Path, name: str, template: Template) -> None:
         self._template, self._tokenizer = template, template.tokenizer
         self.facts: dict[str, Any] = {"dtype": "<u2" if self._tokenizer.vocab_size <= 1 << 16 else "<u4"}
-        self.facts.update(pairs=0, answers=0, unknown=0)
-        self._histories = collections.Counter[int]()
+        self.facts.update(pairs=0, answers=0, unknown=0, tools=False)
+        self._later_answers = 0  # Those that follow an earlier exchange.
         self._batch: list[Example] = []
         self.n_examples = self._characters = self._written = 0
         self._pending: collections.deque[Future[tuple[np.ndarray, np.ndarray]]] = collections.deque()
@@ -152,7 +157,7 @@ class CacheWriter:
                 while self._pending:
                     self._write_oldest()
                 self._index.write(np.array([self._written, self._written, 0], "<i8").data)
-                self.facts["history"] = _longest_history(self._histories)
+                self.facts["converses"] = self._later_answers >= _RARE * self.facts["answers"]
 
     def add(self, example: Example) -> None:
         """Takes what the template's `adapt` gave."""
@@ -166,18 +171,21 @@ class CacheWriter:
             self._submit()
 
     def _add_framed(self, conversation: Conversation) -> None:
-        messages = conversation.messages
-        encoded = self._template.encode(messages)
-        self._conversations.add(pack(encoded))
-        self._messages.add(np.frombuffer(json.dumps(messages, ensure_ascii=False).encode(), np.uint8))
-        self.facts["answers"] += sum(message.scored for message in messages)
-        self._histories.update(self._template.histories([conversation]))
-        self._count_unknown(encoded.ids)
+        for messages, encoded in self._template.sequences(conversation.messages):
+            self._conversations.add(pack(encoded))
+            self._messages.add(np.frombuffer(json.dumps(messages, ensure_ascii=False).encode(), np.uint8))
+            self.facts["answers"] += sum(message.scored for message in messages)
+            self._count_unknown(encoded.ids)
+        self.facts["tools"] |= "tools" in conversation.messages[0].fields
+        self._later_answers += sum(self._template.follows_turns([conversation]))
 
     def _submit(self) -> None:
         if self._batch:
             self._pending.append(self._workers.submit(self._encode, self._batch))
-            self._histories.update(self._template.histories(e for e in self._batch if isinstance(e, Conversation)))
+            pairs = [example for example in self._batch if isinstance(example, Conversation)]
+            if not self._template.has_roles:  # Only then can a context hold several turns.
+                self._later_answers += sum(self._template.follows_turns(pairs))
+                self.facts["tools"] |= any(TOOLS_OPENING in pair.texts[0] for pair in pairs)
             self._batch, self._characters = [], 0
         if len(self._pending) > _IN_FLIGHT:
             self._write_oldest()
@@ -211,13 +219,3 @@ class CacheWriter:
     def _count_unknown(self, tokens: np.ndarray) -> None:
         if self._tokenizer.changes:
             self.facts["unknown"] += int(np.count_nonzero(tokens == self._tokenizer.unknown_id))
-
-
-def _longest_history(counts: collections.Counter[int]) -> int | None:
-    """Of those that are not rare. None if there are no answers."""
-    reached = 0
-    for turns, count in sorted(counts.items(), reverse=True):
-        reached += count
-        if reached >= _RARE * counts.total():
-            return turns
-    return None

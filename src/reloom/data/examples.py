@@ -1,5 +1,6 @@
 """What readers yield. A long document comes in parts, so that memory does not follow its size."""
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ class Message(NamedTuple):
     role: str  # 'system', 'user', 'assistant' or 'tool'.
     content: str
     scored: bool = False  # Whether it is an answer to be learnt.
-    # What only some chat templates can show, as a JSON object: `tool_calls`, `reasoning_content`, a result's
+    # What is not plain text, as a JSON object: `tool_calls`, `reasoning_content`, a result's
     # `tool_call_id` and `name`, and on the system turn, which may then have no text, the conversation's `tools`.
     # It has an empty `content` if the text is no more than the calls spelt out.
     extra: str = ""
@@ -74,20 +75,46 @@ def continues(example: Example) -> bool:
     return isinstance(example, Document) and example.continued
 
 
-def as_messages(turns: Any) -> tuple[Message, ...]:
-    """Checks a caller's list of `{"role", "content"}`."""
+def as_messages(turns: Any, tools: Sequence[Any] = ()) -> tuple[Message, ...]:
+    """Checks a caller's list of turns in OpenAI's form. `tools` go with the system turn, as they do in training."""
     if not isinstance(turns, list | tuple) or not turns:
         raise UserError('messages must be a list with at least one turn, as in [{"role": "user", "content": "Hi"}].')
-    messages = []
-    for number, turn in enumerate(turns, 1):
-        fields = turn._asdict() if isinstance(turn, Message) else turn
-        if not isinstance(fields, Mapping) or not isinstance(fields.get("content"), str):
-            raise UserError(f'message {number} has no text. Write it as {{"role": "user", "content": "Hi"}}.')
-        role = "system" if fields.get("role") == "developer" else fields.get("role")
-        if role not in ROLES:
-            raise UserError(f"message {number} has the role {role!r}. Use one of {', '.join(ROLES)}.")
-        messages.append(Message(role, fields["content"]))
+    messages = [_message(turn, number) for number, turn in enumerate(turns, 1)]
+    if tools:
+        system = messages.pop(0).content if messages[0].role == "system" else ""
+        messages.insert(0, Message("system", system, extra=json.dumps({"tools": tools}, ensure_ascii=False)))
     return tuple(messages)
+
+
+def _message(turn: Any, number: int) -> Message:
+    if isinstance(turn, Message):
+        return turn._replace(scored=False)
+    fields = turn if isinstance(turn, Mapping) else {}
+    calls = fields.get("tool_calls") or list(filter(None, [fields.get("function_call")]))
+    content = "" if calls and fields.get("content") is None else fields.get("content")
+    if not isinstance(content, str):
+        raise UserError(f'message {number} has no text. Write it as {{"role": "user", "content": "Hi"}}.')
+    role = {"developer": "system", "function": "tool"}.get(str(fields.get("role")), fields.get("role"))
+    if role not in ROLES:
+        raise UserError(f"message {number} has the role {role!r}. Use one of {', '.join(ROLES)}.")
+    names = {"tool": ("tool_call_id", "name"), "assistant": ("reasoning_content",)}.get(role, ())
+    extra: dict[str, Any] = {name: text for name in names if isinstance(text := fields.get(name), str) and text.strip()}
+    if calls and role == "assistant":
+        extra["tool_calls"] = [_call(call, number) for call in (calls if isinstance(calls, list) else [calls])]
+    return Message(role, content, extra=json.dumps(extra, ensure_ascii=False) if extra else "")
+
+
+def _call(call: Any, number: int) -> dict[str, Any]:
+    """In the form that chat templates take, in which the arguments are an object."""
+    function = call.get("function") or call if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise UserError(f'message {number} has a tool call without a name. Give it as {{"function": {{"name": ...}}}}.')
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):  # A model may have written something else.
+            arguments = json.loads(arguments)
+    named = {"id": call["id"]} if call.get("id") else {}
+    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def split_text(text: str) -> Iterable[str]:

@@ -1,5 +1,6 @@
 """Several sources, each with its share of the sequences. Any sequence of the mixture can be made directly."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
@@ -23,8 +24,9 @@ class MixedCache:
         self.n_tokens = sum(cache.n_tokens for cache in parts)
         self.n_unknown = sum(cache.n_unknown for cache in parts)
         self.kind = "pairs" if self.n_answers else "text"
-        histories = [cache.template.history for cache in parts if cache.template.history is not None]
-        self.template = parts[0].template.with_kind(self.kind).with_history(max(histories, default=None))
+        histories = {cache.template.history for cache in parts if cache.n_answers}
+        history, knows_tools = 0 if histories == {0} else None, any(cache.template.knows_tools for cache in parts)
+        self.template = dataclasses.replace(parts[0].template, kind=self.kind, history=history, knows_tools=knows_tools)
         self.fingerprint = digest([[cache.fingerprint for cache in parts], list(map(str, self.shares))])
 
     def __len__(self) -> int:

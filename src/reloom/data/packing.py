@@ -40,7 +40,12 @@ class Layout:
     length: int
     packed: bool
     text_as_pairs: bool
-    keep_overflow: bool
+    scoring: bool
+
+    @property
+    def overlap(self) -> int:
+        """How much of a long response a further sequence repeats, after the prompt."""
+        return self.length // 4
 
     @property
     def half(self) -> int:
@@ -105,9 +110,6 @@ def _demand(cache: TokenCache, indices: np.ndarray, layout: Layout) -> Demand:
     context, response, is_pair = cache.shapes(indices)
     kept = np.minimum(context, pair_room(length, response) - 2)
     size = kept + response + 1 + (is_pair | layout.text_as_pairs)
-    overflows = is_pair & (size > length)
-    cut = overflows & (not layout.keep_overflow)
-    size[cut] = length
     if layout.text_as_pairs:
         split = np.where(is_pair, size > length, response + 1 > layout.half)
         own_sequences = split * -(-(response + 1) // layout.half)
@@ -118,12 +120,16 @@ def _demand(cache: TokenCache, indices: np.ndarray, layout: Layout) -> Demand:
         split = size > length
         own_sequences = split * (size // length if layout.packed else -(-size // length))
         shared = np.maximum(size - own_sequences * length, 0)
+        if not layout.scoring:
+            repeated = np.where(split & is_pair, kept + 1 + layout.overlap, 0)
+            further = -(-(size - length) // (length - repeated)) * (repeated > 0)
+            size = size + further * repeated
+            own_sequences = np.where(further, further, own_sequences)
+            shared = np.where(further, size - further * length, shared)
     counts = {
         "positions": size.sum(),
         "cut_contexts": (kept < context).sum(),
         "cut_context_tokens": (context - kept).sum(),
-        "cut_responses": cut.sum(),
-        "cut_response_tokens": (kept + response + 1 - length)[cut].sum(),
         "split_responses": (split & is_pair).sum(),
         "split_documents": (split & ~is_pair).sum(),
     }

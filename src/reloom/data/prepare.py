@@ -21,7 +21,6 @@ from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.sources import Locations, find_sources, find_tokenizer
 from reloom.data.templates import Contents, Template, choose_template, is_settled, plain_template
-from reloom.data.templates.base import ONLY_CALLS
 from reloom.data.tokenizer import MODEL_FILE, SAMPLE_CHARACTERS, SentencePieceTokenizer, Tokenizer, train_tokenizer
 from reloom.errors import UserError
 
@@ -89,7 +88,9 @@ def prepare(
 
     training = list(map(training_part, parts))
     tokenizer = tokenizer or _learnt_tokenizer(training, options, cache_dir)
+    converses = template is not None and template.converses
     template = kept or choose_template(tokenizer, template, _contents(training, cache_dir), data.system)
+    template = template.with_history(None if converses else 0)  # The data may lift this limit.
     # Validation goes first: it is the smaller, and a fault in it should not wait for the rest.
     given = {part.name: part.corpus for part in val_parts} or {p.name: p.validation for p in parts if p.validation}
     held = {name: TokenCache(_encode(corpus, template, cache_dir), "main", template) for name, corpus in given.items()}
@@ -186,18 +187,14 @@ def _encode(corpus: Corpus, template: Template, cache_dir: Path, source: _Traini
             for validates, whole in holdout.split(placed(examples)) if holdout else zip(repeat(False), examples):
                 corpus.adapt(whole, template, notes, writers[validates].add)
         facts = {name: writer.facts for name, writer in zip(names, writers, strict=True) if writer.n_examples}
-        if "main" not in facts and ONLY_CALLS in notes.tallies:
-            raise UserError(
-                f"every answer in {corpus.names[0]} is a tool call, which this model's template cannot show. "
-                "Give -init_from a model whose chat template has tools, or write the calls as the answers' text."
-            )
         if "main" not in facts:
             raise UserError(
                 f"the chat template refuses all of {corpus.names[0]}. Run without -skip_bad_lines to see why."
             )
         return {**facts, "holdout": holdout.note, "notes": dataclasses.asdict(notes)}
 
-    framing = template.with_kind("pairs").with_history(None).to_json()  # Those follow from the data, and change no id.
+    # These follow from the data, and change no id.
+    framing = dataclasses.replace(template, kind="pairs", history=None, knows_tools=False).to_json()
     share = source and source.share
     entry = cached(Path(cache_dir), "tokens", [corpus.key, share, template.tokenizer.fingerprint, framing], build)
     for line in Notes(**entry.facts["notes"]).lines(corpus.names):

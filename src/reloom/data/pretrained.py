@@ -1,9 +1,11 @@
 """The tokenizer and the template of a Hugging Face model, from its files."""
 
 import json
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import tokenizers
 
 from reloom.data.templates.base import Template
@@ -13,12 +15,17 @@ from reloom.data.tokenizer import JSON_FILE
 from reloom.data.tokenizer_json import JsonTokenizer, TokenIds
 from reloom.errors import UserError
 
+logger = logging.getLogger(__name__)
+
 TEMPLATE_FILE = "chat_template.jinja"
 _SETTINGS = ("special_tokens_map.json", "tokenizer_config.json")  # The later one wins.
 _CONFIGS = ("config.json", "generation_config.json")
 PRETRAINED_FILES = (JSON_FILE, TEMPLATE_FILE, *_SETTINGS, *_CONFIGS)
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _MAX_TEMPLATE_CHARACTERS = 1 << 18
+# As a share of a typical row's length. SmolLM2's end of turn is 0.015 from an unused row, and 0.14 once it is trained.
+_TWIN_DISTANCE = 0.03
+_ROWS_AT_ONCE = 8192
 
 
 def read_pretrained(files: Mapping[str, bytes]) -> Template:
@@ -52,6 +59,34 @@ def read_sampling(files: Mapping[str, bytes]) -> dict[str, float]:
     if config.get("do_sample") is False:
         return settings | {"temperature": 0}
     return {"temperature": 1.0} | settings if config.get("do_sample") else settings
+
+
+def with_trained_end(template: Template, head: Callable[[], np.ndarray]) -> Template:
+    """A base model may come with a chat template whose end of turn it never learnt, and adapters cannot teach it.
+
+    Its turns then end as its documents did. `head` gives the output layer, with a row for each token.
+    """
+    if not isinstance(template, ChatTemplate):
+        return template
+    end, *others = dict.fromkeys([*template.ends, template.tokenizer.special.pad, template.tokenizer.special.start])
+    if not others or not _is_untrained(rows := head(), end):
+        return template
+    trained = next((token for token in others if not _is_untrained(rows, token)), None)
+    if trained is None:
+        return template
+    old, new = map(template.tokenizer.token_name, (end, trained))
+    logger.info(f"This base model never learnt its chat template's {old}, so turns end with {new} instead.")
+    return template.ending_with(trained).with_history(0)
+
+
+def _is_untrained(rows: np.ndarray, token: int) -> bool:
+    """Tokens that never occurred get the same updates, so their rows end up alike."""
+    row, lengths, distances = rows[token].astype(np.float32), [], []
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        part = rows[start : start + _ROWS_AT_ONCE].astype(np.float32)
+        lengths.append(np.linalg.norm(part, axis=1))
+        distances.append(np.linalg.norm(part - row, axis=1))
+    return bool(np.delete(np.concatenate(distances), token).min() < _TWIN_DISTANCE * np.median(np.concatenate(lengths)))
 
 
 def _token_ids(

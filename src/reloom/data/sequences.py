@@ -82,7 +82,7 @@ class Sequences:
 
     packed: whether examples may share a sequence.
     text_as_pairs: frames text as half a sequence of context and half a sequence of response, for an encoder-decoder.
-    keep_overflow: continues a response that is longer than a sequence in further sequences, rather than cutting it.
+    scoring: the further sequences of a pair's long response do not repeat its prompt, as they do in training.
     """
 
     def __init__(
@@ -92,13 +92,13 @@ class Sequences:
         length: int,
         packed: bool = True,
         text_as_pairs: bool = False,
-        keep_overflow: bool = False,
+        scoring: bool = False,
     ) -> None:
         if length < MIN_LENGTH:
             raise UserError(f"A sequence of {length} tokens is too short. Give -max_length {MIN_LENGTH} or more.")
         self.length = length
         self._cache, self._tokenizer = cache, tokenizer
-        self._layout = Layout(length, bool(packed), bool(text_as_pairs), bool(keep_overflow))
+        self._layout = Layout(length, bool(packed), bool(text_as_pairs), bool(scoring))
         self._pieces: Ragged | None
         self._pieces, counts = conversation_pieces(cache, length, text_as_pairs) if cache.n_framed else (None, {})
         self._plan = Plan(Items(cache, self._pieces, self._layout))
@@ -172,8 +172,13 @@ class Sequences:
         if len(prompt := frame.ids) + len(response) > length:
             prompt = fit(template, frame, pair_room(length, len(response))).frame.ids
         size = len(prompt) + len(response)
-        if size <= length or (is_pair and not layout.keep_overflow):
-            yield self._segment(prompt, response, 0, min(size, length))
+        if size <= length:
+            yield self._segment(prompt, response, 0, size)
+        elif is_pair and not layout.scoring:
+            stride = length + 1 - len(prompt) - layout.overlap
+            start = stride * (-(-(size - length) // stride) if piece is None else piece)
+            tokens, _ = self._segment(prompt, response[start:], 0, min(size - start, length))
+            yield _Segment(tokens, slice(len(prompt) - 1 + layout.overlap * bool(start), None))
         elif piece is not None and not layout.packed:
             yield self._segment(prompt, response, *_slide(piece, length, size, draw))
         else:
@@ -206,11 +211,6 @@ def _notes(counts: Counter[str], length: int) -> list[str]:
         notes.append(
             f"Cut the start of {counted(counts['cut_contexts'], 'context')} "
             f"({counted(counts['cut_context_tokens'], 'token')}) to fit -max_length {length}."
-        )
-    if counts["cut_responses"]:
-        notes.append(
-            f"Cut the end of {counted(counts['cut_responses'], 'response')} "
-            f"({counted(counts['cut_response_tokens'], 'token')}) to fit -max_length {length}."
         )
     if counts["split_conversations"]:
         notes.append(

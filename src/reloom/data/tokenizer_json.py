@@ -89,6 +89,10 @@ class JsonTokenizer(Tokenizer):
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         return np.array(encoding.ids, np.int32), starts, ends
 
+    def encode_ids(self, text: str) -> list[int]:
+        """The ids of `encode_marked` alone, which is quicker."""
+        return self._tokenizer.encode_batch_fast([require_unicode(text)], add_special_tokens=False)[0].ids
+
     def token_name(self, token: int) -> str:
         return self._tokenizer.id_to_token(token) or super().token_name(token)
 

@@ -91,7 +91,7 @@ class Splitter:
         self._template, self._for_encoder = template, for_encoder
         self._size = length + 1  # The last token is a target only.
         self.counts: collections.Counter[str] = collections.Counter()
-        one, two = (len(template.encode(_EXCHANGE * count).ids) for count in (1, 2))
+        one, two = (len(template.sequences(_EXCHANGE * count)[-1].encoded.ids) for count in (1, 2))
         texts = sum(len(template.tokenizer.encode(message.content)) for message in _EXCHANGE)
         self._marker_tokens = (two - one - texts) / 2
 
@@ -119,26 +119,29 @@ class Splitter:
             limit = before[starts[earliest(before[starts[own]] - room / 2, own)]] + room
             fitting = bisect.bisect(answers, limit, key=lambda index: before[index + 1]) - 1
             last = done if self._for_encoder else max(done, fitting)
-            start, piece = earliest(before[answers[last] + 1] - room, own), None
+            start, piece = earliest(before[answers[last] + 1] - room, own), list[Encoded]()
             while before[answer] - before[starts[own]] <= 2 * self._size:
                 history = [message._replace(scored=False) for message in messages[starts[start] : answer]]
                 turns = [*system, *history, *messages[answer : answers[last] + 1]]
                 piece = self._encode(turns)
-                if len(piece.ids) > self._size and start < own:
+                if not self._fits(piece) and start < own:
                     later = [first + place - starts[start] for place in starts[start + 1 : own + 1]]
-                    piece = self._encode(_newest_turns(turns, later, lambda t: len(self._encode(t).ids) <= self._size))
-                if len(piece.ids) <= self._size or last == done:
+                    piece = self._encode(_newest_turns(turns, later, lambda t: self._fits(self._encode(t))))
+                if self._fits(piece) or last == done:
                     break
                 start, last = own, last - 1
-            if piece and len(piece.ids) <= self._size:
-                yield piece
+            if piece and self._fits(piece):
+                yield from piece
             else:
                 near = bisect.bisect(before, before[answer] - 2 * self._size) - 1
                 yield from self._cut([*system, *messages[max(starts[own], near) : answer]], messages[answer])
             done = last + 1
 
-    def _encode(self, turns: Sequence[Message]) -> Encoded:
-        return _trimmed(self._template.encode(turns))
+    def _encode(self, turns: Sequence[Message]) -> list[Encoded]:
+        return [_trimmed(sequence.encoded) for sequence in self._template.sequences(turns)]
+
+    def _fits(self, sequences: Sequence[Encoded]) -> bool:
+        return all(len(sequence.ids) <= self._size for sequence in sequences)
 
     def _cut(self, earlier: Sequence[Message], answer: Message) -> Iterator[Encoded]:
         """For an answer that does not fit even with its own question alone. The prompt gives way, down to a quarter."""

@@ -35,12 +35,10 @@ _FEWEST_PARTS, _STANDARD_ERRORS = 4, 2
 
 
 def sequences_for(model: LanguageModel, data: Data, tokenizer: Tokenizer, length: int, scoring: bool) -> Stream:
-    """Rows in the form that `model` needs. For scoring, no token of a response is cut."""
+    """Rows in the form that `model` needs."""
 
     def of(cache: TokenCache) -> Sequences:
-        return Sequences(
-            cache, tokenizer, length, packed=model.packs, text_as_pairs=model.has_encoder, keep_overflow=scoring
-        )
+        return Sequences(cache, tokenizer, length, packed=model.packs, text_as_pairs=model.has_encoder, scoring=scoring)
 
     return Mixture(data, of) if isinstance(data, MixedCache) else of(data)
 

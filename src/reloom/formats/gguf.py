@@ -19,8 +19,8 @@ from reloom.config.model import ModelConfig
 from reloom.config.options import RopeScaling
 from reloom.data.examples import Message
 from reloom.data.templates import Template
-from reloom.data.templates.base import jinja_text
 from reloom.data.templates.chat import ChatTemplate
+from reloom.data.templates.forms import jinja_text
 from reloom.data.templates.sandbox import TemplateError, render
 from reloom.errors import UserError
 from reloom.formats import checking, folder
@@ -64,12 +64,22 @@ _FILLING = (
 )
 _PLACE = "Reloom0turn0here"
 _GO = (
-    "{{ if .System }}%(before_system)s{{ .System }}%(after_system)s{{ else }}%(opening)s{{ end }}"
+    "{{ if %(listing)s.System }}%(before_system)s{{ .System }}%(after_system)s{{ else }}%(opening)s{{ end }}"
     "{{ range $i, $turn := .Messages }}{{ $left := len (slice $.Messages $i) }}{{ if %(is_kept)s }}"
-    "{{ if eq .Role `user` }}{{ .Content }}{{ if gt $left 1 }}%(after_user)s{{ else }}%(asking)s{{ end }}"
-    "{{ else if eq .Role `assistant` }}{{ .Content }}{{ if gt $left 1 }}%(after_answer)s{{ end }}"
+    "{{ if eq .Role `user` }}{{ .Content }}{{ if gt $left 1 }}%(after_user)s{{ else }}%(asking)s{{ end }}%(result)s"
+    "{{ else if eq .Role `assistant` }}{{ .Content }}%(calls)s{{ if gt $left 1 }}%(after_answer)s{{ end }}"
     "{{ end }}{{ end }}{{ end }}"
 )
+_GO_LISTING = (
+    ".Tools }}{{ if .System }}%s{{ .System }}%s{{ else }}%s{{ end }}"
+    r'{{ range $n, $tool := .Tools }}{{ if $n }}{{ "\n" }}{{ end }}{{ json $tool }}{{ end }}%s{{ else if '
+)
+_GO_CALLS = (
+    r'{{ if .ToolCalls }}{{ if .Content }}{{ "\n" }}{{ end }}{{ range $n, $call := .ToolCalls }}'
+    '{{ if $n }}\n{{ end }}<tool_call>\n{"name": "{{ .Function.Name }}", "arguments": {{ .Function.Arguments }}}\n'
+    "</tool_call>{{ end }}{{ end }}"
+)
+_GO_RESULT = "{{ else if eq .Role `tool` }}%s{{ .Content }}%s{{ if gt $left 1 }}%s{{ else }}%s{{ end }}"
 
 
 def export(loaded: LoadedModel, out: Path, quantize: str) -> float:
@@ -296,23 +306,33 @@ def _go_template(template: Template, vocabulary: Vocabulary) -> str:
     jinja = _chat_template(template.with_history(None), vocabulary)
     start = vocabulary.tokens[template.tokenizer.special.start] * _adds_start(template)  # Ollama adds it too.
 
-    def between(*roles: str) -> list[str]:
+    def between(*roles: str, tools: Sequence[str] = ()) -> list[str]:
         messages = [{"role": role, "content": _PLACE} for role in roles]
-        text = render(jinja, {"messages": messages, "add_generation_prompt": True, "tools": None, "documents": None})
-        if text.count(_PLACE) != len(roles):
+        variables = {"messages": messages, "add_generation_prompt": True, "tools": tools or None, "documents": None}
+        text = render(jinja, variables)
+        if text.count(_PLACE) != len(roles) + len(tools):
             raise TemplateError("it drops or repeats a turn")
-        return [_go_text(part) for part in text.removeprefix(start).split(_PLACE)]
+        return (text.replace(f'"{_PLACE}"', _PLACE) if tools else text).removeprefix(start).split(_PLACE)
 
     names = ("opening", "after_user", "after_answer", "asking")
     parts = dict(zip(names, between("user", "assistant", "user"), strict=True))
     try:
         parts["before_system"], parts["after_system"], _ = between("system", "user")
     except TemplateError:  # The model has no system turn, so that text opens the first question.
-        parts["before_system"], parts["after_system"] = parts["opening"], _go_text("\n\n")
+        parts["before_system"], parts["after_system"] = parts["opening"], "\n\n"
+    wording = {name: _go_text(text) for name, text in parts.items()} | {"listing": "", "calls": "", "result": ""}
+    if template.takes_tools and "<tool_call>" in jinja:  # Qwen's form, which Ollama parses.
+        with contextlib.suppress(TemplateError):
+            *_, before, after = between("user", "assistant", "tool")
+            result = before.removeprefix(parts["after_answer"]), after.removesuffix(parts["asking"])
+            *system, closing, _ = between("system", "user", tools=[_PLACE])
+            listing = *system, between("user", tools=[_PLACE])[0], closing
+            wording["listing"], wording["calls"] = _GO_LISTING % tuple(map(_go_text, listing)), _GO_CALLS
+            wording["result"] = _GO_RESULT % (*map(_go_text, result), wording["after_user"], wording["asking"])
     if (history := template.history) is None:
-        return _GO % (parts | {"is_kept": "true"})
+        return _GO % (wording | {"is_kept": "true"})
     # With roles, what is kept starts with a question.
-    return _GO % (parts | {"is_kept": f"le $left {history + 1 - history % 2 * template.has_roles}"})
+    return _GO % (wording | {"is_kept": f"le $left {history + 1 - history % 2 * template.has_roles}"})
 
 
 def _go_text(text: str) -> str:

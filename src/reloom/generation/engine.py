@@ -13,7 +13,7 @@ from reloom.data.notes import progress
 from reloom.generation.job import Job, TokenLogprob
 from reloom.generation.prefixes import Prefix, PrefixCache
 from reloom.generation.programs import LONGEST_READ_AT_ONCE, MOST_TOKENS_PER_CALL, Compiler, Programs
-from reloom.generation.prompts import EncodedPrompt, TokenIds, open_prompt
+from reloom.generation.prompts import AnyPrompt, EncodedPrompt, open_prompt
 from reloom.generation.sampling import SamplingParams
 from reloom.generation.settings import Sampling
 from reloom.layers.base import Weights
@@ -85,7 +85,7 @@ class Engine:
         if self._compiler:
             self._compiler.close()
 
-    def open(self, prompt: Prompt | TokenIds) -> EncodedPrompt:
+    def open(self, prompt: AnyPrompt) -> EncodedPrompt:
         """The slow part of `submit`. Any thread may call it, and several jobs may share what it gives."""
         return open_prompt(self._loaded, prompt)
 

@@ -15,7 +15,8 @@ from reloom.errors import UserError
 from reloom.generation.engine import Engine
 from reloom.generation.job import Job, TokenLogprob
 from reloom.generation.prefixes import PrefixCache
-from reloom.generation.settings import Sampling
+from reloom.generation.prompts import is_answered
+from reloom.generation.settings import Sampling, default_length
 from reloom.models.language_model import LanguageModel
 from reloom.parallel.sharding import make_mesh
 from reloom.parallel.startup import use_cpu_on_a_slice
@@ -65,34 +66,39 @@ class Generator:
 
         A prompt may also be a list of messages, as in `chat`.
         """
-        settings, engine = self._sampling(sampling), Engine(self.loaded, _SLOTS, self._prefixes)
+        self._sampling(sampling, "")  # Checked even if there is no prompt.
+        engine = Engine(self.loaded, _SLOTS, self._prefixes)
         waiting, unreported = enumerate(prompts, 1), []
         with contextlib.closing(engine):
             while True:
                 while engine.free_slots and (numbered := next(waiting, None)):
-                    unreported.append(self._submit(engine, numbered[1], settings, f"prompt {numbered[0]}"))
+                    label = f"prompt {numbered[0]}"
+                    unreported.append((self._submit(engine, numbered[1], sampling, label), label))
                 if not engine.active:
                     return
                 engine.step()
-                while unreported and (reason := unreported[0].finish_reason):
-                    job = unreported.pop(0)
-                    logprobs = None if settings.logprobs is None else job.logprobs
+                while unreported and (reason := unreported[0][0].finish_reason):
+                    job, label = unreported.pop(0)
+                    _warn_if_unfinished(job, label)
+                    logprobs = None if job.sampling.logprobs is None else job.logprobs
                     yield Completion(job.prompt, job.text, job.tokens, reason, logprobs)
 
-    def stream(self, prompt: str | Messages, **sampling: Any) -> Iterator[str]:
-        """The text of `generate` or `chat`, in pieces as it is written."""
+    def stream(self, prompt: str | Messages, *, end: str = "", **sampling: Any) -> Iterator[str]:
+        """The text of `generate` or `chat`, in pieces as it is written, and then `end`."""
         engine = Engine(self.loaded, 1, self._prefixes)
-        self._submit(engine, prompt, self._sampling(sampling), "the prompt")
-        return _pieces(engine)
+        return _pieces(engine, self._submit(engine, prompt, sampling, "the prompt"), end)
 
-    def _sampling(self, given: Mapping[str, Any]) -> Sampling:
+    def _sampling(self, given: Mapping[str, Any], prompt: Prompt) -> Sampling:
         known = [field.name for field in dataclasses.fields(Sampling)]
         if unknown := [name for name in given if name not in known]:
             raise UserError(f"there is no setting {unknown[0]}. The settings are {', '.join(known)}.")
-        return Sampling.of(self.loaded.template.sampling, **given)
+        template = self.loaded.template
+        length = default_length(is_answered(template, prompt), given.get("min_tokens"), given.get("ignore_eos"))
+        return Sampling.of(template.sampling, **{"max_tokens": length, **given})
 
-    def _submit(self, engine: Engine, prompt: str | Messages, sampling: Sampling, label: str) -> Job:
-        job = engine.submit(checked_prompt(prompt), sampling)
+    def _submit(self, engine: Engine, prompt: str | Messages, sampling: Mapping[str, Any], label: str) -> Job:
+        checked = checked_prompt(prompt)
+        job = engine.submit(checked, self._sampling(sampling, checked))
         if job.prompt_was_cut:
             warn_of_cut(self.loaded.model, label, job.prompt_tokens)
         return job
@@ -106,9 +112,21 @@ def warn_of_cut(model: LanguageModel, label: str, kept: int) -> None:
     )
 
 
-def _pieces(engine: Engine) -> Iterator[str]:
+def _warn_if_unfinished(job: Job, label: str) -> None:
+    """Unless the end was forbidden, so that this very length was asked for."""
+    sampling = job.sampling
+    if job.finish_reason == "length" and sampling.min_tokens < sampling.max_tokens and not sampling.ignore_eos:
+        logger.warning(
+            f"the output for {label} was cut at {sampling.max_tokens:,} tokens. For more, raise -max_tokens."
+        )
+
+
+def _pieces(engine: Engine, job: Job, end: str) -> Iterator[str]:
     with contextlib.closing(engine):
         yield from (text for released in iter(engine.step, []) for _, text in released if text)
+    if end:
+        yield end
+    _warn_if_unfinished(job, "the prompt")
 
 
 def checked_prompt(prompt: object) -> Prompt:

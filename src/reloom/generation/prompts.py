@@ -3,11 +3,12 @@
 import copy
 import dataclasses
 import logging
-from collections.abc import Sequence
-from typing import NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self
 
 from reloom.data.examples import Message, Prompt
 from reloom.data.templates.base import Frame, Template, system_turns, tail
+from reloom.data.templates.forms import THINK, is_thinking
 from reloom.data.truncation import Fitted, cut_framing, fit, turn_starts
 from reloom.store.loading import LoadedModel
 
@@ -149,16 +150,40 @@ class TokenIds(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
+class Chat:
+    """A conversation, with what a request may change in its framing."""
+
+    messages: Sequence[Message]
+    variables: Mapping[str, Any]  # For a chat template.
+    asks: bool = True  # Whether it ends with what asks for an answer.
+    begun: Message | None = None  # The start of that answer.
+
+
+@dataclasses.dataclass(frozen=True)
 class EncodedPrompt:
     window: Window
     text: str
     begins_a_text: bool  # Whether what is written is a text of its own, and not more of the prompt.
+    is_thinking: bool = False  # Whether it ends within the model's reasoning.
+    is_begun: bool = False  # Whether it ends within an answer.
 
     def __len__(self) -> int:
         return len(self.window)
 
 
-def open_prompt(loaded: LoadedModel, prompt: Prompt | TokenIds) -> EncodedPrompt:
+AnyPrompt = Prompt | TokenIds | Chat
+
+
+def is_answered(template: Template, prompt: AnyPrompt) -> bool:
+    """Whether the model is asked for an answer, which has an end, rather than for more of a text."""
+    return template.kind == "pairs" or (template.converses and not isinstance(prompt, str | TokenIds))
+
+
+def open_prompt(loaded: LoadedModel, prompt: AnyPrompt) -> EncodedPrompt:
+    if isinstance(prompt, Chat):
+        return _open_chat(
+            dataclasses.replace(loaded, template=loaded.template.with_variables(prompt.variables)), prompt
+        )
     template = loaded.template
     if isinstance(prompt, TokenIds):
         ids, has_ends = prompt.ids, loaded.model.has_encoder and len(prompt.ids) > 1  # Its decoder starts at the last.
@@ -168,6 +193,21 @@ def open_prompt(loaded: LoadedModel, prompt: Prompt | TokenIds) -> EncodedPrompt
     has_markers = template.has_roles and not isinstance(prompt, str)
     text = template.spelt(window.tokens) if has_markers else template.prompt_text(prompt)
     return EncodedPrompt(window, text, window.rules.keeps_response or loaded.kind == "pairs" or not text)
+
+
+def _open_chat(loaded: LoadedModel, chat: Chat) -> EncodedPrompt:
+    template = _template(loaded)
+    window = Window(loaded, chat.messages if chat.asks else template.unasked(chat.messages))
+    is_open = template.has_roles and chat.asks and template.spelt(window.tokens).rstrip().endswith(THINK)
+    begun = template.begun(chat.messages, chat.begun) if chat.begun else []
+    for token in begun:
+        window.append(token)
+    if window.room <= 0:
+        window.slide()
+        window.was_cut = True
+    text = template.spelt(window.tokens) if template.has_roles else template.prompt_text(chat.messages)
+    begins_a_text = (window.rules.keeps_response or loaded.kind == "pairs" or not text) and not begun
+    return EncodedPrompt(window, text, begins_a_text, is_thinking(THINK * is_open + template.spelt(begun)), bool(begun))
 
 
 def _fitted(loaded: LoadedModel, prompt: Sequence[Message] | Frame, rules: WindowRules) -> Fitted:

@@ -14,6 +14,7 @@ from reloom.errors import UserError
 _LARGEST_COUNT = 2**31 - 1
 _STORED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 MOST_LOGPROBS = 20
+ANSWER_TOKENS = 4096  # The default limit of an answer, which ends by itself. A text that is continued may never.
 PREFIX_MEGABYTES = 512
 
 
@@ -100,6 +101,11 @@ class Sampling:
     def _require(self, holds: bool, name: str, remedy: str) -> None:
         if not holds:
             raise UserError(f"{name} = {reprlib.repr(getattr(self, name))} is out of range. Use {remedy}.")
+
+
+def default_length(is_answer: bool, min_tokens: object = None, ignore_eos: object = False) -> int:
+    usual = ANSWER_TOKENS if is_answer and not ignore_eos else Sampling.max_tokens
+    return max(usual, min_tokens) if isinstance(min_tokens, int) else usual
 
 
 def require_known_ids(name: str, tokens: Iterable[int], vocab_size: int) -> None:

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from reloom.generation.job import TokenLogprob
 from reloom.serving.limits import ApiError, Served
+from reloom.serving.reasoning import ReasoningParser
 from reloom.serving.requests import Body
 from reloom.serving.worker import Ending, Task, Ticket, Update, Worker
 
@@ -102,10 +103,10 @@ class Answer:
     WHOLE_OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, served: Served, choices: int, choices_a_prompt: int) -> None:
+    def __init__(self, served: Served, tasks: Sequence[Task], choices_a_prompt: int) -> None:
         self._header = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": served.name}
         self._template = served.template
-        self._choices, self._choices_a_prompt = choices, choices_a_prompt
+        self._choices, self._choices_a_prompt = len(tasks), choices_a_prompt
         self._endings: dict[int, Ending] = {}
         self._begun: set[int] = set()
 
@@ -157,9 +158,9 @@ class Answer:
 class CompletionAnswer(Answer):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, served: Served, choices: int, choices_a_prompt: int) -> None:
-        super().__init__(served, choices, choices_a_prompt)
-        self._decoders = [codecs.getincrementaldecoder("utf-8")(errors="replace") for _ in range(choices)]
+    def __init__(self, served: Served, tasks: Sequence[Task], choices_a_prompt: int) -> None:
+        super().__init__(served, tasks, choices_a_prompt)
+        self._decoders = [codecs.getincrementaldecoder("utf-8")(errors="replace") for _ in tasks]
         self._characters = collections.Counter[int]()
 
     def _content(self, update: Update) -> Json:
@@ -193,14 +194,23 @@ class CompletionAnswer(Answer):
 class ChatAnswer(Answer):
     ID_PREFIX, WHOLE_OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
+    def __init__(self, served: Served, tasks: Sequence[Task], choices_a_prompt: int) -> None:
+        super().__init__(served, tasks, choices_a_prompt)
+        self._parsers = [ReasoningParser(prompt.is_thinking, prompt.is_begun) for prompt, _ in tasks]
+
+    def _said(self, update: Update) -> Json:
+        thought, text = self._parsers[update.index].push(update.text, is_last=update.ending is not None)
+        return {"content": text} | ({"reasoning_content": thought} if thought else {})
+
     def _content(self, update: Update) -> Json:
-        return {"message": {"role": "assistant", "content": update.text, "refusal": None}, **self._logprobs(update)}
+        return {"message": {"role": "assistant", **self._said(update), "refusal": None}, **self._logprobs(update)}
 
     def _streamed_choices(self, update: Update, is_first: bool) -> list[Json]:
         """The role and the finish reason get chunks of their own: some clients drop text that comes with them."""
+        said = self._said(update)
         parts: list[tuple[object, Json, Ending | None]] = [
             (is_first, {"delta": {"role": "assistant", "content": ""}}, None),
-            (update.text or update.logprobs, {"delta": {"content": update.text}, **self._logprobs(update)}, None),
+            (any(said.values()) or update.logprobs, {"delta": said, **self._logprobs(update)}, None),
             (update.ending, {"delta": {}}, update.ending),
         ]
         return [_choice(update.index, content, ending) for is_due, content, ending in parts if is_due]

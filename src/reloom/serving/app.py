@@ -13,8 +13,8 @@ from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from reloom.data.templates.base import jinja_text
 from reloom.data.templates.chat import ChatTemplate
+from reloom.data.templates.forms import jinja_text
 from reloom.errors import UserError
 from reloom.generation.settings import require_known_ids
 from reloom.serving.answers import Answer, ChatAnswer, CompletionAnswer, Reply, error_response
@@ -48,8 +48,11 @@ def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) ->
 
     async def reply(body: Body, form: type[Answer]) -> Response:
         # A long prompt takes a while to tokenize, which must hold up neither the model nor the other connections.
-        tasks = await asyncio.to_thread(body.tasks, served, limits, worker.open)
-        return Reply(worker, body, tasks, form(served, len(tasks), body.choices_a_prompt))
+        try:
+            tasks = await asyncio.to_thread(body.tasks, served, limits, worker.open)
+        except RecursionError:
+            raise ApiError(400, "A tool call's arguments are nested too deeply.", "messages") from None
+        return Reply(worker, body, tasks, form(served, tasks, body.choices_a_prompt))
 
     @api.post("/completions")
     async def completions(request: Request) -> Response:

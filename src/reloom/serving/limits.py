@@ -4,12 +4,13 @@ import dataclasses
 import time
 from typing import TYPE_CHECKING, Any
 
-from reloom.checks import require_whole
-from reloom.generation.settings import PREFIX_MEGABYTES, Sampling
+from reloom.checks import require_at_most, require_whole
+from reloom.generation.settings import ANSWER_TOKENS, PREFIX_MEGABYTES, Sampling, default_length
 
 if TYPE_CHECKING:  # `reloom --help` imports this module.
     from reloom.data.templates import Template
 
+MOST_SLOTS = 256  # Warm-up allocates a cache for each.
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: {"Retry-After": "1"}}
 
@@ -27,7 +28,7 @@ class ApiError(Exception):
 class Limits:
     slots: int = 8  # Completions decoded together.
     max_queue: int = 64  # Requests that may be open beyond `slots`.
-    max_tokens: int = 1024
+    max_tokens: int = ANSWER_TOKENS
     max_body_bytes: int = 2**20
     max_choices: int = 32  # A request's prompts times its `n`.
     max_logprobs: int = 2**18  # In one answer, whose JSON is written while other clients wait.
@@ -36,6 +37,7 @@ class Limits:
 
     def __post_init__(self) -> None:
         require_whole("-slots", self.slots, least=1)
+        require_at_most("-slots", self.slots, MOST_SLOTS)
         require_whole("-max_queue", self.max_queue)
         require_whole("-prefix_cache_mb", self.prefix_cache_mb)
         require_whole("-max_tokens", self.max_tokens, least=1)
@@ -50,7 +52,8 @@ class Served:
 
     def defaults(self, limits: Limits) -> Sampling:
         """The settings of a request that gives none."""
-        return Sampling.of(self.template.sampling, max_tokens=min(Sampling.max_tokens, limits.max_tokens))
+        length = default_length(self.template.kind == "pairs")
+        return Sampling.of(self.template.sampling, max_tokens=min(length, limits.max_tokens))
 
     def card(self, limits: Limits) -> dict[str, Any]:
         template = self.template

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from reloom.data.examples import Prompt, as_messages
+from reloom.data.examples import as_messages
 from reloom.errors import UserError
-from reloom.generation.prompts import EncodedPrompt, TokenIds, within_history
-from reloom.generation.settings import MOST_LOGPROBS, Sampling, require_known_ids
+from reloom.generation.prompts import AnyPrompt, Chat, EncodedPrompt, TokenIds, is_answered, within_history
+from reloom.generation.settings import MOST_LOGPROBS, Sampling, default_length, require_known_ids
 from reloom.serving.limits import ApiError, Limits, Served
 from reloom.serving.worker import Task
 
@@ -100,14 +100,13 @@ class Body(JsonObject):
     def choices_a_prompt(self) -> int:
         return self.n or 1
 
-    def prompts(self, served: Served) -> Sequence[Prompt | TokenIds]:
+    def prompts(self, served: Served) -> Sequence[AnyPrompt]:
         raise NotImplementedError
 
-    def tasks(
-        self, served: Served, limits: Limits, open_prompt: Callable[[Prompt | TokenIds], EncodedPrompt]
-    ) -> list[Task]:
+    def tasks(self, served: Served, limits: Limits, open_prompt: Callable[[AnyPrompt], EncodedPrompt]) -> list[Task]:
         """One for each choice of the answer, in its order. A prompt's choices take consecutive seeds."""
-        prompts, sampling = self.prompts(served), self._sampling(served, limits)
+        prompts = self.prompts(served)
+        sampling = self._sampling(served, limits, prompts)
         if len(prompts) * self.choices_a_prompt > limits.max_choices:
             raise ApiError(400, f"n times the number of prompts may be at most {limits.max_choices}.", "n")
         seeds = [None if self.seed is None else (self.seed + n) % _SEEDS for n in range(self.choices_a_prompt)]
@@ -129,18 +128,22 @@ class Body(JsonObject):
             return self.top_logprobs or (0 if asked else None)
         return self.top_logprobs or asked
 
-    def _sampling(self, served: Served, limits: Limits) -> Sampling:
+    def _sampling(self, served: Served, limits: Limits, prompts: Sequence[AnyPrompt]) -> Sampling:
         name, length = self._length()
         if length is None:
-            length = min(max(Sampling().max_tokens, self.min_tokens or 0), limits.max_tokens)
-        if not 0 <= length <= limits.max_tokens:
-            raise ApiError(400, f"{name} must be from 0 to {limits.max_tokens}, this server's limit.", name)
+            length = default_length(is_answered(served.template, prompts[0]), self.min_tokens, self.ignore_eos)
+        if length < 0:
+            raise ApiError(400, f"{name} must be 0 or more.", name)
+        length = min(length, limits.max_tokens)
         given = self.model_dump(include=_AS_THEY_ARE & type(self).model_fields.keys(), exclude_none=True)
         given |= {"stop": tuple(filter(None, self.stop or ())), "logprobs": self._logprobs()}
         sampling = dataclasses.replace(served.defaults(limits), max_tokens=length)
         for name, value in given.items():  # One at a time, to know which to blame.
             with blaming(name):
                 sampling = dataclasses.replace(sampling, **{name: value})
+        if sampling.logprobs is not None and self._length()[1] is None:  # A default must not get a request refused.
+            room = limits.max_logprobs // (2 * len(prompts) * self.choices_a_prompt * (sampling.logprobs + 1))
+            sampling = dataclasses.replace(sampling, max_tokens=min(length, max(room, sampling.min_tokens)))
         with blaming("logit_bias"):
             require_known_ids("logit_bias", sampling.logit_bias, served.template.tokenizer.vocab_size)
         return sampling
@@ -156,7 +159,7 @@ class CompletionBody(Body):
     prompt: Any
     echo: bool | None = None
 
-    def prompts(self, served: Served) -> Sequence[Prompt | TokenIds]:
+    def prompts(self, served: Served) -> Sequence[AnyPrompt]:
         given = "" if self.prompt is None else self.prompt
         prompts = [given] if isinstance(given, str) or _are_ids(given) else given
         if not (isinstance(prompts, list) and prompts and all(isinstance(p, str) or _are_ids(p) for p in prompts)):
@@ -171,9 +174,9 @@ def _are_ids(value: Any) -> bool:
     return isinstance(value, list) and set(map(type, value)) == {int}
 
 
-class _TextPart(JsonObject):
-    type: Literal["text"]
-    text: str
+class _Part(JsonObject):
+    type: Literal["text", "refusal"]
+    text: Annotated[str, Field(validation_alias=AliasChoices("text", "refusal"))]
 
 
 def _as_parts(content: Any) -> Any:
@@ -181,17 +184,52 @@ def _as_parts(content: Any) -> Any:
 
 
 class _Message(JsonObject):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[_TextPart], Field(fail_fast=True), BeforeValidator(_as_parts)] | None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[list[_Part], Field(fail_fast=True), BeforeValidator(_as_parts)] | None = None
+    refusal: str | None = None
+
+    def turn(self) -> dict[str, Any]:
+        others = self.model_extra or {}
+        text = "".join(part.text for part in self.content or ()) or self.refusal or ""
+        return {"reasoning_content": others.get("reasoning"), **others, "role": self.role, "content": text}
 
 
 class ChatBody(Body):
     messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: int | None = None
+    tools: list[dict[str, Any]] | None = None
+    functions: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
 
-    def prompts(self, served: Served) -> Sequence[Prompt]:
-        turns = [{"role": m.role, "content": "".join(part.text for part in m.content or ())} for m in self.messages]
-        return [within_history(served.template, as_messages(turns))]
+    def prompts(self, served: Served) -> Sequence[AnyPrompt]:
+        for number, message in enumerate(self.messages):
+            if message.role != "assistant" and "content" not in message.model_fields_set:
+                raise ApiError(400, f"messages.{number}.content: Field required.", f"messages.{number}.content")
+        with blaming("messages"):
+            messages = as_messages([message.turn() for message in self.messages], self._tools(served))
+        variables = self._variables()
+        if not self.continue_final_message:
+            return [Chat(within_history(served.template, messages), variables, self.add_generation_prompt is not False)]
+        *earlier, begun = messages
+        if begun.role != "assistant" or not earlier or self.add_generation_prompt:
+            advice = "continue_final_message needs a question, then the assistant's turn, and no add_generation_prompt."
+            raise ApiError(400, advice, "continue_final_message")
+        return [Chat(within_history(served.template, earlier), variables, begun=begun)]
+
+    def _tools(self, served: Served) -> list[dict[str, Any]]:
+        others = self.model_extra or {}
+        if not served.template.takes_tools or "none" in (others.get("tool_choice"), others.get("function_call")):
+            return []
+        return self.tools or [{"type": "function", "function": function} for function in self.functions or ()]
+
+    def _variables(self) -> dict[str, Any]:
+        """Some templates take an effort, and others only a switch."""
+        effort = self.reasoning_effort
+        thinking = {} if effort is None else {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return thinking | (self.chat_template_kwargs or {})
 
     def _length(self) -> tuple[str, int | None]:
         if self.max_completion_tokens is None:

@@ -19,13 +19,18 @@ _DRAIN_SECONDS = 600  # Bounds the wait for a client that has stopped reading it
 _HEAD_SECONDS = 10.0  # For a request's line and headers. Its body has `Limits.body_seconds`.
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, may_be_public: bool = False) -> socket.socket:
     """Comes before the model is loaded, so that a busy port is reported at once."""
     if not 0 <= port <= 65535:
         raise UserError(f"-port {port} is impossible. Give 1 to 65535, or 0 for any free port.")
     try:
         places = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         family, *_, address = min(places, key=lambda place: place[0] != socket.AF_INET)
+        if not (may_be_public or is_loopback(str(address[0]))):
+            raise UserError(
+                f"with -host {host}, anyone who can reach this machine could use the model. Require a key with "
+                "$RELOOM_API_KEY or -api_key, or give -allow_anyone."
+            )
         listener = socket.create_server(address, family=family)
     except (OSError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]

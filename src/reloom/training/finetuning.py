@@ -15,8 +15,11 @@ from reloom.config.model import TRAINING_ONLY, ModelConfig
 from reloom.config.registry import parameters
 from reloom.config.spec import RunSpec, is_training_only
 from reloom.config.statements import Change, Config, bound, diff
+from reloom.data.pretrained import with_trained_end
+from reloom.data.templates import Template
 from reloom.errors import UserError
 from reloom.formats.importing import Outline
+from reloom.formats.tensors import EMBEDDING, HEAD
 from reloom.models.families import FAMILIES
 from reloom.models.lora import AdaptedModel
 from reloom.resources import PRESETS
@@ -60,6 +63,15 @@ def starting_from(
     if uses_muon and wanted["rank"] and not config.find("Muon.adapter_rate"):
         config += bound({"Muon.adapter_rate": _adapter_rate(matrices)}, _SOURCE, "source")
     return _completed(spec, config, "bfloat16" if all(x.dtype == "bfloat16" for x in matrices) else "float32"), source
+
+
+def template_to_train(source: StoredWeights) -> Template:
+    weights = source.weights
+    if HEAD not in weights and EMBEDDING not in weights:
+        return source.template
+    return with_trained_end(
+        source.template, lambda: np.asarray(weights[HEAD]).T if HEAD in weights else np.asarray(weights[EMBEDDING])
+    )
 
 
 def shaped_like(spec: RunSpec, outline: Outline, has_file: bool) -> RunSpec:

@@ -86,7 +86,7 @@ def resolve(
         else:
             stored = read_source(name)
             spec, source = finetuning.starting_from(spec, stored, has_file, trust_code, is_run(name))
-            template = source.template
+            template = finetuning.template_to_train(source)
     spelt = spell_out(spec, template.tokenizer.vocab_size if template else vocab_size, devices)
     if folder and saved and has_trained:
         resuming.require_same_model(saved, spelt.spec, spelt.model_keys, folder)

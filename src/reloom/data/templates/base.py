@@ -1,20 +1,19 @@
-"""What every template offers."""
+"""What every template offers. The ids before each scored answer are those of `frame` for the turns before it."""
 
 import abc
 import dataclasses
 import itertools
-import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from reloom.data.examples import Conversation, Document, Example, Message, Prompt
 from reloom.data.notes import Notes
+from reloom.data.templates.forms import answer_text, jinja_text
 from reloom.data.tokenizer import Tokenizer
 
-ONLY_CALLS = "Conversations skipped that have no answer but 'tool_calls'"
-_LOSSES = {"tools": "'tools' are", "tool_calls": "'tool_calls' are", "reasoning_content": "reasoning is"}
+_STRETCH = 8  # Answers. A long conversation is framed so many at a time, which keeps its cost linear.
 
 
 class Frame(NamedTuple):
@@ -38,6 +37,13 @@ class Encoded(NamedTuple):
     scored: np.ndarray  # For each id, whether the loss covers it.
 
 
+class Framed(NamedTuple):
+    """One sequence, and the turns that it holds. Only the answers that it scores are marked so."""
+
+    messages: tuple[Message, ...]
+    encoded: Encoded
+
+
 @dataclasses.dataclass(frozen=True)
 class Template(abc.ABC):
     """Every field but the tokenizer is plain JSON."""
@@ -50,7 +56,8 @@ class Template(abc.ABC):
     kind: str = "pairs"  # With 'pairs' a bare prompt is answered, and with 'text' it is continued.
     system: str | None = None  # The system turn of conversations that have none.
     # What the model was trained for. These change no id.
-    history: int | None = None  # The most turns before a question. None if that is unknown.
+    history: int | None = None  # The most turns that are shown before a question. None is all that fit.
+    knows_tools: bool = False  # Whether it has trained on a list of tools.
     sampling: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)  # Its source's own settings.
 
     def __post_init__(self) -> None:
@@ -88,10 +95,19 @@ class Template(abc.ABC):
         first, *rest = messages  # One with no text may be there only to carry the tools.
         return (first._replace(content=self.system) if first.extra and not first.content else first, *rest)
 
+    def with_variables(self, variables: Mapping[str, Any]) -> Self:
+        """For one request. Only a chat template reads any."""
+        return self
+
     @property
-    def shown_fields(self) -> frozenset[str]:
-        """Which of `tools`, `tool_calls` and `reasoning_content` it can show."""
-        return frozenset()
+    def converses(self) -> bool:
+        """Whether its model can follow a conversation of several turns."""
+        return self.history != 0 and (self.kind == "pairs" or self.has_roles)
+
+    @property
+    def takes_tools(self) -> bool:
+        """A list of tools would only confuse a model that has never seen one."""
+        return self.knows_tools
 
     def adapt(self, example: Example, notes: Notes) -> Iterable[Example]:
         """What is encoded for an example that a reader gave. It is a pair only if `wrap` is all that it needs."""
@@ -100,22 +116,17 @@ class Template(abc.ABC):
         return self._adapt(Conversation.of(self.completed(example.messages), example.place), notes)
 
     def _adapt(self, conversation: Conversation, notes: Notes) -> Iterable[Conversation]:
-        if any(message.extra for message in conversation.messages):
-            return showing(conversation, self.shown_fields, notes)
         return (conversation,)
 
     def as_asked(self, messages: Sequence[Message]) -> tuple[Message, ...]:
         """The prompt that gives these adapted turns."""
         return tuple(messages)
 
-    def histories(self, conversations: Iterable[Conversation]) -> Iterator[int]:
-        """For each answer of some adapted conversations, the turns before its question, the system turn aside."""
+    def follows_turns(self, conversations: Iterable[Conversation]) -> Iterable[bool]:
+        """For each answer of some adapted conversations, whether other turns precede its question."""
         for conversation in conversations:
-            if conversation.is_pair:
-                yield 0
-            else:
-                turns = conversation.messages[system_turns(conversation.messages) :]
-                yield from (max(index - 1, 0) for index, turn in enumerate(turns) if turn.scored)
+            turns = conversation.messages[system_turns(conversation.messages) :]
+            yield from (index > 1 for index, turn in enumerate(turns) if turn.scored)
 
     def wrap(self, context: list[int], is_answered: bool) -> Frame:
         """Frames ids that are to be answered, with one token on each side, or else continued."""
@@ -132,6 +143,14 @@ class Template(abc.ABC):
             return self.wrap(self.tokenizer.encode(prompt), is_answered=False)
         return self._frame(self.completed([Message("user", prompt)]))
 
+    def unasked(self, messages: Sequence[Message]) -> Frame:
+        """The turns, without what asks for an answer."""
+        return self._frame(self.completed(messages))._replace(suffix=[])
+
+    def begun(self, earlier: Sequence[Message], answer: Message) -> list[int]:
+        """The ids with which a model would have written the start of an answer."""
+        return self.tokenizer.encode(answer_text(answer))
+
     def prompt_text(self, prompt: Prompt) -> str:
         return prompt if isinstance(prompt, str) else self.spelt(self.frame(prompt).ids)
 
@@ -146,9 +165,42 @@ class Template(abc.ABC):
         runs = itertools.groupby(zip(encoded.ids.tolist(), encoded.scored.tolist(), strict=True), lambda pair: pair[1])
         return [(self.spelt(token for token, _ in run), scored) for scored, run in runs]
 
-    @abc.abstractmethod
+    def sequences(self, messages: Sequence[Message]) -> list[Framed]:
+        """A conversation as it trains. Answers share a sequence for as long as each prompt extends the last."""
+        messages = self.completed(messages)
+        return self._chained(messages, _STRETCH) or self._chained(messages, len(messages))
+
     def encode(self, messages: Sequence[Message]) -> Encoded:
-        """A whole conversation, in which each scored message's text and end token are scored."""
+        """Its sequences, end to end."""
+        return Encoded(*map(np.concatenate, zip(*(part.encoded for part in self.sequences(messages)), strict=True)))
+
+    def _chained(self, messages: tuple[Message, ...], stretch: int) -> list[Framed]:
+        """Skips the turns of all but the last `stretch` answers to find what a prompt adds. Empty if that misleads."""
+        answers = [index for index, message in enumerate(messages) if message.scored]
+        opening, since = messages[: answers[0]], answers[0]
+        chains: list[_Chain] = []
+        last = list[int]()  # The previous prompt and answer, without the skipped turns.
+        for count, index in enumerate(answers):
+            prompt, response, closing = self._exchange((*opening, *messages[since:index]), messages[index])
+            if chains and prompt[: len(last)] == last:
+                chains[-1].add(index, prompt[len(last) :], response, closing)
+                chains[-1].is_exact = since == answers[0]
+            else:
+                whole = self._exchange(messages[:index], messages[index]) if since > answers[0] else None
+                chains.append(_Chain())
+                chains[-1].add(index, *(whole or (prompt, response, closing)))
+            if count and count % stretch == 0:
+                since, (prompt, response, _) = index, self._exchange(opening, messages[index])
+            last = prompt + response
+        for chain in (chain for chain in chains if not chain.is_exact):
+            prompt, response, _ = self._exchange(messages[: chain.answers[-1]], messages[chain.answers[-1]])
+            if prompt + response != chain.ids:
+                return []
+        return [chain.framed(messages) for chain in chains]
+
+    def _exchange(self, earlier: Sequence[Message], answer: Message) -> tuple[list[int], list[int], list[int]]:
+        """The ids of the prompt, those that a model is to write, and any that the template writes after them."""
+        return self.with_kind("pairs").frame(earlier).ids, [*self.begun(earlier, answer), self.end_ids[0]], []
 
     @abc.abstractmethod
     def jinja(self, spell: Callable[[int], str]) -> str:
@@ -158,30 +210,24 @@ class Template(abc.ABC):
     def _frame(self, messages: Sequence[Message]) -> Frame: ...
 
 
-def showing(conversation: Conversation, shown: Collection[str], notes: Notes) -> list[Conversation]:
-    """The conversation with only the `shown` fields, or nothing if no answer is left."""
-    if not any(message.extra for message in conversation.messages):
-        return [conversation]
-    messages, lost = list[Message](), set[str]()
-    for message in conversation.messages:
-        fields = message.fields
-        is_spelt_out = "content" in fields
-        kept = {name: fields[name] for name in fields if (name if name in _LOSSES else "tool_calls") in shown}
-        lost.update(fields.keys() - kept.keys() - ({"tool_calls"} if is_spelt_out else set()))
-        message = message._replace(extra=json.dumps(kept, ensure_ascii=False) if kept else "")
-        if message.content.strip() or message.has_tools:
-            messages.append(message)
-    for name, what in _LOSSES.items():
-        if name in lost:
-            notes.tally(
-                *conversation.place, f"Conversations whose {what} left out, which only some chat templates show"
-            )
-    while messages and messages[-1].role != "assistant":
-        messages.pop()
-    if any(message.scored for message in messages):
-        return [Conversation.of(messages, conversation.place)]
-    notes.tally(*conversation.place, ONLY_CALLS)
-    return []
+class _Chain:
+    """A sequence that grows by a prompt and an answer at a time."""
+
+    def __init__(self) -> None:
+        self.answers, self.ids, self.is_exact = list[int](), list[int](), True
+        self._scored, self._closing = list[bool](), list[int]()
+
+    def add(self, index: int, prompt: list[int], response: list[int], closing: list[int]) -> None:
+        self.answers.append(index)
+        self.ids += prompt + response
+        self._scored += [False] * len(prompt) + [True] * len(response)
+        self._closing = closing
+
+    def framed(self, messages: tuple[Message, ...]) -> Framed:
+        first, last = self.answers[0], self.answers[-1]
+        turns = (*(message._replace(scored=False) for message in messages[:first]), *messages[first : last + 1])
+        scored = self._scored + [False] * len(self._closing)
+        return Framed(turns, Encoded(np.array(self.ids + self._closing, np.int32), np.array(scored)))
 
 
 def answered(prompt: list[int], response: list[int]) -> Encoded:
@@ -196,11 +242,6 @@ def system_turns(messages: Sequence[Message]) -> int:
 
 def tail(tokens: list[int], count: int) -> list[int]:
     return tokens[-count:] if count > 0 else []
-
-
-def jinja_text(text: str) -> str:
-    """A Jinja string literal, with only the escapes that llama.cpp's Jinja knows too."""
-    return "'" + text.translate(str.maketrans({"\\": r"\\", "'": r"\'", "\n": r"\n", "\r": r"\r"})) + "'"
 
 
 def jinja_system(system: str | None) -> str:

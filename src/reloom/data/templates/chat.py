@@ -5,32 +5,34 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 from reloom.data.examples import Conversation, Message
 from reloom.data.notes import Notes
-from reloom.data.templates.base import Encoded, Frame, Template, jinja_system, jinja_text, system_turns
+from reloom.data.templates.base import Frame, Template, jinja_system, system_turns
+from reloom.data.templates.forms import (
+    END_THINK,
+    THINK,
+    Turn,
+    as_turn,
+    is_thinking,
+    jinja_text,
+    jinja_tools,
+    spell_tools,
+    split_thought,
+    with_thought,
+)
 from reloom.data.templates.sandbox import TemplateError, render
 from reloom.data.tokenizer_json import ESCAPE, JsonTokenizer
 
 _OPEN, _CLOSE = f"{ESCAPE}\ufde0", f"{ESCAPE}\ufde1"  # Escaped text holds neither.
-_MARK = re.compile(f"{ESCAPE}([\ufde0\ufde1])")
-_EXCHANGE = (Message("user", "Hello"), Message("assistant", "Yes", True))
+_MARK = re.compile(f"{ESCAPE}[\ufde0\ufde1]")
+_QUESTION = {"role": "user", "content": "Hello"}
 _PROBE = "probe_7"
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _PROBE, "arguments": {"day": 1}}}
-_TOOL = {"name": _PROBE, "description": "Tides.", "parameters": {"type": "object", "properties": {}, "required": []}}
-_THOUGHT = Message("assistant", "Yes", True, json.dumps({"reasoning_content": _PROBE}))
-_PROBES = {  # For each field, a conversation that holds the probe there alone.
-    "tools": (
-        Message("system", "", extra=json.dumps({"tools": [{"type": "function", "function": _TOOL}]})),
-        *_EXCHANGE,
-    ),
-    "tool_calls": (_EXCHANGE[0], Message("assistant", "", True, json.dumps({"tool_calls": [_CALL]}))),
-    "reasoning_content": (_EXCHANGE[0], _THOUGHT),
-}
+_ANSWER = {"role": "assistant", "content": _PROBE}
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe_8", "arguments": {"day": 1}}}
+_TOOL = {"name": "probe_9", "description": "Tides.", "parameters": {"type": "object", "properties": {}, "required": []}}
 
 # Reloom's own, for a tokenizer that comes with none. A role's name counts only after a control token.
 _WORDED = (
@@ -49,6 +51,7 @@ class ChatTemplate(Template):
     tokens: dict[str, str] = dataclasses.field(default_factory=dict, hash=False)  # `bos_token` and its kin.
     ends: list[int] = dataclasses.field(default_factory=list, hash=False)
     thinks: bool = True  # False sets `enable_thinking` to false, for a model tuned on answers that show no reasoning.
+    variables: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # A request's own.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,153 +66,154 @@ class ChatTemplate(Template):
     def end_ids(self) -> tuple[int, ...]:
         return tuple(self.ends)
 
+    def to_json(self) -> dict[str, Any]:
+        return {name: value for name, value in super().to_json().items() if name != "variables"}
+
+    def with_variables(self, variables: Mapping[str, Any]) -> Self:
+        given = as_turn(Message("user", "", extra=json.dumps({"given": variables})), self._as_text)["given"]
+        return dataclasses.replace(self, variables=given) if given else self
+
     def with_answer_end(self) -> "ChatTemplate":
         """Puts first among the end ids the control token that the template writes after an answer."""
-        text, [(_, end)] = self._located(_EXCHANGE, [1], prompt=False)
-        following = self.tokenizer.encode_marked(text[end:].lstrip())[0][:1].tolist()
+        _, _, after = self._around_answer([_QUESTION])
+        following = self.tokenizer.encode_marked(after.lstrip())[0][:1].tolist()
         closing = [token for token in following if not self.tokenizer.token_bytes(token)]
         return dataclasses.replace(self, ends=list(dict.fromkeys(closing + self.ends)))
 
-    @functools.cached_property
-    def shown_fields(self) -> frozenset[str]:
-        """Found by trying. Calls and reasoning can be scored only after something that opens an answer."""
-        shown = (name for name, messages in _PROBES.items() if self._shows(messages))
-        return frozenset(name for name in shown if name == "tools" or self._answer_header)
+    def ending_with(self, end: int) -> "ChatTemplate":
+        """The same form, with `end` wherever it wrote the token that ends an answer."""
+        old, new = map(self.tokenizer.token_name, (self.ends[0], end))
+        tokens = {name: text.replace(old, new) for name, text in self.tokens.items()}
+        ends = list(dict.fromkeys([end, *self.ends[1:]]))
+        return dataclasses.replace(self, source=self.source.replace(old, new), tokens=tokens, ends=ends)
+
+    @property
+    def converses(self) -> bool:
+        return self.history != 0 and (self.kind == "pairs" or self.source != _WORDED)
+
+    @property
+    def takes_tools(self) -> bool:
+        return self.knows_tools or self._shows_tools
 
     def _adapt(self, conversation: Conversation, notes: Notes) -> Iterable[Conversation]:
-        for adapted in super()._adapt(conversation, notes):
-            if any(message.extra for message in adapted.messages):
-                messages = adapted.messages
-                asked = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
-                if self._drops_earlier_reasoning and any("reasoning_content" in m.fields for m in messages[:asked]):
-                    notes.tally(*adapted.place, "Conversations whose earlier reasoning the chat template leaves out")
-                if self._drops_text_beside_calls and any("tool_calls" in m.fields and _text(m) for m in messages):
-                    notes.tally(*adapted.place, "Conversations whose text beside a call the chat template leaves out")
-            yield adapted
-
-    def encode(self, messages: Sequence[Message]) -> Encoded:
-        messages = self.completed(messages)
-        answers = [index for index, message in enumerate(messages) if message.scored]
-        text, spans = self._located(messages, answers, False)
-        if spans and not text[spans[-1][1] :].strip():  # Some templates leave the last answer open.
-            text += self.tokenizer.token_name(self.ends[0])
-        ids, starts, ends = self.tokenizer.encode_marked(text)
-        scored = np.zeros(len(ids), bool)
-        for index, (start, end) in zip(answers, spans, strict=True):
-            # A token that straddles the answer's edge is part of it.
-            first, last = ends.searchsorted(start, "right"), int(starts.searchsorted(end))
-            if messages[index].has_tools:  # Its span ends at the last call's name, and the arguments follow.
-                last = next((place for place in range(last, len(ids)) if ids[place] in self.ends), len(ids))
-            scored[first : self._through_end(ids, last)] = True
-        scored[:1] = False  # Nothing precedes it.
-        return Encoded(ids, scored)
+        beside = (m.extra and "tool_calls" in m.fields and as_turn(m)["content"] for m in conversation.messages)
+        if any(beside) and self._shows_tools and _PROBE not in self._call_shown(_PROBE):
+            notes.tally(*conversation.place, "Conversations whose text beside a call the chat template leaves out")
+        return (conversation,)
 
     def jinja(self, spell: Callable[[int], str]) -> str:
         settings = {name: jinja_text(text) for name, text in self.tokens.items() if self.source == _WORDED}
         if not self.thinks:
             settings["enable_thinking"] = "enable_thinking | default(false)"
         preamble = "".join(f"{{% set {name} = {value} %}}" for name, value in settings.items())
-        return jinja_system(self.system) + preamble + self.source
+        tools = "" if self._shows_tools else jinja_tools(self.takes_tools, results=True)
+        return jinja_system(self.system) + tools + preamble + self.source
 
     def rendered_prompt(self, messages: Sequence[Message]) -> str:
         """The text that `frame` encodes, but with nothing escaped."""
-        messages = self.completed(messages)
-        return self._render([_turn(message, str) for message in messages], prompt=True)
+        return self._render(list(map(as_turn, self.completed(messages))), prompt=True)
 
-    def _frame(self, messages: Sequence[Message]) -> Frame:
-        first = min(system_turns(messages), len(messages) - 1)
-        text, spans = self._located(messages, {first, len(messages) - 1}, prompt=True)
+    def unasked(self, messages: Sequence[Message]) -> Frame:
+        return self._frame(self.completed(messages), prompt=False)
+
+    def begun(self, earlier: Sequence[Message], answer: Message) -> list[int]:
+        if is_thinking(answer.content) or not answer.content.strip():  # A template would close the reasoning.
+            thought = answer.fields.get("reasoning_content")
+            text = f"{THINK}\n{thought}" if thought else answer.content
+            is_open = self.rendered_prompt(earlier).rstrip().endswith(THINK)
+            return self._written(
+                self.tokenizer.escaped(text.lstrip().removeprefix(THINK).lstrip() if is_open else text)
+            )
+        return self._exchange(self.completed(earlier), answer)[1][:-1]
+
+    def _frame(self, messages: Sequence[Message], prompt: bool = True) -> Frame:
+        turns = list(map(self._escaped, messages))
+        text = self._render(turns, prompt)
         ids, starts, ends = self.tokenizer.encode_marked(text)
-        if not len(ids):
-            raise TemplateError("it writes nothing")
-        start = int(ends.searchsorted(spans[0][0], "right"))
-        end = max(start, int(starts.searchsorted(spans[-1][1])))
+        opens, closes = self._context_in(text, turns, min(system_turns(messages), len(messages) - 1), prompt)
+        start = int(ends.searchsorted(opens, "right"))
+        end = max(start, int(starts.searchsorted(closes)))
         return Frame(ids[:start].tolist(), ids[start:end].tolist(), ids[end:].tolist())
 
-    def _through_end(self, ids: np.ndarray, index: int) -> int:
-        """The place after the end token that follows, with at most blanks before it, else `index`."""
-        for place in range(index, len(ids)):
-            if ids[place] in self.ends:
-                return place + 1
-            if not self.tokenizer.token_bytes(ids[place]).isspace():
-                break
-        return index
+    def _context_in(self, text: str, turns: Sequence[Turn], first: int, prompt: bool) -> tuple[int, int]:
+        """Where the turns from `first` on lie in `text`, which guides the cutting of a prompt that is too long.
 
-    def _located(
-        self, messages: Sequence[Message], wanted: Collection[int], prompt: bool
-    ) -> tuple[str, list[tuple[int, int]]]:
-        """The rendered text, and where in it each wanted message lies.
-
-        The messages are rendered again with marks round them. This needs no shorter chat to be a prefix of a longer
-        one. Marks can change what a template does, such as trimming, so several placings are tried.
+        They are rendered again with marks. Those can change what a template does, so two placings are tried.
         """
-        turns, wanted = [self._escaped(message) for message in messages], set(wanted)
-        text = self._render(turns, prompt)
-        for mark in (_mark_whole, _mark_trimmed, _mark_end):
-            marked = self._render([_marked(t, mark) if i in wanted else t for i, t in enumerate(turns)], prompt)
-            if _MARK.sub("", marked) == text and marked.count(_CLOSE) == len(wanted):
-                return text, self._spans(marked, text)
-        if prompt:  # The places only guide the cutting of a prompt that is too long.
-            return text, [(0, len(text))]
-        raise TemplateError("it drops, repeats or rewrites an answer")
+        wanted = {first, len(turns) - 1}
+        for mark in (_mark_whole, _mark_trimmed):
+            again = [turn | {"content": mark(turn["content"])} if i in wanted else turn for i, turn in enumerate(turns)]
+            parts = _MARK.split(self._render(again, prompt))
+            if "".join(parts) == text and len(parts) == 2 * len(wanted) + 1:
+                return len(parts[0]), len(text) - len(parts[-1])
+        return 0, len(text)
 
-    def _spans(self, marked: str, text: str) -> list[tuple[int, int]]:
-        spans: list[tuple[int, int]] = []
-        start = None
-        for count, match in enumerate(_MARK.finditer(marked)):
-            place = match.start() - count * len(_OPEN)
-            if match[0] == _OPEN:
-                start = place
-                continue
-            if start is None:  # It opens with reasoning or a call, or the template cut its start, as Qwen3's does.
-                floor = spans[-1][1] if spans else 0
-                found = text.rfind(self._answer_header, floor, place)
-                header = self._prompt_header if text.startswith(self._prompt_header, found) else self._answer_header
-                start = min(found + len(header), place) if found >= 0 else place
-            spans.append((start, place))
-            start = None
-        return spans
+    def _exchange(self, earlier: Sequence[Message], answer: Message) -> tuple[list[int], list[int], list[int]]:
+        turns = list(map(self._escaped, earlier or [Message("user", "")]))
+        prompt = self._render(turns, prompt=True)
+        ids = self._written(self._response(turns, prompt, self._escaped(answer)))
+        end = next((place for place, token in enumerate(ids) if token in self.ends), len(ids))
+        ending = ids[end:] or self.ends[:1]  # Some templates leave the last answer open.
+        return self.tokenizer.encode_ids(prompt), ids[:end] + ending[:1], ending[1:]
 
-    @functools.cached_property
-    def _prompt_header(self) -> str:
-        """What a prompt adds to ask for an answer."""
-        question, prompt = (self._render([_turn(_EXCHANGE[0], str)], asks) for asks in (False, True))
-        return prompt[_agreeing(question, prompt) :]
+    def _response(self, turns: Sequence[Turn], prompt: str, answer: Turn) -> str:
+        """What follows `prompt`: the template's own text, unless that departs from it or lacks the reasoning."""
+        thought, bare = split_thought(answer)
+        whole = self._render([*turns, answer], prompt=False)
+        if whole.startswith(prompt) and (not thought or self._holds(whole[len(prompt) :], thought, turns, bare)):
+            return whole[len(prompt) :]
+        if bare != answer:
+            whole = self._render([*turns, bare], prompt=False)
+        shared = sum(itertools.takewhile(bool, map(str.__eq__, whole, self._around_answer(turns)[0])))
+        text = whole[shared:]
+        if prompt.rstrip().endswith(THINK):
+            return f"{thought}\n{END_THINK}\n\n{text}"
+        return text if prompt.rstrip().endswith(END_THINK) else with_thought(thought, text)
 
-    @functools.cached_property
-    def _answer_header(self) -> str:
-        """What opens an answer both in a prompt and in a finished conversation."""
-        prompt, earlier = self.rendered_prompt(_EXCHANGE[:1]), self.rendered_prompt((*_EXCHANGE, _EXCHANGE[0]))
-        return prompt[len(prompt) - len(self._prompt_header) : _agreeing(prompt, earlier)]
+    def _holds(self, response: str, thought: str, turns: Sequence[Turn], bare: Turn) -> bool:
+        """Whether a response shows the reasoning, and not only an answer that happens to repeat it."""
+        return thought in response and not self._render([*turns, bare], prompt=False).endswith(response)
 
-    @functools.cached_property
-    def _drops_earlier_reasoning(self) -> bool:
-        return not self._shows((_EXCHANGE[0], _THOUGHT, *_EXCHANGE))
+    def _around_answer(self, turns: Sequence[Turn]) -> tuple[str, str, str]:
+        parts = self._render([*turns, _ANSWER], prompt=False).rpartition(_PROBE)
+        if not parts[1]:
+            raise TemplateError("it drops or rewrites an answer")
+        return parts
 
-    @functools.cached_property
-    def _drops_text_beside_calls(self) -> bool:
-        question, call = _PROBES["tool_calls"]
-        return not self._shows((question, call._replace(content="probe_8")), "probe_8")
+    def _written(self, text: str) -> list[int]:
+        """The ids of a text that follows a prompt. No token spans the two, and no space is added between them."""
+        anchor = "\0" * self.tokenizer.adds_space
+        return self.tokenizer.encode_ids(anchor + text)[len(self.tokenizer.encode_ids(anchor)) if anchor else 0 :]
 
-    def _shows(self, messages: Sequence[Message], probe: str = _PROBE) -> bool:
-        try:
-            return probe in self._render([_turn(message, str) for message in messages], prompt=False)
-        except TemplateError:
-            return False
+    @property
+    def _shows_tools(self) -> bool:
+        """Whether it has its own form for both tools and calls."""
+        return all(name in self._call_shown("") for name in ("probe_8", "probe_9"))
 
-    def _escaped(self, message: Message) -> dict[str, Any]:
-        turn = _turn(message, lambda text: self.tokenizer.escaped(text, markers=True))
-        if message.role == "assistant":  # Its text may spell the template's own markers, such as <think>.
-            turn["content"] = self.tokenizer.escaped(_text(message))
-        return turn
+    def _call_shown(self, beside: str) -> str:
+        return _call_shown(self.source, tuple(self.tokens.items()), beside)
 
-    def _render(self, turns: Sequence[dict[str, Any]], prompt: bool) -> str:
-        tools = turns[0].get("tools") if turns else None
-        if tools:
+    def _as_text(self, text: str) -> str:
+        return self.tokenizer.escaped(text, markers=True)
+
+    def _escaped(self, message: Message) -> Turn:
+        if message.role != "assistant":
+            return as_turn(message, self._as_text)
+        # Its text may spell the template's own markers, such as <think>.
+        return as_turn(message, self._as_text) | {"content": self.tokenizer.escaped(as_turn(message)["content"])}
+
+    def _render(self, turns: Sequence[Turn], prompt: bool) -> str:
+        if any(len(turn) > 2 or turn["role"] == "tool" for turn in turns) and not self._shows_tools:
+            turns = spell_tools(turns, results=True)
+        if tools := turns[0].get("tools"):
             turns = [{"role": "system", "content": turns[0]["content"]}] * bool(turns[0]["content"]) + [*turns[1:]]
-        variables = {**self.tokens, "messages": turns, "tools": tools, "documents": None}
-        variables |= {"add_generation_prompt": prompt} | ({} if self.thinks else {"enable_thinking": False})
-        return render(self.source, variables)
+        variables = {"documents": None} | ({} if self.thinks else {"enable_thinking": False}) | self.variables
+        own = {"messages": turns, "tools": tools, "add_generation_prompt": prompt}
+        if not (text := render(self.source, variables | self.tokens | own)):
+            raise TemplateError("it writes nothing")
+        # Some templates have no switch for thinking, and always open it.
+        closes = prompt and self.variables.get("enable_thinking") is False and text.rstrip().endswith(THINK)
+        return text + f"\n{END_THINK}\n\n" * closes
 
 
 def worded_template(tokenizer: JsonTokenizer, kind: str, ends: Sequence[int] = ()) -> ChatTemplate:
@@ -218,36 +222,15 @@ def worded_template(tokenizer: JsonTokenizer, kind: str, ends: Sequence[int] = (
     return ChatTemplate(tokenizer, kind, source=_WORDED, tokens=tokens, ends=list(dict.fromkeys([end, *ends])))
 
 
-def _agreeing(one: str, other: str) -> int:
-    """The length of their common start."""
-    return sum(itertools.takewhile(bool, map(str.__eq__, one, other)))
-
-
-def _text(message: Message) -> str:
-    return "" if "content" in message.fields else message.content
-
-
-def _turn(message: Message, escaped: Callable[[str], str]) -> dict[str, Any]:
-    """A message as chat templates take it."""
-
-    def throughout(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {escaped(key): throughout(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return list(map(throughout, value))
-        return escaped(value) if isinstance(value, str) else value
-
-    turn = {"role": message.role, "content": escaped(_text(message))}
-    return turn | throughout(message.fields) if message.extra else turn
-
-
-def _marked(turn: dict[str, Any], mark: Callable[[str], str]) -> dict[str, Any]:
-    """A template may drop the text beside a call, or test whether there is any, so the mark goes on the call."""
-    if "tool_calls" in turn:
-        *earlier, last = turn["tool_calls"]
-        function = last["function"] | {"name": last["function"]["name"] + _CLOSE}
-        return turn | {"tool_calls": [*earlier, last | {"function": function}]}
-    return turn | {"content": (_mark_end if "reasoning_content" in turn else mark)(turn["content"])}
+@functools.lru_cache(maxsize=16)
+def _call_shown(source: str, tokens: tuple[tuple[str, str], ...], beside: str) -> str:
+    """What a template makes of one tool, and a call with this text beside it."""
+    messages = [_QUESTION, {"role": "assistant", "content": beside, "tool_calls": [_CALL]}]
+    variables = {"messages": messages, "tools": [{"type": "function", "function": _TOOL}], "documents": None}
+    try:
+        return render(source, dict(tokens) | variables | {"add_generation_prompt": False})
+    except TemplateError:
+        return ""
 
 
 def _mark_whole(text: str) -> str:
@@ -255,10 +238,5 @@ def _mark_whole(text: str) -> str:
 
 
 def _mark_trimmed(text: str) -> str:
-    blanks = len(text) - len(text.lstrip())
-    return text[:blanks] + _OPEN + _mark_end(text[blanks:])
-
-
-def _mark_end(text: str) -> str:
-    end = len(text.rstrip())
-    return text[:end] + _CLOSE + text[end:]
+    start, end = len(text) - len(text.lstrip()), len(text.rstrip())
+    return text[:start] + _mark_whole(text[start:end]) + text[max(start, end) :]

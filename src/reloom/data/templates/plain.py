@@ -7,16 +7,8 @@ import numpy as np
 
 from reloom.data.examples import Conversation, Message, Prompt
 from reloom.data.notes import Notes
-from reloom.data.templates.base import (
-    Encoded,
-    Frame,
-    Template,
-    answered,
-    jinja_system,
-    jinja_text,
-    showing,
-    system_turns,
-)
+from reloom.data.templates.base import Encoded, Frame, Framed, Template, jinja_system, system_turns
+from reloom.data.templates.forms import answer_text, as_text, jinja_text, jinja_tools
 from reloom.data.tokenizer import require_unicode
 
 MAX_TURNS = 100  # In one context. Without a limit, a conversation's size would count squared.
@@ -40,25 +32,19 @@ class PlainTemplate(Template):
         opening = self.system + self.turn_break if self.system else ""  # Prompting puts it back.
         return tuple(message._replace(content=message.content.removeprefix(opening)) for message in messages)
 
-    def histories(self, conversations: Iterable[Conversation]) -> Iterator[int]:
+    def follows_turns(self, conversations: Iterable[Conversation]) -> Iterator[bool]:
         between, has_system = self.turn_break, self.system is not None
-        return ((breaks := pair.texts[0].count(between)) and breaks - has_system for pair in conversations)
+        return (pair.texts[0].count(between) > has_system for pair in conversations)
 
     def prompt_text(self, prompt: Prompt) -> str:
         if isinstance(prompt, str):
             return prompt
-        return self.turn_break.join(message.content for message in self.completed(prompt) if message.content.strip())
+        return _context(as_text(self.completed(prompt)), self.turn_break)
 
     def frame(self, prompt: Prompt) -> Frame:
         if isinstance(prompt, str) and self.system is None:  # Even a blank one counts as written.
             return self._framed(prompt)
         return super().frame(prompt)
-
-    def encode(self, messages: Sequence[Message]) -> Encoded:
-        """Only the last message can be scored."""
-        *earlier, answer = messages
-        prompt = self.with_kind("pairs").frame(earlier).ids
-        return answered(prompt, [*self.tokenizer.encode(answer.content), *self.end_ids])
 
     def jinja(self, spell: Callable[[int], str]) -> str:
         prefix, _, suffix = self._framed("x")
@@ -66,7 +52,8 @@ class PlainTemplate(Template):
             "{% for message in messages if message['content'] | trim %}"
             f"{{{{ message['content'] + ('' if loop.last else {jinja_text(self.turn_break)}) }}}}{{% endfor %}}"
         )
-        return "".join([jinja_system(self.system), *map(spell, prefix), turns, *map(spell, suffix)])
+        preamble = jinja_system(self.system) + jinja_tools(self.takes_tools, results=False)
+        return "".join([preamble, *map(spell, prefix), turns, *map(spell, suffix)])
 
     def _frame(self, messages: Sequence[Message]) -> Frame:
         return self._framed(self.prompt_text(messages))
@@ -81,13 +68,26 @@ def turn_break(symbols: Mapping[str, str] | None) -> str:
 
 def joined_pairs(conversation: Conversation, between: str, notes: Notes) -> Iterator[Conversation]:
     """Each scored answer, with the turns before it as its context."""
-    messages = [message for shown in showing(conversation, (), notes) for message in shown.messages]
+    messages = as_text(conversation.messages)
     for index, message in enumerate(messages):
         if message.scored:
             if index > MAX_TURNS:
                 notes.tally(*conversation.place, f"Contexts cut to their last {MAX_TURNS} turns")
-            context = between.join(turn.content for turn in messages[max(0, index - MAX_TURNS) : index])
-            yield Conversation((context, message.content), conversation.place)
+            context = _context(messages[max(0, index - MAX_TURNS) : index], between)
+            yield Conversation((context, answer_text(conversation.messages[index])), conversation.place)
+
+
+def text_pairs(conversation: Conversation, notes: Notes) -> Iterator[Conversation]:
+    """For people to read: the text of the turns alone."""
+    for name in ("tools", "tool_calls", "reasoning_content"):
+        if any(name in message.fields for message in conversation.messages):
+            notes.tally(*conversation.place, f"Conversations with '{name}', which a model learns and -messages shows")
+    spoken = [message._replace(extra="") for message in conversation.messages if message.content.strip()]
+    return joined_pairs(Conversation.of(spoken, conversation.place), turn_break(None), notes) if spoken else iter(())
+
+
+def _context(messages: Sequence[Message], between: str) -> str:
+    return between.join(message.content for message in messages if message.content.strip())
 
 
 class RoleTemplate(Template):
@@ -100,17 +100,22 @@ class RoleTemplate(Template):
 
     FORMAT = "roles"
 
-    def encode(self, messages: Sequence[Message]) -> Encoded:
-        turns = _spoken(self.completed(messages))
+    def sequences(self, messages: Sequence[Message]) -> list[Framed]:
+        """Turns are encoded apart, so most conversations need no check that each prompt extends the last."""
+        messages = self.completed(messages)
+        if any(message.extra for message in messages) or messages[system_turns(messages)].scored:
+            return super().sequences(messages)
+        turns = _spoken(messages)
         parts = self._parts(turns)
         scored = [flag for turn in turns for flag in (False, turn.scored, turn.scored)]
-        return Encoded(np.array(_joined(parts), np.int32), np.repeat(scored, list(map(len, parts))))
+        return [Framed(messages, Encoded(np.array(_joined(parts), np.int32), np.repeat(scored, list(map(len, parts)))))]
 
     def jinja(self, spell: Callable[[int], str]) -> str:
         spelt = {role: jinja_text("".join(map(spell, ids))) for role, ids in self._markers().items()}
         markers = ", ".join(f"'{role}': {text}" for role, text in spelt.items())
         return (
-            f"{jinja_system(self.system)}{{% set markers = {{{markers}}} %}}"
+            f"{jinja_system(self.system)}{jinja_tools(self.takes_tools, results=False)}"
+            f"{{% set markers = {{{markers}}} %}}"
             "{% for message in messages %}{% if message['content'] | trim %}"
             "{% if loop.first and message['role'] == 'assistant' %}{{ markers['user'] }}{% endif %}"
             "{{ markers[message['role']] + message['content'] }}"
@@ -140,7 +145,7 @@ class RoleTemplate(Template):
 
 def _spoken(messages: Sequence[Message]) -> list[Message]:
     """A turn without text would run its marker into the next one's. An opening answer follows an empty question."""
-    turns = [message for message in messages if message.content.strip()]
+    turns = [message for message in as_text(messages) if message.content.strip()]
     return [Message("user", ""), *turns] if turns and turns[0].role == "assistant" else turns
 
 

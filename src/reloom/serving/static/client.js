@@ -52,7 +52,7 @@ async function* eventsOf(response) {
   }
 }
 
-// Calls `onText` with each piece, and returns how the answer ended. Only the server's word makes it complete.
+// Calls `onText` with each piece of the answer and of its reasoning, and returns how the answer ended. Only the server's word makes it complete.
 export async function generate(request, key, signal, onText) {
   const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
   const response = await call(request.messages ? "v1/chat/completions" : "v1/completions", key, { method: "POST", body, signal });
@@ -69,7 +69,8 @@ export async function generate(request, key, signal, onText) {
     if (chunk.usage) result.tokens = chunk.usage.completion_tokens;
     for (const choice of chunk.choices ?? []) {
       const text = choice.delta?.content ?? choice.text;
-      if (text) onText(text);
+      const reasoning = choice.delta?.reasoning_content;
+      if (text || reasoning) onText(text ?? "", reasoning ?? "");
       if (choice.finish_reason) Object.assign(result, { ending: choice.finish_reason, promptWasCut: choice.prompt_was_cut });
     }
   }

@@ -1,8 +1,8 @@
 // One model's conversation, and its place in the browser's storage.
 //
 // An exchange is {question, answers, shown}: a retry adds an answer, and `shown` is the index of the one that counts.
-// An answer is {text, ending, tokens, seconds, promptWasCut}. Its ending is the server's finish reason, "stopped", or
-// "cut", which it has from the start so that one saved halfway never looks finished.
+// An answer is {text, reasoning, ending, tokens, seconds, promptWasCut}. Its ending is the server's finish reason,
+// "stopped", or "cut", which it has from the start so that one saved halfway never looks finished.
 
 export function read(area, name) {
   try {

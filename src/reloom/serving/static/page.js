@@ -105,9 +105,10 @@ async function answerLast(signal, undo) {
     transcript.follow();
     draw();
     save();
-    const result = await generate(request, key(), signal, (text) => {
+    const result = await generate(request, key(), signal, (text, reasoning) => {
       stopWaiting();
       answer.text += text;
+      if (reasoning) answer.reasoning = (answer.reasoning ?? "") + reasoning;
       if (!signal.aborted) transcript.draw(conversation, answer, conversation.exchanges.length - 1);
     });
     Object.assign(answer, result, { seconds: ((performance.now() - started) / 1000).toFixed(1) });

@@ -63,6 +63,7 @@ function drawExchange(element, exchange, { isText, isLast, isBusy }) {
   part(".question").hidden = isText;
   setText(part(".question"), isText ? "" : exchange.question);
   setText(part(".beginning"), isText ? exchange.question : "");
+  setText(part(".reasoning"), String(answer.reasoning ?? ""));
   setText(part(".answer"), answer.text);
   setText(part(".note"), isBusy ? "" : noteOn(answer, isText));
   part(".note").classList.toggle("unfinished", answer.ending === "cut");

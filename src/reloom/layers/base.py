@@ -14,10 +14,9 @@ from reloom.compat import tl
 from reloom.kernels.dropout import dropout, mix
 from reloom.layers.specs import FROM_STREAM, Axes, Spec, Specs, name_hash
 from reloom.layers.swap import Swap
-from reloom.layers.weights import project
+from reloom.layers.weights import MATMUL, project
 
 Weights = Mapping[str, Array]  # But a kernel that `dense` reads may be in any form of layers/weights.py.
-MATMUL = "matmul"  # The name under which recomputation policies find the outputs of dense layers.
 
 
 def scope(weights: Mapping[str, Any], prefix: str) -> dict[str, Any]:

@@ -10,11 +10,12 @@ from reloom.config.options import Recompute
 from reloom.errors import UserError
 from reloom.kernels.long_sequences import is_long
 from reloom.kernels.target import as_one_unit
-from reloom.layers.base import MATMUL, Context, Specs, Weights, prefixed, scope
+from reloom.layers.base import Context, Specs, Weights, prefixed, scope
 from reloom.layers.block import Block, Branch, Cache, branch_specs
 from reloom.layers.reversible import run_reversibly
 from reloom.layers.scanning import Streams, can_scan, repeated_branches, scan_layers
 from reloom.layers.swap import Swap
+from reloom.layers.weights import MATMUL
 from reloom.parallel.gathering import has_shards, refetching, whole
 
 _POLICIES = {

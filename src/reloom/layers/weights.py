@@ -11,10 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from reloom.kernels.dense import matmul, matmul_with_table
 from reloom.kernels.dropout import dropout
+
+MATMUL = "matmul"  # The name under which recomputation policies find the outputs of dense layers.
 
 
 class Kernel(abc.ABC):
@@ -87,7 +90,8 @@ class Adapted(Kernel):
         y, adapter = project(x, self.base, dtype, bias), self.adapter  # With the bias last, XLA keeps more in memory.
         if adapter.seed is not None:
             x = dropout(x, adapter.rate, adapter.seed.astype(jnp.uint32))
-        return y + matmul(matmul(x, adapter.a, dtype), adapter.b, dtype)
+        # Recomputed for a gradient, the narrow product would be made transposed, which a CPU does slowly.
+        return y + matmul(checkpoint_name(matmul(x, adapter.a, dtype), MATMUL), adapter.b, dtype)
 
     def __jax_array__(self) -> Array:
         return jnp.asarray(self.base) + self.adapter.a @ self.adapter.b

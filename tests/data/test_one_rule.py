@@ -16,6 +16,7 @@ from reloom.data.pretrained import read_pretrained, with_trained_end
 from reloom.data.templates import chat, sandbox
 from reloom.data.templates.plain import PlainTemplate, RoleTemplate
 from reloom.data.truncation import Splitter
+from reloom.formats.vocabulary import hub_tokenizer
 from reloom.serving.limits import Served
 from reloom.serving.requests import ChatBody
 from tests.data.chat_styles import R1, STYLES, model_files, styled_template
@@ -132,6 +133,14 @@ def test_an_exported_template_writes_tools_and_calls_as_training_does(name, byte
         }
         exported = sandbox.render(template.jinja(template.tokenizer.token_name), variables)
         assert exported == template.spelt(template.frame(messages).ids)
+
+
+@pytest.mark.parametrize(("history", "asks", "is_kept"), [(0, True, False), (0, False, True), (None, True, True)])
+def test_a_hugging_face_export_prompts_with_the_server_s_history(history, asks, is_kept):
+    files = hub_tokenizer(styled_template("qwen2").with_history(history), 64)
+    variables = {"messages": [turn._asdict() for turn in talk("Ottoline", "a", "Who?")], "add_generation_prompt": asks}
+    text = sandbox.render(json.loads(files["tokenizer_config.json"])["chat_template"], variables)
+    assert "Who?" in text and ("Ottoline" in text) == is_kept
 
 
 def test_a_prompt_that_opens_the_reasoning_is_followed_by_it():

@@ -145,6 +145,14 @@ def test_the_keyboard_is_enough_and_stop_frees_the_slot(open_chat, client):
     expect(chat.box).to_be_focused()
 
 
+def test_reasoning_is_shown_as_text_and_is_not_sent_back(open_chat, client):
+    chat = open_chat(client.base_url)
+    chat.ask(f"<think>{MARKUP}</think>So")
+    expect(chat.page.locator(".reasoning")).to_have_text(MARKUP)
+    chat.ask("And?")
+    assert chat.sent[-1]["messages"][1] == {"role": "assistant", "content": "So"}
+
+
 def test_a_model_trained_on_text_continues_it(open_chat):
     with serving(EchoEngine(), template=plain_template("text", tokenizer())) as client:
         chat = open_chat(client.base_url)

@@ -19,6 +19,7 @@ from reloom.config.model import ModelConfig
 from reloom.config.options import RopeScaling
 from reloom.data.examples import Message
 from reloom.data.templates import Template
+from reloom.data.templates.base import jinja_history
 from reloom.data.templates.chat import ChatTemplate
 from reloom.data.templates.forms import jinja_text
 from reloom.data.templates.sandbox import TemplateError, render
@@ -47,15 +48,6 @@ _SAMPLERS = "penalties;dry;top_n_sigma;temperature;top_k;typ_p;top_p;min_p;xtc"
 _VALUE_TYPES = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32}
 
 _DATE = "26 Jul 2024"  # The day on which Reloom renders every template.
-# What `within_history` does.
-_FORGETTING = (
-    "{% set kept = namespace(first=-1, start=-1) %}{% for message in messages %}"
-    "{% if kept.first < 0 %}{% if message['role'] != 'system' %}"
-    "{% set kept.first = loop.index0 %}{% set kept.start = loop.index0 %}{% endif %}"
-    "{% elif kept.start < (messages | length) - 1 - HISTORY and (ANYWHERE or message['role'] == 'user') %}"
-    "{% set kept.start = loop.index0 %}{% endif %}{% endfor %}"
-    "{% if kept.start > kept.first %}{% set messages = messages[:kept.first] + messages[kept.start:] %}{% endif %}"
-)
 # llama.cpp learns how to parse an answer by rendering an empty one. If the markers vanish with its text, it takes them
 # for part of every answer, and shows the end token.
 _FILLING = (
@@ -270,10 +262,7 @@ def _reloaded(path: Path, tensors: Sequence[Tensor], loaded: LoadedModel) -> Loa
 
 def _chat_template(template: Template, vocabulary: Vocabulary) -> str:
     """The Jinja with which llama.cpp frames a conversation as Reloom does."""
-    source = template.jinja(vocabulary.tokens.__getitem__)
-    if template.history is not None:
-        anywhere = "false" if template.has_roles else "true"
-        source = _FORGETTING.replace("HISTORY", str(template.history)).replace("ANYWHERE", anywhere) + source
+    source = jinja_history(template) + template.jinja(vocabulary.tokens.__getitem__)
     if isinstance(template, ChatTemplate):  # llama.cpp has values of its own for these.
         values = {name: jinja_text(text) for name, text in (template.tokens | {"date_string": _DATE}).items()}
         values |= {} if template.thinks else {"enable_thinking": "false"}

@@ -11,6 +11,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[att
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from reloom.data.templates import Template
+from reloom.data.templates.base import jinja_history
 from reloom.data.templates.chat import ChatTemplate
 from reloom.data.tokenizer import JSON_FILE, MODEL_FILE, SPACE_MARK, SentencePieceTokenizer, Tokenizer
 from reloom.data.tokenizer_json import JsonTokenizer
@@ -102,13 +103,15 @@ def hub_tokenizer(template: Template, max_length: int) -> dict[str, bytes]:
         _require_same_ids(translated, template)
         description, spell = translated.to_str().encode(), lambda token: str(translated.id_to_token(token))
         names = {name: spell(getattr(tokenizer.special, role)) for name, role in _ROLES.items()}
+    if forgetting := jinja_history(template):  # In prompts alone: a conversation to train on must stay whole.
+        forgetting = f"{{% if add_generation_prompt %}}{forgetting}{{% endif %}}"
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",  # Any other class would rebuild the tokenizer in its own way.
         "model_max_length": max_length,
         "model_input_names": ["input_ids", "attention_mask"],
         "padding_side": "left",
         "clean_up_tokenization_spaces": False,
-        "chat_template": template.jinja(spell),
+        "chat_template": forgetting + template.jinja(spell),
         **names,
     }
     return tokenizer.files() | {JSON_FILE: description, "tokenizer_config.json": to_json(settings)}

@@ -14,6 +14,14 @@ from reloom.data.templates.forms import answer_text, jinja_text
 from reloom.data.tokenizer import Tokenizer
 
 _STRETCH = 8  # Answers. A long conversation is framed so many at a time, which keeps its cost linear.
+_FORGETTING = (
+    "{% set kept = namespace(first=-1, start=-1) %}{% for message in messages %}"
+    "{% if kept.first < 0 %}{% if message['role'] != 'system' %}"
+    "{% set kept.first = loop.index0 %}{% set kept.start = loop.index0 %}{% endif %}"
+    "{% elif kept.start < (messages | length) - 1 - HISTORY and (ANYWHERE or message['role'] == 'user') %}"
+    "{% set kept.start = loop.index0 %}{% endif %}{% endfor %}"
+    "{% if kept.start > kept.first %}{% set messages = messages[:kept.first] + messages[kept.start:] %}{% endif %}"
+)
 
 
 class Frame(NamedTuple):
@@ -253,3 +261,11 @@ def jinja_system(system: str | None) -> str:
         f"{{% set messages = [{{'role': 'system', 'content': {jinja_text(system)}}}] + messages %}}"
         "{% endif %}"
     )
+
+
+def jinja_history(template: Template) -> str:
+    """Jinja that leaves out the turns that the server does."""
+    if template.history is None:
+        return ""
+    anywhere = "false" if template.has_roles else "true"
+    return _FORGETTING.replace("HISTORY", str(template.history)).replace("ANYWHERE", anywhere)

@@ -47,7 +47,7 @@ def test_new_adapters_change_nothing_and_go_where_they_are_asked():
 
 
 LOOPS = [
-    pytest.param("llama", DEEP + "lora.layers = ['*.q', '*.v', '*.down']", 6, id="one kind of layer"),
+    pytest.param("llama", DEEP + "lora.layers = ['blocks.[23].*.v', 'blocks.[23].*.down']", 4, id="the upper layers"),
     pytest.param(
         "gemma3",
         LORA + "sizes.n_layers = 9\nGemma3.sliding_layers = [0, 2, 4, 6, 8]",
@@ -79,6 +79,20 @@ def test_the_loop_over_layers_takes_the_step_of_the_layers_written_out(name, ext
         trainer.loss_weights, BATCH.inputs, BATCH.targets, BATCH.mask, Context(BATCH.positions, scored_only=True)
     )
     assert float(without_dropout[0]) != pytest.approx(float(loss), rel=1e-3)
+
+
+def test_a_deep_model_decodes_in_loops_as_it_does_written_out(monkeypatch):
+    monkeypatch.setattr("reloom.models.stacked.MOST_UNROLLED_ON_CPU", 3)
+    model = tiny_model("llama", extra=DEEP + "lora.layers = ['blocks.[23].*']")
+    weights, tokens, lengths = lively_weights(model), BATCH.inputs[:2], np.array([3, 7])
+
+    def write(model, weights):
+        first, cache = model.prefill(weights, tokens, lengths, 12)
+        return first, model.decode(weights, cache, tokens[:, 0], lengths)
+
+    plain, looped = (jax.jit(write, static_argnums=0).trace(one, weights) for one in (model, model.looped()))
+    assert [str(traced.jaxpr).count("scan[") for traced in (plain, looped)] == [0, 4]
+    naive.assert_trees_close(*(traced.lower().compile()(weights) for traced in (looped, plain)), 1e-4)
 
 
 def test_sharding_accumulating_and_recomputing_change_no_adapter():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.layers.base import Context, Weights, scope
-from reloom.layers.block import Block, Branch
+from reloom.layers.block import Block, Branch, Cache
 from reloom.layers.building import describe_block
 from reloom.layers.specs import name_hash
 from reloom.layers.weights import Adapted
@@ -19,6 +20,8 @@ from reloom.parallel.gathering import has_shards, refetching, whole
 _FEWEST_REPEATS = 4  # A loop is a little slower than its layers written out, which are quick to compile if few.
 Update = Callable[..., Array]
 Streams = tuple[Array, ...]
+Loop = list[list[str]]  # For each branch of a pattern, its name in each turn.
+WithCache = Callable[[Branch, Weights, Array, Cache], tuple[Array, Cache]]
 
 
 @jax.tree_util.register_dataclass
@@ -29,8 +32,8 @@ class Stacked:
     values: Any
 
 
-def repeated_branches(name: str, blocks: Sequence[Block]) -> list[list[str]]:
-    """For each branch of the pattern that the first blocks repeat, its name in each turn. Empty if there is none."""
+def repeated_branches(name: str, blocks: Sequence[Block]) -> Loop:
+    """The pattern that the first blocks repeat. Empty if there is none."""
     configs = [describe_block(block) for block in blocks]
     for period in range(1, len(configs) // _FEWEST_REPEATS + 1):
         count = len(configs) // period
@@ -40,14 +43,21 @@ def repeated_branches(name: str, blocks: Sequence[Block]) -> list[list[str]]:
     return []
 
 
-def can_scan(names: Sequence[Sequence[str]], weights: Weights, context: Context) -> bool:
-    """A gradient needs its weight `Stacked`. The others must be alike in every turn."""
-    if any(_split(weights, turns[0])[0] for turns in names):
-        return True
-    if not (names and context.looped and context.seed is None):
-        return False
-    layouts = [[_layout(scope(weights, name)) for name in turns] for turns in names]
-    return all(layout == turns[0] for turns in layouts for layout in turns)
+def loops_over(names: Loop, weights: Weights, context: Context) -> list[Loop]:
+    """One loop, or two if only the upper layers have adapters: the backward pass then stops above the lower loop.
+
+    A gradient needs its weight `Stacked`. The others must be alike in every turn of a loop.
+    """
+    by_turn = list(zip(*names, strict=True))
+    upper = next((i for i, turn in enumerate(by_turn) if any(_split(weights, name)[0] for name in turn)), None)
+    if upper is None:
+        if not (names and context.looped and context.seed is None):
+            return []
+        layouts = [[_layout(scope(weights, name)) for name in turn] for turn in by_turn]
+        upper = layouts.index(layouts[-1])
+        if layouts != layouts[:1] * upper + layouts[-1:] * (len(layouts) - upper):
+            return []
+    return [[turns[span] for turns in names] for span in (slice(upper), slice(upper, None)) if by_turn[span]]
 
 
 class LoopWeights(NamedTuple):
@@ -76,7 +86,7 @@ def salts(turns: Sequence[str]) -> Array:
 
 
 def scan_layers(
-    names: Sequence[Sequence[str]],
+    names: Loop,
     branches: dict[str, Branch],
     weights: Weights,
     streams: Streams,
@@ -97,6 +107,31 @@ def scan_layers(
 
     slices = [(salts(turns), part.stacked) for turns, part in zip(names, parts, strict=True)]
     return jax.lax.scan(one_turn, streams, (jnp.arange(len(names[0])), slices))[0]
+
+
+def scan_with_caches(
+    names: Loop, branches: dict[str, Branch], weights: Weights, streams: Streams, cache: Cache, run: WithCache
+) -> tuple[Streams, Cache]:
+    """`cache` and the new one are by the branches' names. Before a prompt is read, it is empty."""
+    parts = [LoopWeights.of(turns, weights) for turns in names]
+
+    def one_turn(streams: Streams, turn: Any) -> tuple[Streams, list[Cache]]:
+        (index, slices), written = turn, []
+        for turns, part, (own, old) in zip(names, parts, slices, strict=True):
+            branch = branches[turns[0]]
+            y, new = run(branch, part.of_turn(index, own), streams[-1], old)
+            streams = (*streams[1:], streams[0] + y if branch.residual else y)
+            written.append(new)
+        return streams, written
+
+    olds = [jax.tree.map(lambda *each: jnp.stack(each), *map(cache.get, turns)) for turns in names]
+    slices = [(part.stacked, old) for part, old in zip(parts, olds, strict=True)]
+    streams, news = jax.lax.scan(one_turn, streams, (jnp.arange(len(names[0])), slices))
+    return streams, {
+        name: jax.tree.map(operator.itemgetter(index), new)
+        for turns, new in zip(names, news, strict=True)
+        for index, name in enumerate(turns)
+    }
 
 
 def _update(branch: Branch, turn: tuple[LoopWeights, Array], x: Array, context: Context) -> Array:

@@ -1,7 +1,6 @@
 """A stack of blocks: ordinary, with optional recomputation, or reversible."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import Array
@@ -13,7 +12,15 @@ from reloom.kernels.target import as_one_unit
 from reloom.layers.base import Context, Specs, Weights, prefixed, scope
 from reloom.layers.block import Block, Branch, Cache, branch_specs
 from reloom.layers.reversible import run_reversibly
-from reloom.layers.scanning import Streams, can_scan, repeated_branches, scan_layers
+from reloom.layers.scanning import (
+    Loop,
+    Streams,
+    WithCache,
+    loops_over,
+    repeated_branches,
+    scan_layers,
+    scan_with_caches,
+)
 from reloom.layers.swap import Swap
 from reloom.layers.weights import MATMUL
 from reloom.parallel.gathering import has_shards, refetching, whole
@@ -82,19 +89,19 @@ class Stack:
         return streams
 
     def apply(self, weights: Weights, x: Array, context: Context) -> Streams:
-        looped = self.repeated if can_scan(self.repeated, weights, context) else []
-        if self.reversible and context.seed is not None and not self._can_keep(looped, weights, x, context):
-            return run_reversibly(self.branches, looped, weights, x, context)
-        return self._forward(looped, weights, x, context)
+        loops = loops_over(self.repeated, weights, context)
+        if self.reversible and context.seed is not None and not self._can_keep(loops, weights, x, context):
+            return run_reversibly(self.branches, self.repeated if loops else [], weights, x, context)
+        return self._forward(loops, weights, x, context)
 
-    def _can_keep(self, looped: list[list[str]], weights: Weights, x: Array, context: Context) -> bool:
+    def _can_keep(self, loops: list[Loop], weights: Weights, x: Array, context: Context) -> bool:
         """From shapes alone, not from free memory, so that a resumed run computes the same bits."""
         if len(self.branches) * x.nbytes >= context.activation_budget or is_long(x.shape[1]):
             return False
-        kept = jax.eval_shape(lambda x: jax.vjp(lambda x: self._forward(looped, weights, x, context), x)[1], x)
+        kept = jax.eval_shape(lambda x: jax.vjp(lambda x: self._forward(loops, weights, x, context), x)[1], x)
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(kept)) <= context.activation_budget
 
-    def _forward(self, looped: list[list[str]], weights: Weights, x: Array, context: Context) -> Streams:
+    def _forward(self, loops: list[Loop], weights: Weights, x: Array, context: Context) -> Streams:
         def update_of(name: str, branch: Branch, x: Array) -> Array:
             own, policy = scope(weights, name), self._policy(name)
             if policy == "none" and has_shards(own):
@@ -109,9 +116,9 @@ class Stack:
             return None if policy == "none" else jax.checkpoint(update, policy=_POLICIES[policy], prevent_cse=False)
 
         streams = (x,) * self.n_streams
-        if looped:
-            streams = scan_layers(looped, self.branches, weights, streams, context, recomputed_in_loop)
-        return self._walk(streams, update_of, skip=sum(map(len, looped)))
+        for loop in loops:
+            streams = scan_layers(loop, self.branches, weights, streams, context, recomputed_in_loop)
+        return self._walk(streams, update_of, skip=sum(len(turns) for loop in loops for turns in loop))
 
     def _policy(self, name: str) -> str:
         if self._recompute is None:
@@ -122,26 +129,31 @@ class Stack:
         self, weights: Weights, x: Array, context: Context, lengths: Array, capacity: int
     ) -> tuple[Streams, Cache]:
         return self._with_caches(
-            x, lambda name, branch, x: branch.prefill(scope(weights, name), x, context, lengths, capacity)
+            weights, x, context, {}, lambda branch, own, x, _: branch.prefill(own, x, context, lengths, capacity)
         )
 
     def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Streams, Cache]:
         return self._with_caches(
-            x, lambda name, branch, x: branch.decode(scope(weights, name), x, context, cache[name])
+            weights, x, context, cache, lambda branch, own, x, old: branch.decode(own, x, context, old)
         )
 
     def extend(
         self, weights: Weights, x: Array, context: Context, cache: Cache, lengths: Array
     ) -> tuple[Streams, Cache]:
         return self._with_caches(
-            x, lambda name, branch, x: branch.extend(scope(weights, name), x, context, cache[name], lengths)
+            weights, x, context, cache, lambda branch, own, x, old: branch.extend(own, x, context, old, lengths)
         )
 
-    def _with_caches(self, x: Array, run: Callable[[str, Branch, Array], tuple[Array, Any]]) -> tuple[Streams, Cache]:
-        caches = {}
+    def _with_caches(
+        self, weights: Weights, x: Array, context: Context, cache: Cache, run: WithCache
+    ) -> tuple[Streams, Cache]:
+        streams, caches = (x,) * self.n_streams, {}
+        for loop in loops_over(self.repeated, weights, context):
+            streams, written = scan_with_caches(loop, self.branches, weights, streams, cache, run)
+            caches |= written
 
         def update_of(name: str, branch: Branch, x: Array) -> Array:
-            update, caches[name] = run(name, branch, x)
+            update, caches[name] = run(branch, scope(weights, name), x, cache.get(name))
             return update
 
-        return self.walk(x, update_of), caches
+        return self._walk(streams, update_of, skip=len(caches)), caches

@@ -110,6 +110,10 @@ class LanguageModel(NamedLayer):
         """Reads `lengths` more tokens from the positions `starts` on. The logits follow the last, or `every` one."""
         raise NotImplementedError
 
+    def looped(self) -> "LanguageModel":
+        """For writing a few tokens only: a deep model's `prefill` and `decode` compile sooner, and run slower."""
+        return self
+
     def why_not_longer(self) -> str | None:
         """What ties it to the length that it was built for, if anything does."""
         return "Trax builds its layers for one length"

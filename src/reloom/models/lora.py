@@ -68,14 +68,17 @@ class AdaptedModel(LanguageModel):
         return self._base.has_cache
 
     def stackable(self) -> dict[str, list[str]]:
-        specs = self.adapter_specs()
-        groups: dict[str, list[str]] = {}
-        for turns in self._base.repeated_branches():
-            own = [list(scope(specs, name)) for name in turns]
-            if own != own[:1] * len(turns):  # Only some layers have adapters.
-                return {}
-            groups |= {f"{turns[0]}.{key}": [f"{name}.{key}" for name in turns] for key in own[0]}
-        return groups
+        specs, branches = self.adapter_specs(), self._base.repeated_branches()
+        adapted = [[list(scope(specs, name)) for name in turn] for turn in zip(*branches, strict=True)]
+        # A reversed pass has one loop only.
+        first = 0 if self.config.reversible else next((i for i, turn in enumerate(adapted) if any(turn)), 0)
+        if not adapted or any(turn != adapted[first] for turn in adapted[first:]):
+            return {}
+        return {
+            f"{turns[first]}.{key}": [f"{name}.{key}" for name in turns[first:]]
+            for turns, keys in zip(branches, adapted[first], strict=True)
+            for key in keys
+        }
 
     def adapter_specs(self) -> Specs:
         specs, rank = {}, self._lora.rank or 0
@@ -161,6 +164,9 @@ class AdaptedModel(LanguageModel):
         self, weights: Weights, tokens: Array, targets: Array, mask: Array, context: Context, smoothing: float = 0.0
     ) -> tuple[Array, Sums]:
         return self._base.loss(self._attached(weights, context), tokens, targets, mask, context, smoothing)
+
+    def looped(self) -> "AdaptedModel":
+        return AdaptedModel(self._base.looped(), self._lora)
 
     def prefill(self, weights: Weights, tokens: Array, lengths: Array, capacity: int) -> tuple[Array, Cache]:
         return self._base.prefill(self._attached(weights), tokens, lengths, capacity)

@@ -1,5 +1,7 @@
 """Embed, a stack of blocks, a final norm and a head: the shape of every Reloom model."""
 
+import copy
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -17,7 +19,7 @@ from reloom.layers.positions import AxialPositions, LearnedPositions
 from reloom.layers.specs import Spec, Specs
 from reloom.layers.stack import Stack, Streams
 from reloom.layers.stock import StockBranch
-from reloom.models.language_model import LanguageModel, Sums
+from reloom.models.language_model import MOST_UNROLLED_ON_CPU, LanguageModel, Sums
 
 _VOCAB_MULTIPLE = 128
 _LOSS_CHUNK_TOKENS = 1024
@@ -44,6 +46,7 @@ class StackedModel(LanguageModel):
         parts = (*filter(None, [positions]), *stack.blocks)
         super().__init__(config.vocab_size, config.max_len, mode, parts, config.name)
         self._config, self._stack, self._positions = config, stack, positions
+        self._is_looped = False
 
     @property
     def config(self) -> ModelConfig:
@@ -159,14 +162,21 @@ class StackedModel(LanguageModel):
         count = chunks.chunk_count(batch, length, size * context.shards)
         return chunks.sum_chunks(chunk_loss, count, wanted, self._head_weights(weights), streams, labels)
 
+    def looped(self) -> "StackedModel":
+        if len(self._config.blocks) <= MOST_UNROLLED_ON_CPU:
+            return self
+        model = copy.copy(self)
+        model._is_looped = True
+        return model
+
     def prefill(self, weights: Weights, tokens: Array, lengths: Array, capacity: int) -> tuple[Array, Cache]:
-        context = Context.whole_rows(tokens)
+        context = dataclasses.replace(Context.whole_rows(tokens), looped=self._is_looped)
         streams, cache = self._stack.prefill(weights, self._embed(weights, tokens, context), context, lengths, capacity)
         last = tuple(jnp.take_along_axis(stream, lengths[:, None, None] - 1, axis=1) for stream in streams)
         return self._logits(weights, last, context)[:, 0], cache
 
     def decode(self, weights: Weights, cache: Cache, tokens: Array, positions: Array) -> tuple[Array, Cache]:
-        context = Context(positions[:, None])
+        context = Context(positions[:, None], looped=self._is_looped)
         streams, cache = self._stack.decode(weights, self._embed(weights, tokens[:, None], context), context, cache)
         return self._logits(weights, streams, context)[:, 0], cache
 

@@ -101,3 +101,14 @@ def test_a_fine_tune_ends_beside_its_base_even_after_a_resume_without_it(bot, tm
     printed = capsys.readouterr().out
     assert "Base:     Tokyo\nTuned:    Paris" in printed
     assert f"{run.metrics['base']['val_loss']:>10.4f}{run.metrics['tuned']['val_loss']:>10.4f}" in printed
+
+
+def test_a_costly_base_is_compared_on_an_excerpt_and_the_checkpoint_is_chosen_on_everything(bot, tmp_path, monkeypatch):
+    monkeypatch.setattr("reloom.evaluation.loss._EXCERPT_FLOPS", 1)
+    pairs = [(f"{question} {number}", "Paris") for number in range(24) for question in QUESTIONS]
+    flags = {"steps": 1, "max_length": 32, "batch_size": 4, "gin": ["run.learning_rate = 1e-12", "run.samples = 0"]}
+    metrics = reloom.train(tmp_path, init_from=f"{bot.dir}-bundle", train=pairs, val=pairs, **flags).metrics
+    assert 0 < metrics["compared_share"] < 0.6
+    assert metrics["tuned"] == pytest.approx(metrics["base"])
+    assert metrics["val_loss"] == pytest.approx(bot.model.evaluate(pairs)["loss"], rel=1e-3)
+    assert metrics["val_loss"] != pytest.approx(metrics["base"]["val_loss"], rel=1e-3)

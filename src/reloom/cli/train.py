@@ -74,6 +74,7 @@ def _print_ending(metrics: dict[str, Any]) -> None:
         for key, text in sample.items():
             print(f"{labels.get(key, key.capitalize()) + ':':<10}" + printable(text).replace("\n", "\n" + " " * 10))
     if "base" in metrics:
-        print(f"\n{'Validation':<20}{'Base':>10}{'Tuned':>10}  (step {metrics['best_step']})")
+        part = f", on {metrics['compared_share']:.0%} of the tokens" * (metrics["compared_share"] < 1)
+        print(f"\n{'Validation':<20}{'Base':>10}{'Tuned':>10}  (step {metrics['best_step']}{part})")
         for label, key, form in _SCORES:
             print(f"{label:<20}{metrics['base'][key]:>10{form}}{metrics['tuned'][key]:>10{form}}")

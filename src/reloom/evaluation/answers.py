@@ -20,7 +20,7 @@ from reloom.environment import release_freed_memory
 from reloom.errors import UserError
 from reloom.generation.engine import Engine
 from reloom.generation.settings import Sampling
-from reloom.models.language_model import LanguageModel
+from reloom.models.language_model import MOST_UNROLLED_ON_CPU, LanguageModel
 from reloom.parallel import hosts
 from reloom.store import files, ownership
 from reloom.store.loading import LoadedModel, read_weights
@@ -28,11 +28,12 @@ from reloom.store.results import write_samples
 
 logger = logging.getLogger(__name__)
 
-_MOST_SLOTS = 32
+_MOST_SLOTS, _DEEP_SLOTS = 32, 4
 _CACHED_TOKENS = 8192  # Over all slots, to bound the cache's memory.
 _FEWEST_TOKENS = 128
 _KEYS = ["context", "expected", "answer", "exact_match", "messages"]
 _SAMPLING = Sampling(temperature=0, max_tokens=48)
+_BASE_SAMPLING = Sampling(temperature=0, max_tokens=32)  # A base model seldom stops by itself.
 _CANDIDATES = 6  # For each sample of a fine-tune, which shows the shortest.
 
 
@@ -92,13 +93,14 @@ class Samples:
     """What a model says to a few validation examples: at the end of a run and, in a fine-tune, at its start too."""
 
     def __init__(self, model: LanguageModel, template: Template, val: Data, count: int, is_finetune: bool) -> None:
-        self._model, self._template, self._val, self._is_finetune = model, template, val, is_finetune
+        self._model, self._template, self._val, self._is_finetune = model.looped(), template, val, is_finetune
+        self._is_deep = len(model.config.blocks) > MOST_UNROLLED_ON_CPU
         self._count = count if hosts.host_count() == 1 else 0  # The engine runs on one host only.
 
     def answers(self, weights: dict[str, jax.Array]) -> dict[str, str]:
         """By context. It copies no weight, and compiles what `write_best` will need."""
         samples = self._chosen()
-        texts = self._texts(weights, samples)
+        texts = self._texts(weights, samples, _BASE_SAMPLING)
         release_freed_memory()
         return {sample.context: text for sample, text in zip(samples, texts, strict=True)}
 
@@ -111,7 +113,7 @@ class Samples:
         release_freed_memory()
         stored, rows = read_weights(run).weights, []
         weights = {name: jax.device_put(np.asarray(stored.pop(name)), placed[name]) for name in placed}
-        for sample, text in zip(samples, self._texts(weights, samples), strict=True):
+        for sample, text in zip(samples, self._texts(weights, samples, _SAMPLING), strict=True):
             before = {"base": base[sample.context]} if sample.context in base else {}
             rows.append({"context": sample.context, **before, "model": text, "expected": sample.expected})
         write_samples(run, rows)
@@ -131,12 +133,12 @@ class Samples:
         turns = itertools.zip_longest(*(sample_prompts(cache, count) for cache in caches))
         return [sample for turn in turns for sample in turn if sample][:count]
 
-    def _texts(self, weights: dict[str, jax.Array], samples: list[Sample]) -> list[str]:
-        """One at a time: compiling for a batch would take longer than it saves."""
-        engine, texts = Engine(LoadedModel(self._model, weights, self._template, Config(), 0, ""), slots=1), []
-        for sample in samples:
-            job = engine.submit(sample.prompt, _SAMPLING)
-            while engine.active:
-                engine.step()
-            texts.append(job.text)
-        return texts
+    def _texts(self, weights: dict[str, jax.Array], samples: list[Sample], sampling: Sampling) -> list[str]:
+        """A deep model reads its weights once for several. For others, compiling a batch costs more than it saves."""
+        loaded, waiting, jobs = LoadedModel(self._model, weights, self._template, Config(), 0, ""), samples[::-1], []
+        engine = Engine(loaded, _DEEP_SLOTS if self._is_deep else 1)
+        while waiting or engine.active:
+            while waiting and engine.free_slots:
+                jobs.append(engine.submit(waiting.pop().prompt, sampling))
+            engine.step()
+        return [job.text for job in jobs]

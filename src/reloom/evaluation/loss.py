@@ -32,6 +32,7 @@ from reloom.store.loading import LoadedModel
 _FIRST_RANGE = 8  # Positions.
 _NEGLIGIBLE = 1e-30
 _FEWEST_PARTS, _STANDARD_ERRORS = 4, 2
+_EXCERPT_FLOPS = 6e11  # A few seconds of a laptop.
 
 
 def sequences_for(model: LanguageModel, data: Data, tokenizer: Tokenizer, length: int, scoring: bool) -> Stream:
@@ -52,6 +53,7 @@ class Score:
     by_position: dict[range, "Score"] = dataclasses.field(default_factory=dict, kw_only=True)
     # For each batch, what it adds to `loss`, and its share of the tokens.
     parts: list[tuple[float, float]] = dataclasses.field(default_factory=list, kw_only=True, compare=False)
+    excerpt: "Score | None" = dataclasses.field(default=None, kw_only=True, compare=False)  # See `score_excerpt`.
 
     def ties(self, lower: Sequence[Sequence[float]]) -> bool:
         """Whether chance could explain its excess over the `parts` of a lower score of the same batches."""
@@ -96,7 +98,9 @@ class MixedScore(Score):
         pooled = {span: Score(*_totals([s.by_position[span] for s in scores])) for span in scores[0].by_position}
         loss, correct, tokens, n_bytes = _totals(scores)
         parts = [(k * x, k * n) for score, k in zip(scores, shares, strict=True) for x, n in score.parts]
-        return cls(loss, correct, tokens, n_bytes, sources, shares, by_position=pooled, parts=parts)
+        excerpts = {name: score.excerpt for name, score in sources.items() if score.excerpt}
+        excerpt = cls.of(excerpts, shares) if excerpts else None
+        return cls(loss, correct, tokens, n_bytes, sources, shares, by_position=pooled, parts=parts, excerpt=excerpt)
 
     @property
     def loss(self) -> float:
@@ -148,6 +152,8 @@ class Evaluator:
         self._ranges = position_ranges(sequences.length) if by_position else [range(sequences.length)]
         self._attention_kernel = attention_kernel
         self._compiled: Any = None
+        self.count = sum(len(self._indices(source)) for source in sources_of(sequences).values())
+        self._stride = math.ceil(2 * model.n_parameters() * self.count * sequences.length / _EXCERPT_FLOPS)
 
     def compile(self, weights: Weights) -> None:
         """`score` calls it too. Calling it first keeps compiling out of a timing."""
@@ -166,9 +172,16 @@ class Evaluator:
     def score(self, weights: Weights, activity: str | None = None) -> Score:
         """With an `activity`, it shows its progress under that name."""
         self.compile(weights)
-        sources = sources_of(self._sequences)
-        with progress(activity, sum(len(self._indices(x)) for x in sources.values()), "sequences") as advance:
-            scores = {name: self._score(weights, source, advance) for name, source in sources.items()}
+        with progress(activity, self.count, "sequences") as advance:
+            return self._of_sources(weights, advance, is_whole=True)
+
+    def score_excerpt(self, weights: Weights) -> Score:
+        """Of as many batches as are quick to score: enough to show a large change. A whole score has its `excerpt`."""
+        return self._of_sources(weights, lambda _: None, is_whole=False)
+
+    def _of_sources(self, weights: Weights, advance: Callable[[int], None], is_whole: bool) -> Score:
+        self.compile(weights)
+        scores = {name: self._score(weights, x, advance, is_whole) for name, x in sources_of(self._sequences).items()}
         if isinstance(self._sequences, Mixture):
             return MixedScore.of(scores, list(map(float, self._sequences.shares)))
         return next(iter(scores.values()))
@@ -201,16 +214,23 @@ class Evaluator:
         count = min(len(sequences), self._most or len(sequences))
         return np.arange(count) * len(sequences) // count
 
-    def _score(self, weights: Weights, sequences: Sequences, advance: Callable[[int], None]) -> Score:
+    def _score(self, weights: Weights, sequences: Sequences, advance: Callable[[int], None], is_whole: bool) -> Score:
         indices, results = self._indices(sequences), list[Any]()
-        for batch in np.split(indices, range(self._batch_size, len(indices), self._batch_size)):
+        batches = np.split(indices, range(self._batch_size, len(indices), self._batch_size))
+        excerpt = slice(None, None, max(1, min(self._stride, len(batches) // _FEWEST_PARTS)))
+        for batch in batches if is_whole else batches[excerpt]:
             results.append(self._compiled(weights, *self._batch(sequences, batch)))
             jax.block_until_ready(results[-2:-1])  # One batch ahead keeps an accelerator busy.
             advance(len(batch))
-        sums = np.array(jax.device_get(results), np.float64)  # [batch, field, range]
+        sums = np.array(jax.device_get(results), np.float64)
+        return self._total(sums, self._total(sums[excerpt]) if is_whole else None)
+
+    def _total(self, sums: np.ndarray, excerpt: Score | None = None) -> Score:
+        """Of `sums` [batch, field, range]."""
         scores = [Score(float(loss), *map(int, counts)) for loss, *counts in sums.sum(0).T]
         parts = [(float(loss), float(share)) for loss, _, share, _ in sums.sum(2) / max(1, sums[:, 2].sum())]
-        return Score(*_totals(scores), by_position=dict(zip(self._ranges, scores, strict=True)), parts=parts)
+        by_position = dict(zip(self._ranges, scores, strict=True))
+        return Score(*_totals(scores), by_position=by_position, parts=parts, excerpt=excerpt)
 
     def _batch(self, sequences: Sequences, indices: np.ndarray) -> tuple[Batch, jax.Array]:
         padded = [*indices, *[len(sequences)] * (self._batch_size - len(indices))]

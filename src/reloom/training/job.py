@@ -78,15 +78,17 @@ def train(given: Given, directory: str, trust_code: bool = False, callbacks: Seq
             scored_after=loop.step if is_read_otherwise else earlier.scored_after if earlier else 0,
         )
         del resolved, weights
+        samples = Samples(plan.model, data.template, data.val, plan.settings.samples, bool(plan.settings.init_from))
         try:
             if loop.is_finished:
                 _leave_finished(loop, plan, folder, saved)
             else:
                 _begin(loop, plan, data, folder, saved, record, is_read_otherwise)
+                _try_base(loop, plan, samples)
                 loop.train()
         finally:  # A notebook keeps the traceback of a failure, and with it whatever these frames hold.
             plan.trainer.release()
-        return _conclude(loop, plan, data, folder)
+        return _conclude(loop, plan, samples, folder)
 
 
 def _compile(plan: Plan, is_needed: bool = True) -> None:
@@ -127,14 +129,17 @@ def _begin(
         folder.write_run(plan.spec, record, data.template)
     if 0 < loop.step <= record.scored_after:
         loop.state.forget_scores()
+
+
+def _try_base(loop: Loop, plan: Plan, samples: Samples) -> None:
     if plan.settings.init_from and loop.step == 0:
         if hosts.is_chief():
             logger.info("Trying the base model, to compare with at the end.")
         with ticking("Trying the base model" if hosts.is_chief() else None):
-            loop.state.base = {"scores": loop.score(), "answers": _samples(plan, data).answers(plan.trainer.weights)}
+            loop.state.base = loop.score_base() | {"answers": samples.answers(plan.trainer.weights)}
 
 
-def _conclude(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder) -> Outcome:
+def _conclude(loop: Loop, plan: Plan, samples: Samples, folder: RunFolder) -> Outcome:
     if loop.is_out_of_patience and hosts.is_chief():
         logger.info(f"Stopped early: {plan.settings.patience} evaluations in a row brought no better loss.")
     reports, base = folder.read_reports(), loop.state.base or {}
@@ -150,15 +155,12 @@ def _conclude(loop: Loop, plan: Plan, data: Prepared, folder: RunFolder) -> Outc
     }
     if not loop.stop_code:
         with ticking("Writing samples"):
-            samples = _samples(plan, data)
             metrics["samples"] = samples.write_best(folder.path, plan.trainer.placed, base.get("answers", {}))
-    if base and all(name in best for name in base["scores"] if "/" not in name):  # A source may have been renamed.
-        metrics |= {"base": base["scores"], "tuned": {name: best[name] for name in base["scores"] if name in best}}
+    tuned = base["tuned"].get(str(best.get("step"))) if "tuned" in base else best
+    if base and tuned and all(name in tuned for name in base["scores"] if "/" not in name):  # A source may be renamed.
+        compared = {name: tuned[name] for name in base["scores"] if name in tuned}
+        metrics |= {"base": base["scores"], "tuned": compared, "compared_share": tuned.get("share", 1.0)}
     return Outcome(metrics, reports, loop.stop_code)
-
-
-def _samples(plan: Plan, data: Prepared) -> Samples:
-    return Samples(plan.model, data.template, data.val, plan.settings.samples, bool(plan.settings.init_from))
 
 
 def _unchanged_origin(plan: Plan, source: StoredWeights | None) -> Origin | None:

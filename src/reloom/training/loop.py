@@ -47,7 +47,9 @@ class LoopState:
     elapsed_seconds: float = 0.0
     minutes: float | None = None  # The `run.minutes` that `total_steps` was fitted to.
     total_steps: int = 0
-    base: dict[str, Any] | None = None  # A fine-tune's scores and answers at step 0.
+    # A fine-tune's `scores`, their number of `tokens`, and `answers`, at step 0. If those tokens are not all of the
+    # validation's, `tuned` has the scores on them at each evaluation.
+    base: dict[str, Any] | None = None
     best_parts: Sequence[Sequence[float]] = ()  # Those of the `Score` that gave `best_loss`.
 
     def forget_scores(self) -> None:
@@ -157,8 +159,10 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             self.status.outcome = "finished" if self.is_finished else "stopped"
         self._listeners.call("on_end")
 
-    def score(self) -> dict[str, float]:
-        return _figures(self._evaluator_per_task[0].score(self._trainer.loss_weights))
+    def score_base(self) -> dict[str, Any]:
+        """It chooses no checkpoint, so an excerpt will do."""
+        score = self._evaluator_per_task[0].score_excerpt(self._trainer.loss_weights)
+        return {"scores": _figures(score), "tokens": score.tokens}
 
     def _set_total(self, steps: int) -> None:
         self.status.total_steps, self._schedule = steps, self._plan.schedule(steps)
@@ -299,6 +303,10 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         self._evaluator_per_task[0].compile(self._trainer.loss_weights)
         self._started += time.perf_counter() - began  # The clock stands still while it compiles.
         score, state = self._evaluator_per_task[0].score(self._trainer.loss_weights), self.state
+        if state.base and state.base.get("tokens", score.tokens) != score.tokens:
+            tuned, excerpt = state.base.setdefault("tuned", {}), score.excerpt
+            if excerpt and excerpt.tokens == state.base["tokens"]:  # Another batch size makes another excerpt.
+                tuned[str(self.step)] = _figures(excerpt) | {"share": excerpt.tokens / score.tokens}
         if score.loss < (math.inf if state.best_loss is None else state.best_loss):
             state.best_loss, state.best_parts, state.stale_evaluations = score.loss, score.parts, 0
             return _figures(score)

@@ -8,7 +8,7 @@ from reloom.parallel import hosts
 from reloom.training.plan import Plan
 
 MOST_STEPS = 2**31 - 1
-_SHARE = 0.02  # Of a run's time, the most that goes to discarded steps after the first.
+_SHARE = 0.01  # Of a run's time, the most that goes to discarded steps after the first.
 _MOST_SECONDS, _MOST_SECONDS_TO_FIT = 1.0, 20.0
 _MOST_TRIAL_STEPS = 1000
 

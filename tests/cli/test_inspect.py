@@ -13,6 +13,7 @@ from tests.runs import train_tiny
 INPUTS = Path(__file__).parents[1] / "data" / "inputs"
 EXPECTED = json.loads((INPUTS / "expected.json").read_bytes())
 RECORDS = json.loads((INPUTS / "records" / "expected.json").read_bytes())
+LAYOUTS = json.loads((INPUTS / "layouts" / "expected.json").read_bytes())
 CLEAN = EXPECTED["clean.txt"]["examples"]
 
 
@@ -33,10 +34,11 @@ def test_files_as_users_save_them(name, capsys):
         assert (status, examples) == (0, CLEAN if case["examples"] == "clean" else case["examples"])
 
 
-@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("name", RECORDS | LAYOUTS)
 def test_records_as_data_sets_lay_them_out(name, capsys):
-    case = RECORDS[name]
-    status, examples, err = inspect(capsys, *case.get("flags", []), INPUTS / "records" / name)
+    folder, case = ("records", RECORDS[name]) if name in RECORDS else ("layouts", LAYOUTS[name])
+    name = case.get("file", name)
+    status, examples, err = inspect(capsys, *case.get("flags", []), INPUTS / folder / name)
     assert (status, examples) == ((2, []) if "error" in case else (0, case["examples"]))
     said = err.replace(str(INPUTS), "").replace(name, name * ("error" in case))
     assert all(part in said for part in case.get("error", case.get("note_contains", [])))

@@ -9,7 +9,7 @@ import pytest
 from pyarrow import feather, parquet
 
 from reloom.data.readers.arrow import arrow_records, parquet_records
-from reloom.data.readers.decoding import UNDECODABLE
+from reloom.data.readers.files import UNDECODABLE
 from reloom.errors import UserError
 
 TALKS = [

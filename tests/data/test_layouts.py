@@ -87,7 +87,6 @@ RECORDS = {
     "weighted exchanges": ({"conversation": [{"input": "q", "output": "a", "weight": 0},
                                              {"input": "r", "output": "b", "weight": 1}]}, TWO[1:], "weight 0"),
     "an answer that is a flag": ({"prompt": "q", "chosen": "false", "rejected": "true"}, [("q", "false")], ""),
-    "sentiment": ({"q": "q", "a": "a", "label": "negative"}, ONE, "-keep label=positive"),
     "instruction and prompt": ({"instruction": "i", "prompt": "q", "response": "a"}, [("i\n\nq", "a")], ""),
     "instruction and user": ({"instruction": "i", "user": "q", "assistant": "a"}, [("i\n\nq", "a")], ""),
     "instruction by a user": ({"instruction": "q", "user": "bo", "output": "a"}, ONE, "'user' is ignored"),
@@ -109,12 +108,9 @@ RECORDS = {
     "sequence of pairs": ({"id": 1, "qas": {"question": ["q", "r"], "answer": ["a", "b"]}}, [*ONE, ("r", "b")], ""),
     "sequence of turns": ({"id": 1, "conversations": {"from": ["human", "gpt"], "value": ["q", "a"]}}, ONE, ""),
     "reasoning as a setting": ({"input": turns("q"), "output": "a", "reasoning": "off"}, ONE, "'reasoning' is ignored"),
-    "rated": ({"prompt": "q", "response": "a", "helpfulness": 0}, ONE, "-keep helpfulness="),
-    "split as a key": ({"q": "q", "a": "a", "split": "test"}, ONE, "-keep split=train"),
     "passages": ({"question": "q", "contexts": ["o", "p"], "answer": "a"}, [("o\n\np\n\nq", "a")], ""),
     "instances first": ({"instruction": "q", "reformulations": [{"instruction": "x", "output": "y"}],
                          "instances": [{"input": "", "output": "a"}]}, ONE, "'reformulations'"),
-    "class label": ({"q": "q", "a": "a", "label": 0}, ONE, "-keep label=1"),
     "labelled document": ({"text": "d", "label": False}, ["d"], "'label' is ignored"),
     "hub squad": ({"context": "p", "question": "q", "answers": {"text": ["a", "b"], "answer_start": [1, 2]}},
                   [("p\n\nq", "a")], "'answers.answer_start'"),
@@ -199,12 +195,6 @@ def test_the_fullest_column_is_the_question(write, read):
     assert "'questionText', which has more text than 'questionTitle'" in read.notes
 
 
-def test_the_flag_offered_for_a_question_s_options_adds_them(write, read):
-    write("a.jsonl", jsonl({"question": "q", "choices": ["x", "y"], "answer": 1}))
-    assert read("a.jsonl") == [("q", "1")] and "-columns question+choices,answer" in read.notes
-    assert read("a.jsonl", columns="question+choices,answer") == [("q\n\nx\n\ny", "1")]
-
-
 def test_a_sole_list_of_pairs_is_no_conversation(write, read):
     record = {"conversations": [{"question": "q", "answer": "a"}, {"question": "r", "answer": "b"}]}
     assert read(write("a.json", json.dumps(record))) == [("q", "a"), ("r", "b")]
@@ -214,6 +204,7 @@ def test_a_sole_list_of_pairs_is_no_conversation(write, read):
 SCRIPT = [(1, "Ann", "q"), (1, "Bob", "a"), (1, "Ann", "r"), (1, "Cy", "s"), (1, "bob", "b"), (2, "Ann", "alone")]
 SCENES = [{"lines": [{"speaker": who, "text": text} for n, who, text in SCRIPT if n == scene]} for scene in (1, 2)]
 LOG = [{"chat_id": n, **turn} for n in (1, 2) for turn in turns("q", "a")]
+DESK = [("Customer", "q"), ("Agent", "a")]
 SPOKEN = [("q", "a"), ("q | a | r\ns", "b")]
 # A file, what the refusal says, the flags that it leads to, and what they give.
 SETTLED = {
@@ -225,19 +216,12 @@ SETTLED = {
                  {"columns": "2"}, ["q", "a"] * 20),
     "scenes.jsonl": (jsonl(*SCENES), "-turns lines.speaker,lines.text", {"turns": "speaker,text", "assistant": "Bob"},
                      SPOKEN),
-    "log.jsonl": (jsonl(*LOG), "-turns role,content,chat_id;", {"turns": "role,content,chat_id"}, ONE * 2),
-    "log.json": (json.dumps(LOG), "-turns role,content,chat_id;", {"turns": "role,content,chat_id"}, ONE * 2),
-    "log.csv": (table([LOG[0], *map(dict.values, LOG)]), "-turns role,content,chat_id;", {"turns": "2,3,1"}, ONE * 2),
-    "roles.jsonl": (jsonl({"messages": turns("q", "a", roles=("patient", "doctor"))}), "'doctor'.*-assistant",
+    "roles.jsonl": (jsonl({"messages": turns("q", "a", roles=("patient", "doctor"))}), "-assistant doctor",
                     {"assistant": "Doctor"}, ONE),
     "two.jsonl": (jsonl({"prompt": "q", "response_a": "x", "response_b": "a"}), "-columns prompt,response_a",
                   {"columns": "prompt,response_b"}, ONE),
     "scale.jsonl": (jsonl({"q": "q", "response_1": "x", "response_2": "a", "preference": -1}), "is a scale.*-keep",
                     {"columns": "q,response_2", "keep": "preference=-1"}, ONE),
-    "quiz.csv": (table([("question", "A", "B", "C", "key"), *[("Why so?", "x", "y", "z", "B")] * 4]), "-columns",
-                 {"columns": "question+A+B+C,key"}, [("Why so?\n\nx\n\ny\n\nz", "B")] * 4),
-    "typed.jsonl": (jsonl(*[{"messages": [{"type": "human", "content": "q"}, {"type": "ai", "content": "a"}]}] * 2),
-                    "-turns type,content", {"turns": "type,content"}, ONE * 2),
     "agent.jsonl": (jsonl({"turns": turns("q", "a", roles=("USER", "SYSTEM"))}), "-assistant NAME",
                     {"assistant": "system"}, ONE),
     "cast.csv": (table([("raw_character_name", "spoken_words"), *[("Ann", "Is it?"), ("Bob", "It is.")] * 2]),
@@ -267,15 +251,30 @@ SETTLED = {
 @pytest.mark.parametrize("name", SETTLED)
 def test_a_refusal_names_the_flags_that_settle_it(name, write, read):
     content, message, flags, expected = SETTLED[name]
-    with pytest.raises(UserError, match=message) as refusal:
+    with pytest.raises(UserError, match=f"(?s){message}") as refusal:
         read(write(name, content))
     assert str(refusal.value).startswith(f"{name}, line ")
     assert read(name, **flags) == expected
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        jsonl(*LOG),
+        json.dumps(LOG),
+        table([LOG[0], *map(dict.values, LOG)]),
+        jsonl(*LOG[::2], *LOG[1::2]),
+        table([("ticket_id", "sender", "message"), *[(n, *t) for n in "12" for t in DESK]]),
+        jsonl(*[{"messages": [{"type": "human", "content": "q"}, {"type": "ai", "content": "a"}]}] * 2),
+    ],
+)  # fmt: skip
+def test_a_log_that_names_its_sides_and_conversations_needs_no_flag(content, write, read):
+    assert read(write("a.txt", content)) == ONE * 2
+
+
 def test_a_script_needs_an_assistant_and_is_cut_where_it_has_no_scenes(write, read):
     write("a.csv", table([("speaker", "line"), *[row[1:] for row in SCRIPT[:2] * 51]]))
-    with pytest.raises(UserError, match="-assistant one of 'Ann', 'Bob'"):
+    with pytest.raises(UserError, match="(?s)-assistant Ann.*-assistant Bob"):
         read("a.csv", turns="speaker,line")
     assert read("a.csv", turns="speaker,line", assistant="Bob")[50:] == ONE
     assert "every 100 turns" in read.notes
@@ -302,10 +301,10 @@ def test_a_broken_tree_teaches_no_answer_without_its_question(write, read):
 
 
 def test_a_tree_of_unknown_roles_is_not_taken_for_documents(write, read):
-    write("a.csv", table([("id", "parent", "role", "text"), (1, "", "client", "q"), (2, 1, "agent", "a")]))
-    with pytest.raises(UserError, match=r"unknown role 'agent'.*-assistant"):
+    write("a.csv", table([("id", "parent", "role", "text"), (1, "", "patient", "q"), (2, 1, "doctor", "a")]))
+    with pytest.raises(UserError, match=r"unknown role 'doctor'.*-assistant"):
         read("a.csv")
-    assert read("a.csv", assistant="agent") == ONE
+    assert read("a.csv", assistant="doctor") == ONE
 
 
 def keys_of(name):
@@ -355,7 +354,7 @@ def nested(values):
     return st.lists(values | turn, max_size=3) | objects(values) | values.map(json.dumps)
 
 
-@settings(max_examples=150, suppress_health_check=list(HealthCheck))
+@settings(max_examples=150, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     start=st.sampled_from([record for record, _, _ in RECORDS.values() if isinstance(record, dict)] + [{}] * 20),
     more=objects(st.recursive(SCALARS, nested, max_leaves=8)),

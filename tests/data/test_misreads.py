@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from reloom.data.readers import input_file
+from reloom.data.readers import files
 from reloom.errors import UserError
 from tests.data.test_readers import PAIRS, TABS, jsonl, table, turns
 
@@ -36,7 +36,7 @@ def test_exports_give_the_same_pairs(name, write, read):
 
 
 def test_quoting_that_first_appears_late_is_undone(write, read, monkeypatch):
-    monkeypatch.setattr(input_file, "HEAD", 100)
+    monkeypatch.setattr(files, "HEAD", 100)
     plain = [("Is it?", "It is.")] * 30
     pairs = [*plain, ("So?", 'Say "hi".'), ("Two\nlines", "x"), *plain]
     assert read(write("a.tsv", table(pairs, delimiter="\t"))) == pairs
@@ -75,6 +75,7 @@ def test_source_code_with_tabs_is_a_document(write, read):
 
 LOG = [(f"2024-05-01 10:{i:02}", ("Ann", "Bob")[i % 2], f"Message number {i}.") for i in range(30)]
 IN_DOUBT = {
+    "two-columns.txt": (table([row[1:] for row in LOG], delimiter="\t"), "2"),
     "chat-log.txt": (table(LOG, delimiter="\t"), "3"),
     "pandas-series.csv": (table([("", "tweet"), *[(i, row[2]) for i, row in enumerate(LOG)]]), "tweet"),
     "message-a-line.jsonl": (jsonl(*turns(*[row[2] for row in LOG])), "content"),
@@ -84,14 +85,9 @@ IN_DOUBT = {
 @pytest.mark.parametrize("name", IN_DOUBT)
 def test_speakers_and_row_numbers_are_not_taken_for_contexts(name, write, read):
     content, columns = IN_DOUBT[name]
-    with pytest.raises(UserError, match=f"{name}, line 1: .*-columns"):
+    with pytest.raises(UserError, match=f"(?s){name}, line 1: .*-columns {columns}(\n|$)"):
         read(write(name, content))
     assert read(name, columns=columns) == [row[2] for row in LOG]
-
-
-def test_a_two_column_log_is_pointed_out(write, read):
-    assert len(read(write("a.txt", table([row[1:] for row in LOG], delimiter="\t")))) == 30
-    assert "speakers or labels" in read.notes
 
 
 def test_a_turn_of_weight_zero_is_context_only(write, read):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from reloom.data.readers import input_file, json_values
+from reloom.data.readers import files
 from reloom.errors import UserError
 
 PAIRS = [("Where is it?", "Here, of course."), ("안녕?", 'Say "hi".'), ("And 3?", "Three!"), ("Why not?", "So.")]
@@ -123,11 +123,6 @@ def test_one_document_a_line(write, read):
     assert "Blank lines skipped: 1" in read.notes
 
 
-def test_a_table_that_passes_for_prose_is_pointed_out(write, read):
-    read(write("a.txt", table(PAIRS, delimiter=";")))
-    assert "give -format csv" in read.notes
-
-
 def turns(*texts, roles=("user", "assistant")):
     return [{"role": roles[i % 2], "content": text} for i, text in enumerate(texts)]
 
@@ -170,8 +165,8 @@ def test_columns_by_name_or_number(write, read):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json"])
 def test_records_that_cross_blocks(name, write, read, monkeypatch):
-    monkeypatch.setattr(input_file, "HEAD", 300)
-    monkeypatch.setattr(input_file, "_BLOCK", 7)
+    monkeypatch.setattr(files, "HEAD", 300)
+    monkeypatch.setattr(files, "_BLOCK", 7)
     content = {"a.txt": TABS * 30, "a.jsonl": jsonl(*RECORDS * 30), "a.json": json.dumps(RECORDS * 30, indent=1)}[name]
     assert read(write(name, content.replace("\n", "\r\n"))) == PAIRS * 30
 
@@ -238,8 +233,7 @@ def test_unknown_columns_are_refused_with_the_header(write, read):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.json"])
 def test_the_limit_on_a_line(name, write, read, monkeypatch):
-    monkeypatch.setattr(input_file, "MAX_LINE", 1 << 20)
-    monkeypatch.setattr(json_values, "MAX_LINE", 1 << 20)
+    monkeypatch.setattr(files, "MAX_LINE", 1 << 20)
     long = "x" * (2 << 20)
     write(name, f"a\tb\nc\t{long}\n" if name == "a.txt" else f'[\n{{"text": "{long}"}}]')
     with pytest.raises(UserError, match=r"line 2: .*limit.*-format text"):

@@ -1,8 +1,10 @@
+import glob
 import json
 
 import pytest
 
 from reloom.data.corpus import find_parts
+from reloom.data.notes import Notes
 from reloom.data.options import DataOptions
 from reloom.data.sources import Locations
 from reloom.errors import UserError
@@ -98,6 +100,39 @@ def test_val_replaces_the_validation_split_and_never_takes_the_train_split(parts
     assert parts("", train="d/*.jsonl") == ("train.jsonl", "val.jsonl")
 
 
-def test_a_test_split_that_trains_is_warned_of(parts, capsys):
-    assert parts("train.jsonl test.jsonl", train=["d/test.jsonl", "d/train.jsonl"]) == ("test.jsonl train.jsonl", "")
-    assert "d/test.jsonl is named as a test split" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("files", "pattern"),
+    [
+        ("train.jsonl val.jsonl test.jsonl LICENSE README.md", "d/*"),
+        ("train.jsonl val.jsonl test.jsonl LICENSE", "d/*.jsonl"),
+        ("train/a.txt train/b.txt dev/a.txt test/a.txt", "d/*"),
+        ("train/a.txt train/b.txt dev/a.txt test/a.txt", "d/*/*"),
+        ("a.txt b.txt LICENSE.txt", "d/*.txt"),
+    ],
+)
+def test_what_a_shell_expands_acts_as_the_folder(files, pattern, parts):
+    assert parts(files) == parts("", train=sorted(glob.glob(pattern)))
+
+
+def test_chosen_files_train_but_a_test_split_only_if_named_twice(parts):
+    files = "train.jsonl dev.jsonl test.jsonl"
+    assert parts(files, train=["d/train.jsonl", "d/dev.jsonl"]) == ("train.jsonl dev.jsonl", "")
+    assert parts("", train=["d/test.jsonl", "d/train.jsonl"]) == ("train.jsonl", "")
+    assert parts("", train=["d/train.jsonl", "d/test.jsonl", "d/test.jsonl"]) == ("train.jsonl test.jsonl", "")
+
+
+@pytest.mark.parametrize("key", ["split", "Set", "meta.split"])
+def test_a_key_divides_a_file_as_names_divide_a_folder(key, write, capsys):
+    def read(splits, **options):
+        write("a.csv", f"q,a,{key}\n" + "".join(f"{split}?,a,{split}\n" for split in splits.split()))
+        [part], held = find_parts(DataOptions("a.csv", **options), Locations())
+        corpora = part.corpus, held[0].corpus if held else part.validation
+        return [[pair.texts[0][:-1] for pair in corpus.read(Notes())] for corpus in corpora if corpus]
+
+    assert read("Test TRAIN dev spare") == [["TRAIN"], ["dev"]]
+    assert read("test train") == [["train"]]
+    assert read("test train", val="a.csv") == [["train"], ["test"]]
+    assert read("test train dev", keep=f"{key}=test") == [["test"]]
+    assert read("test dev", ignore=key) == [["test", "dev"]]
+    assert read("left right") == [["left", "right"]]
+    assert "look too good" not in capsys.readouterr().err

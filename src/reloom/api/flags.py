@@ -40,7 +40,8 @@ READING = (
     Flag("turns", "data.turns", str, "SPEAKER,TEXT[,SCENE]", "make conversations of a script with one turn a row"),
     Flag("assistant", "data.assistant", str, "NAME[,NAME]", "the speakers or roles whose turns are learnt"),
     Flag("ignore", "data.ignore", str, "KEY[,KEY]", "read the records as if they lacked these keys"),
-    Flag("keep", "data.keep", str, "KEY=VALUE[,VALUE]", "read only the records that have such a value"),
+    Flag("keep", "data.keep", str, "KEY=VALUE[,VALUE]", "read only such records; also 'KEY>=NUMBER'"),
+    Flag("count_from", "data.count_from", int, "0|1", "the number by which a quiz's answers mean the first option"),
     Flag("encoding", "data.encoding", str, None, "the files' encoding, where it is neither UTF-8 nor UTF-16"),
     Flag("skip_bad_lines", "data.skip_bad_lines", bool, None, "skip and count unreadable lines"),
 )

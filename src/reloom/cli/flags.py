@@ -146,8 +146,7 @@ def read_prompts(args: argparse.Namespace) -> list[str]:
 
 
 def _read_text(option: str, path: str, remedy: str) -> str:
-    from reloom.data.readers.decoding import UNDECODABLE, open_text
-    from reloom.data.sources import Source
+    from reloom.data.readers.files import UNDECODABLE, open_text
 
     name = "standard input" if path == "-" else path
     with tempfile.NamedTemporaryFile() as copy:  # A pipe cannot be read twice, as recognising its encoding needs.
@@ -160,7 +159,7 @@ def _read_text(option: str, path: str, remedy: str) -> str:
             problem = "is a folder" if Path(path).is_dir() else "does not exist"
             raise UserError(f"{option} {name} {problem}. Give a text file, or use -prompt.")
         copy.flush()
-        with open_text(Source(name, Path(copy.name), ".txt"), None, lambda count: None) as stream:
+        with open_text(name, Path(copy.name), None, lambda count: None) as stream:
             text = stream.read()
     if UNDECODABLE in text:
         number = text.count("\n", 0, text.index(UNDECODABLE)) + 1

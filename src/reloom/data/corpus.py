@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,8 +15,8 @@ from reloom.data.examples import Conversation, Example
 from reloom.data.folders import Purpose
 from reloom.data.notes import Notes, counted, progress
 from reloom.data.options import DataOptions
-from reloom.data.readers.containers import read_source
-from reloom.data.readers.decoding import NotTextError
+from reloom.data.readers import DataFile
+from reloom.data.readers.files import NotTextError
 from reloom.data.sources import Locations, Source, find_sources
 from reloom.data.templates import Template
 from reloom.data.templates.sandbox import TemplateError
@@ -37,12 +38,13 @@ class Corpus:
         found = [source for source in sources if isinstance(source, Source)] if isinstance(sources, list) else []
         self._sources = found or find_sources(cast(Sequence[str], sources))
         self.names = [source.name for source in self._sources]
+        self._files = [DataFile(source, options, number) for number, source in enumerate(self._sources)]
         self._states = [_state(source) for source in self._sources]
 
     @functools.cached_property
     def key(self) -> str:
         """Changes with the files' content and the way they are read, but not with where they lie."""
-        files = [(file_digest(source.path), source.suffix, source.named) for source in self._sources]
+        files = [(file_digest(source.path), source.suffix, source.named, source.is_held) for source in self._sources]
         return digest([files, self._options.reading])
 
     def read(self, notes: Notes, activity: str | None = None) -> Iterator[Example]:
@@ -53,7 +55,7 @@ class Corpus:
                 example = None
                 self._require_unchanged(number)
                 try:
-                    for example in read_source(source, self._options, notes, number, advance):
+                    for example in self._files[number].read(notes, advance):
                         yield example
                 except NotTextError as error:
                     if source.named:
@@ -136,7 +138,12 @@ def find_parts(data: DataOptions, locations: Locations) -> tuple[list[Part], lis
     parts = []
     for (name, sources), weight in zip(found.items(), data.weights or [1], strict=True):
         own = [source for source in sources if source.validates]
-        corpus = Corpus(_without([source for source in sources if not source.validates], validating), data)
+        training = [source for source in sources if not source.validates]
+        divided = _divided(training, data)
+        if not (own or held):
+            own = [source._replace(is_held=True) for source, splits in divided.items() if "validation" in splits]
+        apart = {source.path.resolve() for source, splits in divided.items() if splits - {"train"}}
+        corpus = Corpus(_without(training, [s for s in validating if s.path.resolve() not in apart]), data)
         parts.append(Part(name, weight, corpus, Corpus(own, data) if own else None))
     weights = [part.weight for part in parts] if len(held) == len(parts) else [1] * len(held)
     return parts, [Part(name, weight, Corpus(held[name], data)) for name, weight in zip(held, weights, strict=True)]
@@ -159,6 +166,12 @@ def _is_sample(folder: Path, name: str) -> bool:
         return False
     content = path.read_bytes().replace(b"\r\n", b"\n")  # As git may check it out.
     return hashlib.sha256(content).hexdigest() == _SAMPLE_DIGESTS[name]
+
+
+def _divided(sources: list[Source], data: DataOptions) -> dict[Source, set[str]]:
+    """The splits that a key names in each file. The search ends at the first file that has no such key."""
+    splits = ((source, DataFile(source, data).splits()) for source in sources)
+    return dict(itertools.takewhile(lambda entry: entry[1], splits))
 
 
 def _groups(names: list[str], is_mixed: bool) -> dict[str, list[str]]:

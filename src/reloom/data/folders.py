@@ -42,7 +42,7 @@ _CAMEL_BREAK = re.compile("(?<=[a-z])(?=Train|Test|Val|Dev|Eval|Data)")  # chatT
 _SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}.*")
 _SHARDED = "shard"
 _COMPRESSED = r"(\.(gz|bz2|xz|zst))?"
-_RECORDS = re.compile(rf".*\.(parquet|pq|arrow|feather|jsonl?|ndjson|[ct]sv|xlsx){_COMPRESSED}", re.IGNORECASE)
+_RECORDS = re.compile(rf".*\.(parquet|pq|arrow|feather|jsonl?|ndjson|[ct]sv|xlsx|ya?ml){_COMPRESSED}", re.IGNORECASE)
 _TEXT = re.compile(rf".*\.(txt|text|raw|tokens){_COMPRESSED}", re.IGNORECASE)
 
 
@@ -201,6 +201,31 @@ def is_description(file: str, exists: Callable[[str], bool] = os.path.exists) ->
     if name == "state.json" or re.fullmatch(r"cache-\w+\.arrow", name):
         return exists(os.path.join(folder, "dataset_info.json"))
     return name in ("dataset_info.json", "dataset_infos.json", "dataset_dict.json") or bool(_NOT_DATA.fullmatch(name))
+
+
+def as_patterns(names: Sequence[str], root: Path) -> dict[str, str]:
+    """For the names that are all that a shell's `*` or `*.csv` gives, that pattern. They then act as it does."""
+    given = {os.path.normpath(name): name for name in names if os.path.lexists(root / name)}
+
+    @functools.cache
+    def matches(pattern: str) -> list[str]:
+        found = []
+        for path in map(os.path.normpath, glob.iglob(pattern, root_dir=root)):
+            if path not in given:
+                return []
+            found.append(given[path])
+        return found
+
+    patterns: dict[str, str] = {}
+    for name in given.values() if len(given) > 1 else ():
+        path = Path(name)
+        files = ["*", *[f"*{glob.escape(path.suffix)}"] * bool(path.suffix), glob.escape(path.name)]
+        folders = [Path(glob.escape(str(path.parent))), Path(glob.escape(str(path.parent.parent)), "*")]
+        tried = [] if name in patterns else [str(folder / file) for folder in folders for file in files]
+        fitting = [pattern for pattern in tried if matches(pattern)[1:] and name in matches(pattern)]
+        if widest := max(fitting, key=lambda pattern: len(matches(pattern)), default=None):
+            patterns = dict.fromkeys(matches(widest), widest) | patterns
+    return patterns
 
 
 def without_own(names: Sequence[str], root: Path) -> list[str]:

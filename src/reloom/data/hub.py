@@ -33,6 +33,7 @@ _CARD = "README.md"
 Files = dict[str, Path]  # By a name for messages.
 _NAME = re.compile(r"hf:((?:\w[\w.-]*/)?\w[\w.-]*)(?:@([^:]+))?(?::([^:]+))?(?::([^:]+))?", re.ASCII)
 _MOST_LISTED = 20
+_SELDOM_DATA = (".txt", ".yaml", ".yml")
 
 
 class Repository:
@@ -210,7 +211,9 @@ def _splits(config: dict[str, Any], paths: Sequence[str]) -> dict[str, list[str]
     inside = {posixpath.relpath(path, folder or "."): path for path in matching("**")}
     endings = collections.Counter(map(_ending, inside))
     # A data set that is published in two formats must not be read twice.
-    usual = max(endings, key=lambda ending: (ending != ".txt", endings[ending], ending == ".parquet"), default=None)
+    usual = max(
+        endings, key=lambda ending: (ending not in _SELDOM_DATA, endings[ending], ending == ".parquet"), default=None
+    )
     kept = [path for path in inside if _ending(path) == usual]
     if others := [path for path in inside if _ending(path) != usual]:
         logger.info(f"Left out {_listed(others)}, as the data set's files are {usual}.")

@@ -1,13 +1,15 @@
 """What to read and how to tokenize it. Defaults are plain literals, so that gin can write them out."""
 
+import contextlib
 import dataclasses
+import functools
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from reloom.errors import UserError
 
-FORMATS = ("pairs", "text", "lines", "csv", "jsonl")
+FORMATS = ("pairs", "text", "lines", "csv", "jsonl", "yaml")
 MIN_LENGTH = 4  # Start, one token of context, the separator and one token of response.
 MAX_LENGTH = 2**24  # Positions past this are not exact in float32.
 FIXED_PIECES = 262  # Four framing ids, the unknown id, 256 bytes and the space.
@@ -16,7 +18,7 @@ _NAMING = {  # The options that name columns or speakers: the pattern of each, a
     "turns": ("[^,]+,.+", "SPEAKER,TEXT or SPEAKER,TEXT,SCENE"),
     "assistant": (".+", "a speaker's name, or several between commas"),
     "ignore": (".+", "a key, or several between commas"),
-    "keep": ("[^=]+=.+", "KEY=VALUE or KEY=VALUE,VALUE"),
+    "keep": ("[^=]+=.+", "KEY=VALUE, KEY=VALUE,VALUE or 'KEY>=NUMBER'"),
 }
 
 
@@ -36,6 +38,8 @@ class DataOptions:
     ignore: str | None = None
     keep: str | None = None
     weights: Sequence[float] | None = None
+    count_from: int | None = None
+    guess: bool = False  # Whether to read an ambiguous file as format 2 did. Only a migrated run sets it.
 
     def __post_init__(self) -> None:
         for name, sources in (("train", self.train), ("val", self.val)):
@@ -56,8 +60,11 @@ class DataOptions:
                 raise UserError(
                     f"-encoding {self.encoding} is not a known text encoding. Examples: cp1252, cp949, shift_jis."
                 ) from None
-        if not isinstance(self.skip_bad_lines, bool):
-            raise UserError(f"data.skip_bad_lines must be True or False, not {self.skip_bad_lines!r}.")
+        for name in ("skip_bad_lines", "guess"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise UserError(f"data.{name} must be True or False, not {value!r}.")
+        if self.count_from is not None and (type(self.count_from) is not int or self.count_from not in (0, 1)):
+            raise UserError(f"-count_from (data.count_from) must be 0 or 1, not {self.count_from!r}.")
         if not isinstance(self.holdout, int | float) or not 0 <= self.holdout <= 0.5:
             raise UserError(f"data.holdout must be a share from 0 to 0.5, not {self.holdout!r}.")
         require_system(self.system)
@@ -69,7 +76,8 @@ class DataOptions:
     @property
     def reading(self) -> dict[str, object]:
         """The options that decide which examples a file gives."""
-        return {name: getattr(self, name) for name in ("format", "encoding", "skip_bad_lines", *_NAMING)}
+        names = ("format", "encoding", "skip_bad_lines", "count_from", "guess", *_NAMING)
+        return {name: getattr(self, name) for name in names}
 
     def listed(self, option: str) -> tuple[str, ...]:
         value = getattr(self, option)
@@ -81,10 +89,15 @@ class DataOptions:
         return self.listed("columns") or self.listed("turns")
 
     @property
-    def kept(self) -> tuple[str, set[str]] | None:
-        """The key of -keep, and its values in lower case."""
-        key, _, values = (self.keep or "").partition("=")
-        return (key.strip(), {value.strip().casefold() for value in values.split(",")}) if key else None
+    def kept(self) -> dict[str, Callable[[str], bool]]:
+        """For each key of -keep, whether it allows a value in lower case."""
+        rules: dict[str, list[tuple[str, str]]] = {}
+        key, relation = "", "="
+        for item in self.listed("keep"):
+            if found := re.fullmatch(r"(.+?)\s*([<>]?=)\s*(.*)", item, re.DOTALL):
+                key, relation, item = found.groups()
+            rules.setdefault(key, []).append((relation, item.casefold()))
+        return {key: functools.partial(_is_allowed, allowed) for key, allowed in rules.items()}
 
     def _check_names(self) -> None:
         for option, (pattern, form) in _NAMING.items():
@@ -129,6 +142,20 @@ class TokenizerOptions:
     @property
     def smallest_vocab_size(self) -> int:
         return FIXED_PIECES + len(self.symbols or {})
+
+
+def _is_allowed(rules: list[tuple[str, str]], value: str) -> bool:
+    """It must be one of the values given, if any are, and lie within the bounds."""
+
+    def holds(relation: str, other: str) -> bool:
+        with contextlib.suppress(ValueError):
+            one, two = float(value), float(other)
+            if relation != "=" or "." in value + other:  # Long ids that differ may be the same float.
+                return one >= two if relation == ">=" else one <= two if relation == "<=" else one == two
+        return relation == "=" and value == other
+
+    listed = [holds(*rule) for rule in rules if rule[0] == "="]
+    return any(listed or [True]) and all(holds(*rule) for rule in rules if rule[0] != "=")
 
 
 def require_system(system: object) -> None:

@@ -1,5 +1,6 @@
 """Turns the names that users give (files, folders, globs, URLs, data sets) into local files."""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -7,7 +8,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ import numpy as np
 from reloom.data.download import download, fetched_once, is_url, public_name, redacted
 from reloom.data.folders import (
     Purpose,
+    as_patterns,
     base_of,
     choose_splits,
     data_files,
@@ -46,6 +48,7 @@ class Source(NamedTuple):
     suffix: str  # A hint at the format.
     named: bool = True  # False if it was found in a folder or by a glob.
     validates: bool = False  # Whether it is of the validation split of a source that trains.
+    is_held: bool = False  # Whether it is read to be scored, so that a `split` key gives its validation records.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,16 +71,22 @@ def find_sources(
     """In the order given; a folder's or a glob's files in the order of their names. Each file comes once."""
     locations = locations or Locations()
     names = [names] if isinstance(names, str | os.PathLike) else names
-    names = without_own(list(map(os.fspath, names)), locations.root)
+    mentions = collections.Counter(map(os.fspath, names))
+    patterns, again = as_patterns(list(mentions), locations.root), [name for name, n in mentions.items() if n > 1]
+    named = [*dict.fromkeys(patterns.get(name, name) for name in mentions), *again]
+    named = without_own(named, locations.root)
+    places = {Path(name): place for place, name in enumerate(mentions)}
     found: dict[tuple[Path, bool], Source] = {}
     repeats = 0
-    for name in names:
-        for source in _expand(name, purpose, locations):
+    for name in named if purpose == "val" else _without_test_split(named, again, locations.root):
+        sources = _expand(name, purpose, locations)
+        if name not in mentions and all(Path(source.name) in places for source in sources):
+            sources.sort(key=lambda source: places[Path(source.name)])
+        for source in sources:
+            source = source._replace(is_held=purpose == "val" or source.validates)
             repeats += found.setdefault((source.path.resolve(), source.validates), source) is not source
     if repeats:
         logger.info(f"Ignored {counted(repeats, 'repeated mention')} of a file: each is read once.")
-    if purpose != "val":
-        _warn_of_test_split([name for name in names if os.path.isfile(locations.root / name)])
     return list(found.values())
 
 
@@ -173,14 +182,14 @@ def _of_splits(name: str, files: list[str], purpose: Purpose, root: Path) -> tup
     return main, validation
 
 
-def _warn_of_test_split(files: Sequence[str]) -> None:
-    """A shell's * names every split's files."""
+def _without_test_split(names: list[str], again: Collection[str], root: Path) -> list[str]:
+    """A pattern such as t* names the test split along with the train split."""
+    files = [name for name in names if os.path.isfile(root / name)]
     splits = _splits(files, Path(os.path.commonpath(map(os.path.abspath, files)))) if len(files) > 1 else {}
-    if len(splits) > 1 and (tests := [split for split in splits if kind_of(split) == "test"]):
-        logger.warning(
-            f"{splits[tests[0]][0]} is named as a test split, yet it is among the training files. "
-            "Give their folder instead."
-        )
+    tests = {file for split in splits if kind_of(split) == "test" and len(splits) > 1 for file in splits[split]}
+    if tests := tests.difference(again):
+        say_left_out(tests, "a test split; name it twice to train on it")
+    return [name for name in names if name not in tests]
 
 
 def _missing(name: str, root: Path) -> str:

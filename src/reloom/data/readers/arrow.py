@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 import pyarrow as pa
 from pyarrow import parquet, types
 
-from reloom.data.readers.decoding import require_modest_expansion
+from reloom.data.readers.files import require_modest_expansion
 from reloom.data.readers.values import Record, Unreadable
 from reloom.errors import UserError
 

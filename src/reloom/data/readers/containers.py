@@ -1,85 +1,264 @@
-"""Chooses a file's container: by its first bytes, else by -format, by its name's ending, or by how it starts."""
+"""Gives a file's records. Its first bytes choose the container, else -format, its name's ending, or how it starts."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+import itertools
+import json
+import re
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from reloom.data.examples import Example
+from reloom.data.examples import Document, document
 from reloom.data.notes import Notes
 from reloom.data.options import DataOptions
-from reloom.data.readers.cells import DELIMITERS
-from reloom.data.readers.decoding import open_text
-from reloom.data.readers.delimited import TextTable, csv_table, tab_table
-from reloom.data.readers.file_report import FileReport
-from reloom.data.readers.input_file import InputFile
-from reloom.data.readers.json_values import json_records, looks_like_json
-from reloom.data.readers.mapping import map_records
-from reloom.data.readers.text import read_lines, read_text
+from reloom.data.readers import files, transcripts
+from reloom.data.readers.files import UNDECODABLE, Report, Table, TextFile, open_text
+from reloom.data.readers.schemas import MESSAGES, is_one_of, match, scene_keys, select
+from reloom.data.readers.tables import csv_grid, find_grid, tab_grid
+from reloom.data.readers.turns import exchange, is_turn, turn_keys
+from reloom.data.readers.values import DECODER, MAX_DEPTH, TOO_DEEP, Record, WholeFile, is_too_deep, records_in
 from reloom.data.sources import Source
 
 _PARQUET, _ARROW, _ZIP = b"PAR1\x15", (b"ARROW1\0\0", b"\xff\xff\xff\xff"), b"PK\x03\x04"
-_TEXT: dict[str, Callable[[InputFile], Iterator[Example]]] = {
-    "jsonl": lambda file: map_records(file, json_records(file), "JSON"),
-    "csv": lambda file: csv_table(file).read(),
-    "pairs": lambda file: tab_table(file).read(),
-    "lines": read_lines,
-    "text": read_text,
-}
 _PROSE_AND_CODE = "md rst tex html css c h cc cpp hpp go java js php py rb rs sh sql asm mk"
-_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
-_BY_SUFFIX |= {f".{ending}": "text" for ending in _PROSE_AND_CODE.split()}
-_LONGEST_LONE_PAIR = 2000  # A file of one longer line is a book, even if it has a tab.
+FORMATS = {".csv": "csv", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".yaml": "yaml", ".yml": "yaml"}
+FORMATS |= {f".{ending}": "text" for ending in _PROSE_AND_CODE.split()}
+_JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"(?:[^"\\\n]|\\.)*+"\s*:')
+_ARRAY_START = re.compile(r"\s*\[(?=\s*[{\[\]\"])")
+_BETWEEN_RECORDS = re.compile(r"[\s,]*")
+
+Records = Iterator[tuple[int, Any]]  # Each with the line in which it starts.
 
 
-def read_source(
+def tables(
     source: Source, options: DataOptions, notes: Notes, number: int, advance: Callable[[int], None]
-) -> Iterator[Example]:
-    """`number` is the file's place among those read, and `advance` is told of the bytes that are done."""
+) -> Iterator[Table]:
+    """Each is read before the next is asked for. `advance` is told of the bytes that are done."""
     with source.path.open("rb") as raw:
         start = raw.read(16)
     if start.startswith((_PARQUET, *_ARROW)):
         from reloom.data.readers import arrow  # Text should not wait for these libraries to load.
 
-        read, kind = (
-            (arrow.parquet_records, "Parquet") if start.startswith(_PARQUET) else (arrow.arrow_records, "Arrow")
-        )
-        records = enumerate(read(source.path, source.name, advance), 1)
-        yield from map_records(FileReport(source.name, options, notes, number, "row"), records, kind)
+        is_parquet = start.startswith(_PARQUET)
+        records = (arrow.parquet_records if is_parquet else arrow.arrow_records)(source.path, source.name, advance)
+        report = Report(source.name, options, notes, number, "row")
+        yield Table(report, "Parquet" if is_parquet else "Arrow", enumerate(records, 1))
         return
     if start.startswith(_ZIP):
-        from reloom.data.readers.workbook import is_workbook, read_workbook
+        from reloom.data.readers import workbook
 
-        if is_workbook(source.path, source.suffix):
-            yield from read_workbook(FileReport(source.name, options, notes, number, "row"), source.path)
+        if workbook.is_workbook(source.path, source.suffix):
+            yield from workbook.sheet_tables(Report(source.name, options, notes, number, "row"), source.path)
             advance(source.path.stat().st_size)
             return
-    with open_text(source, options.encoding, advance) as text:
-        file = InputFile(source.name, text, options, notes, number)
-        if form := options.format or ("jsonl" if looks_like_json(file.head) else _BY_SUFFIX.get(source.suffix)):
-            yield from _TEXT[form](file)
+    with open_text(source.name, source.path, options.encoding, advance) as text:
+        yield _text_table(TextFile(source.name, text, options, notes, number), source)
+
+
+def _text_table(file: TextFile, source: Source) -> Table:
+    form = file.options.format or ("jsonl" if _JSON_START.match(file.head) else FORMATS.get(source.suffix))
+    if form in ("jsonl", "yaml"):
+        records = _whole(_json_values(file) if form == "jsonl" else _yaml_values(file), file.options.wanted)
+        first = list(itertools.islice(records, 1))
+        export = transcripts.export_table(file, first[0][1]) if first and type(first[0][1]) is WholeFile else None
+        return export or Table(file, "JSON" if form == "jsonl" else "YAML", itertools.chain(first, records))
+    if form in ("csv", "pairs"):
+        return (csv_grid if form == "csv" else tab_grid)(file).read()
+    if form is None and (table := transcripts.log_table(file)):
+        return table
+    if form is None and (grid := find_grid(file, source.suffix in (".tsv", ".tab"), source.named)):
+        return grid.read()
+    return Table(file, "text", documents=_documents(file, form == "lines"))
+
+
+def _documents(file: TextFile, by_line: bool) -> Iterator[Document]:
+    hint = " a line" if by_line else "" if file.options.format else " (-format lines makes one of each line)"
+    file.choose(f"plain text, one document{hint}")
+    if by_line:
+        for number, line in file.sound_lines():
+            if line.strip():
+                yield from document([line])
+            else:
+                file.tally(number, "Blank lines skipped")
+    elif file.head.strip() or not file.head_is_all:
+        yield from document(file.decodable())
+
+
+def _whole(values: Records, wanted: Sequence[str]) -> Records:
+    """Only a file's sole value can be a table. Among others, it is a record whose fields are lists."""
+    for line, value in itertools.islice(values, 1):
+        if not isinstance(value, dict):
+            yield line, value
+        elif following := list(itertools.islice(values, 1)):
+            yield from [(line, value), *following]
+        elif not wanted and 2 * sum(key.rstrip().endswith(("?", "？")) for key in value) > len(value):
+            yield line, [{"question": question, "answer": answer} for question, answer in value.items()]
         else:
-            table = _find_table(file, source.suffix in (".tsv", ".tab"))
-            yield from table.read() if table else read_text(file)
+            yield line, _by_column(value, wanted) or WholeFile(value)
+    yield from values
 
 
-def _find_table(file: InputFile, named_as_table: bool) -> TextTable | None:
-    lines = [line.strip() for line in file.head.split("\n", 2000)[:2000] if line.strip()]
-    if len(lines) == 1 and len(lines[0]) > _LONGEST_LONE_PAIR and not (named_as_table or file.options.wanted):
+def _by_column(table: Record, wanted: Sequence[str]) -> list[Record] | None:
+    """The rows of `{"question": [...], "answer": [...]}`, or of Pandas' `{"question": {"0": ...}, ...}`."""
+    columns = [dict(enumerate(cells)) if isinstance(cells, list) else cells for cells in table.values()]
+    if not columns or not all(isinstance(cells, dict) and cells.keys() == columns[0].keys() for cells in columns):
         return None
-    tabs = tab_table(file)
-    # Indenting is not separating, so a row counts only if it has two cells with something in them.
-    paired = sum(row.filled > 1 for row in tabs.rows)
-    # In doubt it is a table: a wrong table stops with a message, whereas a wrong document would train.
-    headed = tabs.header is not None and tabs.header[0].filled > 1
-    if (headed and paired > 1) or (paired and paired >= len(tabs.rows) * (0.5 if paired < 3 else 0.3)):
-        return tabs
-    other = csv_table(file)
-    if other.regularity >= 0.5 and other.header and other.header[0].filled > 1:
-        return other
-    regular = other.regularity >= 0.9 and len(other.rows) > 2
-    if file.options.wanted or (named_as_table and regular):
-        return other
-    if named_as_table:
-        return tabs
-    if regular:
-        separator = DELIMITERS[other.dialect.delimiter]
-        file.choose(f"it may be a {separator}-separated table without a header; if so, give -format csv")
-    return None
+    if any(map(is_turn, table.values())) or any(map(records_in, table.values())):
+        return None
+    is_known = select(wanted, tuple(table)) if wanted else match(tuple(table))
+    has_talks = any(is_one_of(key, MESSAGES) for key in table) and isinstance([*columns[0].values(), 0][0], list)
+    if not (is_known or has_talks):
+        return None
+    return [{name: cells[row] for name, cells in zip(table, columns, strict=True)} for row in columns[0]]
+
+
+def _yaml_values(file: TextFile) -> Records:
+    """Built from the parser's events, so that scalars stay text, a list streams, and aliases cannot blow up."""
+    import yaml
+
+    blocks = filter(None, file.decodable())
+    stream: Any = types.SimpleNamespace(read=lambda _: next(blocks, ""))
+    events = yaml.parse(stream, getattr(yaml, "CBaseLoader", yaml.BaseLoader))
+    anchors: dict[str, tuple[Any, int]] = {}
+    size = 0  # Of the record at hand, with its aliases written out.
+
+    def items(depth: int) -> Iterator[Any]:
+        while not isinstance(event := next(events), yaml.CollectionEndEvent):
+            yield value(event, depth)
+
+    def value(event: Any, depth: int) -> Any:
+        nonlocal size
+        line, before = event.start_mark.line + 1, size
+        if depth > MAX_DEPTH:
+            raise file.error(line, f"{TOO_DEEP}. Flatten it.")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise file.error(
+                    line, f"*{event.anchor} refers to nothing. Put quotes round a text that starts with *."
+                )
+            found, more = anchors[event.anchor]
+            size += more * (2 if isinstance(found, str) else MAX_DEPTH)  # Each use may also nest it deeper.
+        elif isinstance(event, yaml.ScalarEvent):
+            found = None if not event.style and event.value in ("", "~", "null") else event.value
+            size += len(event.value) + 1
+        else:
+            found, size = list(items(depth + 1)), size + 1
+        if isinstance(event, yaml.MappingStartEvent):
+            count, found = len(found) // 2, dict(zip(map(str, found[::2]), found[1::2], strict=True))
+            if len(found) < count:
+                raise file.error(line, "a key comes twice in this record. Start each record with `- `.")
+            found = (found.pop("<<") if isinstance(found.get("<<"), dict) else {}) | found
+        if size > files.MAX_LINE:
+            raise file.too_long(line)
+        if event.anchor and not isinstance(event, yaml.AliasEvent):
+            anchors[event.anchor] = found, size - before
+        return found
+
+    try:
+        for event in (event for event in events if isinstance(event, yaml.NodeEvent)):
+            # A list at the top holds the records, unless they are turns.
+            is_list, turns = isinstance(event, yaml.SequenceStartEvent), []
+            for start in itertools.takewhile(lambda e: isinstance(e, yaml.NodeEvent), events) if is_list else [event]:
+                size = size if turns else 0
+                record = value(start, 1)
+                if is_list and (turns or _is_lone_turn(record)):
+                    turns.append(record)
+                elif record is not None:
+                    yield start.start_mark.line + 1, {"conversation": record} if type(record) is list else record
+            yield from [(event.start_mark.line + 1, turns)] * bool(turns)
+    except yaml.YAMLError as error:
+        line = mark.line + 1 if (mark := getattr(error, "problem_mark", None)) else 1
+        cause = getattr(error, "problem", None) or getattr(error, "reason", "")
+        raise file.error(line, f"this is not valid YAML ({cause}). Fix it, or give {file.as_text}.") from None
+
+
+def _is_lone_turn(value: Any) -> bool:
+    """Whether a list that starts so is one conversation."""
+    return is_turn(value) and not ("parent" in turn_keys(tuple(value)) or scene_keys(value) or exchange(value))
+
+
+def _json_values(file: TextFile) -> Records:
+    return _spread_values(file) if _spans_lines(file.head.lstrip()) else _line_values(file)
+
+
+def _spans_lines(head: str) -> bool:
+    """A first line that is cut short is more likely a fault of JSON Lines if the next line does not mend it."""
+    first_line, _, rest = (part.strip() for part in head.partition("\n"))
+    try:
+        end = DECODER.raw_decode(head)[1]
+    except json.JSONDecodeError as error:
+        return first_line.startswith("[") or first_line.endswith(("[", "{")) or head.count("\n", 0, error.pos) > 1
+    except RecursionError:
+        return first_line.startswith("[")
+    return "\n" in head[:end] or (first_line.startswith("[") and not (rest and end == len(first_line)))
+
+
+def _opening(text: str) -> int:
+    """Where the records start, if the file is an array of them. An array of turns is itself one record."""
+    if not (opening := _ARRAY_START.match(text)):
+        return 0
+    with contextlib.suppress(json.JSONDecodeError, RecursionError):
+        if _is_lone_turn(DECODER.raw_decode(text[opening.end() :].lstrip())[0]):
+            return 0
+    return opening.end()
+
+
+def _line_values(file: TextFile) -> Records:
+    for number, line in file.sound_lines():
+        if not line or line.isspace():
+            file.tally(number, "Blank lines skipped")
+        elif is_too_deep(line):
+            file.bad(number, TOO_DEEP, "Flatten it")
+        else:
+            try:
+                yield number, DECODER.decode(line.rstrip(", "))
+            except json.JSONDecodeError as error:
+                file.bad(number, f"this is not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})")
+
+
+def _spread_values(file: TextFile) -> Records:
+    """Records that may span lines. After a fault there is no telling where the next starts, so none is skipped."""
+    blocks = (block for _, block in file.blocks())
+    text, line, ended = next(blocks), 1, False
+    place = _opening(text)
+    in_array, counted = place > 0, 0
+    while True:
+        place = _BETWEEN_RECORDS.match(text, place).end()  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, place), place
+        if in_array and text.startswith("]", place):
+            in_array, place = False, place + 1
+            continue
+        if ended and place == len(text) and not in_array:
+            return
+        try:
+            value, end = DECODER.raw_decode(text, place)
+        except RecursionError:
+            raise file.error(line, f"{TOO_DEEP}. Flatten it.") from None
+        except json.JSONDecodeError as error:
+            # A record that the end of the text at hand cut short fails near that end, or in a string that reaches it.
+            if ended or (error.pos < len(text) - 16 and not error.msg.startswith("Unterminated")):
+                where = line + text.count("\n", place, error.pos)
+                raise file.error(where, f"this is not valid JSON ({error.msg.removesuffix(' at')}). Fix it.") from None
+            if len(text) - place > files.MAX_LINE:
+                raise file.too_long(line) from None
+            text, ended = _extend(text[place:], blocks)
+            place = counted = 0
+            continue
+        if UNDECODABLE in text[place:end]:
+            file.undecodable(line)
+        elif is_too_deep(text[place:end]):
+            file.bad(line, TOO_DEEP, "Flatten it")
+        else:
+            yield line, value
+        place = end
+
+
+def _extend(text: str, blocks: Iterator[str]) -> tuple[str, bool]:
+    """Doubles the text at hand, so that a long record is not parsed again for every block."""
+    parts, added = [text], 0
+    for block in blocks:
+        parts.append(block)
+        added += len(block)
+        if added >= min(len(text), files.MAX_LINE - len(text) + 1):
+            return "".join(parts), False
+    return "".join(parts), True

@@ -15,8 +15,12 @@ _NUMPY = re.compile(
     r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|[\]}])(\s++(?=['"\[{]|array\())?|array(?=\()|,\s*+dtype=\w+"""
 )
 _DIGIT = re.compile(r"\d")
-_YES = ("true", "yes", "good", "chosen", "desirable", "correct", "positive", "thumbsup")
-_NO = ("false", "no", "bad", "rejected", "undesirable", "incorrect", "wrong", "negative", "thumbsdown")
+_GOOD = "true good chosen desirable correct thumbsup like liked upvote upvoted helpful approved accepted 👍 ✅"
+_BAD = "false bad poor rejected undesirable incorrect wrong thumbsdown dislike disliked downvote downvoted 👎 ❌"
+VERDICTS = dict.fromkeys(_GOOD.split(), True) | dict.fromkeys([*_BAD.split(), "unhelpful", "nothelpful"], False)
+SIDES = dict.fromkeys(("1", "+1", "yes", "y", "up", "positive", "pass"), True)  # These may as well be two classes.
+SIDES |= dict.fromkeys(("0", "-1", "no", "n", "down", "negative", "fail"), False)
+_ORNAMENT = re.compile("[ _:\ufe0f\U0001f3fb-\U0001f3ff]|(?<=\\w)-")
 
 Record = dict[str, Any]
 
@@ -75,12 +79,19 @@ def as_number(value: Any) -> float | None:
     return None
 
 
+def spelling(value: Any) -> str:
+    """A label as it is compared. Pandas writes 1 as 1.0."""
+    text = "" if value is None or isinstance(value, list | dict) else str(value).strip().casefold()
+    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdecimal() else text
+
+
+def bare(value: Any) -> str:
+    return _ORNAMENT.sub("", spelling(value)[:40])
+
+
 def truth(value: Any) -> bool | None:
     """None for a value that says neither yes nor no."""
-    if (number := as_number(value)) is not None:
-        return {-1.0: False, 0.0: False, 1.0: True}.get(number)
-    spelling = re.sub("[ _-]", "", str(value)[:40]).casefold()
-    return spelling in _YES if spelling in _YES or spelling in _NO else None
+    return VERDICTS.get(word := bare(value), SIDES.get(word))
 
 
 def decoded(value: Any) -> Any:
@@ -96,10 +107,6 @@ def decoded(value: Any) -> Any:
 
 def _as_python(match: re.Match[str]) -> str:
     return (match[1] or "") + "," * bool(match[2])
-
-
-def is_broken_json(value: Any) -> bool:
-    return type(value) is str and bool(_OPENS.match(value)) and decoded(value) is value
 
 
 def with_numbers(value: Any) -> Any:
@@ -129,7 +136,7 @@ def holds_text(value: Any, text: str) -> bool:
 
 
 def are_texts(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, str) for item in value)
+    return isinstance(value, list) and bool(value) and not any(isinstance(item, list | dict) for item in value[:100])
 
 
 def is_too_deep(record: str) -> bool:

@@ -1,0 +1,507 @@
+"""Makes the examples of a table's rows. What one row cannot show is decided once, from all of a key's values."""
+
+import collections
+import json
+import re
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from reloom.data.examples import Conversation, Example, Message, document
+from reloom.data.folders import kind_of
+from reloom.data.readers import schemas
+from reloom.data.readers.files import Counter, Table, listing, quoted
+from reloom.data.readers.quizzes import quiz_of
+from reloom.data.readers.rows import Row, Rows, kind
+from reloom.data.readers.schemas import Layout, find, is_one_of, meaning, own_name, word_of
+from reloom.data.readers.transcripts import MAY_HAVE_TURNS, without_ending
+from reloom.data.readers.turns import Script, Tree, Turns, assistant_readings, packed, speaker, tree_nodes
+from reloom.data.readers.values import (
+    SIDES,
+    VERDICTS,
+    BadRecordError,
+    Record,
+    as_number,
+    as_text,
+    bare,
+    decoded,
+    holds_text,
+    is_unicode,
+    spelling,
+    truth,
+    with_numbers,
+)
+
+MOST_VALUES = 100  # Of one key, in a survey.
+_EFFORTS = ("on", "off", "true", "false", "none", "low", "medium", "high")  # A setting, and no reasoning.
+_BRIEFING = f"instruction|{schemas.PASSAGE}|{schemas.TEXT}"
+_TALK = ("turns", "open", "labelled", "speech", "exchanges", "texts")
+_METADATA = {*schemas.ABOUT, "source", "title", "file", "path", "meta", "domain", "license", "licence", "year", "user"}
+_SHOWN = ("system turn", "tools", "earlier turns", "context", "options", "reasoning", "response", "conversation")
+_SHOWN += ("document", "speaker", "text", "scene")  # type: ignore[assignment]
+_NESTED = {list, dict}
+
+
+class Survey(Protocol):
+    def values(self, key: str) -> collections.Counter[str]:
+        """What `watched` gives for the key, over the whole file."""
+
+    def first_rows(self) -> Sequence[Row]: ...
+
+
+class _Plain(NamedTuple):
+    """Keys that were seen to give a bare pair or a document. Nearly every record of a large file has such."""
+
+    context: tuple[str, ...]
+    response: str
+    counters: list[Counter]
+
+
+def watched(row: Row) -> Iterator[tuple[str, str]]:
+    """The keys of a row whose values over the whole file may decide how it is read, each with its value."""
+    layout = row.layout
+    for key in [*(key for _, key in layout.judges), *_classes(row)]:
+        yield key, spelling(row.values[key])[:100]
+    if layout.name == "script":
+        yield layout.context[0], speaker(row.values[layout.context[0]])[:100]
+    if layout.name == "quiz":
+        yield from ((layout.response, way) for way in quiz_of(row.values, layout).picks)
+
+
+def split_of(value: str) -> str | None:
+    """'train', 'validation' or 'test', for a value of a key that names a split."""
+    found = kind_of(value) if re.fullmatch(r"(train|test|val|dev|eval)[a-z]*([ _-]\w+|\d+)?", value) else None
+    return "validation" if found == "eval" else found
+
+
+class Reading:
+    def __init__(self, table: Table, survey: Survey, validates: bool) -> None:
+        self._table, self._file, self._survey, self._validates = table, table.file, survey, validates
+        self._rows, self._turns, self._kept = Rows(table), Turns(table.file), table.file.options.kept
+        self._tree, self._script = Tree(self._file, self._turns), Script(self._file, self._turns)
+        self._decisions: dict[tuple[Any, ...], Any] = {}
+        self._scene: list[str] = []
+
+    def examples(self) -> Iterator[Example]:
+        yield from self._table.documents
+        plain, number = dict[tuple[str, ...], _Plain](), self._file.number
+        for count, (line, record) in enumerate(self._table.records, 1):
+            if type(record) is dict and (known := plain.get(tuple(record))):
+                keys, key, counters = known
+                context, text = record[keys[0]] if len(keys) == 1 else _joined(record, keys), record[key]
+                is_text = type(context) is type(text) is str and text and not text.isspace()
+                is_text = is_text and (context[:1] not in "[{< " if keys else _is_prose(text))
+                is_text = is_text and (
+                    len(record) == 2 > len(keys) > 0 or _NESTED.isdisjoint(map(type, record.values()))
+                )
+                if is_text and ((context.isascii() and text.isascii()) or is_unicode(context + text)):
+                    for counts, use in counters:
+                        counts[use] += 1
+                    if keys:
+                        yield Conversation((context, text), (number, line))
+                    else:
+                        yield from document([text])
+                    continue
+            for row in self._rows.of(line, record, (f"record {count}",) * (count > line)):
+                try:
+                    yield from self._examples(row)
+                except BadRecordError as error:
+                    self._rows.bad(row, error)
+                    continue
+                if row.layout.name != "reply tree":
+                    counters = self._file.account(row.values, row.uses)
+                    if row.values == record and len(plain) < 256 and _is_plain(row):
+                        plain[tuple(record)] = _Plain(row.layout.context, row.layout.response, counters)
+        yield from self._tree.conversations()
+        yield from self._script.conversations()
+
+    def _once(self, key: tuple[Any, ...], decide: Callable[[], Any]) -> Any:
+        if key not in self._decisions:
+            if len(self._decisions) > 4096:  # Records may each have keys of their own.
+                self._decisions.clear()
+            self._decisions[key] = decide()
+        return self._decisions[key]
+
+    def _examples(self, row: Row) -> Iterable[Example]:
+        layout, values, uses = row.layout, row.values, row.uses
+        if layout.name == "reply tree":
+            self._file.choose(f"{self._table.form}; a reply tree, in which each answer follows its '{layout.needs[1]}'")
+            if self._is_kept(row):
+                self._tree.add(row.line, values, "")
+            return ()
+        if layout.questions:
+            row = row._replace(layout=(layout := self._with_question(row)))
+        is_talk = self._is_talk(row)
+        uses |= dict.fromkeys(layout.context, "speaker" if layout.name == "script" else "context")
+        uses[layout.response] = "response" if layout.context else "conversation" if is_talk else "document"
+        examples: Iterable[Example] = ()
+        if not self._is_kept(row):
+            return ()
+        if layout.name == "script":
+            examples = self._spoken(row)
+        elif not (layout.context or is_talk):
+            self._once(("classes", *values), lambda: self._require_corpus(row))
+            if (text := as_text(values[layout.response], layout.response)).strip():
+                examples = document([text])
+            else:
+                self._file.tally(row.line, "Empty texts skipped")
+        elif self._is_good(row):
+            examples = list(self._answered(row, is_talk))
+        else:
+            return ()
+        self._once(("said", *uses.items()), lambda: self._describe(row))
+        return examples
+
+    def _describe(self, row: Row) -> None:
+        sources = {use: listing(quoted(key for key in row.uses if row.uses[key] == use)) for use in _SHOWN}
+        said = [f"{use} from {keys.replace(', ', ' and ')}" for use, keys in sources.items() if keys]
+        self._file.choose(f"{self._table.form}; {', '.join(said)}")
+
+    def _is_talk(self, row: Row) -> bool:
+        """Whether the response's key holds turns. An answer to a plain question stays as it is written."""
+        layout, key = row.layout, row.layout.response
+        if layout.name in ("script", "quiz", "intents"):
+            return False
+        if not layout.context:
+            is_literal = layout.name == "columns" and is_one_of(key, schemas.TEXT) and isinstance(row.values[key], str)
+            return kind(row.values[key]) in _TALK[: 3 if layout.name == "documents" else None] and not is_literal
+        if layout.name == "preference" or any(kind(row.values[k]) in ("turns", "open") for k in layout.context):
+            if kind(value := decoded(row.values[key])) in _TALK[: 3 if layout.name == "preference" else 2]:
+                row.values[key] = value
+                return True
+            return False
+        return not isinstance(row.values[key], str) and kind(row.values[key]) in _TALK[:2]
+
+    def _with_question(self, row: Row) -> Layout:
+        """The key with the most text is the question. A row in which that is empty takes the next."""
+
+        def rank() -> list[str]:
+            rows = self._survey.first_rows()
+            keys = sorted(layout.questions, key=lambda key: -sum(len(spelling(r.values.get(key))) for r in rows))
+            others = listing(quoted(keys[1:]))
+            self._file.choose(f"the question is '{keys[0]}', which has more text than {others} (-columns chooses)")
+            return keys
+
+        layout = row.layout
+        ranked = self._once(("question", layout.questions), rank)
+        question = next((key for key in ranked if spelling(row.values[key])), ranked[0])
+        return layout._replace(context=tuple(question if key in ranked else key for key in layout.context))
+
+    def _require_corpus(self, row: Row) -> None:
+        file, text = self._file, row.layout.response
+        for key in (key for key in _classes(row) if key not in row.uses):
+            counts = self._survey.values(key)
+            repeats = len(counts) < counts.total() and len(counts) <= MOST_VALUES
+            if len(counts.keys() - {""}) > 1 and (repeats or is_one_of(key, f"{schemas.CLASS}|summary|translation")):
+                readings = {f"learn to give '{key}' for each text": file.flag("columns", text, key)}
+                readings["learn the text itself"] = file.flag("columns", text)
+                file.ambiguous(row.line, "this may be a labelling task or a corpus", readings)
+
+    def _is_kept(self, row: Row) -> bool:
+        """By -keep, and by the split that it names."""
+        for name, allows in self._kept.items():
+            if (key := find(name, tuple(row.values))) is None:
+                raise BadRecordError(f"the keys ({listing(tuple(row.values))}) lack {name}", "Check -keep")
+            row.uses.setdefault(key, "-keep")
+            if not allows(spelling(row.values[key])):
+                self._file.tally(row.line, f"Records left out by -keep {self._file.options.keep}")
+                return False
+        for key in (key for sort, key in row.layout.judges if sort == "split" and key not in row.uses):
+            if wanted := self._once(("split", key), lambda key=key: self._split(key)):  # type: ignore[misc]
+                row.uses[key], value = "split", spelling(row.values[key])
+                if (split_of(value) if value else "train") != wanted:
+                    whose = f"'{key}' is {value or 'empty'}" if split_of(value) or not value else f"'{key}' is no split"
+                    use = "validation" if self._validates else "training"
+                    self._file.tally(row.line, f"Records left out of {use} whose {whose} (-ignore {key} keeps them)")
+                    return False
+        return True
+
+    def _split(self, key: str) -> str | None:
+        splits = set(map(split_of, self._survey.values(key))) - {None}
+        if not self._validates:
+            return "train" if splits else None
+        return next((split for split in ("validation", "test") if split in splits), None)
+
+    def _is_good(self, row: Row) -> bool:
+        for sort, key in row.layout.judges:
+            if sort == "split" or key in row.uses or not (word := bare(row.values[key])):
+                continue
+            if sort == "veto":
+                verdict = not truth(word) if word in ("true", "false", *SIDES) else None
+            elif word in VERDICTS or sort == "status":
+                verdict = None if sort == "status" and word in ("true", "false") else VERDICTS.get(word)
+            else:
+                is_verdict = self._once(("verdict", key), lambda s=sort, k=key: self._is_verdict(row, s, k))  # type: ignore[misc]
+                verdict = SIDES.get(word) if is_verdict else None
+            if verdict is not None:
+                row.uses[key] = "label"
+            if verdict is False:
+                self._file.tally(
+                    row.line, f"Answers left out because '{key}' marks them as bad (-ignore {key} keeps them)"
+                )
+                return False
+        return True
+
+    def _is_verdict(self, row: Row, sort: str, key: str) -> bool:
+        """Whether a key of such values as 0, `no` or `down` marks bad answers. Stops if only the user can tell."""
+        file, layout, values = self._file, row.layout, sorted(self._survey.values(key).keys() - {"", "neutral", "none"})
+        numbers = [number for value in values if (number := as_number(value)) is not None]
+        has_two_sides = all(truth(value) is not None for value in values)
+        is_label = sort == "label"
+        if has_two_sides and (
+            word_of(layout.response) == "completion" if is_label else sort == "verdict" or not numbers
+        ):
+            return True
+        ratings = [other for own, other in layout.judges if own in ("rating", "verdict")]
+        is_settled = layout.name == "preference" or any(row.uses.get(k) == "-keep" for k in ratings)
+        is_settled = is_settled or is_one_of(layout.response, schemas.CLASS)
+        is_settled = is_settled or any(use == "label" and not schemas.judge(k) for k, use in row.uses.items())
+        is_settled = is_settled or (
+            row.base and any(k.startswith(row.base) for k, u in row.uses.items() if u == "label")
+        )
+        is_comment = any(value.count(" ") > 2 for value in values)
+        if len(values) < 2 or is_settled or is_comment or (is_label and not has_two_sides):
+            return False
+        if len(numbers) == len(values) and (len(values) > 10 or any(number % 1 for number in numbers)):
+            keeps = {"the better half": f"{key}>={statistics.median_high(numbers):g}"}
+        elif len(numbers) == len(values):
+            high = [f"{number:g}" for number in sorted(numbers) if 2 * number > min(numbers) + max(numbers)]
+            keeps = {"the highest": f"{key}={','.join(high)}"}
+        else:
+            keeps = {f"those with {value}": f"{key}={value}" for value in values[:6] if truth(value) is not False}
+        readings = {f"learn only {which}": file.flag("keep", keep) for which, keep in keeps.items()}
+        others = [other for other in ratings if other != key and as_number(row.values[other]) is not None]
+        readings["learn every answer"] = file.flag("ignore", key, *others)
+        file.ambiguous(row.line, f"'{key}' ({listing(values)}) may say which answers are good", readings)
+        return False
+
+    def _spoken(self, row: Row) -> list[Conversation]:
+        layout, [who] = row.layout, row.layout.context
+        self._once(("speakers", who), lambda: self._require_assistant(row))
+        row.uses.update(dict.fromkeys(layout.needs, "scene") | {layout.response: "text"})
+        name, text = speaker(row.values[who]), as_text(row.values[layout.response], layout.response)
+        if not text.strip():
+            self._file.tally(row.line, "Empty texts skipped")
+            return []
+        scene = [as_text(row.values[key], key) for key in layout.needs]
+        if len(scene) == len(self._scene):  # A sheet may name a scene in its first row only.
+            scene = [now if now.strip() else before for now, before in zip(scene, self._scene, strict=True)]
+        self._scene = scene
+        within = (row.line, *row.trail[:-1]) if row.base else ()
+        may_return = any(own_name(key).endswith("id") for key in layout.needs)
+        is_good = self._turns.known_role(name) != "assistant" or self._is_good(row)
+        return self._script.add(row.line, name, text, is_good, (*scene, *within), may_return)
+
+    def _require_assistant(self, row: Row) -> None:
+        file, layout, speakers = self._file, row.layout, self._survey.values(row.layout.context[0])
+        has_assistant = any(self._turns.known_role(name) == "assistant" for name in speakers)
+        is_meant = self._rows.wanted or file.options.assistant or layout.needs or row.base
+        if is_meant and (has_assistant or (file.options.assistant and len(speakers) > MOST_VALUES)):
+            return
+        turns = "" if self._rows.wanted else file.flag("turns", *layout.context, layout.response, *layout.needs)
+        names = [name for name, _ in speakers.most_common()]
+        readings = {"learn the conversation": turns} if has_assistant else assistant_readings(file, names, turns)
+        if not file.options.turns:
+            readings["learn each text as a document"] = file.flag("columns", layout.response)
+        problem = "no key says where a conversation ends" if has_assistant else "no speaker is the assistant"
+        raise file.refusal(row.line, f"this is a script, with one turn in each record, and {problem}", readings)
+
+    def _answered(self, row: Row, is_talk: bool) -> Iterator[Example]:
+        line, values, uses, layout = row.line, row.values, row.uses, row.layout
+        key, answer = layout.response, values[layout.response]
+        if layout.name == "preference" and layout.needs:
+            uses[layout.needs[0]] = "left out"
+            self._file.choose(f"preference data: '{key}' is learnt, and '{layout.needs[0]}' is left out")
+        system, tools, history, reasoning = self._beside(row) if layout.beside else ([], {}, [], "")
+        nodes = tree_nodes(answer) if is_talk else []
+        later = self._turns.of(line, answer, key) if is_talk and not nodes else []
+        asked, texts = self._asked(row, later, system)
+        question = "\n\n".join(filter(str.strip, texts)) if texts[1:] else "".join(texts)
+        if not is_talk:
+            if layout.name == "quiz":
+                question, answer = self._quiz(row, question)
+            text = as_text(answer, key)
+            if any(kind(values[name]) == "open" and isinstance(values[name], str) for name in layout.context):
+                text = without_ending(text)
+            if not text.strip():
+                raise BadRecordError("the response is empty")
+            self._once(("grounds", layout), lambda: self._require_no_grounds(row))
+            if not (system or tools or history or reasoning or asked):
+                if not question:
+                    self._file.tally(line, "Pairs kept that have no context")
+                yield Conversation((question, text), (self._file.number, line))
+                return
+            later = [Message("assistant", text, True)]
+        asked += [Message("user", question)] * bool(question or (texts and not asked))
+        if nodes:
+            tree = Tree(self._file, self._turns)
+            for node in nodes:
+                tree.add(line, node, key)
+            for found in tree.conversations():
+                yield Conversation.of(_opened(system, tools, [*history, *asked, *found.messages]), found.place)
+            return
+        if not any(turn.role == "assistant" and (turn.content.strip() or turn.has_tools) for turn in later):
+            raise self._turns.no_answer(line)
+        if reasoning:
+            later[-1] = later[-1]._replace(extra=packed({"reasoning_content": reasoning} | later[-1].fields))
+        yield from self._turns.conversation(line, _opened(system, tools, [*history, *asked, *later]))
+
+    def _asked(self, row: Row, later: list[Message], system: list[str]) -> tuple[list[Message], list[str]]:
+        """The context's turns, of which none is scored, and its texts. Adds to `system` what only briefs the turns."""
+        values, uses, layout = row.values, row.uses, row.layout
+        turns, texts = list[Message](), dict[str, str]()
+        for key in layout.context:
+            value = values[key]
+            if kind(value) == "open" or (not isinstance(value, str) and kind(value) == "turns"):
+                turns += [turn._replace(scored=False) for turn in self._turns.of(row.line, value, key)]
+            else:
+                parts = value if isinstance(value, list) and not is_one_of(key, schemas.QUESTION) else [value]
+                texts[key] = "\n\n".join(as_text(part, key) for part in parts)
+        is_whole = next((turn.role for turn in later if turn.role != "system"), None) == "user"
+        if (
+            is_whole
+            and turns
+            and (layout.name == "preference" or holds_text(values[layout.response], turns[-1].content))
+        ):
+            turns = []
+            uses.update(dict.fromkeys(layout.context, "repeated"))
+        spoken = [turn.content for turn in (*turns, *later)] if turns or is_whole or not layout.context else []
+        texts |= {
+            key: values[key] for use, key in layout.beside if use == "briefing" and spoken and type(values[key]) is str
+        }
+        for key, text in list(texts.items()):
+            if (spoken and holds_text(spoken, text)) or _repeats(key, texts):
+                uses[key] = "repeated"
+            elif spoken and is_one_of(key, _BRIEFING):
+                uses[key] = "system turn"
+                system.append(as_text(text, key))
+            elif is_whole and layout.name == "preference":
+                del uses[key]
+            else:
+                continue
+            del texts[key]
+        return turns, list(texts.values())
+
+    def _beside(self, row: Row) -> tuple[list[str], Record, list[Message], str]:
+        """The parts of the system turn, the tools, the earlier turns, and the answer's reasoning."""
+        system, tools, history, reasoning = list[str](), Record(), list[Message](), ""
+        for use, key in row.layout.beside:
+            value = row.values[key]
+            if key in row.uses or use in ("winner", "grounds", "briefing"):
+                continue
+            if use == "system turn" and not isinstance(value, bool):
+                system += filter(str.strip, [self._turns.text(value, key, {}, [])])
+            elif use == "earlier turns" and isinstance(value, list) and kind(value) in _TALK:
+                history = self._turns.of(row.line, value, key)
+            elif use == "reasoning" and type(value) is str and value.casefold() not in _EFFORTS:
+                reasoning = as_text(value, key) if value.strip() else ""
+            elif use == "tools" and isinstance(value, list) and value and all(isinstance(v, dict) for v in value):
+                tools = {"tools": with_numbers(value)}
+            elif value:
+                continue
+            row.uses[key] = use
+        return system, tools, history, reasoning
+
+    def _require_no_grounds(self, row: Row) -> None:
+        """A text that holds the question is the example written out. Any other may be what the answer rests on."""
+        file, layout, key = self._file, row.layout, dict(row.layout.beside).get("grounds")
+        if key is None or key in row.uses or not isinstance(text := row.values[key], str):
+            return
+        is_quoted = any(
+            holds_text(text, asked) for k in layout.context if type(asked := row.values[k]) is str and asked
+        )
+        if (text.count(" ") > 2 or len(text) > 80) and not is_quoted and text != row.values[layout.response]:
+            columns = file.flag("columns", "+".join([key, *layout.context]), layout.response)
+            readings = {"put it before the question": columns, "leave it out": file.flag("ignore", key)}
+            file.ambiguous(row.line, f"the answers may depend on '{key}'", readings)
+
+    def _quiz(self, row: Row, question: str) -> tuple[str, Any]:
+        """The question with its options, and the right letter. An answer that explains stays as it is written."""
+        quiz, key = quiz_of(row.values, row.layout), row.layout.response
+        row.uses.update(dict.fromkeys(row.layout.needs, "options"))
+        picks, first = quiz.picks, self._file.options.count_from
+        if first is not None and picks.keys() & {"0", "1"}:
+            picks = {way: places for way, places in picks.items() if way == str(first)}
+        if len(set(picks.values())) > 1:
+            way = self._once(("quiz", key), lambda: self._numbering(row))
+            picks = {way: picks[way]} if way in picks else {}
+        if picks:
+            return quiz.asked(question), ", ".join(quiz.letters(next(iter(picks.values()))))
+        if " " not in (answer := as_text(row.values[key], key)).strip() and answer.strip():
+            raise BadRecordError(f"'{key}' is {answer[:40]}, which names none of the options")
+        return quiz.asked(question), answer
+
+    def _numbering(self, row: Row) -> str:
+        """The way to read the answers that fits the most rows."""
+        key = row.layout.response
+        counts = self._survey.values(key)
+        ways = [way for way in ("label", "letter", "text", "0", "1") if counts[way] == max(counts.values())]
+        if ways == ["0", "1"] and not own_name(key).endswith(("index", "idx")):
+            readings = {f"take {first} for the first option": f"-count_from {first}" for first in ways}
+            self._file.ambiguous(row.line, f"'{key}' may count the options from 0 or from 1", readings)
+        return ways[0]
+
+
+def _classes(row: Row) -> list[str]:
+    """The keys beside a document that may be what a model is to say of it."""
+    if row.layout.name != "documents":
+        return []
+    keys = [key for key, value in row.values.items() if key != row.layout.response and type(value) not in _NESTED]
+    keys = [key for key in keys if meaning(key).scope == meaning(row.layout.response).scope]
+    others = [key for key in keys if _METADATA.isdisjoint(schemas.words(key)) and schemas.judge(key) != "split"]
+    named = [key for key in keys if is_one_of(key, f"{schemas.CLASS}|summary|translation")]
+    return [key for key in named or others * (len(others) == 1) if key not in row.layout.needs]
+
+
+def _opened(system: list[str], tools: Record, turns: list[Message]) -> list[Message]:
+    """A conversation has one system turn to open it, which also carries the tools, unless it lists them itself."""
+    if not (system or tools):
+        return turns
+    text = "\n\n".join(system)
+    if turns[0].role == "system":
+        own, *turns = turns
+        text = own.content if text in own.content else "\n\n".join(filter(str.strip, [text, own.content]))
+    names = re.findall(r'"name": "([^"]+)"', json.dumps(tools, ensure_ascii=False))
+    if names and all(re.search(rf"""name['"]: ?['"]{re.escape(name)}['"]""", text) for name in names):
+        tools = {}
+    return [Message("system", text, extra=packed(tools)), *turns]
+
+
+def _repeats(key: str, texts: dict[str, str]) -> bool:
+    """An instruction may quote the question beside it, and a prompt may be the instruction written out."""
+    first = next(iter(texts))
+    if word_of(first) != "instruction" or not is_one_of(key, schemas.QUESTION):
+        return False
+    if word_of(key) == "prompt" and texts[first].strip() and holds_text(texts[key], texts[first]):
+        return True
+    return any(holds_text(text, texts[key]) for other, text in texts.items() if other != key)
+
+
+def _is_plain(row: Row) -> bool:
+    """Whether any other row with these keys, if its values are text, can be read without a closer look."""
+    layout, uses = row.layout, set(row.uses.values())
+    if (
+        layout.judges
+        or layout.beside
+        or layout.questions
+        or layout.responses
+        or layout.needs
+        or layout.name == "intents"
+    ):
+        return False
+    if any(kind(value) == "empty" for key, value in row.values.items() if key not in row.uses):
+        return False
+    words = set(map(word_of, layout.context))
+    is_quotable = "instruction" in words and not words.isdisjoint(schemas.QUESTION.split("|"))
+    return uses <= {"context", "response", "document"} and not (meaning(layout.response).plural or is_quotable)
+
+
+def _is_prose(text: str) -> bool:
+    return text[0] not in "{" and not MAY_HAVE_TURNS.match(text)
+
+
+def _joined(record: Record, keys: tuple[str, ...]) -> str | None:
+    """The context, or None if it may be more than plain text."""
+    texts = [record[key] for key in keys]
+    is_text = all(type(text) is str and not text.startswith(("[", "{", "<", " ")) for text in texts)
+    return "\n\n".join(filter(str.strip, texts)) if is_text else None

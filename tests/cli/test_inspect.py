@@ -129,3 +129,13 @@ def test_a_run_on_conversations_is_shown_and_prompted_with_its_roles_and_system_
     for flags, opening in (([], "<start><start>S"), (["-system", "T"], "<start><start>T"), (["-system", ""], "")):
         assert main(["chat", "-dir", str(run), "-prompt", "a", "-max_tokens", "1", "-json", *flags]) == 0
         assert json.loads(capsys.readouterr().out)["completions"][0]["prompt"] == f"{opening}<start>a<sep>"
+
+
+@pytest.mark.parametrize("has_model", [False, True])
+def test_a_summary_says_all_that_the_examples_do(has_model, tmp_path, capsys):
+    call = {"role": "assistant", "content": "a", "reasoning": "Hm.", "tool_calls": [{"name": "f", "arguments": {}}]}
+    record = {"messages": [{"role": "user", "content": "q"}, call], "tools": [{"name": "f"}], "id": 1}
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    flags = [tmp_path / "a.jsonl", "-json", *(["-dir", save(lively_model(), tmp_path / "m")] if has_model else [])]
+    [summary], [full] = (inspect(capsys, *flags, *more)[1] for more in (["-summary"], []))
+    assert summary["notes"] == full["notes"] and "tool" in " ".join(summary["notes"][1:])

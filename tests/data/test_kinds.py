@@ -195,7 +195,7 @@ def test_a_program_s_settings_in_a_folder_stay_text(write, read):
     ("content", "cause"),
     [
         ("a: [b\n", "line 2: this is not valid YAML"),
-        ("[" * 5000, "nested"),
+        ("[" * 5000, "nest"),
         ("q: a\nq: b\n", "comes twice"),
         ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60)), "limit"),
     ],

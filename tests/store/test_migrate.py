@@ -135,3 +135,13 @@ def test_an_old_run_never_passes_on_its_secret_and_loses_it_when_written(tmp_pat
     everything = b"".join([*contents("out").values(), *contents("run").values(), "".join(capsys.readouterr()).encode()])
     assert b"http://127.0.0.1:9/chats.jsonl" in everything
     assert b"hunter2" not in everything and b"opensesame" not in everything
+
+
+def test_an_old_run_goes_on_with_a_file_that_is_now_ambiguous(run, capsys):
+    pairs = [line.split("\t") for line in Path("pairs.tsv").read_text().splitlines()]
+    rated = [json.dumps({"prompt": q, "response": a, "rating": n % 5}) for n, (q, a) in enumerate(pairs)]
+    Path("pairs.tsv").write_text("\n".join(rated))  # It gave the run the same examples.
+    assert reloom("inspect", "pairs.tsv") == 2
+    assert observing.scores(["-dir", run])["loss"] == pytest.approx(RECORDED["version_1/run"]["evaluate"]["loss"])
+    assert reloom("train", "-dir", run, "-steps", read_weights(run).step + 1) == 0
+    assert reloom("evaluate", "-dir", run) == 0 and "other examples" not in capsys.readouterr().err

@@ -79,11 +79,15 @@ def run(args: argparse.Namespace) -> None:
     template = model.template if model else None
     shown = _Shown(args.limit, args.json)
     if args.summary:
-        measures = measure(map(shown.count, corpus.read(notes)), corpus, val, model)
+        examples = corpus.read(notes) if model else _noting_losses(corpus.read(notes), notes)
+        measures = measure(map(shown.count, examples), corpus, val, model, notes)
     else:
         shown.print(_records(corpus, notes, template, args.messages), template)
+        unsaid = Notes()
         is_wanted = not shown.stopped or args.val or args.max_length  # Otherwise -limit asks for a quick look.
-        measures = measure(corpus.read(Notes(), "Measuring"), corpus, val, model) if is_wanted else Measures({}, [])
+        measures = (
+            measure(corpus.read(unsaid, "Measuring"), corpus, val, model, unsaid) if is_wanted else Measures({}, [])
+        )
     lines, counts = notes.lines(corpus.names), shown.counts
     if args.json:
         summary: dict[str, Any] = (
@@ -182,6 +186,16 @@ def _records(
         else:
             for pair in [read] if read.is_pair else text_pairs(read, notes):
                 yield pair, {"context": pair.texts[0], "response": pair.texts[1]}
+
+
+def _noting_losses(examples: Iterator[Example], notes: Notes) -> Iterator[Example]:
+    """Says what a new model's template would leave out, such as tools."""
+    from reloom.data.templates.plain import joined_pairs
+
+    for example in examples:
+        if isinstance(example, Conversation) and any(message.extra for message in example.given or ()):
+            collections.deque(joined_pairs(example, "", notes), 0)
+        yield example
 
 
 def _messages(example: Conversation) -> dict[str, Any]:

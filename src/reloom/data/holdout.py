@@ -1,8 +1,11 @@
 """Which examples validate: copies stay on one side of the hold-out, and overlap with given validation data is found."""
 
+import array
 import dataclasses
 import itertools
 import random
+import tempfile
+import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -17,6 +20,7 @@ _REMEMBERED = 2**17  # Examples, so that memory does not follow the corpus.
 MANY_DOCUMENTS = 100  # From here on, whole documents are held out rather than the text's tail.
 GREAT_SHARE = 0.05  # A long document that is more of the corpus than this would be missed, and swamp validation.
 MOST_GROUPS = 2**17  # No more are remembered, so that memory does not follow the corpus.
+_SPOOLED = 2**16
 _THOUGHT_END = "</think>"
 MIN_EXAMPLES = 10  # With fewer pairs or characters than these, all of them are needed for training.
 MIN_CHARACTERS = 1000
@@ -37,17 +41,18 @@ def placed(examples: Iterable[Example]) -> Iterator[Placed]:
     group = conversation = digest = 0
     originals: dict[int, int] = {}  # A copy takes the group of its original, which may be a conversation's.
     for example in examples:
-        if not continues(example):
+        is_document, texts = isinstance(example, Document), example.texts
+        if not (is_document and continues(example)):
             index += 1
-            before, digest = digest, zlib.crc32(normalised(example.texts))
+            before, digest = digest, zlib.crc32(normalised(texts))
             if digest != before:
                 if not _follows(example, previous):
                     conversation = originals.get(digest, digest)
                 group = originals.get(digest, conversation)
-                if len(originals) < _REMEMBERED and not isinstance(example, Document):
+                if len(originals) < _REMEMBERED and not is_document:
                     originals[digest] = group
         yield index, offset, group, example
-        offset, previous = offset + characters(example), example
+        offset, previous = offset + sum(map(len, texts)), example
 
 
 def normalised(texts: Iterable[str]) -> bytes:
@@ -59,17 +64,21 @@ def _follows(example: Example, previous: Example | None) -> bool:
     if isinstance(example, Document) or not isinstance(previous, Conversation):
         return False
     texts, exchange = example.texts, previous.texts[-2:]
-    if example.is_pair:  # Its earlier turns are all in one text.
-        return exchange[-1] in texts[0] and previous.is_pair and _quotes(texts[0], *exchange)
+    if example.given is None:  # A pair's earlier turns are all in one text.
+        return exchange[-1] in texts[0] and previous.given is None and _quotes(texts[0], *exchange)
     return not previous.is_pair and any(texts[start : start + 2] == exchange for start in range(len(texts) - 2))
 
 
 def _quotes(context: str, question: str, answer: str) -> bool:
     """The answer alone proves nothing: a prompt may list the labels that it allows."""
     for start in (context.rfind(answer), context.find(answer)):
-        for end in range(start - 1, max(1, start - _LONGEST_BREAK - 1), -1):  # Breaks are mostly short.
-            if question.endswith(context[end - _COMPARED : end] if end > _COMPARED else context[:end]):
-                return True
+        earliest = max(2, start - _LONGEST_BREAK)  # Where the question may end.
+        if len(question) >= _COMPARED and question[-_COMPARED:] in context[max(0, earliest - _COMPARED) : start][:-1]:
+            return True
+        if earliest < _COMPARED and any(
+            question.endswith(context[:end]) for end in range(earliest, min(start, _COMPARED))
+        ):
+            return True
     return context == answer
 
 
@@ -86,15 +95,21 @@ class CorpusStats:
         kept: list[tuple[float, int, Placed]] = []
         long: dict[tuple[int, int], int] = {}  # The sizes of the documents in several parts that may still prove great.
         last: Placed | None = None
+        self._spool, latest = tempfile.TemporaryFile(), array.array("I")  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
         for item in placed(examples):
             index, offset, group, example = item
-            length = characters(example)
+            length = sum(map(len, example.texts))
             self.examples, self.characters = index + 1, offset + length
-            if isinstance(example, Conversation):
+            latest.append(group)
+            if len(latest) == _SPOOLED:
+                self._spool.write(latest)
+                del latest[:]
+            if is_talk := isinstance(example, Conversation):
                 answers, given = True, example.given
                 conversations = conversations or given is not None
                 reasoning = reasoning or (any(map(_reasons, given)) if given else _THOUGHT_END in example.texts[1])
-            if not continues(example):
+            if is_talk or not continues(example):
                 self.followers += last is not None and group == last[2] and example.texts != last[3].texts
                 start, last = offset, item
                 if len(self.groups) < MOST_GROUPS or group in self.groups:
@@ -115,9 +130,18 @@ class CorpusStats:
                     rate *= 0.8
                     kept = [entry for entry in kept if entry[0] < rate]
                     size = sum(entry[1] for entry in kept)
+        self._spool.write(latest)
         self.contents = Contents(answers, conversations, reasoning)
         self.sample = [item for _, _, item in kept]
         self.great = {group for (_, group), n in long.items() if n > GREAT_SHARE * self.characters}  # Of documents.
+
+    def each_group(self) -> Iterator[int]:
+        """That of each example, in order. They are kept on disk, since finding them costs as much as reading does."""
+        self._spool.seek(0)
+        return itertools.chain.from_iterable(array.array("I", block) for block in iter(self._block, b""))
+
+    def _block(self) -> bytes:
+        return self._spool.read(4 * _SPOOLED)
 
 
 def _reasons(message: Message) -> bool:
@@ -141,6 +165,15 @@ class Holdout:
 
     def __bool__(self) -> bool:
         return self.is_held is not None or self.tail is not None
+
+    def divide(self, examples: Iterable[Example], stats: CorpusStats) -> Iterator[tuple[bool, Example]]:
+        """As `split`, for the whole corpus of `stats`."""
+        if self.is_held is None:
+            return self.split(placed(examples))
+        # The padding lets reading reach its end, where it finds that a file has changed.
+        return zip(
+            itertools.chain(map(self.is_held, stats.each_group()), itertools.repeat(False)), examples, strict=False
+        )
 
     def split(self, items: Iterable[Placed]) -> Iterator[tuple[bool, Example]]:
         """Each example, and whether it validates. The one that spans the tail's start is cut in two."""

@@ -33,15 +33,17 @@ class Measures(NamedTuple):
     lines: list[str]  # The same, for people.
 
 
-def measure(examples: Iterable[Example], corpus: Corpus, val: Corpus | None, model: SequenceFormat | None) -> Measures:
-    """In one pass over the examples of `corpus`, keeping 8 bytes for each."""
+def measure(
+    examples: Iterable[Example], corpus: Corpus, val: Corpus | None, model: SequenceFormat | None, notes: Notes
+) -> Measures:
+    """In one pass over the examples of `corpus`, keeping 8 bytes for each. `notes` gets what the model leaves out."""
     measures, digests = Measures({}, []), array.array("Q")
     examples = _hashed(examples, digests)
     if overlap := val and Overlap(val.read(Notes())):
         examples = overlap.watch(examples)
     if model:
         with tempfile.TemporaryDirectory(prefix="reloom-") as scratch:
-            _measure_tokens(_encoded(examples, corpus, model.template, Path(scratch)), model, measures)
+            _measure_tokens(_encoded(examples, corpus, model.template, Path(scratch), notes), model, measures)
     else:
         collections.deque(examples, 0)
     copies = measures.figures["duplicates"] = len(digests) - len(np.unique(digests))
@@ -66,9 +68,8 @@ def _hashed(examples: Iterable[Example], digests: "array.array[int]") -> Iterato
         yield example
 
 
-def _encoded(examples: Iterable[Example], corpus: Corpus, template: Template, folder: Path) -> TokenCache:
+def _encoded(examples: Iterable[Example], corpus: Corpus, template: Template, folder: Path, notes: Notes) -> TokenCache:
     def build(draft: Path) -> dict[str, Any]:
-        notes = Notes()
         with CacheWriter(draft, "main", template) as writer:
             for whole in examples:
                 corpus.adapt(whole, template, notes, writer.add)

@@ -15,7 +15,7 @@ from reloom.data.cache import CacheWriter, TokenCache
 from reloom.data.corpus import Corpus, Part, find_parts
 from reloom.data.entries import Entry, cached
 from reloom.data.examples import Example
-from reloom.data.holdout import CorpusStats, Holdout, Overlap, choose_holdout, placed
+from reloom.data.holdout import CorpusStats, Holdout, Overlap, choose_holdout
 from reloom.data.mixture import Data, mixed
 from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
@@ -184,8 +184,10 @@ def _encode(corpus: Corpus, template: Template, cache_dir: Path, source: _Traini
         with contextlib.ExitStack() as stack:
             names = ("main", "held") if holdout else ("main",)
             writers = [stack.enter_context(CacheWriter(folder, name, template)) for name in names]
-            for validates, whole in holdout.split(placed(examples)) if holdout else zip(repeat(False), examples):
-                corpus.adapt(whole, template, notes, writers[validates].add)
+            adds = [writer.add for writer in writers]
+            divided = holdout.divide(examples, source.stats()) if source and holdout else zip(repeat(False), examples)
+            for validates, whole in divided:
+                corpus.adapt(whole, template, notes, adds[validates])
         facts = {name: writer.facts for name, writer in zip(names, writers, strict=True) if writer.n_examples}
         if "main" not in facts:
             raise UserError(

@@ -12,7 +12,7 @@ from typing import Any
 from etils import epath
 
 from reloom.config.spec import RunSpec, is_training_only, split_secrets
-from reloom.config.statements import Config, diff, parse_saved
+from reloom.config.statements import Binding, Config, diff, parse_saved
 from reloom.data import download
 from reloom.data.entries import digest
 from reloom.data.templates import Template, plain_template
@@ -43,9 +43,12 @@ def run_index(folder: epath.Path, old: dict[str, Any]) -> tuple[dict[str, Any], 
     spec = RunSpec(settings, Path.cwd(), presets=None)
     above = [] if files.is_remote(folder) else [Path(folder), *Path(folder).parents]
     directory = spec.likeliest_directory([Path.cwd(), *above])  # None was noted.
-    new["spec"] = dataclasses.replace(spec, directory=directory).to_json()
     # The packaged sample reads as it did, so it must not pass for another reading of a user's file that is not found.
     has_own_files = bool(settings.by_key().get("data.train")) or (directory / SAMPLE_TRAIN).exists()
+    if has_own_files:  # Those versions read a file that is ambiguous, and did not stop.
+        guess = Binding("data", "guess", True, "run.json", origin="saved")
+        settings = Config(settings.imports, (*settings.bindings, guess))
+    new["spec"] = dataclasses.replace(spec, settings=settings, directory=directory).to_json()
     new["record"] = {
         **{name: record[name] for name in ("kind", "model", "parameters", "tokenizer_fingerprint")},
         "data": {name: record["identity"][name] for name in _DATA_FACTS},

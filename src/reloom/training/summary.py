@@ -20,7 +20,7 @@ from reloom.training.timing import in_words
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_EXCERPT = 320
+_LONGEST_SPAN, _MOST_SPANS = 600, 8  # Of the example that is shown.
 _SAMPLED_SEQUENCES = 64
 _ADAPTERS_RATE = 0.001
 
@@ -112,7 +112,9 @@ def _framed_example(data: Prepared, sequences: Sequences) -> str:
     restarts = np.flatnonzero(batch.positions[0] == 0)
     end = int(restarts[1]) if len(restarts) > 1 else sequences.length
     ids, scored = np.r_[batch.inputs[0, 0], batch.targets[0, :end]], np.r_[False, batch.mask[0, :end] > 0]
-    spans = data.template.spans(Encoded(ids, scored))
-    text, half = "".join(f"[{span}]" if is_scored else span for span, is_scored in spans), _LONGEST_EXCERPT // 2
-    excerpt = text if len(text) <= _LONGEST_EXCERPT else f"{text[:half]} ... {text[-half:]}"
+    spans, half = [], _LONGEST_SPAN // 2
+    for span, is_scored in data.template.spans(Encoded(ids, scored)):  # Each keeps its ends, where a misreading shows.
+        span = span if len(span) <= _LONGEST_SPAN else f"{span[:half]} ... {span[-half:]}"
+        spans.append(f"[{span}]" if is_scored else span)
+    excerpt = "".join(spans if len(spans) <= _MOST_SPANS else [*spans[: _MOST_SPANS - 2], " ... ", *spans[-2:]])
     return f"{repr(excerpt)[1:-1]}   (the loss covers [...])"

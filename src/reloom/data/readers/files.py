@@ -185,9 +185,9 @@ class TextFile(Report):
                 unfinished, size = [], 0
             unfinished.append(rest)
             size += len(rest)
-            for line in lines:
-                yield number, line.lstrip(_MARK)
-                number += 1
+            has_marks = _MARK in block or (lines and lines[0].startswith(_MARK))
+            yield from enumerate([line.lstrip(_MARK) for line in lines] if has_marks else lines, number)
+            number += len(lines)
         if last := "".join(unfinished).lstrip(_MARK).rstrip(_DOS_END):
             yield number, last
 

@@ -18,8 +18,8 @@ _TOKENS = (  # Each opens a turn, and its group says whose.
     r"(?i)<[|｜](system|user|assistant|prompter|human|bot|tool|observation)[|｜]>",  # Zephyr, Phi-3, DeepSeek
     r"(?:\[|<<)(/?INST|/?SYS|SYSTEM_PROMPT)(?:\]|>>)",  # Llama 2, Mistral
 )
-_LABELS = (
-    r"(?:\A\s*+|(?<!\n)\n\n++| ?<\|endoftext\|>\s*+)(Human|Assistant|USER|ASSISTANT|FUNCTION RESPONSE): ?",  # HH, Glaive
+_LABELS = (  # The first are Anthropic's and Glaive's.
+    r"(?:\A\s*+|(?<!\n)\n\n++| ?<\|endoftext\|>\s*+)(Human|Assistant|USER|ASSISTANT|FUNCTION RESPONSE): ?",
     r"### ?(System|Human|User|Assistant|Instruction|Input|Context|Response|Question|Answer)(?::|\n)",  # Alpaca, Guanaco
     r"<(human|bot)>:",
     r"GPT4 Correct (User|Assistant):",  # OpenChat

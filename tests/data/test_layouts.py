@@ -274,7 +274,7 @@ def test_a_log_that_names_its_sides_and_conversations_needs_no_flag(content, wri
 
 def test_a_script_needs_an_assistant_and_is_cut_where_it_has_no_scenes(write, read):
     write("a.csv", table([("speaker", "line"), *[row[1:] for row in SCRIPT[:2] * 51]]))
-    with pytest.raises(UserError, match="(?s)-assistant Ann.*-assistant Bob"):
+    with pytest.raises(UserError, match=r"(?s)-assistant Ann.*-assistant Bob"):
         read("a.csv", turns="speaker,line")
     assert read("a.csv", turns="speaker,line", assistant="Bob")[50:] == ONE
     assert "every 100 turns" in read.notes

@@ -189,12 +189,12 @@ def _records(
 
 
 def _noting_losses(examples: Iterator[Example], notes: Notes) -> Iterator[Example]:
-    """Says what a new model's template would leave out, such as tools."""
-    from reloom.data.templates.plain import joined_pairs
+    """Notes what printing the examples would, such as their tools."""
+    from reloom.data.templates.plain import text_pairs
 
     for example in examples:
         if isinstance(example, Conversation) and any(message.extra for message in example.given or ()):
-            collections.deque(joined_pairs(example, "", notes), 0)
+            collections.deque(text_pairs(example, notes), 0)
         yield example
 
 

@@ -69,7 +69,7 @@ def quiz_of(values: Record, layout: Layout) -> Quiz:
     ):
         names = re.findall("[a-j]", said[0])
     is_explained = any(len(text) > max(map(len, texts), default=0) + 8 for text in said)
-    ways = {
+    ways: dict[str, tuple[list[str], list[Any]]] = {
         "label": (labels, names),
         "letter": ([*string.ascii_lowercase[: len(texts)]], names),
         "text": (list(map(spelling, texts)), said),

@@ -211,6 +211,7 @@ REFUSED = {
     "cut.txt.gz": (gzip.compress(TABS.encode() * 50)[:-20], "cut short"),
     "bomb.txt.gz": (gzip.compress(b"a\tb\n" * (1 << 18)) * 40, "expands more than 200 times"),
     "unclear.csv": (table([("en", "de", "fr"), *[(*pair, "c'est") for pair in PAIRS]]), "line 1.*-columns"),
+    "lone.tsv": ("Response\nIt is here.\n", "line 1"),
     "half.csv": ("id,question\n1,Why?\n2,How?\n", "line 1.*-columns"),
     "header-only.csv": ("question,answer\n", "no examples"),
     "cut.json": (json.dumps(RECORDS, indent=0)[:-2], "line 17: this is not valid JSON"),

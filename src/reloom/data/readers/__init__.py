@@ -10,7 +10,8 @@ from reloom.data.examples import Example
 from reloom.data.notes import MAX_KEYS, Notes, progress
 from reloom.data.options import DataOptions
 from reloom.data.readers.containers import FORMATS, tables
-from reloom.data.readers.reading import MOST_VALUES, Reading, split_of, watched
+from reloom.data.readers.judges import MOST_VALUES, split_of, watched
+from reloom.data.readers.reading import Reading
 from reloom.data.readers.rows import Row, Rows
 from reloom.data.readers.values import BadRecordError
 from reloom.data.sources import Source

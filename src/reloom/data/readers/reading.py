@@ -1,52 +1,36 @@
-"""Makes the examples of a table's rows. What one row cannot show is decided once, from all of a key's values."""
+"""Makes the examples of a table's rows."""
 
-import collections
 import json
 import re
-import statistics
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from reloom.data.examples import Conversation, Example, Message, document
-from reloom.data.folders import kind_of
 from reloom.data.readers import schemas
 from reloom.data.readers.files import Counter, Table, listing, quoted
+from reloom.data.readers.judges import MOST_VALUES, Judge, Survey
 from reloom.data.readers.quizzes import quiz_of
 from reloom.data.readers.rows import Row, Rows, kind
-from reloom.data.readers.schemas import Layout, find, is_one_of, meaning, own_name, word_of
+from reloom.data.readers.schemas import Layout, is_one_of, meaning, own_name, word_of
 from reloom.data.readers.transcripts import MAY_HAVE_TURNS, without_ending
 from reloom.data.readers.turns import Script, Tree, Turns, assistant_readings, packed, speaker, tree_nodes
 from reloom.data.readers.values import (
-    SIDES,
-    VERDICTS,
     BadRecordError,
     Record,
-    as_number,
     as_text,
-    bare,
     decoded,
     holds_text,
     is_unicode,
     spelling,
-    truth,
     with_numbers,
 )
 
-MOST_VALUES = 100  # Of one key, in a survey.
 _EFFORTS = ("on", "off", "true", "false", "none", "low", "medium", "high")  # A setting, and no reasoning.
 _BRIEFING = f"instruction|{schemas.PASSAGE}|{schemas.TEXT}"
 _TALK = ("turns", "open", "labelled", "speech", "exchanges", "texts")
-_METADATA = {*schemas.ABOUT, "source", "title", "file", "path", "meta", "domain", "license", "licence", "year", "user"}
 _SHOWN = ("system turn", "tools", "earlier turns", "context", "options", "reasoning", "response", "conversation")
 _SHOWN += ("document", "speaker", "text", "scene")  # type: ignore[assignment]
 _NESTED = {list, dict}
-
-
-class Survey(Protocol):
-    def values(self, key: str) -> collections.Counter[str]:
-        """What `watched` gives for the key, over the whole file."""
-
-    def first_rows(self) -> Sequence[Row]: ...
 
 
 class _Plain(NamedTuple):
@@ -57,29 +41,11 @@ class _Plain(NamedTuple):
     counters: list[Counter]
 
 
-def watched(row: Row) -> Iterator[tuple[str, str]]:
-    """The keys of a row whose values over the whole file may decide how it is read, each with its value."""
-    layout = row.layout
-    for key in [*(key for _, key in layout.judges), *_classes(row)]:
-        yield key, spelling(row.values[key])[:100]
-    if layout.name == "script":
-        yield layout.context[0], speaker(row.values[layout.context[0]])[:100]
-    if layout.name == "quiz":
-        yield from ((layout.response, way) for way in quiz_of(row.values, layout).picks)
-
-
-def split_of(value: str) -> str | None:
-    """'train', 'validation' or 'test', for a value of a key that names a split."""
-    found = kind_of(value) if re.fullmatch(r"(train|test|val|dev|eval)[a-z]*([ _-]\w+|\d+)?", value) else None
-    return "validation" if found == "eval" else found
-
-
 class Reading:
     def __init__(self, table: Table, survey: Survey, validates: bool) -> None:
-        self._table, self._file, self._survey, self._validates = table, table.file, survey, validates
-        self._rows, self._turns, self._kept = Rows(table), Turns(table.file), table.file.options.kept
+        self._table, self._file, self._survey = table, table.file, survey
+        self._rows, self._turns, self._judge = Rows(table), Turns(table.file), Judge(table.file, survey, validates)
         self._tree, self._script = Tree(self._file, self._turns), Script(self._file, self._turns)
-        self._decisions: dict[tuple[Any, ...], Any] = {}
         self._scene: list[str] = []
 
     def examples(self) -> Iterator[Example]:
@@ -115,18 +81,11 @@ class Reading:
         yield from self._tree.conversations()
         yield from self._script.conversations()
 
-    def _once(self, key: tuple[Any, ...], decide: Callable[[], Any]) -> Any:
-        if key not in self._decisions:
-            if len(self._decisions) > 4096:  # Records may each have keys of their own.
-                self._decisions.clear()
-            self._decisions[key] = decide()
-        return self._decisions[key]
-
     def _examples(self, row: Row) -> Iterable[Example]:
         layout, values, uses = row.layout, row.values, row.uses
         if layout.name == "reply tree":
             self._file.choose(f"{self._table.form}; a reply tree, in which each answer follows its '{layout.needs[1]}'")
-            if self._is_kept(row):
+            if self._judge.is_kept(row):
                 self._tree.add(row.line, values, "")
             return ()
         if layout.questions:
@@ -135,21 +94,21 @@ class Reading:
         uses |= dict.fromkeys(layout.context, "speaker" if layout.name == "script" else "context")
         uses[layout.response] = "response" if layout.context else "conversation" if is_talk else "document"
         examples: Iterable[Example] = ()
-        if not self._is_kept(row):
+        if not self._judge.is_kept(row):
             return ()
         if layout.name == "script":
             examples = self._spoken(row)
         elif not (layout.context or is_talk):
-            self._once(("classes", *values), lambda: self._require_corpus(row))
+            self._judge.once(("classes", *values), lambda: self._judge.require_corpus(row))
             if (text := as_text(values[layout.response], layout.response)).strip():
                 examples = document([text])
             else:
                 self._file.tally(row.line, "Empty texts skipped")
-        elif self._is_good(row):
+        elif self._judge.is_good(row):
             examples = list(self._answered(row, is_talk))
         else:
             return ()
-        self._once(("said", *uses.items()), lambda: self._describe(row))
+        self._judge.once(("said", *uses.items()), lambda: self._describe(row))
         return examples
 
     def _describe(self, row: Row) -> None:
@@ -183,101 +142,13 @@ class Reading:
             return keys
 
         layout = row.layout
-        ranked = self._once(("question", layout.questions), rank)
+        ranked = self._judge.once(("question", layout.questions), rank)
         question = next((key for key in ranked if spelling(row.values[key])), ranked[0])
         return layout._replace(context=tuple(question if key in ranked else key for key in layout.context))
 
-    def _require_corpus(self, row: Row) -> None:
-        file, text = self._file, row.layout.response
-        for key in (key for key in _classes(row) if key not in row.uses):
-            counts = self._survey.values(key)
-            repeats = len(counts) < counts.total() and len(counts) <= MOST_VALUES
-            if len(counts.keys() - {""}) > 1 and (repeats or is_one_of(key, f"{schemas.CLASS}|summary|translation")):
-                readings = {f"learn to give '{key}' for each text": file.flag("columns", text, key)}
-                readings["learn the text itself"] = file.flag("columns", text)
-                file.ambiguous(row.line, "this may be a labelling task or a corpus", readings)
-
-    def _is_kept(self, row: Row) -> bool:
-        """By -keep, and by the split that it names."""
-        for name, allows in self._kept.items():
-            if (key := find(name, tuple(row.values))) is None:
-                raise BadRecordError(f"the keys ({listing(tuple(row.values))}) lack {name}", "Check -keep")
-            row.uses.setdefault(key, "-keep")
-            if not allows(spelling(row.values[key])):
-                self._file.tally(row.line, f"Records left out by -keep {self._file.options.keep}")
-                return False
-        for key in (key for sort, key in row.layout.judges if sort == "split" and key not in row.uses):
-            if wanted := self._once(("split", key), lambda key=key: self._split(key)):  # type: ignore[misc]
-                row.uses[key], value = "split", spelling(row.values[key])
-                if (split_of(value) if value else "train") != wanted:
-                    whose = f"'{key}' is {value or 'empty'}" if split_of(value) or not value else f"'{key}' is no split"
-                    use = "validation" if self._validates else "training"
-                    self._file.tally(row.line, f"Records left out of {use} whose {whose} (-ignore {key} keeps them)")
-                    return False
-        return True
-
-    def _split(self, key: str) -> str | None:
-        splits = set(map(split_of, self._survey.values(key))) - {None}
-        if not self._validates:
-            return "train" if splits else None
-        return next((split for split in ("validation", "test") if split in splits), None)
-
-    def _is_good(self, row: Row) -> bool:
-        for sort, key in row.layout.judges:
-            if sort == "split" or key in row.uses or not (word := bare(row.values[key])):
-                continue
-            if sort == "veto":
-                verdict = not truth(word) if word in ("true", "false", *SIDES) else None
-            elif word in VERDICTS or sort == "status":
-                verdict = None if sort == "status" and word in ("true", "false") else VERDICTS.get(word)
-            else:
-                is_verdict = self._once(("verdict", key), lambda s=sort, k=key: self._is_verdict(row, s, k))  # type: ignore[misc]
-                verdict = SIDES.get(word) if is_verdict else None
-            if verdict is not None:
-                row.uses[key] = "label"
-            if verdict is False:
-                self._file.tally(
-                    row.line, f"Answers left out because '{key}' marks them as bad (-ignore {key} keeps them)"
-                )
-                return False
-        return True
-
-    def _is_verdict(self, row: Row, sort: str, key: str) -> bool:
-        """Whether a key of such values as 0, `no` or `down` marks bad answers. Stops if only the user can tell."""
-        file, layout, values = self._file, row.layout, sorted(self._survey.values(key).keys() - {"", "neutral", "none"})
-        numbers = [number for value in values if (number := as_number(value)) is not None]
-        has_two_sides = all(truth(value) is not None for value in values)
-        is_label = sort == "label"
-        if has_two_sides and (
-            word_of(layout.response) == "completion" if is_label else sort == "verdict" or not numbers
-        ):
-            return True
-        ratings = [other for own, other in layout.judges if own in ("rating", "verdict")]
-        is_settled = layout.name == "preference" or any(row.uses.get(k) == "-keep" for k in ratings)
-        is_settled = is_settled or is_one_of(layout.response, schemas.CLASS)
-        is_settled = is_settled or any(use == "label" and not schemas.judge(k) for k, use in row.uses.items())
-        is_settled = is_settled or (
-            row.base and any(k.startswith(row.base) for k, u in row.uses.items() if u == "label")
-        )
-        is_comment = any(value.count(" ") > 2 for value in values)
-        if len(values) < 2 or is_settled or is_comment or (is_label and not has_two_sides):
-            return False
-        if len(numbers) == len(values) and (len(values) > 10 or any(number % 1 for number in numbers)):
-            keeps = {"the better half": f"{key}>={statistics.median_high(numbers):g}"}
-        elif len(numbers) == len(values):
-            high = [f"{number:g}" for number in sorted(numbers) if 2 * number > min(numbers) + max(numbers)]
-            keeps = {"the highest": f"{key}={','.join(high)}"}
-        else:
-            keeps = {f"those with {value}": f"{key}={value}" for value in values[:6] if truth(value) is not False}
-        readings = {f"learn only {which}": file.flag("keep", keep) for which, keep in keeps.items()}
-        others = [other for other in ratings if other != key and as_number(row.values[other]) is not None]
-        readings["learn every answer"] = file.flag("ignore", key, *others)
-        file.ambiguous(row.line, f"'{key}' ({listing(values)}) may say which answers are good", readings)
-        return False
-
     def _spoken(self, row: Row) -> list[Conversation]:
         layout, [who] = row.layout, row.layout.context
-        self._once(("speakers", who), lambda: self._require_assistant(row))
+        self._judge.once(("speakers", who), lambda: self._require_assistant(row))
         row.uses.update(dict.fromkeys(layout.needs, "scene") | {layout.response: "text"})
         name, text = speaker(row.values[who]), as_text(row.values[layout.response], layout.response)
         if not text.strip():
@@ -289,7 +160,7 @@ class Reading:
         self._scene = scene
         within = (row.line, *row.trail[:-1]) if row.base else ()
         may_return = any(own_name(key).endswith("id") for key in layout.needs)
-        is_good = self._turns.known_role(name) != "assistant" or self._is_good(row)
+        is_good = self._turns.known_role(name) != "assistant" or self._judge.is_good(row)
         return self._script.add(row.line, name, text, is_good, (*scene, *within), may_return)
 
     def _require_assistant(self, row: Row) -> None:
@@ -325,7 +196,7 @@ class Reading:
                 text = without_ending(text)
             if not text.strip():
                 raise BadRecordError("the response is empty")
-            self._once(("grounds", layout), lambda: self._require_no_grounds(row))
+            self._judge.once(("grounds", layout), lambda: self._require_no_grounds(row))
             if not (system or tools or history or reasoning or asked):
                 if not question:
                     self._file.tally(line, "Pairs kept that have no context")
@@ -423,11 +294,11 @@ class Reading:
         if first is not None and picks.keys() & {"0", "1"}:
             picks = {way: places for way, places in picks.items() if way == str(first)}
         if len(set(picks.values())) > 1:
-            way = self._once(("quiz", key), lambda: self._numbering(row))
+            way = self._judge.once(("quiz", key), lambda: self._numbering(row))
             picks = {way: picks[way]} if way in picks else {}
         if picks:
             return quiz.asked(question), ", ".join(quiz.letters(next(iter(picks.values()))))
-        if " " not in (answer := as_text(row.values[key], key)).strip() and answer.strip():
+        if len((answer := as_text(row.values[key], key)).split()) in (1, 2):
             raise BadRecordError(f"'{key}' is {answer[:40]}, which names none of the options")
         return quiz.asked(question), answer
 
@@ -440,17 +311,6 @@ class Reading:
             readings = {f"take {first} for the first option": f"-count_from {first}" for first in ways}
             self._file.ambiguous(row.line, f"'{key}' may count the options from 0 or from 1", readings)
         return ways[0]
-
-
-def _classes(row: Row) -> list[str]:
-    """The keys beside a document that may be what a model is to say of it."""
-    if row.layout.name != "documents":
-        return []
-    keys = [key for key, value in row.values.items() if key != row.layout.response and type(value) not in _NESTED]
-    keys = [key for key in keys if meaning(key).scope == meaning(row.layout.response).scope]
-    others = [key for key in keys if _METADATA.isdisjoint(schemas.words(key)) and schemas.judge(key) != "split"]
-    named = [key for key in keys if is_one_of(key, f"{schemas.CLASS}|summary|translation")]
-    return [key for key in named or others * (len(others) == 1) if key not in row.layout.needs]
 
 
 def _opened(system: list[str], tools: Record, turns: list[Message]) -> list[Message]:

@@ -218,7 +218,7 @@ class Grid:
         is_half_known = all(map(_NAME.fullmatch, first.cells)) and any(
             is_paired(cell) and meaning(cell).fit == EXACT and len(fold(cell)) > 1 for cell in first.cells
         )
-        if is_half_known and not is_headed:
+        if is_half_known and not is_headed and len(first.cells) > right:
             named = [first.cells[place].strip() for place in (left, right)]
             readings = {"read it as a header": file.flag("columns", *named)}
             readings["read it as data"] = file.flag("columns", one, other)

@@ -40,7 +40,7 @@ MAY_HAVE_TURNS = re.compile(r"\s*+(?:[<\[#]|Below is an|A chat between|GPT4|[A-Z
 
 _DATE = r"\d{1,4}[./년年-] ?\d{1,2}[./월月-] ?\d{1,4}[.일日]?|\w{3,9}\.? \d{1,2}, \d{4}|\d{1,2} \w{3,9}\.? \d{4}"
 _TIME = r"(?:[^\W\d]{2,5}\.? ?)?\d{1,2}[:.h]\d\d(?:[:.]\d\d)?(?: ?[AaPp]\.? ?[Mm]\.?| ?Uhr)?"
-_STAMP = rf"(?:(?:{_DATE}),?[ T])?{_TIME}(?:,? (?:{_DATE}))?"
+_STAMP = rf"(?:(?:{_DATE}),?(?:  ?|T))?{_TIME}(?:,? (?:{_DATE}))?"
 _NAME, _SAID = r"(?P<speaker>[^:\t\n]{1,60}?)", r"(?P<text>.*)"
 _LOGS = [  # A message's first line. One that has no speaker is the program's own.
     re.compile(pattern)
@@ -123,7 +123,7 @@ def log_table(file: TextFile) -> Table | None:
     for pattern in _LOGS if any(pattern.match(line) for line in lines[:10] for pattern in _LOGS) else ():
         speakers = [found["speaker"] for line in lines if (found := pattern.match(line)) and found["speaker"]]
         is_chat = len(speakers) > max(1, len(lines) / 5) and len(set(speakers)) <= max(3, len(speakers) / 2)
-        has_cells = any("\t" in found["text"] for line in lines[:3] if (found := pattern.match(line)))
+        has_cells = all("\t" in found["text"] for line in lines[:3] if (found := pattern.match(line)))
         if is_chat and not has_cells and _LEVELS.isdisjoint(speakers):
             return _script(file, _logged(file, pattern))
     return None

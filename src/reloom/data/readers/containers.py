@@ -157,7 +157,7 @@ def _yaml_values(file: TextFile) -> Records:
     try:
         for event in (event for event in events if isinstance(event, yaml.NodeEvent)):
             # A list at the top holds the records, unless they are turns.
-            is_list, turns = isinstance(event, yaml.SequenceStartEvent), []
+            is_list, turns = isinstance(event, yaml.SequenceStartEvent), list[Any]()
             for start in itertools.takewhile(lambda e: isinstance(e, yaml.NodeEvent), events) if is_list else [event]:
                 size = size if turns else 0
                 record = value(start, 1)

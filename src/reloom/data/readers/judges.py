@@ -4,6 +4,7 @@ import collections
 import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from reloom.data.folders import kind_of
@@ -83,7 +84,7 @@ class Judge:
                 self._file.tally(row.line, f"Records left out by -keep {self._file.options.keep}")
                 return False
         for key in (key for sort, key in row.layout.judges if sort == "split" and key not in row.uses):
-            if wanted := self.once(("split", key), lambda key=key: self._split(key)):  # type: ignore[misc]
+            if wanted := self.once(("split", key), partial(self._split, key)):
                 row.uses[key], value = "split", spelling(row.values[key])
                 if (split_of(value) if value else "train") != wanted:
                     whose = f"'{key}' is {value or 'empty'}" if split_of(value) or not value else f"'{key}' is no split"
@@ -107,7 +108,7 @@ class Judge:
             elif word in VERDICTS or sort == "status":
                 verdict = None if sort == "status" and word in ("true", "false") else VERDICTS.get(word)
             else:
-                is_verdict = self.once(("verdict", key), lambda s=sort, k=key: self._is_verdict(row, s, k))  # type: ignore[misc]
+                is_verdict = self.once(("verdict", key), partial(self._is_verdict, row, sort, key))
                 verdict = SIDES.get(word) if is_verdict else None
             if verdict is not None:
                 row.uses[key] = "label"
@@ -117,6 +118,18 @@ class Judge:
                 )
                 return False
         return True
+
+    def is_idle(self, row: Row) -> bool:
+        """Whether every row of the file with this layout is sure to be learnt."""
+
+        def is_class(key: str) -> bool:
+            values = self._survey.values(key)
+            return len(values) <= MOST_VALUES and VERDICTS.keys().isdisjoint(map(bare, values))
+
+        return not self._kept and all(
+            self._decisions.get(("verdict", key)) is False and self.once(("class", key), partial(is_class, key))
+            for _, key in row.layout.judges
+        )
 
     def _is_verdict(self, row: Row, sort: str, key: str) -> bool:
         """Whether a key of such values as 0, `no` or `down` marks bad answers. Stops if only the user can tell."""
@@ -133,7 +146,7 @@ class Judge:
         is_settled = is_settled or is_one_of(layout.response, schemas.CLASS)
         is_settled = is_settled or any(use == "label" and not schemas.judge(k) for k, use in row.uses.items())
         is_settled = is_settled or (
-            row.base and any(k.startswith(row.base) for k, u in row.uses.items() if u == "label")
+            bool(row.base) and any(k.startswith(row.base) for k, u in row.uses.items() if u == "label")
         )
         is_comment = any(value.count(" ") > 2 for value in values)
         if len(values) < 2 or is_settled or is_comment or (is_label and not has_two_sides):

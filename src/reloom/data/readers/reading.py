@@ -28,8 +28,8 @@ from reloom.data.readers.values import (
 _EFFORTS = ("on", "off", "true", "false", "none", "low", "medium", "high")  # A setting, and no reasoning.
 _BRIEFING = f"instruction|{schemas.PASSAGE}|{schemas.TEXT}"
 _TALK = ("turns", "open", "labelled", "speech", "exchanges", "texts")
-_SHOWN = ("system turn", "tools", "earlier turns", "context", "options", "reasoning", "response", "conversation")
-_SHOWN += ("document", "speaker", "text", "scene")  # type: ignore[assignment]
+_SHOWN = ["system turn", "tools", "earlier turns", "context", "options", "reasoning", "response", "conversation"]
+_SHOWN += ["document", "speaker", "text", "scene"]
 _NESTED = {list, dict}
 
 
@@ -76,7 +76,7 @@ class Reading:
                     continue
                 if row.layout.name != "reply tree":
                     counters = self._file.account(row.values, row.uses)
-                    if row.values == record and len(plain) < 256 and _is_plain(row):
+                    if row.values == record and len(plain) < 256 and self._judge.is_idle(row) and _is_plain(row):
                         plain[tuple(record)] = _Plain(row.layout.context, row.layout.response, counters)
         yield from self._tree.conversations()
         yield from self._script.conversations()
@@ -340,14 +340,7 @@ def _repeats(key: str, texts: dict[str, str]) -> bool:
 def _is_plain(row: Row) -> bool:
     """Whether any other row with these keys, if its values are text, can be read without a closer look."""
     layout, uses = row.layout, set(row.uses.values())
-    if (
-        layout.judges
-        or layout.beside
-        or layout.questions
-        or layout.responses
-        or layout.needs
-        or layout.name == "intents"
-    ):
+    if layout.beside or layout.questions or layout.responses or layout.needs or layout.name == "intents":
         return False
     if any(kind(value) == "empty" for key, value in row.values.items() if key not in row.uses):
         return False
@@ -360,7 +353,7 @@ def _is_prose(text: str) -> bool:
     return text[0] not in "{" and not MAY_HAVE_TURNS.match(text)
 
 
-def _joined(record: Record, keys: tuple[str, ...]) -> str | None:
+def _joined(record: Record, keys: tuple[str, ...]) -> Any:
     """The context, or None if it may be more than plain text."""
     texts = [record[key] for key in keys]
     is_text = all(type(text) is str and not text.startswith(("[", "{", "<", " ")) for text in texts)

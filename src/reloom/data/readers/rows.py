@@ -126,7 +126,7 @@ class Rows:
 
     def _flat(self, record: Record, path: str = "") -> Record:
         """With the keys of its objects among its own, and the data that its strings spell in their place."""
-        flat = {}
+        flat: Record = {}
         for name, value in record.items():
             key = path + name
             if type(value) is not str or value[:1] in "[{ -" or is_one_of(key, schemas.OPTIONS):

@@ -138,4 +138,5 @@ def test_a_summary_says_all_that_the_examples_do(has_model, tmp_path, capsys):
     (tmp_path / "a.jsonl").write_text(json.dumps(record))
     flags = [tmp_path / "a.jsonl", "-json", *(["-dir", save(lively_model(), tmp_path / "m")] if has_model else [])]
     [summary], [full] = (inspect(capsys, *flags, *more)[1] for more in (["-summary"], []))
-    assert summary["notes"] == full["notes"] and "tool" in " ".join(summary["notes"][1:])
+    assert summary["notes"] == full["notes"]
+    assert any("'tools'" in note for note in summary["notes"][1:]) != has_model  # A model is shown them.

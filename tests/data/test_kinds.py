@@ -184,7 +184,7 @@ def test_a_flag_that_is_offered_keeps_what_was_given(write, read):
     with pytest.raises(UserError, match="-keep lang=en,score=9"):
         read("a.csv", keep="lang=en")
     assert read("a.csv", keep="lang=en,score=9") == A
-    assert read(write("b.csv", table([("q", "a"), *A, *B, *A])), keep="a=a") == A * 2
+    assert read(write("b.csv", table([("q", "answer"), *A, *B, *A])), keep="answer=a") == A * 2
 
 
 def test_a_program_s_settings_in_a_folder_stay_text(write, read):

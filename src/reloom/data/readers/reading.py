@@ -174,6 +174,10 @@ class Reading:
         readings = {"learn the conversation": turns} if has_assistant else assistant_readings(file, names, turns)
         if not file.options.turns:
             readings["learn each text as a document"] = file.flag("columns", layout.response)
+        if file.options.guess and not file.options.turns:
+            readings["learn each text as the answer to its speaker"] = file.flag(
+                "columns", *layout.context, layout.response
+            )
         problem = "no key says where a conversation ends" if has_assistant else "no speaker is the assistant"
         raise file.refusal(row.line, f"this is a script, with one turn in each record, and {problem}", readings)
 
@@ -298,8 +302,9 @@ class Reading:
             picks = {way: picks[way]} if way in picks else {}
         if picks:
             return quiz.asked(question), ", ".join(quiz.letters(next(iter(picks.values()))))
+        remedy = f"Fix it, leave the options out with {self._file.flag('columns', '+'.join(row.layout.context), key)}"
         if len((answer := as_text(row.values[key], key)).split()) in (1, 2):
-            raise BadRecordError(f"'{key}' is {answer[:40]}, which names none of the options")
+            raise BadRecordError(f"'{key}' is {answer[:40]}, which names none of the options", remedy)
         return quiz.asked(question), answer
 
     def _numbering(self, row: Row) -> str:

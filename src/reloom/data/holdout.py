@@ -71,14 +71,14 @@ def _follows(example: Example, previous: Example | None) -> bool:
 
 def _quotes(context: str, question: str, answer: str) -> bool:
     """The answer alone proves nothing: a prompt may list the labels that it allows."""
-    for start in (context.rfind(answer), context.find(answer)):
+    for find in (context.rfind, context.find):
+        start = find(answer)
         earliest = max(2, start - _LONGEST_BREAK)  # Where the question may end.
         if len(question) >= _COMPARED and question[-_COMPARED:] in context[max(0, earliest - _COMPARED) : start][:-1]:
             return True
-        if earliest < _COMPARED and any(
-            question.endswith(context[:end]) for end in range(earliest, min(start, _COMPARED))
-        ):
-            return True
+        for end in range(min(start, _COMPARED) - 1, earliest - 1, -1):  # Breaks are mostly short.
+            if question.endswith(context[:end]):
+                return True
     return context == answer
 
 

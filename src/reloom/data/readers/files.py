@@ -57,6 +57,14 @@ _NOT_TEXT = {
 Counter = tuple[dict[str, int], str]  # A key's counts by use, and the use to count.
 
 
+class Plain(NamedTuple):
+    """Keys that were seen to give a bare pair or a document. Nearly every record of a large file has such."""
+
+    context: tuple[str, ...]
+    response: str
+    counters: list[Counter]
+
+
 class NotTextError(UserError):
     def __init__(self, name: str, what: str) -> None:
         super().__init__(f"{name} is {what}.")
@@ -67,6 +75,7 @@ class Report:
     def __init__(self, name: str, options: DataOptions, notes: Notes, number: int, unit: str = "line") -> None:
         """`number` is the file's place among those read, and `unit` what its records are numbered by."""
         self.name, self.options, self.number, self._notes, self._unit = name, options, number, notes, unit
+        self.plain: dict[tuple[str, ...], Plain] = {}  # By a record's keys. Reading fills it.
         self._chosen: set[str] = set()
         self._ignored: set[str] = set()
         self._notes_of_keys = 0

@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from reloom.data.examples import Conversation, Example, Message, document
 from reloom.data.readers import schemas
-from reloom.data.readers.files import Counter, Table, listing, quoted
+from reloom.data.readers.files import Plain, Table, listing, quoted
 from reloom.data.readers.judges import MOST_VALUES, Judge, Survey
 from reloom.data.readers.quizzes import quiz_of
 from reloom.data.readers.rows import Row, Rows, kind
@@ -33,14 +33,6 @@ _SHOWN += ["document", "speaker", "text", "scene"]
 _NESTED = {list, dict}
 
 
-class _Plain(NamedTuple):
-    """Keys that were seen to give a bare pair or a document. Nearly every record of a large file has such."""
-
-    context: tuple[str, ...]
-    response: str
-    counters: list[Counter]
-
-
 class Reading:
     def __init__(self, table: Table, survey: Survey, validates: bool) -> None:
         self._table, self._file, self._survey = table, table.file, survey
@@ -50,16 +42,17 @@ class Reading:
 
     def examples(self) -> Iterator[Example]:
         yield from self._table.documents
-        plain, number = dict[tuple[str, ...], _Plain](), self._file.number
+        plain, number = self._file.plain, self._file.number
         for count, (line, record) in enumerate(self._table.records, 1):
+            if type(record) is Conversation:
+                yield record
+                continue
             if type(record) is dict and (known := plain.get(tuple(record))):
                 keys, key, counters = known
                 context, text = record[keys[0]] if len(keys) == 1 else _joined(record, keys), record[key]
                 is_text = type(context) is type(text) is str and text and not text.isspace()
                 is_text = is_text and (context[:1] not in "[{< " if keys else _is_prose(text))
-                is_text = is_text and (
-                    len(record) == 2 > len(keys) > 0 or _NESTED.isdisjoint(map(type, record.values()))
-                )
+                is_text = is_text and _NESTED.isdisjoint(map(type, record.values()))
                 if is_text and ((context.isascii() and text.isascii()) or is_unicode(context + text)):
                     for counts, use in counters:
                         counts[use] += 1
@@ -77,7 +70,7 @@ class Reading:
                 if row.layout.name != "reply tree":
                     counters = self._file.account(row.values, row.uses)
                     if row.values == record and len(plain) < 256 and self._judge.is_idle(row) and _is_plain(row):
-                        plain[tuple(record)] = _Plain(row.layout.context, row.layout.response, counters)
+                        plain[tuple(record)] = Plain(row.layout.context, row.layout.response, counters)
         yield from self._tree.conversations()
         yield from self._script.conversations()
 

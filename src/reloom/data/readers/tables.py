@@ -6,8 +6,9 @@ import itertools
 import re
 import string
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from reloom.data.examples import Conversation
 from reloom.data.readers import files
 from reloom.data.readers.files import UNDECODABLE, Report, Table, TextFile, listing
 from reloom.data.readers.rows import holds_examples
@@ -80,16 +81,28 @@ class Grid:
         margins = {key for i, key in enumerate(keys) if key == f"column {i + 1}" and not (i in used or i in filled)}
         records = self._records(rows, header, keys, max(used, default=0) + 1, first_line)
         if margins:
-            records = ((line, {k: v for k, v in record.items() if k not in margins}) for line, record in records)
+            records = ((line, _without(record, margins)) for line, record in records)
         form += f", header in line {header.line}" if header else ""
         return Table(self.file, form, records, *(((), wanted) if self.file.options.turns else (wanted, ())))
 
     def _records(
         self, rows: Iterable[Split], header: _Row | None, keys: tuple[str, ...], needed: int, first_line: int
-    ) -> Iterator[tuple[int, Record]]:
-        file, width = self.file, len(keys)
+    ) -> Iterator[tuple[int, Record | Conversation]]:
+        """Once a row has given a bare pair, those like it are made here, which halves the time of reading."""
+        file, width, left, right, counters = self.file, len(keys), 0, 0, None
         folded = [cell.strip().casefold() for cell in header.cells] if header and header.filled else None
         for line, cells in rows:
+            if counters and cells and len(cells) == width:
+                context, text = cells[left], cells[right]
+                is_usual = context[:1] not in '[{< "' and text[:1] not in '"' and not text.isspace()
+                is_usual = is_usual and not (folded and text.strip().casefold() == folded[right])
+                if is_usual and (all(map(str.isascii, cells)) or UNDECODABLE not in "".join(cells)):
+                    for counts, use in counters:
+                        counts[use] += 1
+                    yield line, Conversation((context, text), (file.number, line))
+                    continue
+            elif (known := file.plain.get(keys)) and len(known.context) == 1:
+                left, right, counters = keys.index(known.context[0]), keys.index(known.response), known.counters
             joined = "".join(cells) if cells is not None else "?"
             if not joined or joined.isspace():
                 file.tally(line, "Blank lines skipped")
@@ -364,7 +377,7 @@ def _is_spreadsheet_quoted(head: str, sure_only: bool) -> bool:
 
     A spreadsheet quotes a cell only for a reason, and leaves no quotation mark outside a quoted cell.
     """
-    if '"' not in head:
+    if not ('\t"' in head or '\n"' in head or head.startswith('"')):  # No cell opens with one.
         return False
     cells = _QUOTED_CELL.findall(head)
     rest = _QUOTED_CELL.sub("\0", head)
@@ -393,6 +406,10 @@ def _keys(cells: Sequence[str]) -> tuple[str, ...]:
         is_free = fold(name[:200]) and name not in keys and not re.fullmatch(r"column \d+", name)
         keys[name if is_free else f"column {number}"] = None
     return tuple(keys)
+
+
+def _without(record: Any, keys: set[str]) -> Record:
+    return {key: value for key, value in record.items() if key not in keys}
 
 
 def _pair_fit(keys: tuple[str, ...]) -> int | None:

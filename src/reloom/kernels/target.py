@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, Mesh
 from jax.typing import DTypeLike
 
@@ -32,6 +33,17 @@ def platform(mesh: Mesh | AbstractMesh | None = None) -> str:
 def barrier_on_cpu(x: Array) -> Array:
     """For a choice that XLA's CPU compiler makes badly. The others are left to make their own."""
     return jax.lax.optimization_barrier(x) if platform() == "cpu" else x
+
+
+def unfused(x: Array) -> Array:
+    """`x`, which a CPU computes once and writes to memory. Its compiler fuses across a barrier, but not across a call.
+
+    It would otherwise repeat the cheap work that leads to `x` in each operation that reads it.
+    """
+    if platform() != "cpu":
+        return x
+    with set_xla_metadata(inlineable="false"):
+        return jax.jit(jax.lax.optimization_barrier)(x)
 
 
 def as_one_unit(work: Callable[[], Result], on_accelerators: bool = False) -> Result:

@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from reloom.compat import tl
 from reloom.kernels.dropout import dropout, mix
+from reloom.kernels.norm import normalise
 from reloom.layers.specs import FROM_STREAM, Axes, Spec, Specs, name_hash
 from reloom.layers.swap import Swap
 from reloom.layers.weights import MATMUL, project
@@ -137,9 +138,4 @@ def norm_specs(name: str, width: int, kind: str = "layer") -> Specs:
 
 def norm(weights: Weights, name: str, x: Array, eps: float = 1e-5) -> Array:
     """LayerNorm where the weights have a bias, RMSNorm where they do not. Always in float32."""
-    x = x.astype(jnp.float32)
-    bias = weights.get(f"{name}.bias")
-    if bias is not None:
-        x -= x.mean(-1, keepdims=True)
-    x = x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * weights[f"{name}.scale"]
-    return x if bias is None else x + bias
+    return normalise(x.astype(jnp.float32), weights[f"{name}.scale"], weights.get(f"{name}.bias"), eps)

@@ -24,6 +24,15 @@ def test_causal_attention(block):
     )
 
 
+def test_heads_that_share_their_keys():
+    assert_same_value_and_gradient(
+        lambda *qkv: full_attention(*qkv, STARTS, PLACES, causal=True, block=4),
+        lambda q, k, v: naive.counted_attention(q, k.repeat(2, 1), v.repeat(2, 1), naive.causal_counts(POSITIONS)),
+        normal(2, 6, 37, 6),
+        *QKV[1:],
+    )
+
+
 def test_attention_to_a_range_that_looks_ahead():
     last = np.minimum(STARTS + 4, 36)
     counts = (PLACES[:, None] >= STARTS[..., None]) & (PLACES[:, None] <= last[..., None])

@@ -7,6 +7,7 @@ from reloom.kernels import chunks
 from reloom.kernels.cross_entropy import cross_entropy
 from reloom.kernels.dense import matmul, matmul_with_table
 from reloom.kernels.dropout import dropout, mix
+from reloom.kernels.norm import normalise
 from tests.reference import kernels as naive
 from tests.reference.kernels import assert_same_value_and_gradient, assert_trees_close, normal
 
@@ -25,6 +26,17 @@ def test_products_of_the_few_rows_of_decoding(rows, size):
     x, matrix = normal(rows, 1, size), normal(size, 3 * size, seed=1)
     assert_same_value_and_gradient(matmul, jnp.matmul, x, matrix)
     assert_trees_close(matmul_with_table(x, matrix.T), x @ matrix)
+
+
+@pytest.mark.parametrize(("shape", "has_bias"), [((3, 11, 5), True), ((2, 3, 4, 5), False), ((1, 3, 4, 5), False)])
+def test_norm(shape, has_bias):
+    weights = normal(5, seed=1), normal(5, seed=2) if has_bias else None
+    assert_same_value_and_gradient(
+        lambda x, weights: normalise(x, *weights, 0.01),
+        lambda x, weights: naive.norm(x, *weights, 0.01),
+        normal(*shape) + 1,
+        weights,
+    )
 
 
 @pytest.mark.parametrize(("count", "smoothing"), [(1, 0.0), (4, 0.0), (3, 0.1)])

@@ -9,6 +9,12 @@ def packed_positions(*rows):
     return np.array([np.concatenate([np.arange(length) for length in row]) for row in rows], np.int32)
 
 
+def norm(x, scale, bias, eps):
+    if bias is None:
+        return x / jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + eps) * scale
+    return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + eps) * scale + bias
+
+
 def counted_attention(q, k, v, counts):
     """counts[..., i, j] is how many times query i counts key j."""
     logits = jnp.einsum("...qd,...kd->...qk", q, k)

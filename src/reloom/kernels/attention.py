@@ -39,9 +39,9 @@ def attention(
     drops = seed is not None and rate > 0
     fused = FUSED_KERNELS.get(platform()) if kernel == "fused" or (kernel == "auto" and not drops) else None
     if fused is None or not fused.applies(q, k, causal, window):
-        k, v = _repeated(k, q.shape[1]), _repeated(v, q.shape[1])
         if window is None:
             return full_attention(q, k, v, first, last, seed, causal=causal, rate=rate)
+        k, v = _repeated(k, q.shape[1]), _repeated(v, q.shape[1])
         places = jnp.arange(q.shape[2])
         first = jnp.maximum(first, places - window + 1)[:, None]
         return banded_attention(q, k, v, first, places, seed, window=window, rate=rate)[0]

@@ -31,7 +31,7 @@ def _rows(x: Array) -> Array:
 
 
 def _forward(x: Array, scale: Array, bias: Array | None, eps: float) -> tuple:
-    rows = _rows(x)
+    rows = unfused(_rows(x))
     if bias is not None:
         rows -= unfused(rows.mean(-1))[..., None]
     inverse = unfused(_inverse_rms(rows, eps))[..., None]

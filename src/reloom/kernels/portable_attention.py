@@ -85,7 +85,10 @@ def full_attention(
     rate: float = 0.0,
     block: int = 256,
 ) -> Array:
-    """q, k, v [batch, heads, time, d]; first, last [batch, time]. `causal` promises that `last` never looks ahead."""
+    """q [batch, heads, time, d]; k, v may have fewer heads; first, last [batch, time].
+
+    `causal` promises that `last` never looks ahead.
+    """
     length = q.shape[2]
     stage = max(-(-length // _STAGES), min(_SHORTEST_STAGE, block)) if causal else length
     outputs = []
@@ -103,15 +106,22 @@ def _in_blocks(
 ) -> Array:
     count = -(-q.shape[2] // block)
     if count == 1:
-        return attend(q, k, v, first, last, seed, rate)[0]
+        return _in_groups(q, k, v, first, last, seed, rate)
 
     @jax.checkpoint
     def one_block(piece: tuple[Array, ...]) -> Array:
         index, queries, firsts, lasts = piece
-        return attend(queries, k, v, firsts, lasts, None if seed is None else mix(seed, index), rate)[0]
+        return _in_groups(queries, k, v, firsts, lasts, None if seed is None else mix(seed, index), rate)
 
     pieces = jnp.arange(count), *(chunks.split(x, count, axis=2) for x in (q, first, last))
     return chunks.join(jax.lax.map(one_block, pieces), q.shape[2], axis=2)
+
+
+def _in_groups(q: Array, k: Array, v: Array, first: Array, last: Array, seed: Array | None, rate: float) -> Array:
+    """The heads that share a key head are rows of one matmul."""
+    first, last = (jnp.tile(bound, q.shape[1] // k.shape[1]) for bound in (first, last))
+    out, _ = attend(q.reshape(*k.shape[:2], -1, q.shape[-1]), k, v, first, last, seed, rate)
+    return out.reshape(*q.shape[:-1], -1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(6,))

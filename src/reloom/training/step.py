@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from reloom.kernels.dropout import mix
+from reloom.kernels.target import unfused
 from reloom.layers.base import Context
 from reloom.layers.scanning import Stacked
 from reloom.layers.swap import Swap
@@ -52,6 +53,7 @@ class Step:
         `key` is (seed, step). `signals` holds each device's pending stop signal, so that all hosts learn of one.
         """
         sums, grads = self.gradients(state.weights, batch, mix(mix(key[0], 0), key[1]), frozen)
+        grads = {name: unfused(grad) for name, grad in grads.items()}  # Or each of its readers would transpose it.
         norm = jnp.sqrt(sum(jnp.sum(jnp.square(grad)) for grad in grads.values()))
         if self.clip_norm is not None:
             shrink = self.clip_norm / jnp.maximum(norm, self.clip_norm)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import logging
 import math
 import re
@@ -45,6 +46,18 @@ class Prepared(NamedTuple):
         return self.train.template
 
 
+@contextlib.contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Examples hold no cycles, yet at its usual pace the collector takes a quarter of the reading thread's time."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 100_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_seldom_collecting()
 def prepare(
     data: DataOptions,
     options: TokenizerOptions,
@@ -117,6 +130,7 @@ def prepare(
     return Prepared(tokenizer, train, val)
 
 
+@_seldom_collecting()
 def encode_sources(
     sources: str | Sequence[str],
     data: DataOptions,

@@ -215,3 +215,13 @@ def test_the_sample_validates_only_the_sample(is_clone, newline, write, run, tmp
 def test_real_corpora_need_no_flags(name, kind, examples, corpora, run):
     _, train, val = run(str(corpora / name))
     assert (train.kind, len(train) + len(val)) == (kind, examples)
+
+
+def test_the_example_that_a_run_shows_keeps_both_ends_of_each_part(cache_of, byte_tokenizer):
+    from reloom.data.prepare import Prepared
+    from reloom.data.sequences import Sequences
+    from reloom.training.summary import _framed_example
+
+    cache = cache_of([(f"Read {'x' * 900} Why?", f"As {'y' * 900} so.")])
+    shown = _framed_example(Prepared(byte_tokenizer, cache, cache), Sequences(cache, byte_tokenizer, 2048))
+    assert all(part in shown for part in ("<start>Read x", "x Why?<sep>[As y", "y so.<end>]")) and len(shown) < 1300

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from reloom.kernels.chunks import join, split
+from reloom.kernels.dense import operand
 
 _CHUNK = 32
 # A log-decay whose exp is exactly 0. It is finite so that a mask can multiply it by 0.
@@ -58,7 +59,7 @@ def _one_token(state: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
 
 def _chunk(dtype: DTypeLike, state: Array, inputs: tuple[Array, ...]) -> tuple[Array, Array]:
     def dot(left: Array, right: Array) -> Array:
-        return jnp.matmul(left.astype(dtype), right.astype(dtype), preferred_element_type=jnp.float32)
+        return jnp.matmul(operand(left, dtype), operand(right, dtype), preferred_element_type=jnp.float32)
 
     q, k, v, log_decay, strength = inputs
     of_state, of_writes = _decays(log_decay)

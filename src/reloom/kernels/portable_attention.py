@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.kernels import chunks
+from reloom.kernels.dense import operand
 from reloom.kernels.dropout import dropout, mix
 from reloom.kernels.target import barrier_on_cpu
 
@@ -163,7 +164,8 @@ attend.defvjp(_forward, _backward)
 
 
 def _einsum(pattern: str, left: Array, right: Array) -> Array:
-    return jnp.einsum(pattern, left.astype(right.dtype), right, preferred_element_type=jnp.float32)
+    left, right = operand(left, right.dtype), operand(right, right.dtype)
+    return jnp.einsum(pattern, left, right, preferred_element_type=jnp.float32)
 
 
 def _summed_over_queries(wide: Array, narrow: Array) -> Array:

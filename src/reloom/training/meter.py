@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from reloom.errors import RunError
+from reloom.kernels.dense import dot
 from reloom.parallel import hosts
 
 logger = logging.getLogger(__name__)
@@ -126,7 +127,7 @@ def peak_flops(mesh: Mesh, dtype: DTypeLike) -> float:
 @functools.cache
 def _matmul_rate(device: jax.Device, dtype: jnp.dtype) -> float:
     side = 1024 if device.platform == "cpu" else 8192
-    x, matmul = jnp.ones((side, side), dtype, device=device), jax.jit(jnp.matmul)
+    x, matmul = jnp.ones((side, side), dtype, device=device), jax.jit(lambda a, b: dot(a, b, 0, dtype))
     return 2 * side**3 / min(timeit.repeat(lambda: matmul(x, x).block_until_ready(), number=1, repeat=6))
 
 

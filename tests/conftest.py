@@ -8,6 +8,7 @@ from pathlib import Path
 
 # Set before any library loads: tests stay on the CPU and off the network, with four simulated devices.
 os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", JAX_NUM_CPU_DEVICES="4")
+os.environ["RELOOM_PRECISION"] = "float32"  # What 'auto' means, so that results are the same on any CPU.
 os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parents[1] / "src")  # For the processes that tests start.
 os.environ.setdefault("RELOOM_CACHE", tempfile.mkdtemp(prefix="reloom-tests-"))
 # Tiny models spend their time compiling, not running, and many tests compile the same program.

@@ -4,6 +4,9 @@ from collections.abc import Collection
 
 from reloom.errors import UserError
 
+PRECISIONS = ("auto", "float32", "bfloat16")
+QUANTIZED_TYPES = ("int8", "int4")
+
 
 def require_choice(setting: str, value: object, choices: Collection[object]) -> None:
     if value not in list(choices):

@@ -1,10 +1,12 @@
-"""JAX's persistent compilation cache, so that a resumed run does not compile again."""
+"""JAX's persistent compilation cache, so that a resumed run does not compile again, and a cache of measurements."""
 
 import contextlib
+import hashlib
 import logging
 import os
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,18 @@ def keep_compiled_programs() -> None:
 def is_in_own_folder() -> bool:
     """False where the user has chosen the cache's folder."""
     return os.environ.get("JAX_COMPILATION_CACHE_DIR") == str(_own_folder())
+
+
+def remembered(key: object, measure: Callable[[], float]) -> float:
+    """`measure()`, made once for each `repr(key)` if the user's cache can be written."""
+    path = user_cache() / "measured" / hashlib.sha256(repr(key).encode()).hexdigest()
+    with contextlib.suppress(OSError, ValueError):
+        return float(path.read_text())
+    value = measure()
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(repr(value))
+    return value
 
 
 class _Repair:

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from reloom.errors import UserError
-from reloom.generation.sampling import Adjustments, SamplingParams, choose, truncate
+from reloom.generation.sampling import Adjustments, SamplingParams, choose, stack, truncate
 from reloom.generation.settings import Sampling
 from tests.reference.sampling import kept_ids
 
@@ -15,8 +15,8 @@ _choose = jax.jit(choose, static_argnames="ends")
 def draws(logits, written=0, seen=(), earlier=(), **settings):
     """What `ROWS` seeds choose."""
     sampling, mask = Sampling(**settings), np.isin(np.arange(len(logits)), seen)
-    rules = SamplingParams.stack([SamplingParams.of(sampling, seed, written, mask) for seed in range(ROWS)])
-    adjustments = Adjustments.of(sampling, earlier, len(logits)) if sampling.adjusts else None
+    rules = stack([SamplingParams.of(sampling, seed, written, mask) for seed in range(ROWS)])
+    adjustments = Adjustments.of(sampling, earlier, len(logits))
     return np.asarray(_choose(np.tile(np.float32(logits), (ROWS, 1)), rules, BANNED, (END,), adjustments))
 
 

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from reloom.checks import PRECISIONS, QUANTIZED_TYPES
 from reloom.data.options import FORMATS, DataOptions
 from reloom.errors import ReloomError, UserError, from_os_error
 
@@ -58,6 +59,10 @@ DATA = (
     *READING,
 )
 TRUST = Flag("trust_code", None, bool, None, "let stored settings import and call code that you have not trained here")
+NUMBERS = (
+    Flag("precision", "run.precision", str, None, "the operands of matmuls (default: auto, the fastest)", PRECISIONS),
+    Flag("quantize", "run.quantize", str, None, "hold the weights that do not train in fewer bits", QUANTIZED_TYPES),
+)
 TRAINING = (
     *DATA,
     Flag("steps", "run.steps", int, "N", "the total number of steps"),
@@ -67,6 +72,7 @@ TRAINING = (
     Flag("checkpoint_every", "run.checkpoint_every", int, "N", "steps between checkpoints"),
     Flag("eval_every", "run.eval_every", int, "N", "steps between evaluations"),
     Flag("init_from", "run.init_from", str, "MODEL", "fine-tune a run, a bundle, or a Hugging Face folder or Hub id"),
+    *NUMBERS,
     Flag("track", None, list, "NAME", "also send the settings and metrics to wandb or mlflow"),
     Flag("dry_run", None, bool, None, "print the config, sizes and memory estimate, and stop"),
     Flag("topology", None, str, "SLICE", "with -dry_run: compile for a TPU slice such as v5e-8, without its chips"),

@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 class Model(Generator):
     """A trained model. Calls share nothing but weights and compiled code, so they may run on several threads."""
 
-    def __init__(self, loaded: LoadedModel, path: str | os.PathLike[str], max_length: int | None = None) -> None:
+    def __init__(
+        self, loaded: LoadedModel, path: str | os.PathLike[str], max_length: int | None = None, trust_code: bool = False
+    ) -> None:
         super().__init__(with_max_length(loaded, max_length))
         self.path = str(files.locate(path))
-        self._as_stored, self._max_length = loaded, max_length
+        self._as_stored, self._max_length, self._trust_code = loaded, max_length, trust_code
 
     def __repr__(self) -> str:
         return f"<reloom.Model {self.loaded.model.name}, step {self.loaded.step} of {self.path}>"
@@ -42,10 +44,13 @@ class Model(Generator):
         self, out: str | os.PathLike[str], format: str = "bundle", quantize: str | None = None
     ) -> dict[str, Any]:
         """What `reloom export -json` prints."""
-        from reloom.formats.exporting import export_loaded
+        from reloom.formats.exporting import export_loaded, load_for_export
 
         with python_errors():
-            return export_loaded(self._as_stored, plain("out", out, str), format, quantize, self._max_length)
+            loaded = self._as_stored
+            if loaded.precision != "float32" or loaded.divergence is not None:  # Its own weights are rounded.
+                loaded = load_for_export(self.path, loaded.step, self._trust_code, format)
+            return export_loaded(loaded, plain("out", out, str), format, quantize, self._max_length)
 
 
 def load(
@@ -54,8 +59,13 @@ def load(
     trust_code: bool = False,
     devices: int = 1,
     max_length: int | None = None,
+    precision: str = "auto",
+    quantize: str | None = None,
 ) -> Model:
     """Reads a run folder or a bundle. `checkpoint` is 'best', 'latest' or a step, and `max_length` another window."""
     with python_errors():
         length = None if max_length is None else plain("max_length", max_length, int)
-        return Model(load_for_generation(plain("path", path, str), checkpoint, trust_code, devices), path, length)
+        loaded = load_for_generation(
+            plain("path", path, str), checkpoint, trust_code, devices, None, precision, quantize
+        )
+        return Model(loaded, path, length, trust_code)

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from reloom.api.flags import EVALUATION
-from reloom.cli.flags import add_flags, add_json_flag, add_model_flags, print_json
+from reloom.cli.flags import add_flags, add_json_flag, add_model_flags, add_number_flags, print_json
 from reloom.cli.terminal import printable
 
 _LABELS = {"accuracy": "next-token accuracy"}
@@ -13,6 +13,7 @@ _LABELS = {"accuracy": "next-token accuracy"}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     add_flags(parser, EVALUATION)
+    add_number_flags(parser)
     add_json_flag(parser)
 
 
@@ -25,7 +26,9 @@ def run(args: argparse.Namespace) -> None:
     given = {flag.name: value for flag in EVALUATION if (value := getattr(args, flag.name)) is not None}
     request = Request.of(args.dir, given)
     use_cpu_on_a_slice()
-    figures = score_model(load_model(args.dir, args.checkpoint, args.trust_code, make_mesh()), request)
+    numbers = args.precision, args.quantize
+    loaded = load_model(args.dir, args.checkpoint, args.trust_code, make_mesh(), *numbers, decodes=False)
+    figures = score_model(loaded, request)
     if args.json:
         print_json(figures)
         return

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from reloom.api.flags import READING, TRUST, Flag
+from reloom.api.flags import NUMBERS, READING, TRUST, Flag
 from reloom.data.examples import Prompt
 from reloom.errors import UserError
 from reloom.generation.settings import ANSWER_TOKENS, Sampling, default_length
@@ -70,6 +70,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_trust_flag(parser)
 
 
+def add_number_flags(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser, NUMBERS)
+    parser.set_defaults(precision="auto")
+
+
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, READING)
 
@@ -91,6 +96,7 @@ def add_generation_flags(parser: argparse.ArgumentParser, what: str) -> None:
     flag(parser, "stop", "end before this text; repeat the flag for more", action="append", metavar="TEXT")
     flag(parser, "seed", "makes sampling repeatable (default: a new one each time)", type=int, metavar="N")
     flag(parser, "devices", "split the model over this many devices (default: 1)", type=int, default=1, metavar="N")
+    add_number_flags(parser)
     add_max_length_flag(parser)
     add_system_flag(parser)
     add_json_flag(parser)
@@ -113,7 +119,9 @@ def add_history_flag(parser: argparse.ArgumentParser) -> None:
 def load_flagged_model(args: argparse.Namespace) -> "Generator":
     from reloom.generation.generator import Generator, load_for_generation, with_system
 
-    loaded = load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length)
+    loaded = load_for_generation(
+        args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length, args.precision, args.quantize
+    )
     return Generator(with_system(loaded, args.system))
 
 

@@ -10,8 +10,10 @@ from reloom.cli.flags import (
     add_json_flag,
     add_max_length_flag,
     add_model_flags,
+    add_number_flags,
     add_system_flag,
     flag,
+    load_flagged_model,
     print_json,
 )
 from reloom.cli.terminal import say
@@ -41,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(parser, "devices", "split the model over this many devices (default: 1)", type=int, default=1, metavar="N")
     for name, description in _LIMITS.items():
         flag(parser, name, f"{description} (default: {getattr(Limits, name)})", type=int, metavar="N")
+    add_number_flags(parser)
     add_max_length_flag(parser)
     add_system_flag(parser)
     add_history_flag(parser)
@@ -66,14 +69,12 @@ def run(args: argparse.Namespace) -> int:
 
         return_large_blocks()
         from reloom.generation.engine import Engine
-        from reloom.generation.generator import load_for_generation, with_system
         from reloom.generation.prefixes import PrefixCache
         from reloom.serving.app import make_app
         from reloom.serving.limits import Served
         from reloom.serving.worker import Worker
 
-        loaded = load_for_generation(args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length)
-        loaded = with_system(loaded, args.system)
+        loaded = load_flagged_model(args).loaded
         name = loaded.name.encode(errors="replace").decode()  # A folder's name need not be UTF-8, and JSON must.
         template = loaded.template if args.history is None else loaded.template.with_history(args.history)
         worker = Worker(Engine(loaded, limits.slots, PrefixCache(limits.prefix_cache_mb)), limits)

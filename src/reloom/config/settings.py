@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import gin
 
 from reloom.checks import (
+    PRECISIONS,
+    QUANTIZED_TYPES,
     require_above_zero,
     require_at_most,
     require_choice,
@@ -57,6 +59,7 @@ class RunConfig:
     attention_kernel: str = "auto"
     activation_megabytes: int = 1000
     token_noise: float = 0.0
+    quantize: str | None = None
 
     def __post_init__(self) -> None:
         for name in (
@@ -90,7 +93,9 @@ class RunConfig:
         require_positive("run", patience=self.patience)
         for name in ("label_smoothing", "token_noise"):
             require_share(f"run.{name}", getattr(self, name))
-        require_choice("run.precision", self.precision, ("auto", "float32", "bfloat16"))
+        require_choice("run.precision", self.precision, PRECISIONS)
+        if self.quantize is not None:
+            require_choice("run.quantize", self.quantize, QUANTIZED_TYPES)
         require_choice("run.attention_kernel", self.attention_kernel, ("auto", "fused", "portable"))
 
 

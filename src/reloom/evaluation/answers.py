@@ -3,13 +3,12 @@
 import itertools
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
-import numpy as np
 from etils import epath
-from jax.sharding import Sharding
 
 from reloom.config.statements import Config
 from reloom.data.answers import Answer, Sample, sample_prompts
@@ -105,14 +104,14 @@ class Samples:
         return {sample.context: text for sample, text in zip(samples, texts, strict=True)}
 
     def write_best(
-        self, run: epath.Path, placed: Mapping[str, Sharding], base: Mapping[str, str]
+        self, run: epath.Path, hold: Callable[[str, Any], Any], base: Mapping[str, str]
     ) -> list[dict[str, str]]:
         """Those of the run's best checkpoint, beside the `base` answers. The trainer must have released its arrays."""
         if not (samples := self._chosen()):
             return []
         release_freed_memory()
         stored, rows = read_weights(run).weights, []
-        weights = {name: jax.device_put(np.asarray(stored.pop(name)), placed[name]) for name in placed}
+        weights = {name: hold(name, stored.pop(name)) for name in list(stored)}
         for sample, text in zip(samples, self._texts(weights, samples, _SAMPLING), strict=True):
             before = {"base": base[sample.context]} if sample.context in base else {}
             rows.append({"context": sample.context, **before, "model": text, "expected": sample.expected})

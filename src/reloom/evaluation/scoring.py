@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from reloom.checks import require_whole
@@ -20,6 +21,7 @@ from reloom.environment import require_memory
 from reloom.errors import UserError, explaining_exhaustion
 from reloom.evaluation.answers import answer_all, require_replaceable, score_answers, write_answers
 from reloom.evaluation.loss import Evaluator, Score, losses_by_source, sequences_for
+from reloom.layers.rounding import bytes_of
 from reloom.parallel.sharding import make_mesh
 from reloom.store.bundle import is_bundle
 from reloom.store.loading import LoadedModel, with_max_length
@@ -81,15 +83,18 @@ def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
         for note in sequences.notes:
             logger.info(note.partition("; raise")[0].removesuffix(".") + ".")
         size = request.batch_size or max(1, _TOKENS_AT_ONCE // length)
-        evaluator = Evaluator(loaded.model, sequences, _mesh_of(loaded), size, by_position=request.by_position)
+        evaluator = Evaluator(
+            loaded.model, sequences, _mesh_of(loaded), size, None, jnp.dtype(loaded.precision), request.by_position
+        )
         with ticking("Compiling"):
             evaluator.compile(loaded.weights)
         if jax.default_backend() == "cpu":
             needed = evaluator.temporary_bytes() * jax.local_device_count()
-            require_memory(needed + sum(x.nbytes for x in loaded.weights.values()), "scoring a batch", _MEMORY_REMEDY)
+            require_memory(needed + bytes_of(loaded.weights), "scoring a batch", _MEMORY_REMEDY)
         score = evaluator.score(loaded.weights, "Scoring")
         figures = {name: getattr(score, name) for name in _FIGURES} | losses_by_source(score, "loss")
         figures |= {"examples": sequences.scored_examples, "step": loaded.step}
+        figures |= {} if loaded.divergence is None else {"kl_divergence": loaded.divergence}
         if request.by_position:
             losses = PositionLosses(loaded.step, length, _range_losses(score))
             figures |= losses.to_json()
@@ -129,6 +134,6 @@ def _limited(data: Data, count: int, scratch: Path) -> Data:
 
 
 def _mesh_of(loaded: LoadedModel) -> Mesh:
-    placed = next(iter(loaded.weights.values())).sharding
+    placed = jax.tree.leaves(loaded.weights)[0].sharding
     mesh = getattr(placed, "mesh", None)
     return mesh if isinstance(mesh, Mesh) else make_mesh(devices=list(placed.device_set))

@@ -12,7 +12,7 @@ from reloom.errors import UserError
 from reloom.formats import checking, folder
 from reloom.store import files
 from reloom.store.bundle import write_bundle
-from reloom.store.loading import LoadedModel, load_model
+from reloom.store.loading import LoadedModel, open_model
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def export(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
 def _write_and_check(loaded: LoadedModel, out: str | os.PathLike[str]) -> float:
     write_bundle(out, loaded.stored())
     needs_trust = _needs_trust(loaded.settings)
-    reloaded = load_model(out, trust_code=needs_trust)
+    reloaded = open_model(out, trust_code=needs_trust)
     if reloaded.tokenizer.fingerprint != loaded.tokenizer.fingerprint:
         raise checking.mismatch("its tokenizer differs")
     if reloaded.template.to_json() != loaded.template.to_json():

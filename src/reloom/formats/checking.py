@@ -8,9 +8,12 @@ import numpy as np
 
 from reloom.data.templates import Template
 from reloom.data.templates.base import Frame
+from reloom.deferred import MOST_READ_AT_ONCE
 from reloom.errors import RunError
 from reloom.generation.prompts import WindowRules
+from reloom.layers.rounding import bytes_of, hold
 from reloom.models.language_model import LanguageModel
+from reloom.models.streaming import streamed_logits
 from reloom.store.loading import LoadedModel
 
 _NEW_TOKENS = 8
@@ -44,9 +47,12 @@ def new_tokens(loaded: LoadedModel) -> int:
 def full_pass(loaded: LoadedModel, prompt: Sequence[int], written: Sequence[int] = ()) -> np.ndarray:
     """The logits after each token."""
     model, tokens = loaded.model, [*prompt, *written]
+    if bytes_of(model.weight_shapes()) > MOST_READ_AT_ONCE and not model.has_encoder:
+        return streamed_logits(model, loaded.weights, np.array(tokens))
+    weights = {name: hold(loaded.weights[name], spec, "float32") for name, spec in model.specs().items()}
     width = min(-(-(len(prompt) + _NEW_TOKENS) // _WIDTH) * _WIDTH, model.max_len) if model.has_cache else model.max_len
     padded = np.array([tokens + [loaded.tokenizer.special.pad] * (width - len(tokens))], np.int32)
-    logits = _logits(model, loaded.weights, padded, np.array([len(prompt)], np.int32))
+    logits = _logits(model, weights, padded, np.array([len(prompt)], np.int32))
     return np.asarray(logits[0, : len(tokens)])
 
 

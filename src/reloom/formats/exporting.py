@@ -6,17 +6,22 @@ import logging
 import os
 from typing import Any
 
+import jax
+
 from reloom.checks import require_choice
 from reloom.config.model import ModelConfig
 from reloom.data.notes import ticking
 from reloom.data.templates import Template
+from reloom.deferred import MOST_READ_AT_ONCE, Deferred
 from reloom.errors import UserError
 from reloom.formats import DEFAULT_QUANTIZATION, FORMATS, QUANTIZATIONS, folder
 from reloom.formats.vocabulary import gguf_vocabulary, without_paths
+from reloom.layers.rounding import bytes_of, hold
 from reloom.models.families import GGUF_ARCHITECTURES, HUB_FAMILIES
 from reloom.models.families.matching import MisfitError, classify
 from reloom.store import files
-from reloom.store.loading import LoadedModel, load_model, with_max_length
+from reloom.store.loading import LoadedModel, open_model, with_max_length
+from reloom.store.stored import require_room_for_weights
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +64,21 @@ def export_model(
         raise UserError(f"-max_length is for the formats {' and '.join(_COMPILED)}. Choose one, or leave it out.")
     _options(form, quantize)
     _target(place, form)
-    return export_loaded(load_model(directory, checkpoint, trust_code), place, form, quantize, max_length)
+    return export_loaded(load_for_export(directory, checkpoint, trust_code, form), place, form, quantize, max_length)
+
+
+def load_for_export(directory: str, checkpoint: str | int, trust_code: bool, form: str) -> LoadedModel:
+    """In float32. A large model is never held whole, unless it is to be compiled."""
+    loaded = open_model(directory, checkpoint, trust_code)
+    specs = loaded.model.specs()
+    size = bytes_of(loaded.model.weight_shapes())
+    if form in _COMPILED or size <= MOST_READ_AT_ONCE:
+        if jax.default_backend() == "cpu":
+            require_room_for_weights(size)
+        weights = {name: hold(loaded.weights[name], spec, "float32") for name, spec in specs.items()}
+    else:
+        weights = {name: Deferred.of(loaded.weights[name], spec.dtype) for name, spec in specs.items()}
+    return dataclasses.replace(loaded, weights=weights)
 
 
 def export_loaded(

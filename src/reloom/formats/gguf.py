@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import logging
 import math
@@ -23,6 +24,7 @@ from reloom.data.templates.base import jinja_history
 from reloom.data.templates.chat import ChatTemplate
 from reloom.data.templates.forms import jinja_text
 from reloom.data.templates.sandbox import TemplateError, render
+from reloom.deferred import Deferred
 from reloom.errors import UserError
 from reloom.formats import checking, folder
 from reloom.formats.tensors import EMBEDDING, HEAD, Tensor, layout
@@ -250,13 +252,19 @@ def _write_tensors(
 def _reloaded(path: Path, tensors: Sequence[Tensor], loaded: LoadedModel) -> LoadedModel:
     """The model with the file's weights, each of which must be the checkpoint's to within its type's rounding."""
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    weights: dict[str, Any] = {name: np.zeros(spec.shape, np.float32) for name, spec in loaded.model.specs().items()}
-    for tensor in tensors:
-        kind, expected = stored[tensor.name].tensor_type, tensor.read(loaded.weights)
-        values = gguf.dequantize(stored[tensor.name].data, kind)
-        if not np.abs(values - expected).max() <= _ROUNDING[kind] * np.abs(expected).max() + _SMALLEST_STEP:
-            raise checking.mismatch(f"the tensor {tensor.name} differs")
-        tensor.restore(weights, values)
+
+    def read(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        weight = np.zeros(shape, np.float32)
+        for tensor in (tensor for tensor in tensors if tensor.weight == name):
+            kind, expected = stored[tensor.name].tensor_type, tensor.read(loaded.weights)
+            values = gguf.dequantize(stored[tensor.name].data, kind)
+            if not np.abs(values - expected).max() <= _ROUNDING[kind] * np.abs(expected).max() + _SMALLEST_STEP:
+                raise checking.mismatch(f"the tensor {tensor.name} differs")
+            tensor.restore({name: weight}, values)
+        return weight
+
+    shapes = loaded.model.weight_shapes()
+    weights = {name: Deferred(x.shape, x.dtype, functools.partial(read, name, x.shape)) for name, x in shapes.items()}
     return dataclasses.replace(loaded, weights=weights)
 
 

@@ -72,7 +72,10 @@ def read(hub: HubFiles, adapter: HubFiles | None = None) -> StoredWeights:
     stored, parameters["tied_head"] = _stored_tensors(hub, family, parameters["tied_head"])
     model, settings = _build(keys, family, parameters, tokenizer.vocab_size)
     weights = _lazy_weights(list(layout(family.names, model.specs(), vocab_size)), model.specs(), stored, hub.source)
-    return StoredWeights(weights, template, settings, 0, model.config, hub.origin)
+    is_narrow = all(weight.dtype == ml_dtypes.bfloat16 for weight in weights.values() if len(weight.shape) > 1)
+    return StoredWeights(
+        weights, template, settings, 0, model.config, hub.origin, "bfloat16" if is_narrow else "float32"
+    )
 
 
 def _read_config(hub: HubFiles) -> tuple[ConfigKeys, Family, Parameters]:
@@ -213,7 +216,7 @@ def write(loaded: LoadedModel, out: Path) -> float:
             family, parameters = LLAMA, parameters | {"attention_bias": True}
             for name in (f"blocks.{layer}.mixer.out.bias" for layer in range(parameters["n_layers"])):
                 specs[name], weights[name] = Spec((parameters["d_model"],)), np.zeros(parameters["d_model"], np.float32)
-    is_narrow = all(_fits_bfloat16(weight) for weight in weights.values() if weight.ndim > 1)
+    is_narrow = all(_fits_bfloat16(weight) for weight in weights.values() if len(weight.shape) > 1)
     ends, banned = loaded.template.end_ids, checking.banned_ids(loaded.template)
     ids = {
         "bos_token_id": tokenizer.special.start,
@@ -232,8 +235,7 @@ def write(loaded: LoadedModel, out: Path) -> float:
     folder.write_record(out, "huggingface", loaded)
     stored = read(HubFiles(str(out)))
     assert stored.model_config is not None
-    reloaded: dict[str, Any] = {name: np.asarray(weight, np.float32) for name, weight in stored.weights.items()}
-    exported = dataclasses.replace(loaded, model=build_model(stored.model_config), weights=reloaded)
+    exported = dataclasses.replace(loaded, model=build_model(stored.model_config), weights=stored.weights)
     return checking.require_same_model(exported, loaded)
 
 

@@ -5,7 +5,6 @@ import dataclasses
 import time
 
 import numpy as np
-from jax import Array
 
 from reloom.checks import require_whole
 from reloom.data.examples import Prompt
@@ -14,7 +13,7 @@ from reloom.generation.job import Job, TokenLogprob
 from reloom.generation.prefixes import Prefix, PrefixCache
 from reloom.generation.programs import LONGEST_READ_AT_ONCE, MOST_TOKENS_PER_CALL, Compiler, Programs
 from reloom.generation.prompts import AnyPrompt, EncodedPrompt, open_prompt
-from reloom.generation.sampling import SamplingParams
+from reloom.generation.sampling import Ranking, stack
 from reloom.generation.settings import Sampling
 from reloom.layers.base import Weights
 from reloom.layers.block import Cache
@@ -73,7 +72,7 @@ class Engine:
         else:
             for length in (2, *capacities):
                 programs.prefill([start] * length, length)
-        programs.choose(np.zeros(self._loaded.model.vocab_size, np.float32), programs.idle_params, None)
+        programs.choose(np.zeros(self._loaded.model.vocab_size, np.float32), programs.idle_params)
         for capacity in capacities:
             for rows in row_counts:
                 self._decode(programs.empty_cache(rows, capacity), [None] * rows, 0)
@@ -169,8 +168,9 @@ class Engine:
             if (logits := prefill.logits) is not None:
                 waiting.remove(job)
                 self._prefills.pop(job).close()
-                tokens = [self._programs.choose(logits, job.params, job.adjustments)] if job.room else []
-                released[job] += job.take(tokens, logits)
+                tokens = [self._programs.choose(logits, job.params)] if job.room else []
+                is_ranked = tokens and job.sampling.logprobs is not None
+                released[job] += job.take(tokens, self._programs.rank(logits[None], tokens) if is_ranked else None)
                 if prefill.cache is not None and not job.finish_reason and job.room:
                     joining[job] = prefill.cache
             if self._prefixes is not None and time.perf_counter() - began > _SECONDS_PER_STEP:
@@ -215,24 +215,21 @@ class Engine:
 
     def _advance(self, released: dict[Job, str]) -> None:
         jobs = {job: row for row, job in enumerate(self._rows) if job}
-        rooms = [1 if job.needs_logits else min(job.room, self._capacity + 1 - len(job.window)) for job in jobs]
+        rooms = [min(job.room, self._capacity + 1 - len(job.window)) for job in jobs]
         began = time.perf_counter()
-        tokens, logits, self._cache = self._decode(self._cache, self._rows, min(self._tokens_per_step, *rooms))
+        tokens, ranking, self._cache = self._decode(self._cache, self._rows, min(self._tokens_per_step, *rooms))
         seconds = time.perf_counter() - began
         self._owed_seconds -= seconds
         pace = tokens.shape[1] / seconds
         self._tokens_per_step = min(max(round(pace * _SECONDS_PER_STEP), 1), MOST_TOKENS_PER_CALL)
         for job, row in jobs.items():
-            own, chosen = np.asarray(logits)[row] if job.needs_logits else None, tokens[row].tolist()
-            if own is not None and job.sampling.adjusts:  # The loop's own choice is not in the cache yet.
-                chosen = [self._programs.choose(own, job.params, job.adjustments)]
-            released[job] += job.take(chosen, own)
+            released[job] += job.take(tokens[row].tolist(), Ranking(ranking.ids[row], ranking.logprobs[row]))
 
-    def _decode(self, cache: Cache, rows: list[Job | None], count: int) -> tuple[np.ndarray, Array, Cache]:
+    def _decode(self, cache: Cache, rows: list[Job | None], count: int) -> tuple[np.ndarray, Ranking, Cache]:
         tokens = np.array([job.tokens[-1] if job else 0 for job in rows], np.int32)
         positions = np.array([len(job.window) - 1 if job else 0 for job in rows], np.int32)
         live = np.array([job is not None for job in rows])
-        params = SamplingParams.stack([job.params if job else self._programs.idle_params for job in rows])
+        params = stack([job.params if job else self._programs.idle_params for job in rows])
         return self._programs.decode(cache, tokens, positions, live, params, count)
 
 
@@ -309,4 +306,4 @@ class _Prefill:
 
     def _score(self, logits: np.ndarray, start: int) -> None:
         following = self._tokens[start + 1 : start + 1 + len(logits)]
-        self._scores += self._job.scored(logits[: len(following)], following)
+        self._scores += self._job.scored(self._programs.rank(logits[: len(following)], following)) if following else []

@@ -146,6 +146,8 @@ def load_for_generation(
     trust_code: bool = False,
     devices: int = 1,
     max_length: int | None = None,
+    precision: str = "auto",
+    quantize: str | None = None,
 ) -> LoadedModel:
     """With several `devices`, each holds a part of every matrix."""
     use_cpu_on_a_slice()
@@ -156,7 +158,7 @@ def load_for_generation(
             f"Use a whole number from 1 to {len(present)}."
         )
     mesh = make_mesh(tensor=devices, devices=present[:devices]) if devices > 1 else None
-    stored = load_model(path, checkpoint, trust_code, mesh)
+    stored = load_model(path, checkpoint, trust_code, mesh, precision, quantize)
     loaded = with_max_length(stored, max_length)
     if loaded.model.max_len > stored.model.max_len and loaded.template.history:  # A longer window is for more turns.
         return dataclasses.replace(loaded, template=loaded.template.with_history(None))

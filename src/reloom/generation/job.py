@@ -11,7 +11,7 @@ from reloom.data.examples import Prompt
 from reloom.data.templates import Template
 from reloom.errors import UserError
 from reloom.generation.prompts import EncodedPrompt, open_prompt
-from reloom.generation.sampling import Adjustments, SamplingParams
+from reloom.generation.sampling import Adjustments, Ranking, SamplingParams
 from reloom.generation.settings import Sampling, require_known_ids
 from reloom.store.loading import LoadedModel
 
@@ -58,25 +58,22 @@ class Job:
         self._stream = TextStream(sampling.stop, drop_first_space=loaded.tokenizer.adds_space and encoded.begins_a_text)
 
     @property
-    def params(self) -> SamplingParams:
-        return SamplingParams.of(self.sampling, self._seed, len(self.tokens), self._seen)
-
-    @property
-    def adjustments(self) -> Adjustments | None:
-        return Adjustments.of(self.sampling, self.tokens, len(self._seen)) if self.sampling.adjusts else None
-
-    @property
-    def needs_logits(self) -> bool:
-        """If so, it takes one token at a time."""
-        return self.sampling.adjusts or self.sampling.logprobs is not None
+    def params(self) -> tuple[SamplingParams, Adjustments]:
+        adjustments = Adjustments.of(self.sampling, self.tokens, len(self._seen))
+        return SamplingParams.of(self.sampling, self._seed, len(self.tokens), self._seen), adjustments
 
     @property
     def room(self) -> int:
         """How many tokens it can take before it ends or its window slides."""
         return min(self.window.room, self.sampling.max_tokens - len(self.tokens))
 
-    def scored(self, logits: np.ndarray, tokens: list[int]) -> list[TokenLogprob]:
-        return _logprobs_of(self._template, logits, tokens, self.sampling.logprobs or 0)
+    def scored(self, ranking: Ranking) -> list[TokenLogprob]:
+        entries, count = [], 1 + (self.sampling.logprobs or 0)
+        logprobs = np.nan_to_num(ranking.logprobs[:, :count], nan=_LOWEST, neginf=_LOWEST)
+        for ids, values in zip(ranking.ids[:, :count].tolist(), logprobs.tolist(), strict=True):
+            own, *top = (TokenLogprob(i, self._template.spelt([i]), x) for i, x in zip(ids, values, strict=True))
+            entries.append(dataclasses.replace(own, top=tuple(top)))
+        return entries
 
     def take_scores(self, scores: list[TokenLogprob]) -> None:
         """`scores` has each token of the window but the first. Those of the framing are left out."""
@@ -85,12 +82,12 @@ class Job:
             self.logprobs += [first, *scores[places.start : places.stop - 1]]
         self.awaits_scores = False
 
-    def take(self, tokens: Iterable[int], logits: np.ndarray | None = None) -> str:
+    def take(self, tokens: Iterable[int], ranking: Ranking | None = None) -> str:
         """Adds tokens until one finishes the job, and returns the text that they release."""
         released, self._echo = self._echo, ""
-        for token in tokens:
-            if logits is not None and self.sampling.logprobs is not None:
-                self.logprobs += self.scored(logits[None], [token])
+        scores = self.scored(ranking) if ranking and self.sampling.logprobs is not None else []
+        for index, token in enumerate(tokens):
+            self.logprobs += scores[index : index + 1]
             if token not in self._ends:
                 self.tokens.append(token)
                 self.window.append(token)
@@ -138,26 +135,6 @@ class TextStream:
     def _safe_length(self, text: str) -> int:
         starts = range(len(text))
         return next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
-
-
-def _logprobs_of(template: Template, logits: np.ndarray, tokens: Sequence[int], count: int) -> list[TokenLogprob]:
-    """Of each token under its row of `logits`, with the `count` likeliest."""
-    entries = []
-    for row, token in zip(logits, tokens, strict=True):
-        shifted = row - row.max()
-        total = np.log(np.exp(shifted).sum())
-        ids = [*_likeliest(row, count), token]
-        values = np.nan_to_num(shifted[ids] - total, nan=_LOWEST, neginf=_LOWEST).tolist()
-        *top, own = (TokenLogprob(i, template.spelt([i]), value) for i, value in zip(ids, values, strict=True))
-        entries.append(dataclasses.replace(own, top=tuple(top)))
-    return entries
-
-
-def _likeliest(row: np.ndarray, count: int) -> list[int]:
-    if count <= 1:
-        return [int(row.argmax())][:count]
-    ids = np.sort(np.argpartition(row, -count)[-count:])
-    return ids[np.argsort(-row[ids], kind="stable")].tolist()
 
 
 def _require_scorable(loaded: LoadedModel, encoded: EncodedPrompt) -> None:

@@ -11,15 +11,17 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reloom.generation.sampling import Adjustments, SamplingParams, choose, is_among
+from reloom.generation.sampling import Adjustments, Ranking, SamplingParams, choose, is_among, rank, stack
 from reloom.generation.settings import Sampling
 from reloom.kernels.target import unrounded_matmuls
 from reloom.layers.base import Weights
 from reloom.layers.block import Cache
-from reloom.layers.weights import Transposed
+from reloom.layers.rounding import bytes_of
+from reloom.layers.weights import Kernel, Transposed
 from reloom.models.language_model import LanguageModel
 from reloom.store.loading import LoadedModel
 
+Params = tuple[SamplingParams, Adjustments]
 MOST_TOKENS_PER_CALL = 32
 LONGEST_READ_AT_ONCE = 2048
 _PIECE = 64  # Tokens that `extend` reads. Fewer spend their time fetching weights; more keep other jobs waiting.
@@ -40,11 +42,12 @@ class Programs:
         self.piece = min(_PIECE, loaded.model.max_len)
         # Whether a token costs more in a larger cache. If so, a prompt's cache grows as it fills.
         self.scans_cache = _scans_cache(loaded.model)
-        self.idle_params = SamplingParams.of(Sampling(temperature=0), 0, 0, np.zeros(loaded.model.vocab_size, bool))
+        idle, size = Sampling(temperature=0), loaded.model.vocab_size
+        self.idle_params = SamplingParams.of(idle, 0, 0, np.zeros(size, bool)), Adjustments.of(idle, [], size)
 
     def set_weights(self, weights: Weights) -> None:
         self._weights = weights
-        self._mesh = getattr(getattr(next(iter(weights.values())), "sharding", None), "mesh", None)
+        self._mesh = getattr(getattr(jax.tree.leaves(weights)[0], "sharding", None), "mesh", None)
         self._for_few_rows: Weights | None = None
 
     def capacity_for(self, length: int) -> int:
@@ -75,9 +78,17 @@ class Programs:
         row = np.pad(np.array(tokens, np.int32), (0, self.capacity_for(len(tokens)) - len(tokens)))
         return np.asarray(_logits(self._model, self._weights, row[None]))[0, : len(tokens)]
 
-    def choose(self, logits: Array | np.ndarray, params: SamplingParams, adjustments: Adjustments | None) -> int:
-        row = np.asarray(logits).reshape(1, -1)
-        return _choose(row, SamplingParams.stack([params]), self._banned, self._ends, adjustments).item()
+    def choose(self, logits: Array | np.ndarray, params: Params) -> int:
+        sampling, adjustments = stack([params])
+        return _choose(np.asarray(logits).reshape(1, -1), sampling, self._banned, self._ends, adjustments).item()
+
+    def rank(self, logits: np.ndarray, tokens: Sequence[int]) -> Ranking:
+        """Each token under its row of `logits`. They go singly or in whole pieces, so that two programs serve."""
+        size, parts = 1 if len(tokens) == 1 else self.piece, []
+        for start in range(0, len(tokens), size):
+            rows = np.minimum(np.arange(start, start + size), len(tokens) - 1)
+            parts.append(_rank(logits[rows], np.array(tokens, np.int32)[rows]))
+        return jax.tree.map(lambda *each: np.concatenate(each)[: len(tokens)], *parts)
 
     def decode(
         self,
@@ -85,13 +96,14 @@ class Programs:
         tokens: np.ndarray,
         positions: np.ndarray,
         live: np.ndarray,
-        params: SamplingParams,
+        params: Params,
         count: int,
-    ) -> tuple[np.ndarray, Array, Cache]:
-        """Up to `count` more tokens a row, fewer if a `live` row ends, and the last logits. It uses `cache` up."""
+    ) -> tuple[np.ndarray, Ranking, Cache]:
+        """Up to `count` more tokens a row, fewer if a `live` row ends, ranked if any row asks. It uses `cache` up."""
         arguments = self._weights_for(len(tokens)), cache, tokens, positions, live, params, self._banned
-        written, done, logits, cache = _jit_decode()(self._model, self._mesh, self._ends, *arguments, np.int32(count))
-        return np.asarray(written)[:, : int(done)], logits, cache
+        written, done, cache = _jit_decode()(self._model, self._mesh, self._ends, *arguments, np.int32(count))
+        ranking = Ranking(*(np.asarray(x)[:, : int(done)] for x in written))
+        return ranking.ids[..., 0], ranking, cache
 
     def compile_reading(self, capacity: int, scores: bool) -> None:
         """For a server's prompts of about this length. It allocates no cache, and may run on any thread."""
@@ -104,7 +116,7 @@ class Programs:
             _prefill.lower(model, self._mesh, self._weights, tokens, lengths, lengths).compile()
 
     def compile_decoding(self, capacity: int, rows: int) -> None:
-        zeros, params = np.zeros(rows, np.int32), SamplingParams.stack([self.idle_params] * rows)
+        zeros, params = np.zeros(rows, np.int32), stack([self.idle_params] * rows)
         cache = self._cache_layout(rows, capacity)
         arguments = (self._weights_for(rows), cache, zeros, zeros, zeros > 0, params, self._banned)
         _jit_decode().lower(self._model, self._mesh, self._ends, *arguments, np.int32(0)).compile()
@@ -187,9 +199,9 @@ class Compiler:
 
 
 def _with_transposes(model: LanguageModel, weights: Weights) -> Mapping[str, Any]:
-    """Unless the model is too large to hold its kernels twice."""
+    """Unless the model is too large to hold its kernels twice, or they have a form of their own."""
     kernels = {name: weights[name] for name, spec in model.specs().items() if spec.role == "matrix" and spec.parts}
-    if sum(x.nbytes for x in kernels.values()) > _MOST_TRANSPOSED_BYTES:
+    if bytes_of(kernels) > _MOST_TRANSPOSED_BYTES or any(isinstance(x, Kernel) for x in kernels.values()):
         return weights
     return dict(weights) | {name: Transposed(jnp.asarray(x).T) for name, x in kernels.items()}
 
@@ -219,7 +231,7 @@ def _cache_shapes(model: LanguageModel, capacity: int) -> Cache:
     return jax.eval_shape(lambda *given: model.prefill(*given, capacity)[1], model.weight_shapes(), tokens, lengths)  # type: ignore[call-arg]
 
 
-_choose = jax.jit(choose, static_argnames="ends")
+_choose, _rank = jax.jit(choose, static_argnames="ends"), jax.jit(rank)
 
 
 @functools.partial(jax.jit, static_argnames=("model", "mesh"))
@@ -267,25 +279,32 @@ def _decode(
     tokens: Array,
     positions: Array,
     live: Array,
-    params: SamplingParams,
+    params: Params,
     banned: Array,
     count: Array,
-) -> tuple[Array, Array, Array, Cache]:
+) -> tuple[Ranking, Array, Cache]:
+    shapes = jax.eval_shape(rank, params[1].bias, tokens)
+
+    def unranked(logits: Array, tokens: Array) -> Ranking:
+        return Ranking(jnp.broadcast_to(tokens[:, None], shapes.ids.shape), jnp.zeros(shapes.logprobs.shape))
+
     def goes_on(state: Any) -> Array:
         done, tokens = state[:2]
         return (done < count) & ((done == 0) | ~jnp.any(live & is_among(tokens, ends)))
 
     def one_more(state: Any) -> Any:
-        done, tokens, written, params, _, cache = state
+        done, tokens, written, (params, adjustments), cache = state
         logits, cache = model.decode(weights, cache, tokens, positions + done)
-        tokens = choose(logits, params, banned, ends)
-        written = jax.lax.dynamic_update_index_in_dim(written, tokens, done, axis=1)
-        return done + 1, tokens, written, params.after(tokens), logits, _placed(mesh, cache)
+        tokens = choose(logits, params, banned, ends, adjustments)
+        ranking = jax.lax.cond(adjustments.wants_logprobs.any(), rank, unranked, logits, tokens)
+        written = jax.tree.map(
+            lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, done, 1), written, ranking
+        )
+        return done + 1, tokens, written, (params.after(tokens), adjustments.after(tokens)), _placed(mesh, cache)
 
-    blank = jnp.zeros((tokens.shape[0], MOST_TOKENS_PER_CALL), jnp.int32)
-    state = (jnp.int32(0), tokens, blank, params, jnp.zeros(params.seen.shape, jnp.float32), cache)
-    done, _, written, _, logits, cache = jax.lax.while_loop(goes_on, one_more, state)
-    return written, done, logits, _placed(mesh, cache)
+    blank = jax.tree.map(lambda x: jnp.zeros((len(tokens), MOST_TOKENS_PER_CALL, x.shape[1]), x.dtype), shapes)
+    done, _, written, _, cache = jax.lax.while_loop(goes_on, one_more, (jnp.int32(0), tokens, blank, params, cache))
+    return written, done, _placed(mesh, cache)
 
 
 @functools.partial(jax.jit, static_argnames="model")

@@ -2,16 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from reloom.generation.settings import Sampling
+from reloom.generation.settings import MOST_LOGPROBS, Sampling
 from reloom.kernels.dropout import mix
 
+Rows = TypeVar("Rows")
 _SMALLEST, _LARGEST = 1e-12, 1e12  # Settings are held between these, so that float32 logits stay finite.
 
 
@@ -40,28 +41,48 @@ class SamplingParams(NamedTuple):
             seen,
         )
 
-    @classmethod
-    def stack(cls, rows: list["SamplingParams"]) -> "SamplingParams":
-        return cls(*map(np.array, zip(*rows, strict=True)))
-
     def after(self, tokens: Array) -> "SamplingParams":
         chosen = jnp.arange(self.seen.shape[1]) == tokens[:, None]
         return self._replace(written=self.written + 1, seen=self.seen | chosen)
 
 
 class Adjustments(NamedTuple):
-    """The rarer settings of one row."""
+    """The settings of a row that an exported model lacks."""
 
     bias: Any  # For each id, what is added to its logit before the repetition penalty.
-    penalty: Any  # And what is taken from it afterwards.
+    counts: Any  # And how often it has been written.
+    presence_penalty: Any
+    frequency_penalty: Any
     min_p: Any
+    wants_logprobs: Any
 
     @classmethod
     def of(cls, sampling: Sampling, written: Sequence[int], vocab_size: int) -> "Adjustments":
-        bias, counts = np.zeros(vocab_size, np.float32), np.bincount(np.array(written, int), minlength=vocab_size)
+        bias, counts = np.zeros((2, vocab_size), np.float32)
         bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
-        penalty = sampling.presence_penalty * (counts > 0) + sampling.frequency_penalty * counts
-        return cls(bias, penalty.astype(np.float32), np.float32(sampling.min_p))
+        np.add.at(counts, np.array(written, int), 1)
+        settings = sampling.presence_penalty, sampling.frequency_penalty, sampling.min_p
+        return cls(bias, counts, *np.array(settings, np.float32)[:, None], sampling.logprobs is not None)
+
+    def after(self, tokens: Array) -> "Adjustments":
+        return self._replace(counts=self.counts.at[jnp.arange(len(tokens)), tokens].add(1))
+
+
+class Ranking(NamedTuple):
+    """For each place in a text, its token and then the likeliest ones."""
+
+    ids: Any
+    logprobs: Any
+
+
+def stack(rows: Sequence[Rows]) -> Rows:
+    return jax.tree.map(lambda *each: np.array(each), *rows)
+
+
+def rank(logits: Array, tokens: Array) -> Ranking:
+    """Of equal logits, the lower id comes first."""
+    ids = jnp.concatenate([tokens[:, None], jax.lax.top_k(logits, min(MOST_LOGPROBS, logits.shape[1]))[1]], axis=1)
+    return Ranking(ids, jnp.take_along_axis(jax.nn.log_softmax(logits), ids, axis=1))
 
 
 def _bounded(setting: float) -> float:
@@ -75,7 +96,8 @@ def choose(
     if adjustments is None:
         logits = restrict(logits, params, banned, ends)
     else:
-        logits = restrict(logits + adjustments.bias, params, banned, ends) - adjustments.penalty
+        bias, counts, presence, frequency = adjustments[:4]
+        logits = restrict(logits + bias, params, banned, ends) - (presence * (counts > 0) + frequency * counts)
     draws = params.temperature > 0
 
     def perturbed() -> Array:

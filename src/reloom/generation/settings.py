@@ -90,11 +90,6 @@ class Sampling:
         object.__setattr__(self, "logit_bias", {int(token): bias for token, bias in biases.items()})
 
     @property
-    def adjusts(self) -> bool:
-        """Whether it needs `Adjustments`, which the compiled loop over tokens leaves out."""
-        return bool(self.min_p or self.presence_penalty or self.frequency_penalty or self.logit_bias)
-
-    @property
     def scores_prompt(self) -> bool:
         return self.echo and self.logprobs is not None
 

@@ -61,6 +61,11 @@ def map_chunks(function: Callable[[Array], Array], x: Array, count: int) -> Arra
     return join(jax.lax.map(jax.checkpoint(function), split(x, count)), x.shape[1])
 
 
+def add_gradients(total: Tree, grads: Tree) -> Tree:
+    """The integers of a quantised weight have none, so their total stays as it is."""
+    return jax.tree.map(lambda x, grad: x if grad.dtype == jax.dtypes.float0 else x + grad, total, grads)
+
+
 def _accumulate(
     step: Callable[[Tree], tuple[Tree, Tree]], weights: Tree, inputs: Tree, count: int, wanted: Wanted = None
 ) -> Tree:
@@ -68,7 +73,7 @@ def _accumulate(
 
     def add(total: Tree, chunk: Tree) -> tuple[Tree, Tree]:
         weight_grads, outputs = step(chunk)
-        return jax.tree.map(jnp.add, total, weight_grads), outputs
+        return add_gradients(total, weight_grads), outputs
 
     chunks = _split_all(inputs, count)
     if count == 1:
@@ -125,7 +130,9 @@ def _sum_forward(
     function: Summand, count: int, wanted: Wanted, weights: Tree, x: Tree, labels: Tree
 ) -> tuple[Tree, Tree]:
     def step(chunk: Tree) -> tuple[Tree, Tree]:
-        sums, (weight_grads, x_grad) = jax.value_and_grad(function, (0, 1), has_aux=True)(weights, *chunk)
+        sums, (weight_grads, x_grad) = jax.value_and_grad(function, (0, 1), has_aux=True, allow_int=True)(
+            weights, *chunk
+        )
         return weight_grads, (sums, x_grad)
 
     weight_grads, (parts, x_grads) = _accumulate(step, weights, (x, labels), count, wanted)
@@ -134,7 +141,7 @@ def _sum_forward(
 
 
 def _sum_backward(function: Summand, count: int, wanted: Wanted, grads: Tree, cotangent: Tree) -> Tree:
-    return *jax.tree.map(lambda grad: grad * cotangent[0], grads), None
+    return *jax.tree.map(lambda x: x * cotangent[0] if jnp.issubdtype(x.dtype, jnp.floating) else None, grads), None
 
 
 sum_chunks.defvjp(_sum_forward, _sum_backward)

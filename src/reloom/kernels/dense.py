@@ -52,7 +52,7 @@ def _backward(dtype: DTypeLike, saved: tuple[Array, Array], grad: Array) -> tupl
     # A CPU must transpose one operand in memory first. The barriers stop XLA from choosing the wider one.
     fixed = barrier_on_cpu
     widens = x.shape[1] <= grad.shape[1]
-    kernel_grad = dot(fixed(x.T), grad, 0, dtype) if widens else fixed(dot(fixed(grad.T), x, 0, dtype)).T
+    kernel_grad = fixed(dot(fixed(x.T), grad, 0, dtype)) if widens else fixed(dot(fixed(grad.T), x, 0, dtype)).T
     return dot(grad, fixed(kernel), 1, dtype), kernel_grad.astype(kernel.dtype)
 
 

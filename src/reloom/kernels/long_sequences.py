@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import Mesh
 
-from reloom.kernels.chunks import Tree, join, pad_axis
+from reloom.kernels.chunks import Tree, add_gradients, join, pad_axis
 from reloom.kernels.target import platform
 
 LONG_ROW = 16_384
@@ -56,7 +56,7 @@ def _backward(function: Tokenwise, count: int, saved: Tree, cotangent: Array) ->
 
     def add(total: Tree, index: Array) -> tuple[Tree, Array]:
         weight_grads, x_grad = jax.vjp(function, weights, read(index))[1](read_cotangent(index))
-        return jax.tree.map(jnp.add, total, weight_grads), x_grad
+        return add_gradients(total, weight_grads), x_grad
 
     weight_grads, x_grads = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, weights), jnp.arange(count))
     return weight_grads, join(x_grads, x.shape[1])

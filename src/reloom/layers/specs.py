@@ -34,6 +34,7 @@ class Spec:
     trainable: bool = True
     # For a kernel that `dense` reads: the name and width of each projection that it holds side by side.
     parts: tuple[tuple[str, int], ...] = ()
+    rounding: str | None = None  # How it is held in memory, if not as it is stored. See layers/rounding.py.
 
     def sample(self, key: Array) -> Array:
         if self.std == 0:

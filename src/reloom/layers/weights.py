@@ -1,6 +1,6 @@
 """The forms in which a dense layer's kernel reaches it. Each is a pytree that knows its own matmul.
 
-The plain form is an array [in, out], and weights are stored in no other.
+The plain form is an array [in, out], and weights are stored in no other. layers/rounding.py has the narrow forms.
 """
 
 import abc
@@ -46,10 +46,10 @@ for _name in ("getitem", "neg", "pow", "truediv", "add", "radd", "sub", "rsub", 
 
 
 def project(x: Array, kernel: Array | Kernel, dtype: DTypeLike, bias: Array | None = None) -> Array:
-    return kernel.matmul(x, dtype, bias) if isinstance(kernel, Kernel) else _plus(matmul(x, kernel, dtype), bias)
+    return kernel.matmul(x, dtype, bias) if isinstance(kernel, Kernel) else plus_bias(matmul(x, kernel, dtype), bias)
 
 
-def _plus(y: Array, bias: Array | None) -> Array:
+def plus_bias(y: Array, bias: Array | None) -> Array:
     return y if bias is None else y + bias
 
 
@@ -61,7 +61,7 @@ class Transposed(Kernel):
     table: Array
 
     def matmul(self, x: Array, dtype: DTypeLike, bias: Array | None) -> Array:
-        return _plus(matmul_with_table(x, self.table, dtype), bias)
+        return plus_bias(matmul_with_table(x, self.table, dtype), bias)
 
     def __jax_array__(self) -> Array:
         return self.table.T

@@ -12,6 +12,7 @@ from jax import Array
 
 from reloom.config.model import ModelConfig
 from reloom.config.options import LoRAConfig
+from reloom.deferred import Deferred
 from reloom.errors import UserError
 from reloom.layers.base import Context, Weights, scope
 from reloom.layers.block import Cache
@@ -114,14 +115,20 @@ class AdaptedModel(LanguageModel):
         return (self._base.initial_weights(seed, of_base) if of_base else {}) | adapters
 
     def merged(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """The base's weights with the adapters added in, in NumPy."""
-        result = {name: weights[name] for name in self._base_specs}
-        for kernel in {target.kernel for target in self._targets.values()}:
-            result[kernel] = np.array(weights[kernel], np.float32)
-        for name, (kernel, start, stop) in self._targets.items():
-            a, b = (np.asarray(weights[f"{name}.lora_{factor}"]) for factor in "ab")
-            result[kernel][:, start:stop] += a @ (b * np.float32(self._lora.scale))
-        return result
+        """The base's weights with the adapters added in, in NumPy. Each sum is made only when it is read."""
+
+        def merge(kernel: str) -> np.ndarray:
+            total = np.array(np.asarray(weights[kernel]), np.float32)
+            for name, target in self._targets.items():
+                if target.kernel == kernel:
+                    a, b = (np.asarray(weights[f"{name}.lora_{factor}"]) for factor in "ab")
+                    total[:, target.start : target.stop] += a @ (b * np.float32(self._lora.scale))
+            return total
+
+        return {name: weights[name] for name in self._base_specs} | {
+            kernel: Deferred(self._base_specs[kernel].shape, np.dtype(np.float32), functools.partial(merge, kernel))
+            for kernel, _, _ in self._targets.values()
+        }
 
     def _attached(self, weights: Weights, context: Context | None = None) -> Weights:
         """The base's weights, with its chosen kernels `Adapted`. Several adapters of one make a block diagonal `b`."""

@@ -4,21 +4,25 @@ import copy
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from reloom.config.model import ModelConfig
 from reloom.kernels import chunks
 from reloom.kernels.cross_entropy import cross_entropy
-from reloom.kernels.dense import matmul, matmul_with_table
+from reloom.kernels.dense import matmul_with_table
 from reloom.layers.base import Context, NamedLayer, Weights, norm, norm_specs, prefixed, scope
 from reloom.layers.block import Cache
 from reloom.layers.positions import AxialPositions, LearnedPositions
+from reloom.layers.rounding import Rounded
 from reloom.layers.specs import Spec, Specs
 from reloom.layers.stack import Stack, Streams
 from reloom.layers.stock import StockBranch
+from reloom.layers.weights import Kernel, project
 from reloom.models.language_model import MOST_UNROLLED_ON_CPU, LanguageModel, Sums
 
 _VOCAB_MULTIPLE = 128
@@ -116,7 +120,8 @@ class StackedModel(LanguageModel):
         return 6 * math.prod(self.weight_shapes()[head].shape)
 
     def _embed(self, weights: Weights, tokens: Array, context: Context) -> Array:
-        x = jnp.asarray(weights["tokens.embedding"])[tokens].astype(jnp.float32)
+        table = weights["tokens.embedding"]
+        x = (table if isinstance(table, Kernel) else jnp.asarray(table))[tokens].astype(jnp.float32)
         if self._config.embedding_scale != 1:
             x *= self._config.embedding_scale
         if self._positions:
@@ -127,17 +132,21 @@ class StackedModel(LanguageModel):
         self.check_length(tokens.shape[1])
         return self._stack.apply(weights, self._embed(weights, tokens, context), context)
 
-    def _head_weights(self, weights: Weights) -> Weights:
-        kernel = weights["tokens.embedding"].T if self._config.tied_head else weights["head.kernel"]
+    def _head_weights(self, weights: Weights, dtype: DTypeLike | None = None) -> Weights:
+        """Given the `dtype` of many tokens' matmuls, a frozen embedding is widened once and never transposed."""
+        table: Any = weights["tokens.embedding"]
+        if dtype and not isinstance(table, Kernel) and table.dtype == jnp.bfloat16:
+            table = Rounded(table.astype(dtype), None, None, jnp.dtype(dtype), is_table=True)
+        kernel = table.T if self._config.tied_head else weights["head.kernel"]
         return {"kernel": kernel, **prefixed("norm", scope(weights, "final_norm"))}
 
-    def _padded_logits(self, head: Weights, streams: Streams, dtype: object) -> Array:
+    def _padded_logits(self, head: Weights, streams: Streams, dtype: DTypeLike) -> Array:
         features = norm(head, "norm", jnp.concatenate(streams, axis=-1), self._config.norm_eps)
         if self._config.tied_head and len(streams) > 1:  # The embedding is one stream wide, so it reads their mean.
             features = features.reshape(*features.shape[:-1], len(streams), -1).mean(-2)
-        if self._config.tied_head and features.shape[1] == 1:
-            return matmul_with_table(features, head["kernel"].T, dtype)  # type: ignore[arg-type]
-        return matmul(features, head["kernel"], dtype)  # type: ignore[arg-type]
+        if self._config.tied_head and features.shape[1] == 1 and not isinstance(head["kernel"], Kernel):
+            return matmul_with_table(features, head["kernel"].T, dtype)
+        return project(features, head["kernel"], dtype)
 
     def _logits(self, weights: Weights, streams: Streams, context: Context) -> Array:
         return self._padded_logits(self._head_weights(weights), streams, context.dtype)[..., : self.vocab_size]
@@ -160,7 +169,7 @@ class StackedModel(LanguageModel):
             size, wanted = _SMALL_CHUNK_TOKENS, lambda chunk: jnp.any(chunk[1][1] != 0)
         batch, length = labels[0].shape
         count = chunks.chunk_count(batch, length, size * context.shards)
-        return chunks.sum_chunks(chunk_loss, count, wanted, self._head_weights(weights), streams, labels)
+        return chunks.sum_chunks(chunk_loss, count, wanted, self._head_weights(weights, dtype), streams, labels)
 
     def looped(self) -> "StackedModel":
         if len(self._config.blocks) <= MOST_UNROLLED_ON_CPU:

@@ -200,7 +200,7 @@ def read_arrays(checkpoint: epath.Path, targets: Mapping[str, jax.ShapeDtypeStru
     """
     arrays = {name: _empty(target) for name, target in targets.items() if not target.size}
     stored = {name: target for name, target in targets.items() if target.size}
-    for part in _parts(stored, _REMOTE_READ_BYTES if files.is_remote(checkpoint) else _READ_BYTES):
+    for part in in_parts(stored, _REMOTE_READ_BYTES if files.is_remote(checkpoint) else _READ_BYTES):
         wanted = {name: _restore_args(target) for name, target in part.items()}
         try:
             args = ocp.args.PyTreeRestore(part, wanted, partial_restore=True)
@@ -221,8 +221,8 @@ def read_arrays(checkpoint: epath.Path, targets: Mapping[str, jax.ShapeDtypeStru
     return {name: arrays[name] for name in targets}
 
 
-def _parts(targets: Mapping[str, jax.ShapeDtypeStruct], size: int) -> list[dict[str, jax.ShapeDtypeStruct]]:
-    parts: dict[int, dict[str, jax.ShapeDtypeStruct]] = {}
+def in_parts(targets: Mapping[str, Any], size: int) -> list[dict[str, Any]]:
+    parts: dict[int, dict[str, Any]] = {}
     offset = 0
     for name, target in targets.items():
         parts.setdefault(offset // size, {})[name] = target

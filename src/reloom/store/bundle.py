@@ -1,9 +1,11 @@
 """The bundle: one trained model in durable, pickle-free files, each with a checksum."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import math
+import mmap
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,6 +20,7 @@ from reloom.atomic import staged
 from reloom.config.statements import parse_saved
 from reloom.data.templates import template_from_json
 from reloom.data.tokenizer import TOKENIZER_FILES, tokenizer_from_files
+from reloom.deferred import MOST_READ_AT_ONCE, Deferred
 from reloom.errors import UserError
 from reloom.store import files, migrate, ownership
 from reloom.store.stored import (
@@ -85,6 +88,24 @@ def read_tensors(file: IO[bytes], size: int) -> tuple[dict[str, np.ndarray], str
         digest.update(memory.data)
         tensors[name] = memory.view(dtype).reshape(shape)
     return tensors, digest.hexdigest()
+
+
+def defer_tensors(file: IO[bytes], size: int) -> tuple[dict[str, Any], str]:
+    """The same for a local file, keeping none of them. They stay readable even if another file takes its name."""
+    mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+
+    def read(start: int, shape: list[int], dtype: np.dtype) -> np.ndarray:
+        values = np.frombuffer(mapped, dtype, math.prod(shape), start).reshape(shape).copy()
+        mapped.madvise(mmap.MADV_DONTNEED)  # Or the pages would pile up in the process's memory.
+        return values
+
+    if (start := 8 + int.from_bytes(mapped[:8], "little")) > size:
+        raise ValueError("its header is longer than the file")
+    tensors = {}
+    for name, shape, dtype in _layout(mapped[8:start], size - start):
+        tensors[name] = Deferred(tuple(shape), dtype, functools.partial(read, start, shape, dtype))
+        start += math.prod(shape) * dtype.itemsize
+    return tensors, hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 def _layout(header: bytes, size: int) -> list[tuple[str, list[int], np.dtype]]:
@@ -169,6 +190,7 @@ def read_bundle(path: str | os.PathLike[str]) -> StoredWeights:
         manifest["step"],
         model_config,
         origin,
+        "bfloat16" if manifest.get("precision") == "bfloat16" else "float32",
     )
 
 
@@ -192,6 +214,7 @@ def _write_files(folder: epath.Path, stored: StoredWeights) -> None:
         "kind": stored.kind,
         "step": int(stored.step),
         "origin": stored.origin and dataclasses.asdict(stored.origin.public()),
+        "precision": stored.precision,
         "files": {name: {"bytes": size, "sha256": checksum} for name, (size, checksum) in listed.items()},
     }
     files.write_atomically(folder / MANIFEST_FILE, ownership.sealed(manifest))
@@ -219,11 +242,13 @@ def _read_file(folder: epath.Path, name: str, checksum: str) -> Any:
     content: Any
     try:
         with (folder / name).open("rb") as file:
-            if name == WEIGHTS_FILE:
-                require_room_for_weights(size := (folder / name).stat().length)
-                content, actual = read_tensors(file, size)
-            else:
+            if name != WEIGHTS_FILE:
                 actual = files.sha256(content := file.read())
+            elif (size := (folder / name).stat().length) > MOST_READ_AT_ONCE and not files.is_remote(folder):
+                content, actual = defer_tensors(file, size)
+            else:
+                require_room_for_weights(size)
+                content, actual = read_tensors(file, size)
         if actual != checksum:
             raise _damaged(folder, name, f"does not match its checksum in {MANIFEST_FILE}")
         if name in (MODEL_FILE, TEMPLATE_FILE):

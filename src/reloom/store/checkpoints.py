@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from etils import epath
 
+from reloom.deferred import MOST_READ_AT_ONCE, Deferred
 from reloom.errors import RunError, UserError
 from reloom.parallel import hosts
 from reloom.store import steps
-from reloom.store.arrays import Save, combine, local_shards, local_sum, read_arrays
+from reloom.store.arrays import Save, combine, in_parts, local_shards, local_sum, read_arrays
 from reloom.store.run_folder import RunFolder
 from reloom.store.steps import BEST_LOSS, WEIGHTS_PREFIX, DamagedError, Manifest
 from reloom.store.stored import differences, require_room_for_weights, summarise
@@ -22,6 +24,7 @@ from reloom.store.stored import differences, require_room_for_weights, summarise
 logger = logging.getLogger(__name__)
 
 Targets = Mapping[str, jax.ShapeDtypeStruct]
+_PARTS, _PART_BYTES = "parts", 2**28
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Restored:
     step: int
     arrays: dict[str, jax.Array]
     progress: dict[str, Any]
-    frozen: dict[str, jax.Array]
+    frozen: dict[str, Any]
 
 
 class Checkpoints:
@@ -50,14 +53,28 @@ class Checkpoints:
     def ranked(self) -> list[int]:
         return steps.ranked(dict.fromkeys(self.steps()) | steps.scores(self._root, self._folder.scored_after()))
 
-    def save_frozen(self, weights: Mapping[str, jax.Array]) -> None:
-        """Stores the weights that never train, if any. All hosts call it, before a run's first `save`."""
+    def save_frozen(self, weights: Mapping[str, Any]) -> None:
+        """Stores the weights that never train, if any. All hosts call it, before a run's first `save`.
+
+        Deferred ones go a part at a time, into folders from 1 on, whose digests folder 0 lists.
+        """
         self.wait()
-        hosts.from_chief(lambda: self.frozen_path.rmtree(missing_ok=True))  # Of a start that never saved.
-        if weights:
-            self._start(self.frozen_path.parent, Manifest(0, None, {}), weights, lambda: None)
+        root = self.frozen_path.parent
+        hosts.from_chief(lambda: root.rmtree(missing_ok=True))  # Of a start that never saved.
+
+        def save(number: int, arrays: Mapping[str, Any], progress: dict[str, Any]) -> str:
+            self._start(root, Manifest(number, None, progress), arrays, lambda: None)
             self.wait()
-            self._frozen_digest = hosts.from_chief(lambda: Manifest.read(self.frozen_path).digest)
+            return hosts.from_chief(lambda: Manifest.read(root / str(number)).digest)
+
+        deferred = {name: x for name, x in weights.items() if isinstance(x, Deferred)}
+        digests = [
+            save(number, {name: np.asarray(x) for name, x in part.items()}, {})
+            for number, part in enumerate(in_parts(deferred, _PART_BYTES), 1)
+        ]
+        if weights:
+            rest = {name: x for name, x in weights.items() if name not in deferred}
+            self._frozen_digest = save(0, rest, {_PARTS: digests} if digests else {})
 
     def save(self, step: int, arrays: Mapping[str, jax.Array], progress: dict[str, Any], score: float | None) -> None:
         """Waits for the save before, and starts this one. All hosts call it, and may then donate the arrays."""
@@ -74,7 +91,7 @@ class Checkpoints:
             saving.wait()
 
     def restore_latest(self, targets: Targets, frozen_targets: Targets | None = None) -> Restored | None:
-        """All hosts call it. None means that the run has never saved."""
+        """All hosts call it. None means that the run has never saved. Frozen weights that were deferred are again."""
         self.wait()
         damage: dict[int, str] = {}
         ranked = hosts.from_chief(self.ranked)
@@ -98,16 +115,18 @@ class Checkpoints:
         return None
 
     @contextlib.contextmanager
-    def reading_frozen(self, owner: Manifest) -> Iterator[Manifest]:
-        """Damage here is no reason to fall back, since every checkpoint shares these weights."""
+    def reading_frozen(self, owner: Manifest) -> Iterator[dict[epath.Path, Manifest]]:
+        """Their parts. Damage here is no reason to fall back, since every checkpoint shares these weights."""
         try:
-            manifest = Manifest.read(self.frozen_path)
-            if manifest.digest != owner.frozen:
+            digests = [owner.frozen, *Manifest.read(self.frozen_path).progress.get(_PARTS, ())]
+            paths = (self.frozen_path.with_name(str(number)) for number in range(len(digests)))
+            parts = {path: Manifest.read(path) for path in paths}
+            if [manifest.digest for manifest in parts.values()] != digests:
                 raise DamagedError(f"step {owner.step} was trained with others")
-            yield manifest
+            yield parts
         except DamagedError as error:
             raise UserError(
-                f"the frozen weights in {self.frozen_path} are damaged ({error}). "
+                f"the frozen weights in {self.frozen_path.parent} are damaged ({error}). "
                 "Restore them from a copy, or start afresh with another -dir."
             ) from None
 
@@ -131,13 +150,15 @@ class Checkpoints:
                 damage[step] = str(error)
         return None
 
-    def _restore_frozen(self, owner: Manifest, targets: Targets) -> dict[str, jax.Array]:
+    def _restore_frozen(self, owner: Manifest, targets: Targets) -> dict[str, Any]:
         self._frozen_digest = owner.frozen
         if owner.frozen is None:
             _require_same_arrays(self.path(owner.step), {}, targets)
             return {}
-        with self.reading_frozen(owner):
-            return _restore(self.frozen_path, targets)[1]
+        with self.reading_frozen(owner) as parts:
+            del parts[self.frozen_path]
+            deferred = {name: x for path, part in parts.items() for name, x in _deferred(path, part).items()}
+            return deferred | _restore(self.frozen_path, {n: x for n, x in targets.items() if n not in deferred})[1]
 
     def _set_aside(self, damage: Mapping[int, str], good_step: int) -> None:
         for step, reason in {**steps.manifests(self._root)[1], **damage}.items():
@@ -193,7 +214,7 @@ def _require_finite_weights(step: int, arrays: Mapping[str, Any]) -> None:
             )
 
 
-def read_chosen(run: RunFolder, choice: str) -> tuple[int, dict[str, np.ndarray]]:
+def read_chosen(run: RunFolder, choice: str) -> tuple[int, dict[str, Any]]:
     checkpoints, folder = Checkpoints(run), run.path
     damage: dict[int, str] = {}
     # Listed afresh each time: a run in progress may delete a checkpoint while it is being read.
@@ -201,7 +222,7 @@ def read_chosen(run: RunFolder, choice: str) -> tuple[int, dict[str, np.ndarray]
         step = candidates[0]
         try:
             manifest = Manifest.read(checkpoints.path(step))
-            weights = _read(checkpoints.path(step), manifest, WEIGHTS_PREFIX)
+            weights = _read_trained(checkpoints.path(step), manifest)
         except DamagedError as error:
             if step in checkpoints.steps():
                 damage[step] = str(error)
@@ -211,8 +232,10 @@ def read_chosen(run: RunFolder, choice: str) -> tuple[int, dict[str, np.ndarray]
         for damaged, reason in damage.items():
             logger.warning(f"the checkpoint of step {damaged} is damaged ({reason}); using step {step}.")
         if manifest.frozen:
-            with checkpoints.reading_frozen(manifest) as frozen:
-                weights |= _read(checkpoints.frozen_path, frozen)
+            with checkpoints.reading_frozen(manifest) as parts:
+                is_large = sum(_size(part.shapes()) for part in parts.values()) > MOST_READ_AT_ONCE
+                for path, part in parts.items():
+                    weights |= _deferred(path, part) if is_large else _read(path, part, part.arrays)
         return step, weights
     existing = checkpoints.steps()
     if damage:
@@ -241,9 +264,35 @@ def _candidates(checkpoints: Checkpoints, choice: str) -> list[int]:
     return [step for step in reversed(checkpoints.steps()) if choice == "latest" or step == int(choice)]
 
 
-def _read(checkpoint: epath.Path, manifest: Manifest, prefix: str = "") -> dict[str, np.ndarray]:
-    wanted = {name: x for name, x in manifest.shapes().items() if name.startswith(prefix)}
-    require_room_for_weights(sum(x.size * x.dtype.itemsize for x in wanted.values()))
+def _size(shapes: Targets) -> int:
+    return sum(x.size * x.dtype.itemsize for x in shapes.values())
+
+
+def _read_trained(checkpoint: epath.Path, manifest: Manifest) -> dict[str, Any]:
+    wanted = {name: x for name, x in manifest.shapes().items() if name.startswith(WEIGHTS_PREFIX)}
+    if is_large := _size(wanted) > MOST_READ_AT_ONCE:
+        for part in in_parts(wanted, _PART_BYTES):  # Checked now, while another checkpoint can take its place.
+            _read(checkpoint, manifest, part)
+    arrays: dict[str, Any] = _deferred(checkpoint, manifest) if is_large else _read(checkpoint, manifest, wanted)
+    return {name.removeprefix(WEIGHTS_PREFIX): arrays[name] for name in wanted}
+
+
+def _deferred(checkpoint: epath.Path, manifest: Manifest) -> dict[str, Deferred]:
+    def read(name: str) -> np.ndarray:
+        try:
+            return _read(checkpoint, manifest, [name])[name]
+        except DamagedError as error:
+            raise UserError(
+                f"{checkpoint} is damaged or gone ({error}). Restore it from a copy or, if the run is training, "
+                "try again."
+            ) from None
+
+    return {name: Deferred(x.shape, x.dtype, functools.partial(read, name)) for name, x in manifest.shapes().items()}
+
+
+def _read(checkpoint: epath.Path, manifest: Manifest, names: Collection[str]) -> dict[str, np.ndarray]:
+    wanted = {name: x for name, x in manifest.shapes().items() if name in names}
+    require_room_for_weights(_size(wanted))
     arrays = read_arrays(checkpoint, wanted)
     manifest.require_checksums({name: combine([local_sum(x)]) for name, x in arrays.items()})
-    return {name.removeprefix(prefix): array for name, array in arrays.items()}
+    return arrays

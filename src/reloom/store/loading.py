@@ -12,17 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
+from reloom.checks import PRECISIONS, QUANTIZED_TYPES, require_choice
 from reloom.config import trust
 from reloom.config.options import LoRAConfig
 from reloom.config.statements import Config
 from reloom.data.options import DataOptions
 from reloom.data.templates import Template
 from reloom.data.tokenizer import Tokenizer
+from reloom.environment import memory_bytes
 from reloom.errors import UserError
+from reloom.kernels.precision import fastest_precision
+from reloom.layers.rounding import bytes_of, held_shapes, hold, quantized_bytes, with_rounding
 from reloom.models.building import build_model
 from reloom.models.language_model import LanguageModel
 from reloom.models.lora import AdaptedModel
 from reloom.models.resolving import model_from
+from reloom.models.streaming import report_rounding
 from reloom.parallel.sharding import weight_shardings
 from reloom.parallel.startup import use_cpu_on_a_slice
 from reloom.store import files
@@ -53,7 +58,8 @@ def read_weights(path: str | os.PathLike[str], checkpoint: str | int = "best") -
     from reloom.store.checkpoints import read_chosen  # Orbax takes half a second to import, and a bundle needs none.
 
     step, weights = read_chosen(folder, choice)
-    return StoredWeights(weights, template, spec.settings.model_part(), step, spec.model, record.origin)
+    settings = spec.settings.model_part()
+    return StoredWeights(weights, template, settings, step, spec.model, record.origin, record.precision)
 
 
 def is_run(path: str) -> bool:
@@ -82,13 +88,16 @@ class LoadedModel:
     """If it was trained with adapters, they are merged into `weights`, and kept in `adapter` too."""
 
     model: LanguageModel
-    weights: dict[str, jax.Array]
+    weights: dict[str, Any]  # Arrays on their devices, or `Rounded`. See also `open_model`.
     template: Template
     settings: Config  # Those of the model alone.
     step: int
     name: str
     adapter: LoadedAdapter | None = None
     origin: Origin | None = None
+    stored_precision: str = "float32"
+    precision: str = "float32"
+    divergence: float | None = None  # What quantising its weights has cost.
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -101,7 +110,8 @@ class LoadedModel:
     def stored(self) -> StoredWeights:
         """What a bundle of it holds. Merged adapters make it another model than its origin."""
         origin = None if self.adapter else self.origin
-        return StoredWeights(self.weights, self.template, self.settings, self.step, self.model.config, origin)
+        described = self.template, self.settings, self.step, self.model.config
+        return StoredWeights(self.weights, *described, origin, self.stored_precision)
 
 
 def load_model(
@@ -109,31 +119,47 @@ def load_model(
     checkpoint: str | int = "best",
     trust_code: bool = False,
     mesh: jax.sharding.Mesh | None = None,
+    precision: str = "float32",
+    quantize: str | None = None,
+    decodes: bool = True,
 ) -> LoadedModel:
-    """Without `trust_code`, the stored settings may run only what `config/trust.py` allows."""
+    """The model on its devices, a weight at a time. 'auto' is the fastest precision to decode in, or else to score."""
+    require_choice("-precision", precision, PRECISIONS)
+    if quantize is not None:
+        require_choice("-quantize", quantize, QUANTIZED_TYPES)
+    loaded = open_model(path, checkpoint, trust_code)
+    model, is_cpu = loaded.model, jax.default_backend() == "cpu"
+    if precision == "auto":
+        may_round = is_cpu and loaded.stored_precision == "bfloat16"
+        precision = fastest_precision(model.config.d_model, decodes) if may_round else "float32"
+    specs = with_rounding(model.specs(), quantize or (None if precision == "float32" else precision))
+    if quantize and not any(spec.rounding for spec in specs.values()):
+        raise UserError(f"{model.name} is one of Trax's own models, which cannot be quantised. Leave out -quantize.")
+    if is_cpu and (size := bytes_of(held_shapes(specs))) > memory_bytes():
+        require_room_for_weights(size, quantized_bytes(specs))
+    placed = weight_shardings(specs, mesh) if mesh is not None else {}
+    weights = {name: hold(loaded.weights[name], spec, precision, placed.get(name)) for name, spec in specs.items()}
+    cost = report_rounding(model, loaded.tokenizer, loaded.weights, weights, quantize) if quantize else None
+    return dataclasses.replace(loaded, weights=weights, precision=precision, divergence=cost)
+
+
+def open_model(path: str | os.PathLike[str], checkpoint: str | int = "best", trust_code: bool = False) -> LoadedModel:
+    """With its weights as stored. Without `trust_code`, its settings may run only what `config/trust.py` allows."""
     use_cpu_on_a_slice()
     folder = files.locate(path)
     stored = read_weights(folder, checkpoint)
     model = build_stored_model(stored, trust_code, not is_bundle(folder))
-    shapes = model.weight_shapes()
-    if problems := differences(widened(stored.weights), widened(shapes)):
+    if problems := differences(widened(stored.weights), widened(model.weight_shapes())):
         raise UserError(
             f"the weights in {folder} do not fit the model of its config:{summarise(problems)}\n"
             "Restore the config that they were saved with."
         )
-    if jax.default_backend() == "cpu":
-        require_room_for_weights(sum(x.size * x.dtype.itemsize for x in shapes.values()))
     values, settings, adapter = stored.weights, stored.settings, None
     if isinstance(model, AdaptedModel):
         adapter = LoadedAdapter(model.lora, {name: np.asarray(values[name]) for name in model.adapter_specs()})
         model, values, settings = model.base, model.merged(values), settings.without("lora")
-    specs = model.specs()
-    placed = weight_shardings(specs, mesh) if mesh is not None else {}
-    weights = {
-        name: jax.device_put(np.asarray(values[name], jnp.dtype(spec.dtype)), placed.get(name))
-        for name, spec in specs.items()
-    }
-    return LoadedModel(model, weights, stored.template, settings, stored.step, folder.name, adapter, stored.origin)
+    described = stored.template, settings, stored.step, folder.name
+    return LoadedModel(model, dict(values), *described, adapter, stored.origin, stored.precision)
 
 
 def with_max_length(loaded: LoadedModel, max_length: int | None) -> LoadedModel:

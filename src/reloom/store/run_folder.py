@@ -50,6 +50,7 @@ class RunRecord:
     revisions: dict[str, str] = dataclasses.field(default_factory=dict)  # As in `Locations`.
     has_older_readers: bool = False  # Whether `data` is from a release that made other examples of some files.
     scored_after: int = 0  # Scores up to this step are of other examples, so they cannot choose the best checkpoint.
+    precision: str = "float32"  # As in `StoredWeights`.
 
 
 class Index:

@@ -57,7 +57,7 @@ class Manifest:
 
     @property
     def digest(self) -> str:
-        return files.sha256(files.to_json(self.arrays))
+        return files.sha256(files.to_json(self.arrays | self.progress))
 
     def shapes(self) -> dict[str, "jax.ShapeDtypeStruct"]:
         import jax  # Listing checkpoints does without it.

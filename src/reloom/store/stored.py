@@ -11,11 +11,12 @@ from reloom.config.model import ModelConfig
 from reloom.config.statements import Config
 from reloom.data.templates import Template
 from reloom.data.tokenizer import Tokenizer
-from reloom.environment import require_memory
+from reloom.environment import memory_bytes, require_memory
 
 CONFIG_FILE = "config.gin"
 MODEL_FILE = "model.json"
 TEMPLATE_FILE = "template.json"
+_WEIGHTS_SHARE = 0.8  # Of the memory. Programs, caches and the system need the rest.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +39,7 @@ class StoredWeights:
     step: int = 0
     model_config: ModelConfig | None = None  # None if only `settings` describe it.
     origin: Origin | None = None
+    precision: str = "float32"  # What it was trained or published in. 'auto' computes in nothing narrower.
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -48,9 +50,12 @@ class StoredWeights:
         return self.template.kind
 
 
-def require_room_for_weights(size: int) -> None:
+def require_room_for_weights(size: int, quantized: Mapping[str, int] | None = None) -> None:
+    """`quantized` has the size with each `-quantize`."""
+    room = _WEIGHTS_SHARE * memory_bytes()
+    fitting = (f"With -quantize {kind} it needs {x / 1e9:,.1f}." for kind, x in (quantized or {}).items() if x <= room)
     remedy = "Use a smaller model, or on a larger machine export this one with -format gguf, for llama.cpp."
-    require_memory(size, "this model", remedy)
+    require_memory(size, "this model", next(fitting, remedy))
 
 
 def model_config_from(description: Any) -> ModelConfig | None:

@@ -5,6 +5,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from reloom.config import trust
 from reloom.config.layering import Given
 from reloom.config.spec import PATHS, RunSpec
@@ -15,6 +17,7 @@ from reloom.environment import release_freed_memory
 from reloom.errors import explaining_exhaustion
 from reloom.evaluation.answers import Samples
 from reloom.evaluation.loss import sequences_for
+from reloom.models.streaming import report_rounding
 from reloom.parallel import hosts
 from reloom.store.results import best_report
 from reloom.store.run_data import data_facts, prepare_run
@@ -67,6 +70,8 @@ def train(given: Given, directory: str, trust_code: bool = False, callbacks: Seq
         callbacks = [MetricsFile(folder, bool(leaks)), TensorBoard(folder), *callbacks, OverfittingWarning(folder)]
         _compile(plan, is_needed=earlier is None)  # A run that has trained may have no step left.
         loop = Loop(plan, folder, sequences, val_sequences, weights, callbacks)
+        if plan.settings.quantize:
+            _quantize(plan, data, is_new=loop.step == 0)
         record = RunRecord(
             facts,
             data.train.kind,
@@ -76,6 +81,7 @@ def train(given: Given, directory: str, trust_code: bool = False, callbacks: Seq
             origin=earlier.origin if earlier else _unchanged_origin(plan, resolved.source),
             revisions=resolved.locations.revisions,
             scored_after=loop.step if is_read_otherwise else earlier.scored_after if earlier else 0,
+            precision=np.dtype(plan.trainer.step.dtype).name,
         )
         del resolved, weights
         samples = Samples(plan.model, data.template, data.val, plan.settings.samples, bool(plan.settings.init_from))
@@ -96,6 +102,16 @@ def _compile(plan: Plan, is_needed: bool = True) -> None:
     with hosts.together(), ticking("Compiling" if hosts.is_chief() else None):
         require_room(plan, is_needed)
         _ = is_needed and plan.trainer.compiled
+    release_freed_memory()
+
+
+def _quantize(plan: Plan, data: Prepared, is_new: bool) -> None:
+    """The run has stored the original weights by now, for its exports."""
+    original = plan.trainer.weights
+    with ticking("Quantising"):
+        plan.trainer.quantize()
+    if is_new:
+        report_rounding(plan.model, data.tokenizer, original, plan.trainer.weights, str(plan.settings.quantize))
     release_freed_memory()
 
 
@@ -155,7 +171,7 @@ def _conclude(loop: Loop, plan: Plan, samples: Samples, folder: RunFolder) -> Ou
     }
     if not loop.stop_code:
         with ticking("Writing samples"):
-            metrics["samples"] = samples.write_best(folder.path, plan.trainer.placed, base.get("answers", {}))
+            metrics["samples"] = samples.write_best(folder.path, plan.trainer.hold, base.get("answers", {}))
     tuned = base["tuned"].get(str(best.get("step"))) if "tuned" in base else best
     if base and tuned and all(name in tuned for name in base["scores"] if "/" not in name):  # A source may be renamed.
         compared = {name: tuned[name] for name in base["scores"] if name in tuned}

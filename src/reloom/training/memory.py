@@ -11,9 +11,10 @@ from reloom.compat.mosaic import MosaicError
 from reloom.config.statements import bound
 from reloom.environment import memory_bytes
 from reloom.errors import RunError, UserError
+from reloom.layers.rounding import bytes_of, held_shapes, quantized_bytes
 from reloom.parallel.sharding import batch_shards, count_slices
 from reloom.parallel.topology import Target
-from reloom.training.plan import Plan, make_plan, mesh_for
+from reloom.training.plan import Plan, make_plan, mesh_for, why_not_quantizable
 from reloom.training.resolving import spell_out
 from reloom.training.trainer import step_bytes
 
@@ -51,7 +52,7 @@ def require_fit(plan: Plan, target: Target, holder: str = "a chip") -> None:
     settings: dict[str, Any] = {}
     for change in _savings(plan, target):
         settings |= change
-        flags = " ".join(f"-gin {_quoted(f'{key} = {value!r}')}" for key, value in settings.items())
+        flags = " ".join(_flag(key, value) for key, value in settings.items())
         logger.info(f"The step does not fit. Trying {flags}")
         spec = plan.spec.with_settings(plan.spec.settings + bound(settings, "the dry run"))
         spec = spell_out(spec, plan.model.vocab_size, target.devices).spec
@@ -86,8 +87,14 @@ def _shortfall(plan: Plan, target: Target) -> str | None:
 
 
 def _savings(plan: Plan, target: Target) -> Iterator[dict[str, Any]]:
-    """Settings that leave the result as it is, the least costly first."""
+    """Settings that leave the result as it is, the least costly first, and then those that round the weights."""
     mesh, accumulate = plan.trainer.mesh, plan.settings.accumulate
+    size = bytes_of(held_shapes(plan.trainer.specs))
+    may_round = mesh.size == 1 and not why_not_quantizable(plan.model, mesh)
+    smaller = {kind: x for kind, x in quantized_bytes(plan.trainer.specs).items() if x < size} if may_round else {}
+    while smaller and size > target.memory_bytes:  # Nothing else would help.
+        size = smaller.pop(kind := next(iter(smaller)))
+        yield {"run.quantize": kind}
     is_state_large = plan.trainer.state_bytes() > target.memory_bytes * _STATE_WORTH_SPLITTING
     if is_state_large and mesh.shape["data"] > count_slices(target.devices):
         yield {"mesh.fsdp": -1}
@@ -100,6 +107,11 @@ def _savings(plan: Plan, target: Target) -> Iterator[dict[str, Any]]:
         yield {"run.accumulate": accumulate}
     if keeping := [key for key in _POLICIES if plan.spec.settings.by_key().get(key) not in (None, "all", "disk")]:
         yield dict.fromkeys(keeping, "all")
+    yield from ({"run.quantize": kind} for kind in smaller)
+
+
+def _flag(key: str, value: Any) -> str:
+    return f"-quantize {value}" if key == "run.quantize" else f"-gin {_quoted(f'{key} = {value!r}')}"
 
 
 def _quoted(binding: str) -> str:

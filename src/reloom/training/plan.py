@@ -18,6 +18,7 @@ from reloom.config.registry import call_with_shared
 from reloom.config.settings import MeshConfig, RunConfig, configured_run
 from reloom.config.spec import RunSpec
 from reloom.errors import UserError
+from reloom.layers.rounding import with_rounding
 from reloom.layers.specs import frozen
 from reloom.layers.swap import Swap
 from reloom.models.building import build_model
@@ -84,7 +85,18 @@ def make_plan(spec: RunSpec, vocab_size: int | None = None, mesh: Mesh | None = 
         swap=swap_for(model, run, length, mesh),
     )
     specs = frozen(model.specs(), run.freeze, run.frozen_dtype.replace("auto", "float32"))
+    specs = with_rounding(specs, run.quantize)
     return Plan(dataclasses.replace(spec, model=model.config), Trainer(step, mesh, run.batch_size, length, specs))
+
+
+def why_not_quantizable(model: LanguageModel, mesh: Mesh) -> str | None:
+    if not isinstance(model, AdaptedModel):
+        return "this run has no adapters. Add -config lora"
+    if not isinstance(model.base, StackedModel) or model.config.reversible:
+        return "this model is reversible, or one of Trax's own. Choose another"
+    if mesh.shape["fsdp"] * mesh.shape["tensor"] > 1 or len(mesh.local_devices) < mesh.size:
+        return "they cannot be split over devices or hosts. Use one host, with mesh.fsdp and mesh.tensor at 1"
+    return None
 
 
 def mesh_for(layout: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
@@ -102,6 +114,7 @@ def swap_for(model: LanguageModel, settings: RunConfig, length: int, mesh: Mesh)
 
 
 def compute_dtype(precision: str, mesh: Mesh) -> DTypeLike:
+    """`resolve` settles 'auto' for a new run. One that was stored with it trained in float32 on any CPU."""
     if precision != "auto":
         return jnp.dtype(precision)
     platform = mesh.devices.flat[0].platform

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
 
 from reloom.config import layering, session, trust
@@ -22,15 +23,25 @@ from reloom.data.sources import Locations
 from reloom.data.templates import Template
 from reloom.errors import UserError
 from reloom.formats.importing import read_outline, read_source
+from reloom.kernels.precision import fastest_precision
+from reloom.kernels.target import platform
 from reloom.layers.specs import frozen
 from reloom.models.resolving import model_in_force, unused_sizes
+from reloom.parallel import hosts
 from reloom.parallel.sharding import batch_shards, weight_shardings
 from reloom.store.loading import is_run
 from reloom.store.run_data import locations_for
 from reloom.store.run_folder import RunFolder
 from reloom.store.stored import StoredWeights
 from reloom.training import finetuning, resuming
-from reloom.training.plan import mesh_for, optimizer_in_force, schedule_in_force, schedule_settings
+from reloom.training.plan import (
+    compute_dtype,
+    mesh_for,
+    optimizer_in_force,
+    schedule_in_force,
+    schedule_settings,
+    why_not_quantizable,
+)
 
 _DEFAULTS = bound(
     {"run.optimizer": Reference("AdamW"), "run.schedule": Reference("warmup_linear")}, "the defaults", "default"
@@ -90,8 +101,22 @@ def resolve(
     spelt = spell_out(spec, template.tokenizer.vocab_size if template else vocab_size, devices)
     if folder and saved and has_trained:
         resuming.require_same_model(saved, spelt.spec, spelt.model_keys, folder)
-    draft = draft._replace(spec=spelt.spec)
+    draft = draft._replace(spec=_with_precision(spelt.spec, saved if has_trained else None, devices))
     return Resolved(draft, locations_for(draft, folder), spelt.ignored, spelt.rounded_from, template, source)
+
+
+def _with_precision(spec: RunSpec, saved: RunSpec | None, devices: Sequence[jax.Device] | None) -> RunSpec:
+    """'auto' is settled once, so that a run resumes exactly on any machine."""
+    if spec.run.precision != "auto":
+        return spec
+    assert spec.model
+    if saved:
+        choice = saved.settings.by_key().get("run.precision", "auto")
+    elif platform(mesh := mesh_for(spec.mesh, devices)) == "cpu" and hosts.host_count() == 1:  # Hosts might disagree.
+        choice = fastest_precision(spec.model.d_model)
+    else:
+        choice = np.dtype(compute_dtype("auto", mesh)).name
+    return spec.with_settings((spec.settings + bound({"run.precision": choice}, "'auto'", "default")).last_of_each())
 
 
 def spell_out(
@@ -111,6 +136,8 @@ def spell_out(
         schedule_in_force(run, run.steps)
         settings, ignored = session.in_use(config), _ignored(config, run)
     weight_shardings(frozen(model.specs(), run.freeze, "float32"), mesh)  # Each refuses what cannot be done.
+    if run.quantize and (reason := why_not_quantizable(model, mesh)):
+        raise UserError(f"-quantize rounds the weights under LoRA's adapters, and {reason}, or leave it out.")
 
     def evaluated(binding: Binding) -> Binding:
         """So that these can be read without gin, even if a function or a constant gave them."""

@@ -16,10 +16,11 @@ from reloom.store.run_folder import TRAINING_DATA, VALIDATION_DATA, RunFolder, R
 
 logger = logging.getLogger(__name__)
 
-_FIXED = ("run.model", "run.optimizer", "run.seed", "data.max_length", "run.freeze", "run.frozen_dtype")
+_FROZEN = ("run.freeze", "run.frozen_dtype", "run.quantize")
+_FIXED = ("run.model", "run.optimizer", "run.seed", "data.max_length", *_FROZEN)
 _TOKENIZER = ("tokenizer.vocab_size", "tokenizer.kind", "tokenizer.symbols", "tokenizer.seed")
 _DATA = (TRAINING_DATA, VALIDATION_DATA)
-_FIT_THE_WEIGHTS = (*_DATA, "run.optimizer", "run.seed", "run.freeze", "run.frozen_dtype", "lora.")
+_FIT_THE_WEIGHTS = (*_DATA, "run.optimizer", "run.seed", *_FROZEN, "lora.")
 # No result depends on these. The data's settings are judged by the examples that they give.
 _INTERVALS = ("run.report_every", "run.checkpoint_every", "run.keep_checkpoints")
 _HARMLESS = (*_INTERVALS, "run.samples", "run.swap_dir", "mesh.", "data.", *PATHS)

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from reloom.deferred import Deferred
 from reloom.kernels.long_sequences import compiler_options
 from reloom.kernels.target import traced_for
 from reloom.layers.base import prefixed, scope
-from reloom.layers.specs import Specs, shapes_of
+from reloom.layers.rounding import held_shapes, hold
+from reloom.layers.specs import Specs
 from reloom.parallel import sharding
 from reloom.training.stacking import groups_to_stack, stack, unstack
 from reloom.training.step import State, Step
@@ -31,11 +33,12 @@ class Trainer:
         self._batch_size, self._length = batch_size, length
         self._per_device = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         self.placed = sharding.weight_shardings(specs, mesh)
-        weights = {name: _on(self.placed[name], x) for name, x in shapes_of(specs).items()}
+        held = held_shapes(specs, step.dtype)
+        weights = {name: jax.tree.map(functools.partial(_on, self.placed[name]), x) for name, x in held.items()}
         trained = {name: x for name, x in weights.items() if specs[name].trainable}
         self._frozen_shapes: dict[str, Any] = {name: x for name, x in weights.items() if name not in trained}
         trained = stack(trained, self._groups)
-        placed = {name: x.sharding for name, x in (trained | self._frozen_shapes).items()}
+        placed = {name: x.sharding for name, x in trained.items()} | {n: self.placed[n] for n in self._frozen_shapes}
         informed = step.optimizer.for_weights(specs, stacked)
         self.step = dataclasses.replace(step, optimizer=informed, stacked=stacked, shardings=placed)
         everywhere, optimizer = sharding.replicated(mesh), {}
@@ -61,13 +64,16 @@ class Trainer:
         given = given or {}
         lacking = {name: placed for name, placed in self.placed.items() if name not in given}
         drawn = self.step.model.initial_weights(seed, lacking) if lacking else {}
-        weights = {name: drawn.pop(name).astype(self.specs[name].dtype) for name in lacking}
-        for name, values in given.items():
+        weights: dict[str, Any] = {name: drawn.pop(name).astype(self.specs[name].dtype) for name in lacking}
+        for name, values in {**given, **weights}.items():
 
             def read(index: Any, values: Any = values, dtype: str = self.specs[name].dtype) -> np.ndarray:
                 return np.asarray(values[index], jnp.dtype(dtype))
 
-            weights[name] = jax.make_array_from_callback(values.shape, self.placed[name], read)
+            if self.specs[name].rounding:
+                weights[name] = Deferred.of(values, self.specs[name].dtype)
+            elif name in given:
+                weights[name] = jax.make_array_from_callback(values.shape, self.placed[name], read)
         self._frozen = {name: weights.pop(name) for name in self._frozen_shapes}
         weights = stack(weights, self._groups)
         rest = jax.jit(lambda w: (self.step.optimizer.init_all(w), jnp.int32(0)), out_shardings=self._shardings[1:])
@@ -105,8 +111,15 @@ class Trainer:
         return arrays
 
     def frozen_arrays(self) -> dict[str, Any]:
-        """The weights that never change, which a run stores once."""
+        """The weights that never change, which a run stores once. Those that await `quantize` are deferred."""
         return self._frozen
+
+    def quantize(self) -> None:
+        self._frozen = {name: self.hold(name, x) if isinstance(x, Deferred) else x for name, x in self._frozen.items()}
+
+    def hold(self, name: str, values: Any) -> Any:
+        """A stored weight, as the step takes it."""
+        return hold(values, self.specs[name], self.step.dtype, self.placed[name])
 
     def restore(self, arrays: dict[str, jax.Array], frozen: Mapping[str, jax.Array] | None = None) -> None:
         """Empties `arrays`, so that each is freed as it is stacked."""

@@ -32,7 +32,7 @@ def trainer_of(model, mesh=ONE_DEVICE, freeze=(), dtype="float32", **options):
 def test_adapters_compute_what_the_merged_weights_do(name):
     model = tiny_model(name, extra=LORA)
     weights, tokens = lively_weights(model), BATCH.inputs[:1]
-    merged = jax.jit(model.base.logits)(model.merged(weights), tokens)
+    merged = jax.jit(model.base.logits)(jax.tree.map(np.asarray, model.merged(weights)), tokens)
     np.testing.assert_allclose(jax.jit(model.logits)(weights, tokens), merged, atol=1e-4)
     assert np.abs(jax.jit(model.base.logits)(weights, tokens) - merged).max() > 0.1
 

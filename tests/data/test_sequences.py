@@ -6,9 +6,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from reloom.data import packing
+from reloom.data.bpe_dropout import BpeDropout
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
 from reloom.data.sequences import Sequences, permute
+from reloom.data.tokenizer import train_tokenizer
 
 
 def spell(tokenizer, ids):
@@ -45,6 +47,29 @@ def test_noise_rises_with_the_epochs_and_changes_only_inputs_of_text(cache_of, b
     assert not np.isin([clean.inputs[changed], noisy.inputs[changed]], byte_tokenizer.special).any()
     np.testing.assert_equal(clean[1:], noisy[1:])
     np.testing.assert_equal(rows.shuffled(7, 95, 2, 0.3).inputs, noisy.inputs[95:97])
+
+
+def test_bpe_dropout_skips_each_merge_at_its_rate():
+    tokenizer = train_tokenizer(["ab"] * 9 + ["abé"] * 5 + ["bé"], TokenizerOptions(300))
+    tokens = np.array([*tokenizer.encode("abé") * 2000, *tokenizer.encode("ü"), tokenizer.special.end])
+    pieces = BpeDropout(tokenizer).spell(tokens, 0.2, np.random.RandomState(0))
+    counts = collections.Counter(" ".join(tokenizer.decode([token]) for token in part) for part in pieces[:2000])
+    # Without its first merge, BPE reaches the same token by way of the rarer pair.
+    assert counts == pytest.approx({"abé": 2000 * 0.84, "ab é": 2000 * 0.16}, rel=0.1)
+    assert pieces[2000:] == tokens[2000:, None].tolist()
+
+
+@pytest.mark.parametrize("length", [16, 400])
+def test_bpe_dropout_keeps_the_text_and_what_is_scored(write, tmp_path, length):
+    path = write("pairs.tsv", "where is the wörld\tthere is the wörld\n" * 20)
+    data = prepare(DataOptions(str(path), str(path)), TokenizerOptions(300), tmp_path / "cache")
+    rows = Sequences(data.train, data.tokenizer, length)
+    clean, dropped = (rows.shuffled(7, 0, 4, bpe_dropout=rate) for rate in (0, 0.3))
+    assert dropped.lengths.sum() > clean.lengths.sum()
+    for _, scored in (found := segments(data.tokenizer, dropped)):
+        assert "there is the wörld$".startswith(scored)
+    assert length == 16 or found == segments(data.tokenizer, clean)
+    np.testing.assert_equal(rows.shuffled(7, 2, 1, bpe_dropout=0.3).inputs, dropped.inputs[2:3])
 
 
 def test_a_packed_row(cache_of, byte_tokenizer):

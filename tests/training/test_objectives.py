@@ -69,7 +69,7 @@ def test_devices_and_micro_batches_give_the_mean_gradient_and_the_sums_of_the_wh
 
 def test_the_loop_reports_an_objectives_own_means(tmp_path, monkeypatch):
     class Stream:
-        def shuffled(self, seed, first, count, noise):
+        def shuffled(self, seed, first, count, *rates):
             return rankings(first, count)
 
         def __len__(self):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 
@@ -6,6 +7,7 @@ import pytest
 
 from reloom.cli.main import main
 from reloom.compat import trax
+from reloom.data.sequences import Sequences
 from reloom.evaluation.loss import Evaluator, Score
 from reloom.store.loading import read_weights
 from tests.runs import PAIRS, read_metrics, tiny_arguments, train_tiny
@@ -46,6 +48,20 @@ def test_traxs_loop_takes_every_step(run, monkeypatch):
     monkeypatch.setattr(stock, "run", lambda loop, n_steps: run_steps(loop, n_steps - 2))
     assert status(run, "-steps", 9) == 0
     assert [line["step"] for line in read_metrics(run)] == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_bpe_dropout_ends_after_three_quarters_of_a_resumed_run(run, monkeypatch):
+    rates, shuffled = {}, Sequences.shuffled
+
+    def recorded(sequences, seed, first, count, noise, bpe_dropout):
+        rates[first] = bpe_dropout
+        return shuffled(sequences, seed, first, count, noise, bpe_dropout)
+
+    monkeypatch.setattr(Sequences, "shuffled", recorded)
+    assert status(run, "-steps", 8, gin="run.bpe_dropout = 0.1") == 0
+    assert [rate for rate, _ in itertools.groupby(rates[first] for first in sorted(rates))] == [0.1, 0]
+    rows = min(rates) // 4  # In each of the four steps before.
+    assert min(first for first, rate in rates.items() if not rate) == 6 * rows
 
 
 def test_a_run_folder_holds_what_the_manual_says(finished):

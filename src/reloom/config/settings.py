@@ -59,6 +59,7 @@ class RunConfig:
     attention_kernel: str = "auto"
     activation_megabytes: int = 1000
     token_noise: float = 0.0
+    bpe_dropout: float = 0.0
     quantize: str | None = None
 
     def __post_init__(self) -> None:
@@ -91,7 +92,7 @@ class RunConfig:
         if "://" in (self.swap_dir or ""):
             raise UserError(f"run.swap_dir = {self.swap_dir!r} is an address. Name a folder on a local disk.")
         require_positive("run", patience=self.patience)
-        for name in ("label_smoothing", "token_noise"):
+        for name in ("label_smoothing", "token_noise", "bpe_dropout"):
             require_share(f"run.{name}", getattr(self, name))
         require_choice("run.precision", self.precision, PRECISIONS)
         if self.quantize is not None:

@@ -71,10 +71,10 @@ class Mixture:
             number -= before
         raise AssertionError("the last rate is 1")
 
-    def shuffled(self, seed: int, first: int, count: int, noise: float = 0.0) -> Batch:
+    def shuffled(self, seed: int, first: int, count: int, noise: float = 0.0, bpe_dropout: float = 0.0) -> Batch:
         """As in `Sequences`."""
         places = map(self.place, range(int(first), int(first) + count))
-        return _joined(self._parts[index].shuffled(mix(int(seed), index), k, 1, noise) for index, k in places)
+        return _joined(self._parts[i].shuffled(mix(int(seed), i), k, 1, noise, bpe_dropout) for i, k in places)
 
 
 Stream = Sequences | Mixture

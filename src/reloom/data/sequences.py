@@ -1,6 +1,7 @@
 """Turns a token cache into sequences of one length. Any sequence of any epoch can be made directly."""
 
 import collections
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from reloom.data.bpe_dropout import BpeDropout
 from reloom.data.cache import Ragged, TokenCache, unpack
 from reloom.data.notes import counted
 from reloom.data.options import MIN_LENGTH
@@ -110,13 +112,14 @@ class Sequences:
     def __len__(self) -> int:
         return self._plan.sequences
 
-    def shuffled(self, seed: int, first: int, count: int, noise: float = 0.0) -> Batch:
+    def shuffled(self, seed: int, first: int, count: int, noise: float = 0.0, bpe_dropout: float = 0.0) -> Batch:
         """Sequences `first` to `first + count` of an endless stream that holds every sequence once an epoch."""
         sequences, numbers = [], range(int(first), int(first) + count)
         for number in numbers:
             epoch, index = divmod(number, len(self))
             key = mix(int(seed), epoch)
-            sequences.append(self._sequence(permute(index, len(self), key), key))
+            segments = self._sequence(permute(index, len(self), key), key)
+            sequences.append(self._respelt(segments, bpe_dropout, mix(key, index)) if bpe_dropout else segments)
         batch = self._batch(sequences)
         for inputs, number in zip(batch.inputs, numbers, strict=True):
             if share := noise_in(number // len(self), noise):
@@ -129,6 +132,21 @@ class Sequences:
 
     def scored_bytes(self, batch: Batch) -> int:
         return int(self._tokenizer.byte_counts[batch.targets[batch.mask > 0]].sum())
+
+    @functools.cached_property
+    def _bpe_dropout(self) -> BpeDropout:
+        return BpeDropout(self._tokenizer)
+
+    def _respelt(self, segments: Iterable[_Segment], rate: float, key: int) -> Iterator[_Segment]:
+        """With BPE dropout. What no longer fits the sequence is left out."""
+        random, room = np.random.RandomState(key % 2**32), self.length
+        for tokens, scored in segments:
+            pieces = self._bpe_dropout.spell(np.asarray(tokens[1:]), rate, random)
+            is_scored = np.zeros(len(pieces), bool)
+            is_scored[scored] = True
+            targets = list(itertools.chain.from_iterable(pieces))[:room]
+            yield _Segment([tokens[0], *targets], is_scored.repeat(list(map(len, pieces)))[:room])
+            room -= len(targets)
 
     def _batch(self, sequences: Sequence[Iterable[_Segment]]) -> Batch:
         shape = (len(sequences), self.length)

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 training = trax.supervised.training
 
 _SCORES = ["loss", "accuracy", "bits_per_byte"]
+_BPE_DROPOUT_SHARE = 0.75  # Of a run. The rest teaches the model to predict the tokenizer's own spelling.
 
 
 @dataclasses.dataclass
@@ -108,7 +109,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
             )
         self.status.step = self._steps_taken = self._saved_step = self.step
         self._report: dict[str, Any] = {"step": self.step}
-        self._first_sequence = self.state.rows
+        self._first_step, self._first_sequence = self.step, self.state.rows
         if not plan.settings.minutes:
             self._set_total(plan.total_steps(len(sequences)))
         elif self.state.minutes:
@@ -211,8 +212,10 @@ class Loop(training.Loop):  # type: ignore[name-defined]
     def _batch(self, index: int) -> Any:
         size, seed, noise = self._settings.batch_size, self._settings.seed, self._settings.token_noise
         start = self._first_sequence + index * size
+        is_early = self._first_step + index < _BPE_DROPOUT_SHARE * self.status.total_steps
+        rates = noise, self._settings.bpe_dropout if is_early else 0.0
         return sharding.shard_batch(
-            lambda first, count: self._sequences.shuffled(seed, start + first, count, noise), size, self._trainer.mesh
+            lambda first, count: self._sequences.shuffled(seed, start + first, count, *rates), size, self._trainer.mesh
         )
 
     def _batches(self) -> Iterator[Any]:

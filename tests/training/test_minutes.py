@@ -76,6 +76,17 @@ def test_minutes_win_over_a_configs_length_and_the_steps_flag_wins_over_them(tra
     assert train("short", steps=2, gin="run.minutes = 1").step == 2
 
 
+def test_a_fine_tune_leaves_room_for_its_evaluations_but_no_more_than_a_tenth(train, pace, monkeypatch):
+    def slow(evaluator, weights):
+        pace.now += cost
+        return score(evaluator, weights)
+
+    score, source = Evaluator.score_excerpt, train("source", steps=1).dir
+    monkeypatch.setattr(Evaluator, "score_excerpt", slow)
+    for cost, steps in ((3, 19), (100, 18)):
+        assert train(f"tuned{cost}", minutes=1, init_from=source, gin="run.eval_every = 50").step == steps
+
+
 def test_the_time_on_record_sums_over_resumes_and_leaves_out_compiling(train, pace, monkeypatch):
     def slow(evaluator, weights):
         pace.now += 1000 * (evaluator._compiled is None)

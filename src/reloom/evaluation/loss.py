@@ -147,13 +147,13 @@ class Evaluator:
         """Of each source it scores `most` sequences at most, evenly spread, and the same ones each time."""
         self._model, self._sequences, self._mesh, self._most, self._dtype = model, sequences, mesh, most, dtype
         self._shards = shards = batch_shards(mesh)
-        count = max(len(self._indices(source)) for source in sources_of(sequences).values())
-        self._batch_size = -(-min(batch_size, count) // shards) * shards
+        counts = [len(self._indices(source)) for source in sources_of(sequences).values()]
+        self._batch_size = -(-min(batch_size, max(counts)) // shards) * shards
         self._ranges = position_ranges(sequences.length) if by_position else [range(sequences.length)]
         self._attention_kernel = attention_kernel
         self._compiled: Any = None
-        self.count = sum(len(self._indices(source)) for source in sources_of(sequences).values())
-        self._stride = math.ceil(2 * model.n_parameters() * self.count * sequences.length / _EXCERPT_FLOPS)
+        self._count, self.batches = sum(counts), sum(math.ceil(count / self._batch_size) for count in counts)
+        self._stride = math.ceil(2 * model.n_parameters() * self._count * sequences.length / _EXCERPT_FLOPS)
 
     def compile(self, weights: Weights) -> None:
         """`score` calls it too. Calling it first keeps compiling out of a timing."""
@@ -172,7 +172,7 @@ class Evaluator:
     def score(self, weights: Weights, activity: str | None = None) -> Score:
         """With an `activity`, it shows its progress under that name."""
         self.compile(weights)
-        with progress(activity, self.count, "sequences") as advance:
+        with progress(activity, self._count, "sequences") as advance:
             return self._of_sources(weights, advance, is_whole=True)
 
     def score_excerpt(self, weights: Weights) -> Score:

@@ -82,6 +82,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         self._trainer = plan.trainer
         self._checkpoints = Checkpoints(folder, plan.settings.keep_checkpoints)
         self._meter = Meter()
+        self._evaluation_seconds = 0.0  # Known ahead only in a fine-tune.
         self._cleanup = contextlib.ExitStack()
         # Steps and saves start on this thread, which no KeyboardInterrupt reaches: half a step would lose the weights.
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="reloom-step")
@@ -162,7 +163,12 @@ class Loop(training.Loop):  # type: ignore[name-defined]
 
     def score_base(self) -> dict[str, Any]:
         """It chooses no checkpoint, so an excerpt will do."""
-        score = self._evaluator_per_task[0].score_excerpt(self._trainer.loss_weights)
+        evaluator, weights = self._evaluator_per_task[0], self._trainer.loss_weights
+        evaluator.compile(weights)
+        began = time.perf_counter()
+        score = evaluator.score_excerpt(weights)
+        seconds = hosts.from_chief(lambda: time.perf_counter() - began)
+        self._evaluation_seconds = seconds * evaluator.batches / len(score.parts)
         return {"scores": _figures(score), "tokens": score.tokens}
 
     def _set_total(self, steps: int) -> None:
@@ -175,7 +181,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         minutes, status, trial = self._settings.minutes, self.status, 0
         seconds = timing.measure_step(self._rehearse, status.total_steps - self.step, minutes)
         if minutes and not self.state.minutes:
-            self._set_total(max(self.step, timing.steps_in(minutes, seconds)))
+            total = timing.steps_with_evaluations(self._plan, seconds, self._evaluation_seconds)
+            self._set_total(max(self.step, total))
             trial = 0 if self.step else timing.trial_steps(self._plan, status.total_steps)
         if self.is_chief:
             summary.describe_time(status.total_steps - self.step, seconds)
@@ -194,7 +201,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         if trial:
             self.run(trial)
             self._read_statistics(leave=0)
-            total = timing.corrected_total(self._plan, self.status.total_steps, trial, self._meter.total_seconds())
+            seconds = self._meter.total_seconds(), self._evaluation_seconds
+            total = timing.corrected_total(self._plan, self.status.total_steps, trial, *seconds)
             self._set_total(total)
             if self.is_chief:
                 logger.info(f"At the pace of the first {counted(trial, 'step')}, the run will have {total:,}.")

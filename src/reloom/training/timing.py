@@ -1,6 +1,7 @@
 """How long a step takes, and how many steps fit `run.minutes`. Every host gets the chief's answer."""
 
 import itertools
+import math
 from collections.abc import Callable
 
 from reloom.compat import trax
@@ -11,6 +12,7 @@ MOST_STEPS = 2**31 - 1
 _SHARE = 0.01  # Of a run's time, the most that goes to discarded steps after the first.
 _MOST_SECONDS, _MOST_SECONDS_TO_FIT = 1.0, 20.0
 _MOST_TRIAL_STEPS = 1000
+_EVALUATING_SHARE = 0.1  # Of `run.minutes`, the most that steps give up to evaluations.
 
 
 def measure_step(rehearse: Callable[[int], float], steps: int, minutes: float | None) -> float:
@@ -35,6 +37,14 @@ def steps_in(minutes: float, step_seconds: float) -> int:
     return max(1, round(min(60 * minutes / step_seconds, MOST_STEPS)))
 
 
+def steps_with_evaluations(plan: Plan, step_seconds: float, evaluation_seconds: float) -> int:
+    """Those that `run.minutes` has room for."""
+    minutes = plan.settings.minutes
+    assert minutes
+    evaluations = math.ceil(steps_in(minutes, step_seconds) / plan.settings.eval_every)
+    return steps_in(minutes - min(evaluations * evaluation_seconds / 60, _EVALUATING_SHARE * minutes), step_seconds)
+
+
 def trial_steps(plan: Plan, total: int) -> int:
     """How many real steps can be timed before the total must be final.
 
@@ -45,10 +55,9 @@ def trial_steps(plan: Plan, total: int) -> int:
     return _shared_steps(plan, max(1, total // 2), 2 * total, most)
 
 
-def corrected_total(plan: Plan, total: int, taken: int, seconds: float) -> int:
+def corrected_total(plan: Plan, total: int, taken: int, seconds: float, evaluation_seconds: float) -> int:
     """The total that the `seconds` of the first `taken` steps call for, if it would have given them the same rates."""
-    assert plan.settings.minutes
-    fitted = steps_in(plan.settings.minutes, hosts.from_chief(lambda: seconds) / taken)
+    fitted = steps_with_evaluations(plan, hosts.from_chief(lambda: seconds) / taken, evaluation_seconds)
     candidates = max(fitted, taken + 1), min(max(fitted, total // 2), 2 * total), total
     return next(other for other in candidates if _shared_steps(plan, total, other, taken) == taken)
 

@@ -60,3 +60,23 @@ def test_schedules():
     assert [warmup_linear(1.0, 8, 0, decay_share=0.25)(step) for step in (1, 7, 8)] == [1, 1, 0.5]
     assert [warmup_cosine(2.0, 12, 2)(step) for step in (2, 8, 13)] == pytest.approx([2, 1.1, 0.2])
     assert [warmup_rsqrt(1.0, 32, 2, timescale=4)(step) for step in (1, 4, 16, 25)] == [0.5, 1, 0.5, 0.2]
+
+
+@pytest.mark.parametrize("factor", "ab")
+def test_a_balanced_adapter_steps_least_where_its_gradient_is_usually_largest(factor):
+    name, turned = f"up.lora_{factor}", np.transpose if factor == "b" else np.asarray
+    grad = np.random.default_rng(0).standard_normal((64, 4), np.float32)
+    grad[0] *= 30
+    weights = {name: np.zeros_like(turned(grad))}
+
+    def step(balances, grad):
+        optimizer = Muon(adapter_rate=1.0, weight_decay=0.0, balance_adapters=balances)
+        optimizer = optimizer.for_weights({name: Spec(weights[name].shape, role="adapter")})
+        return optimizer.update_all(weights, {name: turned(grad)}, optimizer.init_all(weights), np.int32(0), 1.0)
+
+    (plain, old), (balanced, new) = step(False, grad), step(True, grad)
+    shares = [np.sum(turned(moved[name])[0] ** 2) / np.sum(moved[name] ** 2) for moved in (plain, balanced)]
+    assert shares[1] < shares[0] / 5 and np.sum(turned(balanced[name]) * grad) < 0
+    assert np.sqrt(np.mean(balanced[name] ** 2)) == pytest.approx(1.35, rel=1e-3)
+    np.testing.assert_allclose(new[f"momentum.{name}"], old[f"momentum.{name}"], rtol=1e-5)
+    assert not np.any(step(True, 0 * grad)[0][name])  # The first factor's gradient starts at zero.

@@ -46,6 +46,14 @@ def test_new_adapters_change_nothing_and_go_where_they_are_asked():
     naive.assert_trees_close(model.merged(base | adapters), base, 0)
 
 
+@pytest.mark.parametrize(("depth", "first"), [(12, 0), (16, 4), (31, 15)])
+def test_the_upper_blocks_are_half_of_them_and_at_least_twelve(depth, first):
+    model = tiny_model("llama", extra=LORA + f"sizes.n_layers = {depth}\nlora.layers = ['upper']")
+    stacked = model.stackable()[f"blocks.{first}.mlp.down.lora_a"]
+    assert stacked == [f"blocks.{index}.mlp.down.lora_a" for index in range(first, depth)]
+    assert len(model.adapter_specs()) == 14 * (depth - first)
+
+
 LOOPS = [
     pytest.param("llama", DEEP + "lora.layers = ['blocks.[23].*.v', 'blocks.[23].*.down']", 4, id="the upper layers"),
     pytest.param(

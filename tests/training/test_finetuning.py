@@ -8,6 +8,7 @@ import pytest
 
 from reloom.cli.main import main
 from reloom.config.layering import draft, load_config
+from reloom.config.statements import bound
 from reloom.store.loading import load_model, read_weights
 from reloom.training import finetuning
 from reloom.training.plan import make_plan
@@ -78,6 +79,22 @@ def test_adapters_learn_in_proportion_to_the_source(source):
     assert rates == pytest.approx([0.15, 1.5], rel=0.1)
     resumed = draft(load_config("lora"), spell_out(started).spec, has_trained=True).spec
     assert resumed.settings.values_of("Muon")["adapter_rate"] == rates[1]
+
+
+def test_a_sources_adapters_train_on_where_they_are(source):
+    stored, config = read_weights(source), draft(load_config(None, flags={"run.init_from": str(source)})).spec
+    assert finetuning.starting_from(config, stored)[0].settings.by_key()["lora.layers"] == ["upper"]
+    settings = stored.settings + bound({"lora.rank": 16, "lora.layers": ["*.q"]}, "the source")
+    started, _ = finetuning.starting_from(config, dataclasses.replace(stored, settings=settings))
+    assert started.settings.by_key()["lora.layers"] == ["*.q"]
+
+
+def test_a_run_from_before_the_preset_changed_keeps_its_adapters_and_optimizer(source):
+    spec = resolve(load_config("lora", flags={"run.init_from": str(source), "data.max_length": 16})).spec
+    older = spec.settings.where(lambda binding: binding.key != "Muon.balance_adapters")
+    saved = spec.with_settings(older + bound({"lora.layers": ["*"]}, "the older preset", "preset"))
+    resumed = draft(load_config("lora"), saved, has_trained=True).spec.settings.by_key()
+    assert resumed["lora.layers"] == ["*"] and "Muon.balance_adapters" not in resumed
 
 
 def test_the_adapters_rate_on_every_weight_is_warned_of(source, caplog):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ from reloom.layers.weights import Adapted, Adapter
 from reloom.models.language_model import LanguageModel, Sums
 from reloom.parallel.gathering import whole
 
+_FEWEST_UPPER = 12
+
 
 class Target(NamedTuple):
     """The columns of a kernel that one adapter changes."""
@@ -40,7 +43,7 @@ class AdaptedModel(LanguageModel):
         layers = _dense_layers(self._base_specs, base.config.separate_projections)
         if not layers:
             raise UserError(f"{base.name} has no dense layer for an adapter. Set lora.rank = None.")
-        chosen = matching(layers, lora.layers, "lora.layers")
+        chosen = matching(layers, _patterns(lora, base.config), "lora.layers")
         self._targets = {name: target for name, target in layers.items() if name in chosen}
         self._groups = self.stackable()
 
@@ -95,13 +98,15 @@ class AdaptedModel(LanguageModel):
         return frozen | self.adapter_specs()
 
     def flops_per_token(self, length: int) -> int:
-        """A frozen kernel's gradient, a third of its cost, is never taken."""
-        kernels = [spec for spec in self._base_specs.values() if spec.role in ("matrix", "trax_matrix", "head")]
-        kernels += [self._base_specs["tokens.embedding"]] if self.config.blocks and self.config.tied_head else []
-        frozen, added = (
-            sum(int(np.prod(s.shape)) for s in specs) for specs in (kernels, self.adapter_specs().values())
-        )
-        return self._base.flops_per_token(length) - 2 * frozen + 6 * added
+        """A frozen kernel's gradient, a third of its cost, is never taken, nor any gradient below the adapters."""
+        kernels = {name: s for name, s in self._base_specs.items() if s.role in ("matrix", "trax_matrix", "head")}
+        if self.config.blocks and self.config.tied_head:
+            kernels["head"] = self._base_specs["tokens.embedding"]
+        places = [int(name.split(".")[1]) if name.startswith("blocks.") else 0 for name in self._targets]
+        below = tuple(f"blocks.{index}." for index in range(min(places)))
+        spared = sum(math.prod(s.shape) * (4 if name.startswith(below) else 2) for name, s in kernels.items())
+        added = sum(math.prod(spec.shape) for spec in self.adapter_specs().values())
+        return self._base.flops_per_token(length) - spared + 6 * added
 
     def head_flops_per_token(self) -> int:
         return self._base.head_flops_per_token() * 2 // 3
@@ -180,6 +185,14 @@ class AdaptedModel(LanguageModel):
 
     def decode(self, weights: Weights, cache: Cache, tokens: Array, positions: Array) -> tuple[Array, Cache]:
         return self._base.decode(self._attached(weights), cache, tokens, positions)
+
+
+def _patterns(lora: LoRAConfig, model: ModelConfig) -> list[str]:
+    """With 'upper' spelt out. Below a model's first adapter there is no backward pass."""
+    count = len(model.blocks)
+    is_shallow = count <= _FEWEST_UPPER or model.encoder
+    upper = ["*"] if is_shallow else [f"blocks.{i}.*" for i in range(min(count // 2, count - _FEWEST_UPPER), count)]
+    return [spelt for pattern in lora.layers for spelt in (upper if pattern == "upper" else [pattern])]
 
 
 def _dense_layers(specs: Specs, separate_projections: bool) -> dict[str, Target]:

@@ -15,6 +15,8 @@ from reloom.config.registry import configurable
 from reloom.layers.specs import Specs, role_by_name
 
 Named = dict[str, Array]
+_POWER_DECAY, _LEAST_POWER, _TINY = 0.95, 0.01, 1e-30
+_BALANCED_STEP = 1.35  # Times an orthogonal one. A balanced step disturbs the model less, so it can be longer.
 
 
 class Optimizer(abc.ABC):
@@ -100,7 +102,8 @@ class Muon(_Decoupled):
     """Orthogonalised momentum (Jordan et al., 2024) for the blocks' matrices and adapters, and AdamW for the rest.
 
     The matrices' learning rate is `matrix_rate` times the schedule's. An adapter's entries move by about
-    `adapter_rate` times the schedule's, whatever its shape.
+    `adapter_rate` times the schedule's, whatever its shape. `balance_adapters` gives a smaller step to a channel
+    whose gradient is usually large: a pretrained model has a few that would otherwise choose the whole direction.
     """
 
     def __init__(
@@ -112,6 +115,7 @@ class Muon(_Decoupled):
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         adapter_rate: float = 0.2,
+        balance_adapters: bool = False,
     ) -> None:
         super().__init__(b1, b2, eps, weight_decay)
         require_above_zero("Muon.matrix_rate", matrix_rate)
@@ -119,8 +123,11 @@ class Muon(_Decoupled):
         require_share("Muon.momentum", momentum)
         self._muon = optax.contrib.scale_by_muon(beta=momentum)
         self._matrix_rate, self._adapter_rate = matrix_rate, adapter_rate
+        self._balances = balance_adapters
 
     def init(self, weight: Array, name: str) -> Named:
+        if self._balances and self.role(weight, name) == "adapter":
+            return {"momentum": jnp.zeros_like(weight), "power": _by_channel(jnp.zeros_like(weight), name)}
         is_hidden = self.role(weight, name) in ("matrix", "adapter")
         return {"momentum": jnp.zeros_like(weight)} if is_hidden else super().init(weight, name)
 
@@ -129,13 +136,35 @@ class Muon(_Decoupled):
     ) -> tuple[Array, Named]:
         if "momentum" not in slots:
             return super().update(weight, grad, slots, name, count, rate)
-        direction, state = self._muon.update(grad, self._muon.init(weight)._replace(count=count, mu=slots["momentum"]))
+        if "power" in slots:
+            direction, slots = self._balanced(grad, slots, name, count)
+        else:
+            direction, momentum = self._orthogonalised(grad, slots["momentum"], count)
+            slots = {"momentum": momentum}
         inputs, outputs = weight.shape
         if self.role(weight, name) == "adapter":
             direction, rate = direction * max(inputs, outputs) ** 0.5, rate * self._adapter_rate
         else:
             direction, rate = direction * max(1, outputs / inputs) ** 0.5, rate * self._matrix_rate
-        return self._descend(weight, name, direction, rate), {"momentum": state.mu}
+        return self._descend(weight, name, direction, rate), slots
+
+    def _orthogonalised(self, grad: Array, momentum: Array, count: Array) -> tuple[Array, Array]:
+        direction, state = self._muon.update(grad, self._muon.init(grad)._replace(count=count, mu=momentum))
+        return direction, state.mu
+
+    def _balanced(self, grad: Array, slots: Named, name: str, count: Array) -> tuple[Array, Named]:
+        """Muon, in coordinates where each channel is divided by the fourth root of its mean squared gradient."""
+        power = _POWER_DECAY * slots["power"] + (1 - _POWER_DECAY) * _by_channel(grad * grad, name)
+        scale = (power / (power.mean() + _TINY) + _LEAST_POWER) ** -0.25
+        direction, momentum = self._orthogonalised(grad * scale, slots["momentum"] * scale, count)
+        direction *= scale
+        size = _BALANCED_STEP * min(grad.shape) ** 0.5 / (jnp.linalg.norm(direction) + _TINY)
+        return direction * size, {"momentum": momentum / scale, "power": power}
+
+
+def _by_channel(factor: Array, name: str) -> Array:
+    """The mean over an adapter's rank."""
+    return factor.mean(1 if name.endswith("lora_a") else 0, keepdims=True)
 
 
 class StockOptimizer(Optimizer):

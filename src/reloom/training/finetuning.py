@@ -45,6 +45,8 @@ def starting_from(
 ) -> tuple[RunSpec, StoredWeights]:
     """Completes the settings from the source. Its adapters train on if they are the ones asked for, else they merge."""
     config = _with_preset(spec.settings, source.settings, has_file)
+    if source.settings.by_key().get("lora.rank"):  # Its adapters stay where they are, unless the user moves them.
+        config = config.where(lambda binding: binding.key != "lora.layers" or binding.origin != "preset")
     if not config.find("run.model"):
         config = _with_model(config, source.settings if trusted else trust.confined(source.settings, is_run))
     if source.model_config is None:  # Where its code may not run, its bindings are compared instead.

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
+from reloom.kernels.target import platform
 from reloom.layers.base import Context, Weights, scope
 from reloom.layers.block import Block, Branch, Cache
 from reloom.layers.building import describe_block
@@ -70,14 +72,28 @@ class LoopWeights(NamedTuple):
     def of(cls, turns: Sequence[str], weights: Weights) -> "LoopWeights":
         return cls(_split(weights, turns[0])[0], [_split(weights, name)[1] for name in turns])
 
-    def of_turn(self, index: Array, own: Weights) -> dict[str, Any]:
-        """With a copy of what is held apart. `own` is the turn's slice of `stacked`."""
-        held = jax.lax.switch(index, [lambda turn=turn: turn for turn in self.apart]) if self.apart[0] else {}
+    def of_turn(self, index: Array, own: Weights, dtype: DTypeLike | None = None) -> dict[str, Any]:
+        """With a copy of what is held apart. `own` is the turn's slice of `stacked`, and `dtype` that of matmuls."""
+        copies = [functools.partial(_copied, turn, dtype) for turn in self.apart]
+        held = jax.lax.switch(index, copies) if self.apart[0] else {}
         return held | {key: Adapted(held[key], value) if key in held else value for key, value in own.items()}
 
     def stacked_part(self, weights: Mapping[str, Any]) -> Weights:
         """Undoes `of_turn`, for gradients."""
         return {key: weights[key].adapter if key in self.apart[0] else weights[key] for key in self.stacked}
+
+
+def _copied(weights: Weights, dtype: DTypeLike | None) -> Weights:
+    """A CPU widens a kernel before it multiplies in float32. Widening it as it is copied spares a pass."""
+    if dtype is None or dtype != jnp.float32 or platform() != "cpu":
+        return weights
+
+    def widened(x: Any) -> Any:
+        if isinstance(x, Adapted):
+            return Adapted(widened(x.base), x.adapter)
+        return x.astype(dtype) if isinstance(x, Array) and x.dtype == jnp.bfloat16 else x
+
+    return {name: widened(x) for name, x in weights.items()}
 
 
 def salts(turns: Sequence[str]) -> Array:
@@ -119,7 +135,7 @@ def scan_with_caches(
         (index, slices), written = turn, []
         for turns, part, (own, old) in zip(names, parts, slices, strict=True):
             branch = branches[turns[0]]
-            y, new = run(branch, part.of_turn(index, own), streams[-1], old)
+            y, new = run(branch, part.of_turn(index, own, jnp.float32), streams[-1], old)
             streams = (*streams[1:], streams[0] + y if branch.residual else y)
             written.append(new)
         return streams, written
@@ -136,7 +152,7 @@ def scan_with_caches(
 
 def _update(branch: Branch, turn: tuple[LoopWeights, Array], x: Array, context: Context) -> Array:
     part, index = turn
-    return branch.update(whole(part.of_turn(index, part.stacked)), x, context)
+    return branch.update(whole(part.of_turn(index, part.stacked, context.dtype)), x, context)
 
 
 def _keeping(branch: Branch, part: LoopWeights) -> Update:

@@ -166,12 +166,22 @@ def test_a_template_that_counts_its_turns_is_followed_through_a_long_conversatio
 
 
 def test_the_work_grows_with_the_length_of_a_conversation(monkeypatch):
-    template, turns = styled_template("qwen2"), []
-    monkeypatch.setattr(
-        chat, "render", lambda *given: turns.append(len(given[1]["messages"])) or sandbox.render(*given)
-    )
+    template, requests = styled_template("qwen2"), []
+    monkeypatch.setattr(chat, "render_all", lambda *given: requests.append(given[1]) or sandbox.render_all(*given))
     template.sequences(talk(*["q", "a"] * 200))
-    assert sum(turns) < 15 * 400
+    assert len(requests) < 30 and sum(len(case["messages"]) for cases in requests for case in cases) < 15 * 400
+
+
+@pytest.mark.parametrize("edges", [{}, {"lstrip": True}, {"rstrip": True}, {"single_word": True}])
+def test_the_rule_holds_for_an_end_of_turn_that_takes_in_its_neighbours(edges):
+    files = model_files("qwen2")
+    description = json.loads(files["tokenizer.json"])
+    next(token for token in description["added_tokens"] if token["content"] == "<|im_end|>").update(edges)
+    template = read_pretrained(files | {"tokenizer.json": json.dumps(description).encode()})
+    messages = talk("why ", "so.", "how", "thus.", "when\n", "now.")
+    ids, is_scored = template.sequences(messages)[-1].encoded
+    prompt = template.frame(messages[:-1]).ids
+    assert ids[: len(prompt)].tolist() == prompt and is_scored[len(prompt) - 1 :][:2].tolist() == [False, True]
 
 
 def test_pieces_of_a_long_conversation_keep_the_rule():

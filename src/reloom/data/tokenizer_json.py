@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -63,6 +64,12 @@ class JsonTokenizer(Tokenizer):
         control = [token.content for token in added.values() if token.special]
         self._control = _first_letters(control)
         self._control_and_markers = _first_letters([*control, *(added[token].content for token in ids.markers)])
+        inner = {letter for token in added.values() for letter in token.content[1:]}
+        self._dividers = {  # Control tokens before which a text can be cut, with no change to its ids.
+            token: entry.content
+            for token, entry in added.items()
+            if entry.special and not (entry.lstrip or entry.single_word or entry.content[:1] in inner)
+        }
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.post_processor = None
@@ -89,9 +96,15 @@ class JsonTokenizer(Tokenizer):
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         return np.array(encoding.ids, np.int32), starts, ends
 
-    def encode_ids(self, text: str) -> list[int]:
-        """The ids of `encode_marked` alone, which is quicker."""
-        return self._tokenizer.encode_batch_fast([require_unicode(text)], add_special_tokens=False)[0].ids
+    def encode_alike(self, texts: Sequence[str], divider: int) -> list[list[int]]:
+        """The ids of `encode_marked` for texts that repeat each other. A part between two `divider`s is encoded once."""
+        cut = [[text] for text in texts]
+        if name := self._dividers.get(divider):
+            cut = [[first, *(name + part for part in rest)] for first, *rest in (text.split(name) for text in texts)]
+        parts = list(map(require_unicode, set(itertools.chain(*cut))))
+        encoded = self._tokenizer.encode_batch_fast(parts, add_special_tokens=False)
+        ids = {part: encoding.ids for part, encoding in zip(parts, encoded, strict=True)}
+        return [list(itertools.chain(*map(ids.__getitem__, text))) for text in cut]
 
     def token_name(self, token: int) -> str:
         return self._tokenizer.id_to_token(token) or super().token_name(token)

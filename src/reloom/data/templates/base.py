@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -43,6 +43,12 @@ class Frame(NamedTuple):
 class Encoded(NamedTuple):
     ids: np.ndarray
     scored: np.ndarray  # For each id, whether the loss covers it.
+
+
+class Exchange(NamedTuple):
+    prompt: list[int]
+    response: list[int]  # What a model is to write.
+    closing: list[int]  # Any that the template writes after that.
 
 
 class Framed(NamedTuple):
@@ -185,30 +191,31 @@ class Template(abc.ABC):
     def _chained(self, messages: tuple[Message, ...], stretch: int) -> list[Framed]:
         """Skips the turns of all but the last `stretch` answers to find what a prompt adds. Empty if that misleads."""
         answers = [index for index, message in enumerate(messages) if message.scored]
-        opening, since = messages[: answers[0]], answers[0]
-        chains: list[_Chain] = []
-        last = list[int]()  # The previous prompt and answer, without the skipped turns.
-        for count, index in enumerate(answers):
-            prompt, response, closing = self._exchange((*opening, *messages[since:index]), messages[index])
-            if chains and prompt[: len(last)] == last:
-                chains[-1].add(index, prompt[len(last) :], response, closing)
-                chains[-1].is_exact = since == answers[0]
-            else:
-                whole = self._exchange(messages[:index], messages[index]) if since > answers[0] else None
-                chains.append(_Chain())
-                chains[-1].add(index, *(whole or (prompt, response, closing)))
-            if count and count % stretch == 0:
-                since, (prompt, response, _) = index, self._exchange(opening, messages[index])
-            last = prompt + response
+        opening, chains = messages[: answers[0]], list[_Chain]()
+        for first in range(0, max(len(answers) - 1, 1), stretch):
+            places = answers[first : first + stretch + 1]  # It opens with the last answer of the stretch before.
+            skipped = places[0] - len(opening)
+            turns = (*opening, *messages[places[0] : places[-1] + 1])
+            last = None  # The previous prompt and answer, without the skipped turns.
+            for index, exchange in zip(places, self._exchanges(turns, [i - skipped for i in places]), strict=True):
+                if last is not None and exchange.prompt[: len(last)] == last:
+                    chains[-1].add(index, exchange._replace(prompt=exchange.prompt[len(last) :]))
+                    chains[-1].is_exact = not skipped
+                elif last is not None or not chains:
+                    chains.append(_Chain())
+                    chains[-1].add(index, next(self._exchanges(messages, [index])) if skipped else exchange)
+                last = exchange.prompt + exchange.response
         for chain in (chain for chain in chains if not chain.is_exact):
-            prompt, response, _ = self._exchange(messages[: chain.answers[-1]], messages[chain.answers[-1]])
+            prompt, response, _ = next(self._exchanges(messages, chain.answers[-1:]))
             if prompt + response != chain.ids:
                 return []
         return [chain.framed(messages) for chain in chains]
 
-    def _exchange(self, earlier: Sequence[Message], answer: Message) -> tuple[list[int], list[int], list[int]]:
-        """The ids of the prompt, those that a model is to write, and any that the template writes after them."""
-        return self.with_kind("pairs").frame(earlier).ids, [*self.begun(earlier, answer), self.end_ids[0]], []
+    def _exchanges(self, messages: Sequence[Message], answers: Sequence[int]) -> Iterator[Exchange]:
+        """For the answer at each of these places, as if it were the last turn."""
+        for index in answers:
+            response = [*self.begun(messages[:index], messages[index]), self.end_ids[0]]
+            yield Exchange(self.with_kind("pairs").frame(messages[:index]).ids, response, [])
 
     @abc.abstractmethod
     def jinja(self, spell: Callable[[int], str]) -> str:
@@ -225,11 +232,11 @@ class _Chain:
         self.answers, self.ids, self.is_exact = list[int](), list[int](), True
         self._scored, self._closing = list[bool](), list[int]()
 
-    def add(self, index: int, prompt: list[int], response: list[int], closing: list[int]) -> None:
+    def add(self, index: int, exchange: Exchange) -> None:
+        prompt, response, self._closing = exchange
         self.answers.append(index)
         self.ids += prompt + response
         self._scored += [False] * len(prompt) + [True] * len(response)
-        self._closing = closing
 
     def framed(self, messages: tuple[Message, ...]) -> Framed:
         first, last = self.answers[0], self.answers[-1]

@@ -5,12 +5,12 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from reloom.data.examples import Conversation, Message
 from reloom.data.notes import Notes
-from reloom.data.templates.base import Frame, Template, jinja_system, system_turns
+from reloom.data.templates.base import Exchange, Frame, Template, jinja_system, system_turns
 from reloom.data.templates.forms import (
     END_THINK,
     THINK,
@@ -23,12 +23,14 @@ from reloom.data.templates.forms import (
     split_thought,
     with_thought,
 )
-from reloom.data.templates.sandbox import TemplateError, render
+from reloom.data.templates.sandbox import TemplateError, render, render_all
 from reloom.data.tokenizer_json import ESCAPE, JsonTokenizer
 
 _OPEN, _CLOSE = f"{ESCAPE}\ufde0", f"{ESCAPE}\ufde1"  # Escaped text holds neither.
 _MARK = re.compile(f"{ESCAPE}[\ufde0\ufde1]")
+_ANSWERS_AT_ONCE = 16  # In one request to the sandbox.
 _QUESTION = {"role": "user", "content": "Hello"}
+_NO_QUESTION = {"role": "user", "content": ""}
 _PROBE = "probe_7"
 _ANSWER = {"role": "assistant", "content": _PROBE}
 _CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe_8", "arguments": {"day": 1}}}
@@ -121,10 +123,10 @@ class ChatTemplate(Template):
             thought = answer.fields.get("reasoning_content")
             text = f"{THINK}\n{thought}" if thought else answer.content
             is_open = self.rendered_prompt(earlier).rstrip().endswith(THINK)
-            return self._written(
-                self.tokenizer.escaped(text.lstrip().removeprefix(THINK).lstrip() if is_open else text)
-            )
-        return self._exchange(self.completed(earlier), answer)[1][:-1]
+            text = text.lstrip().removeprefix(THINK).lstrip() if is_open else text
+            return self._ids([], [self.tokenizer.escaped(text)])[0]
+        turns = (*self.completed(earlier), answer)
+        return next(self._exchanges(turns, [len(turns) - 1])).response[:-1]
 
     def _frame(self, messages: Sequence[Message], prompt: bool = True) -> Frame:
         turns = list(map(self._escaped, messages))
@@ -148,18 +150,23 @@ class ChatTemplate(Template):
                 return len(parts[0]), len(text) - len(parts[-1])
         return 0, len(text)
 
-    def _exchange(self, earlier: Sequence[Message], answer: Message) -> tuple[list[int], list[int], list[int]]:
-        turns = list(map(self._escaped, earlier or [Message("user", "")]))
-        prompt = self._render(turns, prompt=True)
-        ids = self._written(self._response(turns, prompt, self._escaped(answer)))
-        end = next((place for place, token in enumerate(ids) if token in self.ends), len(ids))
-        ending = ids[end:] or self.ends[:1]  # Some templates leave the last answer open.
-        return self.tokenizer.encode_ids(prompt), ids[:end] + ending[:1], ending[1:]
+    def _exchanges(self, messages: Sequence[Message], answers: Sequence[int]) -> Iterator[Exchange]:
+        turns = list(map(self._escaped, messages[: answers[-1] + 1]))
+        for start in range(0, len(answers), _ANSWERS_AT_ONCE):
+            wholes = [
+                [*(turns[:index] or [_NO_QUESTION]), turns[index]] for index in answers[start:][:_ANSWERS_AT_ONCE]
+            ]
+            texts = self._render_all([case for whole in wholes for case in ((whole[:-1], True), (whole, False))])
+            ids = self._ids(texts[::2], map(self._response, wholes, texts[::2], texts[1::2]))
+            for prompt, written in zip(ids[: len(wholes)], ids[len(wholes) :], strict=True):
+                end = next((place for place, token in enumerate(written) if token in self.ends), len(written))
+                ending = written[end:] or self.ends[:1]  # Some templates leave the last answer open.
+                yield Exchange(prompt, written[:end] + ending[:1], ending[1:])
 
-    def _response(self, turns: Sequence[Turn], prompt: str, answer: Turn) -> str:
-        """What follows `prompt`: the template's own text, unless that departs from it or lacks the reasoning."""
+    def _response(self, conversation: Sequence[Turn], prompt: str, whole: str) -> str:
+        """What follows `prompt`: the rest of the `whole` text, unless that departs from it or lacks the reasoning."""
+        *turns, answer = conversation
         thought, bare = split_thought(answer)
-        whole = self._render([*turns, answer], prompt=False)
         if whole.startswith(prompt) and (not thought or self._holds(whole[len(prompt) :], thought, turns, bare)):
             return whole[len(prompt) :]
         if bare != answer:
@@ -180,10 +187,12 @@ class ChatTemplate(Template):
             raise TemplateError("it drops or rewrites an answer")
         return parts
 
-    def _written(self, text: str) -> list[int]:
-        """The ids of a text that follows a prompt. No token spans the two, and no space is added between them."""
+    def _ids(self, prompts: Sequence[str], responses: Iterable[str]) -> list[list[int]]:
+        """Those of the prompts, and then of texts that follow one. No space is added before such a text."""
         anchor = "\0" * self.tokenizer.adds_space
-        return self.tokenizer.encode_ids(anchor + text)[len(self.tokenizer.encode_ids(anchor)) if anchor else 0 :]
+        texts = [anchor, *prompts, *(anchor + text for text in responses)]
+        added, *ids = self.tokenizer.encode_alike(texts, self.ends[0])
+        return ids[: len(prompts)] + [response[len(added) :] for response in ids[len(prompts) :]]
 
     @property
     def _shows_tools(self) -> bool:
@@ -203,17 +212,27 @@ class ChatTemplate(Template):
         return as_turn(message, self._as_text) | {"content": self.tokenizer.escaped(as_turn(message)["content"])}
 
     def _render(self, turns: Sequence[Turn], prompt: bool) -> str:
+        return self._render_all([(turns, prompt)])[0]
+
+    def _render_all(self, cases: Sequence[tuple[Sequence[Turn], bool]]) -> list[str]:
+        """Each case is some turns, and whether they ask for an answer."""
+        texts = render_all(self.source, [self._variables_for(*case) for case in cases])
+        if not all(texts):
+            raise TemplateError("it writes nothing")
+        if self.variables.get("enable_thinking") is not False:
+            return texts
+        return [  # Some templates have no switch for thinking, and always open it.
+            text + f"\n{END_THINK}\n\n" * (prompt and text.rstrip().endswith(THINK))
+            for text, (_, prompt) in zip(texts, cases, strict=True)
+        ]
+
+    def _variables_for(self, turns: Sequence[Turn], prompt: bool) -> dict[str, Any]:
         if any(len(turn) > 2 or turn["role"] == "tool" for turn in turns) and not self._shows_tools:
             turns = spell_tools(turns, results=True)
         if tools := turns[0].get("tools"):
             turns = [{"role": "system", "content": turns[0]["content"]}] * bool(turns[0]["content"]) + [*turns[1:]]
         variables = {"documents": None} | ({} if self.thinks else {"enable_thinking": False}) | self.variables
-        own = {"messages": turns, "tools": tools, "add_generation_prompt": prompt}
-        if not (text := render(self.source, variables | self.tokens | own)):
-            raise TemplateError("it writes nothing")
-        # Some templates have no switch for thinking, and always open it.
-        closes = prompt and self.variables.get("enable_thinking") is False and text.rstrip().endswith(THINK)
-        return text + f"\n{END_THINK}\n\n" * closes
+        return variables | self.tokens | {"messages": turns, "tools": tools, "add_generation_prompt": prompt}
 
 
 def worded_template(tokenizer: JsonTokenizer, kind: str, ends: Sequence[int] = ()) -> ChatTemplate:

@@ -60,5 +60,5 @@ def _answer(source: str, variables: dict[str, Any], seconds: float, characters: 
 if __name__ == "__main__":
     with contextlib.suppress(ValueError):  # macOS refuses the limit, as does a lower one that is already in force.
         resource.setrlimit(resource.RLIMIT_AS, (int(sys.argv[1]),) * 2)
-    for line in sys.stdin:
-        print(json.dumps(_answer(**json.loads(line))), flush=True)
+    for request in map(json.loads, sys.stdin):
+        print(json.dumps([_answer(request["source"], **case) for case in request["cases"]]), flush=True)

@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ class _Renderer:
         self._process: subprocess.Popen[bytes] | None = None
         atexit.register(self._stop)
 
-    def ask(self, request: dict[str, Any]) -> dict[str, str]:
+    def ask(self, request: dict[str, Any]) -> list[dict[str, str]]:
         with self._lock:
             line = b""
             try:
@@ -48,7 +49,7 @@ class _Renderer:
             finally:
                 if not line.endswith(b"\n"):  # Also on Ctrl-C: a late answer must not meet the next question.
                     self._stop()
-        return json.loads(line) if line.endswith(b"\n") else {"error": "it takes too much time or memory"}
+        return json.loads(line) if line.endswith(b"\n") else [{"error": "it takes too much time or memory"}]
 
     def _running(self) -> subprocess.Popen[bytes]:
         if self._process is None or self._process.poll() is not None:
@@ -71,10 +72,19 @@ _RENDERER = _Renderer()
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
+    return render_all(source, [variables])[0]
+
+
+def render_all(source: str, cases: Sequence[dict[str, Any]]) -> list[str]:
+    """One text for each set of variables. A round trip costs more than most renderings do."""
+    answers = _RENDERER.ask({"source": source, "cases": list(map(_with_limits, cases))})
+    if errors := [answer["error"] for answer in answers if "error" in answer]:
+        raise TemplateError(errors[0])
+    return [answer["text"] for answer in answers]
+
+
+def _with_limits(variables: dict[str, Any]) -> dict[str, Any]:
     messages = variables["messages"]
     size = sum(len(m["content"] if len(m) == 2 else str(m)) + 100 for m in messages) + len(str(variables.get("tools")))
     limits = {"seconds": SECONDS + size / _CHARACTERS_PER_SECOND, "characters": _CHARACTERS + 8 * size}
-    answer = _RENDERER.ask({"source": source, "variables": variables, **limits})
-    if "error" in answer:
-        raise TemplateError(answer["error"])
-    return answer["text"]
+    return {"variables": variables, **limits}

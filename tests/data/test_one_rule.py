@@ -199,6 +199,8 @@ def test_an_end_of_turn_that_was_never_trained_gives_way_to_the_end_of_text(styl
     template, (end_of_text, end_of_turn, *_) = styled_template(style), STYLES[style][1]
     rows = np.random.default_rng(0).normal(size=(template.tokenizer.vocab_size, 16))
     assert with_trained_end(template, lambda: rows) is template
+    rows[template.end_ids[0]] = rows[template.end_ids[1]]  # As some publishers mend an untrained one.
+    assert with_trained_end(template, lambda: rows) is template
     rows[template.end_ids[0]] = rows[5] + 0.001
     tuned = with_trained_end(template, lambda: rows)
     assert scored(tuned, talk("q", "a")) == [f"a{end_of_text}"] and tuned.spelt(tuned.end_ids) == end_of_text

@@ -41,6 +41,11 @@ def test_an_adapter_whose_base_is_unpublished_brings_it_and_imports_back(exporte
         np.testing.assert_allclose(np.asarray(second.weights[name]), first.weights[name], atol=1e-6)
 
 
+def test_an_adapter_comes_with_the_tokens_that_end_its_answers(exported, adapter):
+    (end,) = read_source(str(exported / "bundle")).template.end_ids
+    assert json.loads((adapter / "generation_config.json").read_text())["eos_token_id"] == end
+
+
 def test_a_base_that_has_moved_is_named_by_a_flag_and_remembered(adapter, tmp_path, capsys):
     base = (adapter / "base").rename(tmp_path / "moved")
     config_of(adapter, base_model_name_or_path="/nowhere/base")

@@ -12,8 +12,8 @@ from tests.generation.models import exactly, lively_model, tokenizer
 SIZE = 48
 
 
-def with_roles(name="gpt2", system=None, form=RoleTemplate):
-    return dataclasses.replace(lively_model(name).loaded, template=form(tokenizer(), system=system))
+def with_roles(name="gpt2", system=None, form=RoleTemplate, **fields):
+    return dataclasses.replace(lively_model(name).loaded, template=form(tokenizer(), system=system, **fields))
 
 
 def turns(*texts):
@@ -54,10 +54,23 @@ def test_a_system_turn_longer_than_the_window_leaves_room_for_the_question():
 
 
 def test_a_limited_history_starts_with_a_question():
-    history = History(with_roles(), most=3)
+    history = History(with_roles(history=3))
     history.add("a", "A")
     history.add("b", "B")
     assert [message.content for message in history.prompt("c")] == ["b", "B", "c"]
+
+
+def test_earlier_reasoning_is_left_out_as_a_client_of_the_server_leaves_it_out():
+    history = History(with_roles())
+    history.add("a", "<think>\nhm\n</think>\n\nA")
+    history.add("b", "</think>")
+    assert [message.content for message in history.prompt("c")] == ["a", "A", "b", "</think>", "c"]
+
+
+@pytest.mark.parametrize(("history", "shown"), [(0, "C"), (2, "CBC"), (None, "ABCBC")])
+def test_python_shows_a_model_as_many_turns_as_the_server_does(history, shown):
+    prompt = Generator(with_roles(history=history)).chat(turns(*"ABCBC"), max_tokens=1).prompt
+    assert "".join(filter(str.isupper, prompt)) == shown
 
 
 def test_any_end_id_ends_an_answer_but_not_before_min_tokens():

@@ -94,6 +94,17 @@ def test_a_run_whose_files_now_give_other_examples_says_so_once_and_chooses_its_
     assert "Warning" not in capsys.readouterr().err.replace("Warning: the validation loss has turned", "")
 
 
+def test_a_run_whose_long_response_was_cut_says_once_that_it_no_longer_is(run, capsys, monkeypatch):
+    facts = RunFolder(run).read_record().data
+    monkeypatch.setattr("reloom.training.job.data_facts", lambda _: facts)  # As if it had always had this pair.
+    with open("pairs.tsv", "a") as file:
+        file.write(f"What follows?\t{'It is 1, 2, 3. ' * 20}\n")
+    for steps, times in [(5, 1), (6, 0)]:
+        assert reloom("train", "-dir", run, "-steps", steps) == 0
+        assert capsys.readouterr().err.count("cut 1 long response short") == times
+    assert RunFolder(run).read_record().scored_after == 0
+
+
 def test_an_old_run_finds_its_data_from_another_directory(run, tmp_path, monkeypatch):
     folder = run.absolute()
     monkeypatch.chdir(tmp_path)

@@ -61,11 +61,13 @@ def load(
     max_length: int | None = None,
     precision: str = "auto",
     quantize: str | None = None,
+    history: int | None = None,
 ) -> Model:
     """Reads a run folder or a bundle. `checkpoint` is 'best', 'latest' or a step, and `max_length` another window."""
     with python_errors():
         length = None if max_length is None else plain("max_length", max_length, int)
+        turns = None if history is None else plain("history", history, int)
         loaded = load_for_generation(
-            plain("path", path, str), checkpoint, trust_code, devices, None, precision, quantize
+            plain("path", path, str), checkpoint, trust_code, devices, None, precision, quantize, turns
         )
         return Model(loaded, path, length, trust_code)

@@ -7,7 +7,6 @@ import itertools
 import sys
 from collections.abc import Iterator
 
-from reloom.checks import require_whole
 from reloom.cli import flags
 from reloom.cli.flags import read_prompts
 from reloom.cli.terminal import say, warn
@@ -23,23 +22,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     sampling, script = flags.read_sampling(args), read_prompts(args)
-    require_whole("-history", args.history or 0)
-    model = flags.load_flagged_model(args)
+    model = flags.load_flagged_model(args, args.history)
 
     from reloom.generation.generator import Generator
     from reloom.generation.prefixes import PrefixCache
     from reloom.generation.prompts import History
 
-    if (model.loaded.template.history if args.history is None else args.history) != 0:
+    if model.loaded.template.history != 0:
         model = Generator(model.loaded, PrefixCache())
     is_live = not script and sys.stdin.isatty()
     if is_live:
         say(f"Talking to {model.loaded.name}, step {model.loaded.step}. {_RESET} forgets; {_QUIT} or Ctrl-D leaves.")
     messages = itertools.takewhile(lambda message: message.strip() != _QUIT, script or _typed_lines(is_live))
-    history, completions = History(model.loaded, args.history), []
+    history, completions = History(model.loaded), []
     for message in filter(str.strip, messages):
         if message.strip() == _RESET:
-            history = History(model.loaded, args.history)
+            history = History(model.loaded)
             continue
         answer = ""
         try:

@@ -116,11 +116,11 @@ def add_history_flag(parser: argparse.ArgumentParser) -> None:
     flag(parser, "history", description, type=int, metavar="N")
 
 
-def load_flagged_model(args: argparse.Namespace) -> "Generator":
+def load_flagged_model(args: argparse.Namespace, history: int | None = None) -> "Generator":
     from reloom.generation.generator import Generator, load_for_generation, with_system
 
     loaded = load_for_generation(
-        args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length, args.precision, args.quantize
+        args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length, args.precision, args.quantize, history
     )
     return Generator(with_system(loaded, args.system))
 

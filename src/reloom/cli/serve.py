@@ -4,7 +4,6 @@ import argparse
 import os
 import sys
 
-from reloom.checks import require_whole
 from reloom.cli.flags import (
     add_history_flag,
     add_json_flag,
@@ -54,7 +53,6 @@ def run(args: argparse.Namespace) -> int:
     given = {name: value for name in _LIMITS if (value := getattr(args, name)) is not None}
     room = max(Limits.max_body_bytes, _BYTES_PER_TOKEN * (args.max_length or 0))
     limits = Limits(**{"max_body_bytes": room} | given)
-    require_whole("-history", args.history or 0)
     key = os.environ.get(KEY_VARIABLE) if args.api_key is None else args.api_key
     if key is not None and not (key and all("!" <= character <= "~" for character in key)):
         raise UserError(f"the API key (-api_key or ${KEY_VARIABLE}) is unusable. Give it ASCII characters, no spaces.")
@@ -74,9 +72,8 @@ def run(args: argparse.Namespace) -> int:
         from reloom.serving.limits import Served
         from reloom.serving.worker import Worker
 
-        loaded = load_flagged_model(args).loaded
+        loaded = load_flagged_model(args, args.history).loaded
         name = loaded.name.encode(errors="replace").decode()  # A folder's name need not be UTF-8, and JSON must.
-        template = loaded.template if args.history is None else loaded.template.with_history(args.history)
         worker = Worker(Engine(loaded, limits.slots, PrefixCache(limits.prefix_cache_mb)), limits)
         say(f"Warming up {name} ({loaded.model.name}, step {loaded.step}) on {url}")
 
@@ -86,6 +83,6 @@ def run(args: argparse.Namespace) -> int:
                 print_json({"url": url, "model": name, "step": loaded.step})
                 sys.stdout.flush()
 
-        app = make_app(worker, Served(name, template, loaded.model.max_len), limits, key)
+        app = make_app(worker, Served(name, loaded.template, loaded.model.max_len), limits, key)
         guarded = LoopbackGuard(app, allowed_hosts, args.host) if is_loopback(host) else app
         return Server(guarded, worker, announce).serve_until_stopped(listener)

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,9 +69,9 @@ def with_trained_end(template: Template, head: Callable[[], np.ndarray]) -> Temp
     if not isinstance(template, ChatTemplate):
         return template
     end, *others = dict.fromkeys([*template.ends, template.tokenizer.special.pad, template.tokenizer.special.start])
-    if not others or not _is_untrained(rows := head(), end):
+    if not others or not _is_untrained(rows := head(), end, template.ends):
         return template
-    trained = next((token for token in others if not _is_untrained(rows, token)), None)
+    trained = next((token for token in others if not _is_untrained(rows, token, template.ends)), None)
     if trained is None:
         return template
     old, new = map(template.tokenizer.token_name, (end, trained))
@@ -79,14 +79,15 @@ def with_trained_end(template: Template, head: Callable[[], np.ndarray]) -> Temp
     return template.ending_with(trained).with_history(0)
 
 
-def _is_untrained(rows: np.ndarray, token: int) -> bool:
-    """Tokens that never occurred get the same updates, so their rows end up alike."""
+def _is_untrained(rows: np.ndarray, token: int, ends: Sequence[int]) -> bool:
+    """Tokens that never occurred get the same updates, so their rows end up alike. One end may be a copy of another."""
     row, lengths, distances = rows[token].astype(np.float32), [], []
     for start in range(0, len(rows), _ROWS_AT_ONCE):
         part = rows[start : start + _ROWS_AT_ONCE].astype(np.float32)
         lengths.append(np.linalg.norm(part, axis=1))
         distances.append(np.linalg.norm(part - row, axis=1))
-    return bool(np.delete(np.concatenate(distances), token).min() < _TWIN_DISTANCE * np.median(np.concatenate(lengths)))
+    nearest = np.delete(np.concatenate(distances), [token, *ends]).min()
+    return bool(nearest < _TWIN_DISTANCE * np.median(np.concatenate(lengths)))
 
 
 def _token_ids(

@@ -106,6 +106,7 @@ class Sequences:
         self._plan = Plan(Items(cache, self._pieces, self._layout))
         self.scored_examples = len(cache)
         self.fill = self._plan.counts["positions"] / (len(self) * length)
+        self.long_pairs = self._plan.counts["split_responses"]  # Those whose response needs further sequences.
         self.counts = Counter(self._plan.counts) + Counter(counts)
         self.notes = _notes(self.counts, length)
 

@@ -97,7 +97,7 @@ class JsonTokenizer(Tokenizer):
         return np.array(encoding.ids, np.int32), starts, ends
 
     def encode_alike(self, texts: Sequence[str], divider: int) -> list[list[int]]:
-        """The ids of `encode_marked` for texts that repeat each other. A part between two `divider`s is encoded once."""
+        """The ids of `encode_marked` for texts that overlap. What lies between two `divider`s is encoded once."""
         cut = [[text] for text in texts]
         if name := self._dividers.get(divider):
             cut = [[first, *(name + part for part in rest)] for first, *rest in (text.split(name) for text in texts)]

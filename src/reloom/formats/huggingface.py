@@ -217,17 +217,10 @@ def write(loaded: LoadedModel, out: Path) -> float:
             for name in (f"blocks.{layer}.mixer.out.bias" for layer in range(parameters["n_layers"])):
                 specs[name], weights[name] = Spec((parameters["d_model"],)), np.zeros(parameters["d_model"], np.float32)
     is_narrow = all(_fits_bfloat16(weight) for weight in weights.values() if len(weight.shape) > 1)
-    ends, banned = loaded.template.end_ids, checking.banned_ids(loaded.template)
-    ids = {
-        "bos_token_id": tokenizer.special.start,
-        "eos_token_id": list(ends) if ends[1:] else ends[0],
-        "pad_token_id": tokenizer.special.pad,
-    }
+    ids = _special_ids(loaded.template)
     contents = {
         CONFIG_FILE: to_json(family.write_config(parameters) | ids | {"dtype": "bfloat16" if is_narrow else "float32"}),
-        "generation_config.json": to_json(
-            ids | _sampling(loaded.template) | ({"suppress_tokens": banned} if banned else {})
-        ),
+        **generation_config(loaded.template),
         **hub_tokenizer(loaded.template, loaded.model.max_len),
     }
     folder.write_files(out, contents)
@@ -237,6 +230,17 @@ def write(loaded: LoadedModel, out: Path) -> float:
     assert stored.model_config is not None
     exported = dataclasses.replace(loaded, model=build_model(stored.model_config), weights=stored.weights)
     return checking.require_same_model(exported, loaded)
+
+
+def generation_config(template: Template) -> dict[str, bytes]:
+    banned = checking.banned_ids(template)
+    settings = _special_ids(template) | _sampling(template) | ({"suppress_tokens": banned} if banned else {})
+    return {"generation_config.json": to_json(settings)}
+
+
+def _special_ids(template: Template) -> dict[str, Any]:
+    special, ends = template.tokenizer.special, list(template.end_ids)
+    return {"bos_token_id": special.start, "eos_token_id": ends if ends[1:] else ends[0], "pad_token_id": special.pad}
 
 
 def _sampling(template: Template) -> dict[str, Any]:

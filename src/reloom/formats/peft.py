@@ -216,6 +216,7 @@ def export(loaded: LoadedModel, out: Path) -> float:
         weights = safetensors.numpy.save(tensors, metadata={"format": "pt"})
         folder.write_files(draft, {CONFIG_FILE: to_json(config), WEIGHTS_FILE: weights})
         folder.write_files(draft, hub_tokenizer(loaded.template, loaded.model.max_len))
+        folder.write_files(draft, huggingface.generation_config(loaded.template))
         if not named:
             logger.info(f"The adapter's base is not a Hugging Face model, so it goes in {out / BASE_FOLDER}.")
             huggingface.write(base, draft / BASE_FOLDER)

@@ -9,13 +9,14 @@ from typing import Any, overload
 
 import jax
 
+from reloom.checks import require_whole
 from reloom.data.examples import Message, Prompt, as_messages
 from reloom.data.options import require_system
 from reloom.errors import UserError
 from reloom.generation.engine import Engine
 from reloom.generation.job import Job, TokenLogprob
 from reloom.generation.prefixes import PrefixCache
-from reloom.generation.prompts import is_answered
+from reloom.generation.prompts import is_answered, within_history
 from reloom.generation.settings import Sampling, default_length
 from reloom.models.language_model import LanguageModel
 from reloom.parallel.sharding import make_mesh
@@ -98,6 +99,8 @@ class Generator:
 
     def _submit(self, engine: Engine, prompt: str | Messages, sampling: Mapping[str, Any], label: str) -> Job:
         checked = checked_prompt(prompt)
+        if not isinstance(checked, str):
+            checked = within_history(self.loaded.template, checked)
         job = engine.submit(checked, self._sampling(sampling, checked))
         if job.prompt_was_cut:
             warn_of_cut(self.loaded.model, label, job.prompt_tokens)
@@ -148,8 +151,10 @@ def load_for_generation(
     max_length: int | None = None,
     precision: str = "auto",
     quantize: str | None = None,
+    history: int | None = None,
 ) -> LoadedModel:
-    """With several `devices`, each holds a part of every matrix."""
+    """With several `devices`, each holds a part of every matrix. `history` replaces the model's own limit."""
+    require_whole("history", history or 0)
     use_cpu_on_a_slice()
     present = jax.local_devices()
     if not isinstance(devices, int) or not 1 <= devices <= len(present):
@@ -160,8 +165,9 @@ def load_for_generation(
     mesh = make_mesh(tensor=devices, devices=present[:devices]) if devices > 1 else None
     stored = load_model(path, checkpoint, trust_code, mesh, precision, quantize)
     loaded = with_max_length(stored, max_length)
-    if loaded.model.max_len > stored.model.max_len and loaded.template.history:  # A longer window is for more turns.
-        return dataclasses.replace(loaded, template=loaded.template.with_history(None))
+    is_longer = loaded.model.max_len > stored.model.max_len
+    if history is not None or (is_longer and loaded.template.history):  # A longer window is for more turns.
+        return dataclasses.replace(loaded, template=loaded.template.with_history(history))
     return loaded
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from reloom.data.examples import Message, Prompt
 from reloom.data.templates.base import Frame, Template, system_turns, tail
-from reloom.data.templates.forms import THINK, is_thinking
+from reloom.data.templates.forms import THINK, is_thinking, split_thought
 from reloom.data.truncation import Fitted, cut_framing, fit, turn_starts
 from reloom.store.loading import LoadedModel
 
@@ -116,16 +116,15 @@ def within_history(template: Template, messages: Sequence[Message]) -> tuple[Mes
 
 
 class History:
-    """The turns of a chat. `most` is how many earlier ones a prompt may hold; None is the model's own limit."""
+    """The turns of a chat."""
 
-    def __init__(self, loaded: LoadedModel, most: int | None = None) -> None:
+    def __init__(self, loaded: LoadedModel) -> None:
         self._loaded = loaded
-        self._template = loaded.template if most is None else loaded.template.with_history(most)
         self._turns: list[Message] = []
         self._has_warned = False
 
     def prompt(self, question: str) -> tuple[Message, ...]:
-        turns = within_history(self._template, [*self._turns, Message("user", question)])
+        turns = within_history(self._loaded.template, [*self._turns, Message("user", question)])
         frame = _template(self._loaded).frame(turns)
         rules = WindowRules.of(self._loaded, frame)
         fitting = turns if rules.admits(frame) else _fitted(self._loaded, turns, rules).messages
@@ -138,6 +137,8 @@ class History:
 
     def add(self, question: str, answer: str) -> None:
         """Some chat templates need an answer between two questions, so even an empty one is kept for them."""
+        if answer.lstrip().startswith(THINK):  # The server's clients get the reasoning apart, and do not send it back.
+            answer = split_thought({"content": answer})[1]["content"]
         self._turns.append(Message("user", question))
         if answer.strip() or self._loaded.template.has_roles:
             self._turns.append(Message("assistant", answer))

@@ -90,6 +90,8 @@ def train(given: Given, directory: str, trust_code: bool = False, callbacks: Seq
                 _leave_finished(loop, plan, folder, saved)
             else:
                 _begin(loop, plan, data, folder, saved, record, is_read_otherwise)
+                if earlier and not is_read_otherwise and hosts.is_chief():
+                    resuming.describe_long_pairs(earlier, sequences)
                 _try_base(loop, plan, samples)
                 loop.train()
         finally:  # A notebook keeps the traceback of a failure, and with it whatever these frames hold.

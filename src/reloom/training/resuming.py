@@ -9,6 +9,8 @@ from typing import Any
 from reloom.config.layering import LOCAL_CONFIG, local_edits
 from reloom.config.spec import LENGTHS, PATHS, RunSpec, found_from, is_training_only, map_paths
 from reloom.config.statements import Change, diff
+from reloom.data.mixture import Stream, sources_of
+from reloom.data.notes import counted
 from reloom.errors import UserError
 from reloom.parallel import hosts
 from reloom.store import steps
@@ -59,6 +61,15 @@ def reads_otherwise(
         return True
     _refuse(changes, spec, folder)
     return False
+
+
+def describe_long_pairs(record: RunRecord, sequences: Stream) -> None:
+    """The same examples then give other sequences. They are scored as before, so the best checkpoint stands."""
+    if record.has_older_readers and (count := sum(part.long_pairs for part in sources_of(sequences).values())):
+        logger.warning(
+            f"the release that began this run cut {counted(count, 'long response')} short. This one learns each to "
+            "its end, so the run goes on with other sequences, in another order."
+        )
 
 
 def require_like_scores(saved: RunSpec, spec: RunSpec, sequences: int, folder: RunFolder) -> None:

@@ -153,9 +153,8 @@ class ChatTemplate(Template):
     def _exchanges(self, messages: Sequence[Message], answers: Sequence[int]) -> Iterator[Exchange]:
         turns = list(map(self._escaped, messages[: answers[-1] + 1]))
         for start in range(0, len(answers), _ANSWERS_AT_ONCE):
-            wholes = [
-                [*(turns[:index] or [_NO_QUESTION]), turns[index]] for index in answers[start:][:_ANSWERS_AT_ONCE]
-            ]
+            places = answers[start : start + _ANSWERS_AT_ONCE]
+            wholes = [[*(turns[:index] or [_NO_QUESTION]), turns[index]] for index in places]
             texts = self._render_all([case for whole in wholes for case in ((whole[:-1], True), (whole, False))])
             ids = self._ids(texts[::2], map(self._response, wholes, texts[::2], texts[1::2]))
             for prompt, written in zip(ids[: len(wholes)], ids[len(wholes) :], strict=True):

@@ -207,6 +207,14 @@ def test_an_end_of_turn_that_was_never_trained_gives_way_to_the_end_of_text(styl
     assert end_of_turn not in tuned.jinja(str) + tuned.prompt_text([Message("user", "q")])
 
 
+def test_the_end_of_text_is_found_where_the_files_name_only_the_end_of_turn():
+    settings = {"eos_token": "<|im_end|>", "bos_token": "<|im_start|>", "chat_template": STYLES["qwen2"][0]}
+    template = read_pretrained(model_files("qwen2") | {"tokenizer_config.json": json.dumps(settings).encode()})
+    rows = np.random.default_rng(0).normal(size=(template.tokenizer.vocab_size, 16))
+    rows[template.end_ids[0]] = rows[5]
+    assert scored(with_trained_end(template, lambda: rows), talk("q", "a")) == ["a<|endoftext|>"]
+
+
 @pytest.mark.parametrize(
     ("source", "exchanges", "history"),
     [("qwen2", 1, None), ("base", 1, 0), ("base", 2, None), (None, 1, 0), (None, 2, None)],

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from reloom.api.flags import EVALUATION, checked, plain, python_errors
 from reloom.api.records import as_sources
-from reloom.generation.generator import Generator, Messages, load_for_generation
+from reloom.checks import require_whole
+from reloom.generation.generator import Generator, Messages, load_for_generation, with_history
 from reloom.store import files
 from reloom.store.loading import LoadedModel, with_max_length
 
@@ -17,9 +18,14 @@ class Model(Generator):
     """A trained model. Calls share nothing but weights and compiled code, so they may run on several threads."""
 
     def __init__(
-        self, loaded: LoadedModel, path: str | os.PathLike[str], max_length: int | None = None, trust_code: bool = False
+        self,
+        loaded: LoadedModel,
+        path: str | os.PathLike[str],
+        max_length: int | None = None,
+        trust_code: bool = False,
+        history: int | None = None,
     ) -> None:
-        super().__init__(with_max_length(loaded, max_length))
+        super().__init__(with_history(with_max_length(loaded, max_length), history))
         self.path = str(files.locate(path))
         self._as_stored, self._max_length, self._trust_code = loaded, max_length, trust_code
 
@@ -67,7 +73,8 @@ def load(
     with python_errors():
         length = None if max_length is None else plain("max_length", max_length, int)
         turns = None if history is None else plain("history", history, int)
+        require_whole("history", turns or 0)
         loaded = load_for_generation(
-            plain("path", path, str), checkpoint, trust_code, devices, None, precision, quantize, turns
+            plain("path", path, str), checkpoint, trust_code, devices, None, precision, quantize
         )
-        return Model(loaded, path, length, trust_code)
+        return Model(loaded, path, length, trust_code, turns)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from reloom.api.flags import NUMBERS, READING, TRUST, Flag
+from reloom.checks import require_whole
 from reloom.data.examples import Prompt
 from reloom.errors import UserError
 from reloom.generation.settings import ANSWER_TOKENS, Sampling, default_length
@@ -117,12 +118,14 @@ def add_history_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def load_flagged_model(args: argparse.Namespace, history: int | None = None) -> "Generator":
-    from reloom.generation.generator import Generator, load_for_generation, with_system
+    require_whole("-history", history or 0)
+
+    from reloom.generation.generator import Generator, load_for_generation, with_history, with_system
 
     loaded = load_for_generation(
-        args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length, args.precision, args.quantize, history
+        args.dir, args.checkpoint, args.trust_code, args.devices, args.max_length, args.precision, args.quantize
     )
-    return Generator(with_system(loaded, args.system))
+    return Generator(with_history(with_system(loaded, args.system), history))
 
 
 def read_sampling(args: argparse.Namespace) -> dict[str, Any]:

@@ -26,6 +26,7 @@ _MAX_TEMPLATE_CHARACTERS = 1 << 18
 # As a share of a typical row's length. SmolLM2's end of turn is 0.015 from an unused row, and 0.14 once it is trained.
 _TWIN_DISTANCE = 0.03
 _ROWS_AT_ONCE = 8192
+_ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")  # A chat model's files may give these no role.
 
 
 def read_pretrained(files: Mapping[str, bytes]) -> Template:
@@ -68,13 +69,15 @@ def with_trained_end(template: Template, head: Callable[[], np.ndarray]) -> Temp
     """
     if not isinstance(template, ChatTemplate):
         return template
-    end, *others = dict.fromkeys([*template.ends, template.tokenizer.special.pad, template.tokenizer.special.start])
+    tokenizer = template.tokenizer
+    named = (token for token in tokenizer.control_ids if tokenizer.token_name(token) in _ENDS_OF_TEXT)
+    end, *others = dict.fromkeys([*template.ends, *named, tokenizer.special.pad, tokenizer.special.start])
     if not others or not _is_untrained(rows := head(), end, template.ends):
         return template
     trained = next((token for token in others if not _is_untrained(rows, token, template.ends)), None)
     if trained is None:
         return template
-    old, new = map(template.tokenizer.token_name, (end, trained))
+    old, new = map(tokenizer.token_name, (end, trained))
     logger.info(f"This base model never learnt its chat template's {old}, so turns end with {new} instead.")
     return template.ending_with(trained).with_history(0)
 

@@ -9,7 +9,6 @@ from typing import Any, overload
 
 import jax
 
-from reloom.checks import require_whole
 from reloom.data.examples import Message, Prompt, as_messages
 from reloom.data.options import require_system
 from reloom.errors import UserError
@@ -151,10 +150,8 @@ def load_for_generation(
     max_length: int | None = None,
     precision: str = "auto",
     quantize: str | None = None,
-    history: int | None = None,
 ) -> LoadedModel:
-    """With several `devices`, each holds a part of every matrix. `history` replaces the model's own limit."""
-    require_whole("history", history or 0)
+    """With several `devices`, each holds a part of every matrix."""
     use_cpu_on_a_slice()
     present = jax.local_devices()
     if not isinstance(devices, int) or not 1 <= devices <= len(present):
@@ -165,10 +162,14 @@ def load_for_generation(
     mesh = make_mesh(tensor=devices, devices=present[:devices]) if devices > 1 else None
     stored = load_model(path, checkpoint, trust_code, mesh, precision, quantize)
     loaded = with_max_length(stored, max_length)
-    is_longer = loaded.model.max_len > stored.model.max_len
-    if history is not None or (is_longer and loaded.template.history):  # A longer window is for more turns.
-        return dataclasses.replace(loaded, template=loaded.template.with_history(history))
+    if loaded.model.max_len > stored.model.max_len and loaded.template.history:  # A longer window is for more turns.
+        return dataclasses.replace(loaded, template=loaded.template.with_history(None))
     return loaded
+
+
+def with_history(loaded: LoadedModel, history: int | None) -> LoadedModel:
+    """The model with another limit on the earlier turns that it is shown. None keeps its own."""
+    return loaded if history is None else dataclasses.replace(loaded, template=loaded.template.with_history(history))
 
 
 def with_system(loaded: LoadedModel, system: str | None) -> LoadedModel:

@@ -65,8 +65,9 @@ def test_every_answer_of_a_conversation_follows_the_real_turns_before_it(bot, tm
     turns = [("user", "Hi"), ("assistant", "Yes?"), ("user", "Peru?"), ("assistant", "Lima")]
     messages = [{"role": role, "content": content} for role, content in turns]
     bot.model.evaluate([messages], out=tmp_path / "out")
+    model = reloom.load(bot.dir, history=2)  # It trained on lone questions.
     assert [(line["expected"], line["answer"]) for line in read_lines(tmp_path / "out")] == [
-        (messages[place]["content"], bot.model.chat(messages[:place], temperature=0).text) for place in (1, 3)
+        (messages[place]["content"], model.chat(messages[:place], temperature=0).text) for place in (1, 3)
     ]
 
 

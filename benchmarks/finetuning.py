@@ -1,6 +1,7 @@
-"""LoRA on SmolLM2-135M-Instruct beside `transformers` with `peft`: rank 16 on every linear layer.
+"""LoRA on SmolLM2-135M-Instruct beside `transformers` with `peft`: rank 16.
 
 Reloom's side is its real commands. `--parts` and `--sides` choose what runs; the whole takes about 40 minutes.
+For speed, both sides adapt the same `--blocks`. Otherwise each has its default: the upper half, and all for the peer.
 """
 
 import argparse
@@ -29,7 +30,7 @@ class Figure(NamedTuple):
 
 
 FIGURES = {
-    "tokens_per_second": Figure("training speed", "tokens/s", at_least=1.1),
+    "tokens_per_second": Figure("training speed", "tokens/s", at_least=1.3),
     "peak_megabytes": Figure("peak memory", "MB", at_most=0.7),
     "steps": Figure("steps"),
     "bits_per_byte": Figure("answers", "bits/byte", at_most=1.0),
@@ -54,7 +55,8 @@ def _chat_flags(scratch: Path) -> list[object]:
 
 def _speed(args: argparse.Namespace, scratch: Path) -> Figures:
     sizes = ["-batch_size", BATCH, "-max_length", LENGTH, "-steps", args.steps + 1, "-gin", "run.report_every = 1"]
-    result = _train(args, scratch / "run", *_chat_flags(scratch), *sizes)
+    layers = ["-gin", "lora.layers = ['*']"] * (args.blocks == "all")
+    result = _train(args, scratch / "run", *_chat_flags(scratch), *sizes, *layers)
     speeds = [line["tokens_per_second"] for line in runs.metrics(scratch / "run") if "train_loss" in line]
     return {"tokens_per_second": statistics.median(speeds[1:]), "peak_megabytes": result["peak_megabytes"]}
 
@@ -122,6 +124,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--model", default=MODEL, help="a Hub id or folder, with SmolLM2's chat template")
+    parser.add_argument("--blocks", choices=["upper", "all"], default="upper", help="speed: those with adapters")
     parser.add_argument("--steps", type=int, default=8, help="speed: the steps timed, after the first")
     parser.add_argument("--minutes", type=float, default=5, help="chat and banking: how long each side trains")
     parser.add_argument("--limit", type=int, help="banking: score only this many test examples, evenly spread")

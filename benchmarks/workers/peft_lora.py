@@ -33,8 +33,10 @@ class Peer:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
-    def add_adapter(self) -> None:
-        config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+    def add_adapter(self, blocks: str = "all") -> None:
+        count = self.model.config.num_hidden_layers
+        upper = rf".*\.({'|'.join(map(str, range(count // 2, count)))})\..*_proj"
+        config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear" if blocks == "all" else upper)
         self._adapted = peft.get_peft_model(self.model, config).train()
         self._trained = [weight for weight in self.model.parameters() if weight.requires_grad]
         self._optimizer = torch.optim.AdamW(self._trained, weight_decay=0.0, fused=True)
@@ -99,7 +101,7 @@ def speed(peer: Peer, args: SimpleNamespace) -> dict[str, float]:
     """Conversations end to end, cut into full sequences, so that nothing is spent on padding."""
     conversations = _conversations(Path(args.corpora) / "chat" / "train.jsonl")
     stream = itertools.chain.from_iterable(peer.encode(CHAT_SYSTEM, c) for c in itertools.cycle(conversations))
-    peer.add_adapter()
+    peer.add_adapter(args.blocks)
     seconds = []
     for _ in range(args.steps + 1):
         batch = [list(itertools.islice(stream, LENGTH + 1)) for _ in range(BATCH)]

@@ -135,7 +135,7 @@ class Samples:
     def _texts(self, weights: dict[str, jax.Array], samples: list[Sample], sampling: Sampling) -> list[str]:
         """A deep model reads its weights once for several. For others, compiling a batch costs more than it saves."""
         loaded, waiting, jobs = LoadedModel(self._model, weights, self._template, Config(), 0, ""), samples[::-1], []
-        engine = Engine(loaded, _DEEP_SLOTS if self._is_deep else 1)
+        engine = Engine(loaded, max(1, min(len(samples), _DEEP_SLOTS * self._is_deep)), shrinks=False)
         while waiting or engine.active:
             while waiting and engine.free_slots:
                 jobs.append(engine.submit(waiting.pop().prompt, sampling))

@@ -30,13 +30,17 @@ class Engine:
     With `prefixes` it reuses what it has read before, and reads prompts in turns with writing, the shortest first.
     """
 
-    def __init__(self, loaded: LoadedModel, slots: int = 8, prefixes: PrefixCache | None = None) -> None:
+    def __init__(
+        self, loaded: LoadedModel, slots: int = 8, prefixes: PrefixCache | None = None, shrinks: bool = True
+    ) -> None:
+        """Unless it `shrinks`, the batch keeps a row for every slot, and so needs fewer programs."""
         require_whole("slots", slots, least=1)
         self._loaded, self._slots = loaded, slots
         self._prefixes = prefixes if loaded.model.has_cache else None
         self._programs, self._span = Programs(loaded), loaded.model.extendable_span()
         self._compiler: Compiler | None = None
-        self._row_counts = sorted({1, slots, *(2**power for power in range(2, slots.bit_length()))})
+        fewer = {1, *(2**power for power in range(2, slots.bit_length()))} if shrinks else set()
+        self._row_counts = sorted({slots, *fewer})
         self._jobs: list[Job] = []
         self._prefills: dict[Job, _Prefill] = {}
         self._rows: list[Job | None] = []  # Whose cache each row of the batch holds.

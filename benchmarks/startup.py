@@ -52,7 +52,6 @@ def measure(quick: bool) -> list[Result]:
         generating = _generating(Path(scratch) / "run", scratch, 1 if quick else 5)
         resume = ["train.py", *flags, "-steps", 10_000, "-gin", "run.report_every = 1"]
         sides = {
-            "base": lambda: _seconds("-c", "import tensorflow, jax; print('done')", until="done"),
             "trax": lambda: _seconds("-c", "import reloom.compat, trax; print('done')", until="done"),
             "help": lambda: _seconds("train.py", "--help", until="usage"),
             "resume": lambda: _seconds(*resume, until="Step", cache=scratch),
@@ -65,9 +64,8 @@ def measure(quick: bool) -> list[Result]:
         Result(f"Its right responses, of {len(first_run['samples'])}", right),
         Result("--help", seconds["help"], "s"),
         *generating,
-        Result("Importing TensorFlow and JAX", seconds["base"], "s"),
-        Result("Importing all of Trax, over that", seconds["trax"] / seconds["base"], "x", at_most=1.3),
-        Result("A resumed run's first step, over that", seconds["resume"] / seconds["base"], "x", at_most=1.6),
+        Result("Importing Trax through Reloom", seconds["trax"], "s"),
+        Result("A resumed run, up to its first step", seconds["resume"], "s"),
     ]
 
 

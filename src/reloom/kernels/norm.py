@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm. Their gradient is written out, since autodiff's makes twice the passes over memory."""
+"""LayerNorm and RMSNorm. Their gradient is written out, since a CPU takes twice as long over autodiff's."""
 
 import functools
 

@@ -147,7 +147,7 @@ class Stack:
     def _with_caches(
         self, weights: Weights, x: Array, context: Context, cache: Cache, run: WithCache
     ) -> tuple[Streams, Cache]:
-        streams, caches = (x,) * self.n_streams, {}
+        streams, caches = (x,) * self.n_streams, dict[str, Cache]()
         for loop in loops_over(self.repeated, weights, context):
             streams, written = scan_with_caches(loop, self.branches, weights, streams, cache, run)
             caches |= written

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import feather, parquet
 
-from reloom.data.readers.arrow import arrow_records, parquet_records
+from reloom.data.readers import arrow
 from reloom.data.readers.files import UNDECODABLE
 from reloom.errors import UserError
 
@@ -24,17 +24,17 @@ def write_stream(table, name):
 
 
 FORMS = {
-    "parquet": (lambda table, name: parquet.write_table(table, name, row_group_size=2000), parquet_records),
-    "file": (lambda table, name: feather.write_feather(table, name, compression="zstd"), arrow_records),
-    "stream": (write_stream, arrow_records),
+    "parquet": (lambda table, name: parquet.write_table(table, name, row_group_size=2000), "Parquet"),
+    "file": (lambda table, name: feather.write_feather(table, name, compression="zstd"), "Arrow"),
+    "stream": (write_stream, "Arrow"),
 }
 
 
 def records(form, table=None, advance=lambda _: None):
-    write, read = FORMS[form]
+    write, container = FORMS[form]
     if table is not None:
         write(table, "a")
-    return list(read(Path("a"), "a", advance))
+    return list(arrow.records(Path("a"), "a", container, advance))
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -109,4 +109,4 @@ def test_a_repeated_value_counts_each_time_towards_the_limit(form):
     column = pa.DictionaryArray.from_arrays(pa.array([0] * 5000, pa.int8()), ["a" * 20_000])
     FORMS[form][0](pa.table({"text": column}), "a")
     with pytest.raises(UserError, match="expands more than 200 times"):
-        next(FORMS[form][1](Path("a"), "a", print))
+        next(arrow.records(Path("a"), "a", FORMS[form][1], print))

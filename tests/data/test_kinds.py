@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from reloom.cli.main import main
-from reloom.data.readers import files
+from reloom.data.readers.tables import MAX_COLUMNS
 from reloom.errors import UserError
 from tests.data.test_readers import jsonl, table, turns
 
@@ -52,7 +52,6 @@ READ = {
     "rasa.yml": ("nlu:\n- intent: a\n  examples: |\n    - q\n    - [r](city)\n", [*ONE, ("r", "a")]),
     "list.yaml": ("- q: q\n  a: &same 1.50\n  input: null\n- {q: No, a: *same}\n", [("q", "1.50"), ("No", "1.50")]),
     "documents.yaml": ("q: q\na: a\n---\nq: q\na: a\n", ONE * 2),
-    "turns.yaml": ("- {role: user, content: q}\n- {role: assistant, content: a}\n", ONE),
     "pairs.yml": ("conversations:\n- [q, a]\n- [q, a]\n", ONE * 2),
     "map.yml": ("Why?: So.\nHow?: Thus.\n", [("Why?", "So."), ("How?", "Thus.")]),
     "thumbs.jsonl": (rated("user_feedback", "👍🏽", "Thumbs-Down"), ONE),
@@ -158,6 +157,18 @@ AMBIGUOUS = {
     "play.csv": (table([("speaker", "line"), ("Ann", "q"), ("Bob", "a")]),
                  {"-turns speaker,line -assistant Ann": [("", "q")], "-turns speaker,line -assistant Bob": A,
                   "-columns line": ["q", "a"]}, None),
+    "turns.yaml": ("- {role: user, content: q}\n- {role: assistant, content: a}\n",
+                   {"-turns role,content": A, "-columns content": ["q", "a"]}, None),
+    "export.json": (json.dumps({"messages": [{"type": "message", "date": "", "from": who, "text": [{"text": text}]}
+                                             for who, text in (("Ann", "q"), ("Bob", "a"))]}),
+                    {"-assistant Ann": [("", "q")], "-assistant Bob": A, "-columns text": ["q", "a"]}, None),
+    "faq.csv": (table([("Kategorie", "Frage", "Antwort"), *[("K", "Was?", "Das.")] * 3]),
+                {"-columns Frage,Antwort": [("Was?", "Das.")] * 3, "-columns Kategorie,Frage": [("K", "Was?")] * 3,
+                 "-columns Frage,Kategorie": [("Was?", "K")] * 3, "-columns Antwort": ["Das."] * 3}, None),
+    "topics.tsv": ("K\tWhy?\tSo.\n" * 2,
+                   {"-columns 2,3": [("Why?", "So.")] * 2, "-columns 1,2": [("K", "Why?")] * 2,
+                    "-columns 2,1": [("Why?", "K")] * 2, "-columns 3": ["So."] * 2,
+                    "-turns 1,2 -assistant K": [("", "Why?\nWhy?")]}, [("K", "Why?")] * 2),
     "roles.jsonl": (jsonl({"messages": turns("q", "a", roles=("patient", "doctor"))}),
                     {"-assistant patient": [("", "q")], "-assistant doctor": A}, None),
     "lists.json": (json.dumps({"test": [{"q": "q", "a": "b"}], "train": [{"q": "q", "a": "a"}]}),
@@ -187,6 +198,17 @@ def test_a_flag_that_is_offered_keeps_what_was_given(write, read):
     assert read(write("b.csv", table([("q", "answer"), *A, *B, *A])), keep="answer=a") == A * 2
 
 
+def test_a_row_like_one_that_was_learnt_is_still_judged(write, read):
+    rows = [
+        ("a", "up", "train", "en"),
+        ("b", "down", "train", "en"),
+        ("b", "up", "test", "en"),
+        ("b", "up", "train", "de"),
+    ]
+    write("a.csv", table([("q", "a", "thumbs", "split", "lang"), *[("q", *row) for row in rows * 3]]))
+    assert read("a.csv", keep="lang=en") == A * 3
+
+
 def test_a_program_s_settings_in_a_folder_stay_text(write, read):
     write("all/ci.yml", "jobs: 2\n")
     assert read("all") == ["jobs: 2\n"]
@@ -211,7 +233,7 @@ def test_the_limit_on_columns(write, read):
     def wide(count):
         return write("a.csv", table([("q", "a", *(f"c{n}" for n in range(count - 2))), ("q", *"a" * (count - 1))]))
 
-    assert read(wide(files.MAX_COLUMNS)) == ONE
+    assert read(wide(MAX_COLUMNS)) == ONE
     with pytest.raises(UserError, match="20,000 columns, and the limit is 10,000"):
         read(wide(20_000))
 

@@ -300,6 +300,13 @@ def test_a_broken_tree_teaches_no_answer_without_its_question(write, read):
     assert read("a.jsonl", skip_bad_lines=True) == ONE and "parent is missing" in read.notes
 
 
+def test_the_objects_in_a_tree_s_turn_are_no_part_of_it(write, read):
+    more = {"labels": {"name": ["spam"], "value": [0.5]}, "user": {"id": 7, "deleted": True}}
+    links = [(1, None, "prompter", "q"), (2, 1, "assistant", "a")]
+    write("a.jsonl", jsonl(*[more | dict(zip(("id", "parent_id", "role", "text"), n, strict=True)) for n in links]))
+    assert read("a.jsonl") == ONE and "'labels.value'" in read.notes
+
+
 def test_a_tree_of_unknown_roles_is_not_taken_for_documents(write, read):
     write("a.csv", table([("id", "parent", "role", "text"), (1, "", "patient", "q"), (2, 1, "doctor", "a")]))
     with pytest.raises(UserError, match=r"unknown role 'doctor'.*-assistant"):

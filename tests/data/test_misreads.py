@@ -36,7 +36,7 @@ def test_exports_give_the_same_pairs(name, write, read):
 
 
 def test_quoting_that_first_appears_late_is_undone(write, read, monkeypatch):
-    monkeypatch.setattr(files, "HEAD", 100)
+    monkeypatch.setattr(files, "BLOCK", 100)
     plain = [("Is it?", "It is.")] * 30
     pairs = [*plain, ("So?", 'Say "hi".'), ("Two\nlines", "x"), *plain]
     assert read(write("a.tsv", table(pairs, delimiter="\t"))) == pairs

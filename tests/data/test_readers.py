@@ -165,8 +165,7 @@ def test_columns_by_name_or_number(write, read):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json"])
 def test_records_that_cross_blocks(name, write, read, monkeypatch):
-    monkeypatch.setattr(files, "HEAD", 300)
-    monkeypatch.setattr(files, "_BLOCK", 7)
+    monkeypatch.setattr(files, "BLOCK", 101)
     content = {"a.txt": TABS * 30, "a.jsonl": jsonl(*RECORDS * 30), "a.json": json.dumps(RECORDS * 30, indent=1)}[name]
     assert read(write(name, content.replace("\n", "\r\n"))) == PAIRS * 30
 

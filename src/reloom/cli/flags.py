@@ -157,7 +157,7 @@ def read_prompts(args: argparse.Namespace) -> list[str]:
 
 
 def _read_text(option: str, path: str, remedy: str) -> str:
-    from reloom.data.readers.files import UNDECODABLE, open_text
+    from reloom.data.readers.files import UNDECODABLE, find_encoding, text_blocks
 
     name = "standard input" if path == "-" else path
     with tempfile.NamedTemporaryFile() as copy:  # A pipe cannot be read twice, as recognising its encoding needs.
@@ -170,8 +170,8 @@ def _read_text(option: str, path: str, remedy: str) -> str:
             problem = "is a folder" if Path(path).is_dir() else "does not exist"
             raise UserError(f"{option} {name} {problem}. Give a text file, or use -prompt.")
         copy.flush()
-        with open_text(name, Path(copy.name), None, lambda count: None) as stream:
-            text = stream.read()
+        encoding = find_encoding(name, Path(copy.name), None)
+        text = "".join(text_blocks(name, Path(copy.name), encoding, lambda count: None))
     if UNDECODABLE in text:
         number = text.count("\n", 0, text.index(UNDECODABLE)) + 1
         raise UserError(f"{name}, line {number}: this is neither UTF-8 nor UTF-16. Save the prompts as UTF-8.")

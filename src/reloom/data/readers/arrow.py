@@ -1,13 +1,12 @@
 """The records of Parquet and Arrow files, a few rows at a time, as JSON would hold them."""
 
 import collections
-import contextlib
 import json
 import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 from pyarrow import parquet, types
@@ -22,59 +21,30 @@ _MOST_ROWS = 1024
 _BATCH_BYTES = 2 << 20  # Of rows of the mean size.
 _WORST_BATCH_BYTES = 256 << 20  # If each row were as large as a dictionary of repeated values.
 _SMALL_FILE_BYTES = 4 << 20
-_WHOLE_SECONDS = re.compile(r"\.0+(?!\d)")
 _UNPACKED = "save it as JSON Lines"
-_BYTES = Unreadable("holds bytes that are not UTF-8 text", "Choose other columns with -columns")
 
 
-class _Plain(NamedTuple):
-    """How values of one type become plain ones: Arrow casts them, and Python does the rest."""
-
-    type: pa.DataType
-    fix: Callable[[Any], Any] | None = None
-
-    def fixed(self, value: Any) -> Any:
-        return self.fix(value) if self.fix and value is not None else value
-
-
-def parquet_records(path: Path, name: str, advance: Callable[[int], None]) -> Iterator[Record]:
-    """`name` is for messages. `advance` is told of each further number of the file's bytes."""
-    return _records(lambda file: _parquet_batches(file, name), path, name, advance)
-
-
-def arrow_records(path: Path, name: str, advance: Callable[[int], None]) -> Iterator[Record]:
-    """Of the file form, which is also Feather, or of the stream form, which `datasets` saves."""
-    return _records(_arrow_batches, path, name, advance)
-
-
-def _records(
-    read: Callable[[BinaryIO], _Batches], path: Path, name: str, advance: Callable[[int], None]
-) -> Iterator[Record]:
+def records(path: Path, name: str, form: str, advance: Callable[[int], None]) -> Iterator[Record]:
+    """`form` is 'Parquet' or 'Arrow', and `name` is for messages. `advance` is told of the bytes that are done."""
     size, done = path.stat().st_size, 0
 
-    def decoded(file: BinaryIO) -> Iterator[tuple[pa.Array, _Plain, int]]:
-        produced, plain = 0, None
-        for batch, position in read(file):
-            plain = plain or _plain_struct(batch.schema, name)
-            rows = batch.to_struct_array().cast(plain.type)
-            produced += max(rows.nbytes, 8 * len(rows))
-            require_modest_expansion(name, size, produced, _UNPACKED)
-            yield rows, plain, position
+    def decoded() -> Iterator[tuple[pa.Array, Any, int]]:
+        with path.open("rb") as file:
+            produced, plain = 0, None
+            for batch, position in _parquet_batches(file, name) if form == "Parquet" else _arrow_batches(file):
+                kind, fix = plain = plain or _plain(pa.struct(batch.schema), name)
+                rows = batch.to_struct_array().cast(kind)
+                produced += max(rows.nbytes, 8 * len(rows))
+                require_modest_expansion(name, size, produced, _UNPACKED)
+                yield rows, fix, position
 
-    with path.open("rb") as file, _explaining(name):
+    try:
         if size <= _SMALL_FILE_BYTES:  # Decoding is quick, so the limit is reached before any time goes into records.
-            collections.deque(decoded(file), 0)
-            file.seek(0)
-        for rows, plain, position in decoded(file):
-            yield from map(plain.fix, rows.to_pylist()) if plain.fix else rows.to_pylist()
+            collections.deque(decoded(), 0)
+        for rows, fix, position in decoded():
+            yield from (_fixed(fix, row) for row in rows.to_pylist())
             advance(position - done)
             done = position
-
-
-@contextlib.contextmanager
-def _explaining(name: str) -> Iterator[None]:
-    try:
-        yield
     except (pa.ArrowException, OSError, ValueError, RecursionError) as error:
         cause = str(error).strip().partition("\n")[0][:200]
         if isinstance(error, NotImplementedError):
@@ -118,51 +88,40 @@ def _arrow_batches(file: BinaryIO) -> _Batches:
             yield batch.slice(start, step), file.tell()
 
 
-def _plain_struct(fields: pa.Schema | pa.StructType, name: str) -> _Plain:
-    members = {field.name: _plain(field.type, name) for field in fields}
-    if len(members) < len(fields):
-        [(twice, _)] = collections.Counter(field.name for field in fields).most_common(1)
-        raise UserError(f"{name} has several columns named {twice!r}. Save it with a name for each.")
-    fixed = {key: member for key, member in members.items() if member.fix}
-
-    def fix(record: Record) -> Record:
-        return record | {key: member.fixed(record[key]) for key, member in fixed.items()}
-
-    return _Plain(pa.struct({key: member.type for key, member in members.items()}), fix if fixed else None)
-
-
-def _plain(kind: pa.DataType, name: str) -> _Plain:
+def _plain(kind: pa.DataType, name: str) -> tuple[pa.DataType, Any]:
+    """The type to cast to, and the function, if one is needed, that then makes a value plain."""
     if types.is_struct(kind):
-        return _plain_struct(kind, name)
+        if twice := [key for key, count in collections.Counter(field.name for field in kind).items() if count > 1]:
+            raise UserError(f"{name} has several columns named {twice[0]!r}. Save it with a name for each.")
+        members = {field.name: _plain(field.type, name) for field in kind}
+        fixes = {key: fix for key, (_, fix) in members.items() if fix}
+        cast = pa.struct({key: member for key, (member, _) in members.items()})
+        return cast, fixes and (lambda record: record | {key: _fixed(fix, record[key]) for key, fix in fixes.items()})
     if types.is_map(kind):
-        key, item = _plain(kind.key_type, name), _plain(kind.item_type, name)
-        return _Plain(pa.map_(key.type, item.type), lambda pairs: {str(key.fixed(k)): item.fixed(v) for k, v in pairs})
+        item, fix = _plain(kind.item_type, name)
+        return pa.map_(pa.string(), item), lambda pairs: {key: _fixed(fix, value) for key, value in pairs}
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        item = _plain(kind.value_type, name)
-        return _Plain(pa.large_list(item.type), (lambda items: list(map(item.fixed, items))) if item.fix else None)
-    if types.is_dictionary(kind):
-        return _plain(kind.value_type, name)
+        item, fix = _plain(kind.value_type, name)
+        return pa.large_list(item), fix and (lambda items: [_fixed(fix, value) for value in items])
     if isinstance(kind, pa.JsonType):
-        return _Plain(pa.large_string(), json.loads)
+        return pa.large_string(), json.loads
     if isinstance(kind, pa.UuidType):
-        return _Plain(kind, str)
-    if isinstance(kind, pa.BaseExtensionType):
-        return _plain(kind.storage_type, name)
-    return _plain_scalar(kind)
-
-
-def _plain_scalar(kind: pa.DataType) -> _Plain:
+        return kind, str
+    if types.is_dictionary(kind) or isinstance(kind, pa.BaseExtensionType):
+        return _plain(kind.value_type if types.is_dictionary(kind) else kind.storage_type, name)
     if types.is_duration(kind):
-        return _Plain(pa.string(), lambda count: f"{count} {kind.unit}")
-    if types.is_decimal(kind) or types.is_date(kind):
-        return _Plain(pa.string())
-    if types.is_timestamp(kind) or types.is_time(kind):  # Python's own types would lose nanoseconds and far years.
-        return _Plain(pa.string(), lambda text: _WHOLE_SECONDS.sub("", text))
+        return pa.string(), lambda count: f"{count} {kind.unit}"
+    if types.is_temporal(kind):  # Python's own types would lose nanoseconds and far years.
+        return pa.string(), lambda text: re.sub(r"\.0+(?!\d)", "", text)
     if types.is_floating(kind):  # Through text, a float32 0.1 stays 0.1. Pandas writes NaN for a missing number.
-        return _Plain(pa.string(), lambda text: None if math.isnan(number := float(text)) else number)
+        return pa.string(), lambda text: None if math.isnan(number := float(text)) else number
     if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or types.is_fixed_size_binary(kind):
-        return _Plain(kind, _text)
-    return _Plain(kind)
+        return kind, _text
+    return pa.string() if types.is_decimal(kind) else kind, None
+
+
+def _fixed(fix: Any, value: Any) -> Any:
+    return fix(value) if fix and value is not None else value
 
 
 def _text(data: bytes) -> str:
@@ -170,4 +129,4 @@ def _text(data: bytes) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError:
-        return _BYTES
+        return Unreadable("holds bytes that are not UTF-8 text", "Choose other columns with -columns")

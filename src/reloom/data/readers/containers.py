@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import types
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,11 +13,20 @@ from reloom.data.examples import Document, document
 from reloom.data.notes import Notes
 from reloom.data.options import DataOptions
 from reloom.data.readers import files, transcripts
-from reloom.data.readers.files import UNDECODABLE, Report, Table, TextFile, open_text
+from reloom.data.readers.files import UNDECODABLE, Report, Table, TextFile
 from reloom.data.readers.schemas import MESSAGES, is_one_of, match, scene_keys, select
 from reloom.data.readers.tables import csv_grid, find_grid, tab_grid
 from reloom.data.readers.turns import exchange, is_turn, turn_keys
-from reloom.data.readers.values import DECODER, MAX_DEPTH, TOO_DEEP, Record, WholeFile, is_too_deep, records_in
+from reloom.data.readers.values import (
+    DECODER,
+    MAX_DEPTH,
+    TOO_DEEP,
+    Record,
+    WholeFile,
+    is_too_deep,
+    records_in,
+    transposed,
+)
 from reloom.data.sources import Source
 
 _PARQUET, _ARROW, _ZIP = b"PAR1\x15", (b"ARROW1\0\0", b"\xff\xff\xff\xff"), b"PK\x03\x04"
@@ -39,26 +49,32 @@ def tables(
     if start.startswith((_PARQUET, *_ARROW)):
         from reloom.data.readers import arrow  # Text should not wait for these libraries to load.
 
-        is_parquet = start.startswith(_PARQUET)
-        records = (arrow.parquet_records if is_parquet else arrow.arrow_records)(source.path, source.name, advance)
-        report = Report(source.name, options, notes, number, "row")
-        yield Table(report, "Parquet" if is_parquet else "Arrow", enumerate(records, 1))
-        return
-    if start.startswith(_ZIP):
+        form = "Parquet" if start.startswith(_PARQUET) else "Arrow"
+        records = arrow.records(source.path, source.name, form, advance)
+        yield Table(Report(source.name, options, notes, number, "row"), form, enumerate(records, 1))
+    elif start.startswith(_ZIP) and _is_workbook(source):
         from reloom.data.readers import workbook
 
-        if workbook.is_workbook(source.path, source.suffix):
-            yield from workbook.sheet_tables(Report(source.name, options, notes, number, "row"), source.path)
-            advance(source.path.stat().st_size)
-            return
-    with open_text(source.name, source.path, options.encoding, advance) as text:
-        yield _text_table(TextFile(source.name, text, options, notes, number), source)
+        yield from workbook.sheet_tables(Report(source.name, options, notes, number, "row"), source.path)
+        advance(source.path.stat().st_size)
+    else:
+        yield _text_table(TextFile(source.name, source.path, options, notes, number, advance), source)
+
+
+def _is_workbook(source: Source) -> bool:
+    """A damaged one goes by its name."""
+    try:
+        with zipfile.ZipFile(source.path) as archive:
+            return "xl/workbook.xml" in archive.namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return source.suffix in (".xlsx", ".xlsm")
 
 
 def _text_table(file: TextFile, source: Source) -> Table:
     form = file.options.format or ("jsonl" if _JSON_START.match(file.head) else FORMATS.get(source.suffix))
     if form in ("jsonl", "yaml"):
-        records = _whole(_json_values(file) if form == "jsonl" else _yaml_values(file), file.options.wanted)
+        parse = _yaml_values if form == "yaml" else _spread_values if _spans_lines(file.head.lstrip()) else _line_values
+        records = _whole(parse(file), file.options.wanted)
         first = list(itertools.islice(records, 1))
         export = transcripts.export_table(file, first[0][1]) if first and type(first[0][1]) is WholeFile else None
         return export or Table(file, "JSON" if form == "jsonl" else "YAML", itertools.chain(first, records))
@@ -98,18 +114,12 @@ def _whole(values: Records, wanted: Sequence[str]) -> Records:
     yield from values
 
 
-def _by_column(table: Record, wanted: Sequence[str]) -> list[Record] | None:
+def _by_column(table: Record, wanted: Sequence[str]) -> list[Record]:
     """The rows of `{"question": [...], "answer": [...]}`, or of Pandas' `{"question": {"0": ...}, ...}`."""
-    columns = [dict(enumerate(cells)) if isinstance(cells, list) else cells for cells in table.values()]
-    if not columns or not all(isinstance(cells, dict) and cells.keys() == columns[0].keys() for cells in columns):
-        return None
-    if any(map(is_turn, table.values())) or any(map(records_in, table.values())):
-        return None
-    is_known = select(wanted, tuple(table)) if wanted else match(tuple(table))
-    has_talks = any(is_one_of(key, MESSAGES) for key in table) and isinstance([*columns[0].values(), 0][0], list)
-    if not (is_known or has_talks):
-        return None
-    return [{name: cells[row] for name, cells in zip(table, columns, strict=True)} for row in columns[0]]
+    if any(is_turn(value) or records_in(value) for value in table.values()) or not (rows := transposed(table)):
+        return []
+    has_turns = any(is_one_of(key, MESSAGES) and isinstance(cell, list) for key, cell in rows[0].items())
+    return rows if has_turns or (select(wanted, tuple(table)) if wanted else match(tuple(table))) else []
 
 
 def _yaml_values(file: TextFile) -> Records:
@@ -122,9 +132,9 @@ def _yaml_values(file: TextFile) -> Records:
     anchors: dict[str, tuple[Any, int]] = {}
     size = 0  # Of the record at hand, with its aliases written out.
 
-    def items(depth: int) -> Iterator[Any]:
-        while not isinstance(event := next(events), yaml.CollectionEndEvent):
-            yield value(event, depth)
+    def within() -> Iterator[Any]:
+        """The event that starts each item of the list or mapping at hand."""
+        return itertools.takewhile(lambda event: isinstance(event, yaml.NodeEvent), events)
 
     def value(event: Any, depth: int) -> Any:
         nonlocal size
@@ -133,16 +143,15 @@ def _yaml_values(file: TextFile) -> Records:
             raise file.error(line, f"{TOO_DEEP}. Flatten it.")
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchors:
-                raise file.error(
-                    line, f"*{event.anchor} refers to nothing. Put quotes round a text that starts with *."
-                )
+                raise file.error(line, f"*{event.anchor} refers to nothing. Put such a text in quotes.")
             found, more = anchors[event.anchor]
             size += more * (2 if isinstance(found, str) else MAX_DEPTH)  # Each use may also nest it deeper.
         elif isinstance(event, yaml.ScalarEvent):
             found = None if not event.style and event.value in ("", "~", "null") else event.value
             size += len(event.value) + 1
         else:
-            found, size = list(items(depth + 1)), size + 1
+            found = [value(start, depth + 1) for start in within()]
+            size += 1
         if isinstance(event, yaml.MappingStartEvent):
             count, found = len(found) // 2, dict(zip(map(str, found[::2]), found[1::2], strict=True))
             if len(found) < count:
@@ -156,29 +165,14 @@ def _yaml_values(file: TextFile) -> Records:
 
     try:
         for event in (event for event in events if isinstance(event, yaml.NodeEvent)):
-            # A list at the top holds the records, unless they are turns.
-            is_list, turns = isinstance(event, yaml.SequenceStartEvent), list[Any]()
-            for start in itertools.takewhile(lambda e: isinstance(e, yaml.NodeEvent), events) if is_list else [event]:
-                size = size if turns else 0
-                record = value(start, 1)
-                if is_list and (turns or _is_lone_turn(record)):
-                    turns.append(record)
-                elif record is not None:
+            for start in within() if isinstance(event, yaml.SequenceStartEvent) else [event]:
+                size = 0
+                if (record := value(start, 1)) is not None:
                     yield start.start_mark.line + 1, {"conversation": record} if type(record) is list else record
-            yield from [(event.start_mark.line + 1, turns)] * bool(turns)
     except yaml.YAMLError as error:
         line = mark.line + 1 if (mark := getattr(error, "problem_mark", None)) else 1
         cause = getattr(error, "problem", None) or getattr(error, "reason", "")
         raise file.error(line, f"this is not valid YAML ({cause}). Fix it, or give {file.as_text}.") from None
-
-
-def _is_lone_turn(value: Any) -> bool:
-    """Whether a list that starts so is one conversation."""
-    return is_turn(value) and not ("parent" in turn_keys(tuple(value)) or scene_keys(value) or exchange(value))
-
-
-def _json_values(file: TextFile) -> Records:
-    return _spread_values(file) if _spans_lines(file.head.lstrip()) else _line_values(file)
 
 
 def _spans_lines(head: str) -> bool:
@@ -198,7 +192,8 @@ def _opening(text: str) -> int:
     if not (opening := _ARRAY_START.match(text)):
         return 0
     with contextlib.suppress(json.JSONDecodeError, RecursionError):
-        if _is_lone_turn(DECODER.raw_decode(text[opening.end() :].lstrip())[0]):
+        first = DECODER.raw_decode(text[opening.end() :].lstrip())[0]
+        if is_turn(first) and not ("parent" in turn_keys(tuple(first)) or scene_keys(first) or exchange(first)):
             return 0
     return opening.end()
 
@@ -218,8 +213,7 @@ def _line_values(file: TextFile) -> Records:
 
 def _spread_values(file: TextFile) -> Records:
     """Records that may span lines. After a fault there is no telling where the next starts, so none is skipped."""
-    blocks = (block for _, block in file.blocks())
-    text, line, ended = next(blocks), 1, False
+    text, line, ended = next(file.blocks), 1, False
     place = _opening(text)
     in_array, counted = place > 0, 0
     while True:
@@ -241,8 +235,10 @@ def _spread_values(file: TextFile) -> Records:
                 raise file.error(where, f"this is not valid JSON ({error.msg.removesuffix(' at')}). Fix it.") from None
             if len(text) - place > files.MAX_LINE:
                 raise file.too_long(line) from None
-            text, ended = _extend(text[place:], blocks)
-            place = counted = 0
+            # The text at hand doubles, so that a long record is not parsed again for every block.
+            wanted = min(len(text) - place, files.MAX_LINE - len(text) + place)
+            more = "".join(itertools.islice(file.blocks, 1 + wanted // files.BLOCK))
+            text, ended, place, counted = text[place:] + more, not more, 0, 0
             continue
         if UNDECODABLE in text[place:end]:
             file.undecodable(line)
@@ -251,14 +247,3 @@ def _spread_values(file: TextFile) -> Records:
         else:
             yield line, value
         place = end
-
-
-def _extend(text: str, blocks: Iterator[str]) -> tuple[str, bool]:
-    """Doubles the text at hand, so that a long record is not parsed again for every block."""
-    parts, added = [text], 0
-    for block in blocks:
-        parts.append(block)
-        added += len(block)
-        if added >= min(len(text), files.MAX_LINE - len(text) + 1):
-            return "".join(parts), False
-    return "".join(parts), True

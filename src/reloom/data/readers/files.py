@@ -20,9 +20,7 @@ from reloom.data.options import DataOptions
 from reloom.errors import UserError
 
 MAX_LINE = 64_000_000  # Characters in a line or a record. Plain text read as one document has no such limit.
-MAX_COLUMNS = 10_000
-HEAD = 1 << 20  # Characters from which the format is recognised.
-_BLOCK = 1 << 18
+BLOCK = 1 << 20  # Characters read at once. The format is recognised from the first block.
 _MARK = "\ufeff"  # Files that were joined have a byte order mark at each seam.
 _DOS_END = "\x1a"
 _MOST_NOTES_OF_KEYS = 8  # Records may each have keys of their own.
@@ -31,11 +29,7 @@ FREE_EXPANSION_BYTES = 32 << 20  # Up to here any ratio will do.
 UNDECODABLE = "\udfff"  # Stands for bad bytes. No valid text holds a lone surrogate.
 codecs.register_error("reloom-mark", lambda error: (UNDECODABLE, error.end))
 
-_COMPRESSIONS: dict[bytes, Callable[[BinaryIO], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9]1AY&SY": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-}
+_COMPRESSIONS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh[1-9]1AY&SY": bz2.open, rb"\xfd7zXZ\x00": lzma.open}
 _MARKS = {  # UTF-32's come first, since one starts with UTF-16's.
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -53,16 +47,7 @@ _NOT_TEXT = {
     rb"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
 
-
 Counter = tuple[dict[str, int], str]  # A key's counts by use, and the use to count.
-
-
-class Plain(NamedTuple):
-    """Keys that were seen to give a bare pair or a document. Nearly every record of a large file has such."""
-
-    context: tuple[str, ...]
-    response: str
-    counters: list[Counter]
 
 
 class NotTextError(UserError):
@@ -75,7 +60,6 @@ class Report:
     def __init__(self, name: str, options: DataOptions, notes: Notes, number: int, unit: str = "line") -> None:
         """`number` is the file's place among those read, and `unit` what its records are numbered by."""
         self.name, self.options, self.number, self._notes, self._unit = name, options, number, notes, unit
-        self.plain: dict[tuple[str, ...], Plain] = {}  # By a record's keys. Reading fills it.
         self._chosen: set[str] = set()
         self._ignored: set[str] = set()
         self._notes_of_keys = 0
@@ -116,17 +100,10 @@ class Report:
 
     def flag(self, name: str, *values: str) -> str:
         """As it is typed, with what a flag that lists keys has already."""
-        given = [self.options.keep] if name == "keep" else [self.options.ignore] * (name == "ignore")
+        given = {"keep": self.options.keep, "ignore": self.options.ignore}.get(name)
         if name != "keep":  # Names match without their punctuation.
             values = tuple(re.sub(r"(?<![^+])column (?=\d+(\+|$))", "", value).replace(",", " ") for value in values)
-        return f"-{name} {shlex.quote(','.join([*filter(None, given), *values]))}"
-
-    def require_few_columns(self, count: int) -> None:
-        if count > MAX_COLUMNS:
-            raise UserError(
-                f"{self.name} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. "
-                "Save just those that you need, or give -format text if it is no table."
-            )
+        return f"-{name} {shlex.quote(','.join([given, *values] if given else values))}"
 
     def account(self, keys: Iterable[str], uses: Mapping[str, str], within: str = "") -> list[Counter]:
         """Counts each key under its use, or as ignored, which it says once. `within` is their object's path."""
@@ -153,61 +130,56 @@ class Table(NamedTuple):
     file: Report
     form: str  # Its container, for messages.
     records: Iterable[tuple[int, Any]] = ()
+    keys: tuple[str, ...] = ()  # Of a grid, whose records are lists of cells.
     columns: Sequence[str] = ()  # These two stand in for the flags of their names.
     turns: Sequence[str] = ()
     documents: Iterable[Document] = ()
 
 
 class TextFile(Report):
-    def __init__(self, name: str, text: io.TextIOWrapper, options: DataOptions, notes: Notes, number: int) -> None:
+    def __init__(
+        self, name: str, path: Path, options: DataOptions, notes: Notes, number: int, advance: Callable[[int], None]
+    ) -> None:
         super().__init__(name, options, notes, number)
-        self._text = text
-        self._start = text.read(HEAD)
-        self.head_is_all = len(self._start) < HEAD
-        self._start = self._start.lstrip(_MARK)
-        # The start of the file, ending with a whole line unless it is all one line.
-        self.head = self._start if self.head_is_all else self._start.rpartition("\n")[0] or self._start
-        self._check_encoding()
-
-    @property
-    def as_text(self) -> str:
-        """The flags that read this file as plain text."""
-        return "-format text" + " without -columns" * bool(self.options.columns)
-
-    def blocks(self) -> Iterator[tuple[int, str]]:
-        """The text, once, in blocks; each with the number of the line in which it starts."""
-        line = 1
-        for block in itertools.chain([self._start], iter(lambda: self._text.read(_BLOCK), "")):
-            yield line, block
-            line += block.count("\n")
+        self._encoding = find_encoding(name, path, options.encoding)
+        blocks = text_blocks(name, path, self._encoding, advance)
+        first = next(blocks, "")
+        self.head_is_all, first = len(first) < BLOCK, first.lstrip(_MARK)
+        self.blocks = itertools.chain([first], blocks)
+        self.head = first if self.head_is_all else first.rpartition("\n")[0] or first  # Whole lines, if it has any.
+        self.as_text = "-format text without -columns" if options.columns else "-format text"
+        if not self._encoding.startswith("utf-8"):
+            self.choose(f"decoded as {self._encoding}")
+        if UNDECODABLE in first and not options.skip_bad_lines:  # Any other complaint about it would mislead.
+            self.undecodable(first.count("\n", 0, first.index(UNDECODABLE)) + 1)
+        if self._encoding == options.encoding and _is_utf8_misread(self.head, self._encoding):
+            self.choose(f"it looks like UTF-8, which -encoding {self._encoding} garbles")
 
     def lines(self) -> Iterator[tuple[int, str]]:
         """Numbered lines without their ends. Only a newline ends one; a form feed or U+2028 is text."""
-        unfinished: list[str] = []
-        size, number = 0, 1
-        for _, block in self.blocks():
-            *lines, rest = block.split("\n")
-            if size + len(lines[0] if lines else rest) > MAX_LINE:
+        unfinished, number = "", 1
+        for block in self.blocks:
+            first, *others = block.split("\n")
+            unfinished += first
+            if len(unfinished) > MAX_LINE:
                 raise self.too_long(number)
-            if lines:
-                lines[0] = "".join([*unfinished, lines[0]])
-                unfinished, size = [], 0
-            unfinished.append(rest)
-            size += len(rest)
-            has_marks = _MARK in block or (lines and lines[0].startswith(_MARK))
-            yield from enumerate([line.lstrip(_MARK) for line in lines] if has_marks else lines, number)
-            number += len(lines)
-        if last := "".join(unfinished).lstrip(_MARK).rstrip(_DOS_END):
+            if others:
+                lines, unfinished = [unfinished, *others[:-1]], others[-1]
+                yield from enumerate([line.lstrip(_MARK) for line in lines], number)
+                number += len(lines)
+        if last := unfinished.lstrip(_MARK).rstrip(_DOS_END):
             yield number, last
 
     def decodable(self) -> Iterator[str]:
         """The blocks. A line may be a whole book, so only the bad bytes go."""
-        for line, block in self.blocks():
-            stretches = block.split(UNDECODABLE)
-            for stretch in stretches[:-1]:
+        line = 1
+        for block in self.blocks:
+            *stretches, last = block.split(UNDECODABLE)
+            for stretch in stretches:
                 line += stretch.count("\n")
                 self.undecodable(line, "Bytes skipped that do not decode")
-            yield "".join(stretches)
+            line += last.count("\n")
+            yield "".join(stretches) + last
 
     def sound_lines(self) -> Iterator[tuple[int, str]]:
         for number, line in self.lines():
@@ -220,7 +192,7 @@ class TextFile(Report):
         if not self.options.skip_bad_lines:
             raise self.error(
                 line,
-                f"this is not {self._text.encoding.removesuffix('-sig').upper()} text. Name the file's encoding, as in "
+                f"this is not {self._encoding.removesuffix('-sig').upper()} text. Name the file's encoding, as in "
                 "-encoding cp1252 (Western), cp949 (Korean), shift_jis or gb18030, or save it as UTF-8. "
                 "If only a few lines are damaged, give -skip_bad_lines.",
             )
@@ -232,16 +204,6 @@ class TextFile(Report):
             f"this line or record is over the limit of {MAX_LINE:,} characters. "
             f"Split it, or give {self.as_text} to read the file as one document.",
         )
-
-    def _check_encoding(self) -> None:
-        encoding = self._text.encoding
-        if not encoding.startswith("utf-8"):
-            self.choose(f"decoded as {encoding}")
-        if UNDECODABLE in self._start and not self.options.skip_bad_lines:
-            # Said first, since every other complaint about such a file would mislead.
-            self.undecodable(self._start.count("\n", 0, self._start.index(UNDECODABLE)) + 1)
-        if encoding == self.options.encoding and _is_utf8_misread(self.head, encoding):
-            self.choose(f"it looks like UTF-8, which -encoding {encoding} garbles")
 
 
 def _is_utf8_misread(text: str, encoding: str) -> bool:
@@ -261,43 +223,32 @@ def require_modest_expansion(name: str, stored: int, produced: int, remedy: str)
 
 
 @contextlib.contextmanager
-def open_text(
-    name: str, path: Path, encoding: str | None, advance: Callable[[int], None]
-) -> Iterator[io.TextIOWrapper]:
-    """Every kind of line end reads as a newline, and bytes that do not decode as `UNDECODABLE`."""
+def _decompressed(name: str, path: Path) -> Iterator[tuple[BinaryIO, Any]]:
+    """The file, and its content."""
     with path.open("rb") as file:
-        start = file.peek(16)
-        opener = next((opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, start)), None)
-        with opener(file) if opener else contextlib.nullcontext(file) as content:
-            # One large read reaches the expansion limit before any time goes into parsing.
-            buffer_size = FREE_EXPANSION_BYTES + 1 if opener else 1 << 20
-            data = io.BufferedReader(_Metered(name, file, content, advance), buffer_size)
-            encoding = _choose_encoding(name, data.peek()[:4096], encoding)
-            yield io.TextIOWrapper(data, encoding, errors="reloom-mark")
-
-
-class _Metered(io.RawIOBase):
-    """Reports progress, and watches how far compressed content expands."""
-
-    def __init__(self, name: str, file: BinaryIO, content: Any, advance: Callable[[int], None]) -> None:
-        self._name, self._file, self._content, self._advance = name, file, content, advance
-        self._consumed = self._produced = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
+        openers = [opener for magic, opener in _COMPRESSIONS.items() if re.match(magic, file.peek(16))]
         try:
-            count = self._content.readinto(buffer)
+            yield file, openers[0](file) if openers else file
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise UserError(f"{self._name} is damaged or cut short ({error}). Copy or download it again.") from None
-        self._advance(self._file.tell() - self._consumed)
-        self._consumed, self._produced = self._file.tell(), self._produced + count
-        require_modest_expansion(self._name, self._consumed, self._produced, "decompress it first")
-        return count
+            raise UserError(f"{name} is damaged or cut short ({error}). Copy or download it again.") from None
 
 
-def _choose_encoding(name: str, start: bytes, asked: str | None) -> str:
+def text_blocks(name: str, path: Path, encoding: str, advance: Callable[[int], None]) -> Iterator[str]:
+    """Every kind of line end reads as a newline, and bytes that do not decode as `UNDECODABLE`."""
+    with _decompressed(name, path) as (file, content):
+        text, done = io.TextIOWrapper(content, encoding, errors="reloom-mark"), 0
+        while block := text.read(BLOCK):
+            require_modest_expansion(name, file.tell(), content.tell(), "decompress it first")
+            advance(file.tell() - done)
+            done = file.tell()
+            yield block
+
+
+def find_encoding(name: str, path: Path, asked: str | None) -> str:
+    with _decompressed(name, path) as (file, content):
+        start = content.read(4096)
+        produced = content.seek(FREE_EXPANSION_BYTES + 1)  # The limit is met before any time goes into parsing.
+        require_modest_expansion(name, file.tell(), produced, "decompress it first")
     for mark, encoding in _MARKS.items():
         if start.startswith(mark):
             return encoding

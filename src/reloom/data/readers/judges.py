@@ -1,41 +1,53 @@
 """Decides which rows are learnt. What one row cannot show is decided once, from all of a key's values."""
 
 import collections
+import contextlib
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from reloom.data.folders import kind_of
+from reloom.data.notes import MAX_KEYS
 from reloom.data.readers import schemas
 from reloom.data.readers.files import Report, listing
 from reloom.data.readers.quizzes import quiz_of
 from reloom.data.readers.rows import Row
 from reloom.data.readers.schemas import find, is_one_of, meaning, word_of
 from reloom.data.readers.turns import speaker
-from reloom.data.readers.values import (
-    SIDES,
-    VERDICTS,
-    BadRecordError,
-    as_number,
-    bare,
-    spelling,
-    truth,
-)
+from reloom.data.readers.values import SIDES, VERDICTS, BadRecordError, as_number, bare, spelling, truth
 
 MOST_VALUES = 100  # Of one key, in a survey.
 _METADATA = {*schemas.ABOUT, "source", "title", "file", "path", "meta", "domain", "license", "licence", "year", "user"}
 
 
-class Survey(Protocol):
+class Survey:
+    """Looks over a whole file, in a pass of its own, since the file may be sorted by the key that is in doubt."""
+
+    def __init__(self, rows: Callable[[], Iterator[Row]]) -> None:
+        self.rows = rows
+        self._values: dict[str, collections.Counter[str]] = {}
+        self._is_complete = False
+
     def values(self, key: str) -> collections.Counter[str]:
-        """What `watched` gives for the key, over the whole file."""
+        """What `_watched` gives for the key, up to a little over `MOST_VALUES` values."""
+        if key not in self._values and not self._is_complete:
+            found: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+            for row in self.rows():
+                with contextlib.suppress(BadRecordError):
+                    for name, value in _watched(row):
+                        if (name in found or len(found) < MAX_KEYS) and len(found[name]) <= MOST_VALUES:
+                            found[name][value] += 1
+                if len(found[key]) > MOST_VALUES:
+                    self._values[key] = found[key]
+                    break
+            else:
+                self._values, self._is_complete = found, True
+        return self._values.get(key, collections.Counter())
 
-    def first_rows(self) -> Sequence[Row]: ...
 
-
-def watched(row: Row) -> Iterator[tuple[str, str]]:
+def _watched(row: Row) -> Iterator[tuple[str, str]]:
     """The keys of a row whose values over the whole file may decide how it is read, each with its value."""
     layout = row.layout
     for key in [*(key for _, key in layout.judges), *_classes(row)]:
@@ -119,34 +131,22 @@ class Judge:
                 return False
         return True
 
-    def is_idle(self, row: Row) -> bool:
-        """Whether every row of the file with this layout is sure to be learnt."""
-
-        def is_class(key: str) -> bool:
-            values = self._survey.values(key)
-            return len(values) <= MOST_VALUES and VERDICTS.keys().isdisjoint(map(bare, values))
-
-        return not self._kept and all(
-            self._decisions.get(("verdict", key)) is False and self.once(("class", key), partial(is_class, key))
-            for _, key in row.layout.judges
-        )
-
     def _is_verdict(self, row: Row, sort: str, key: str) -> bool:
         """Whether a key of such values as 0, `no` or `down` marks bad answers. Stops if only the user can tell."""
         file, layout, values = self._file, row.layout, sorted(self._survey.values(key).keys() - {"", "neutral", "none"})
         numbers = [number for value in values if (number := as_number(value)) is not None]
         has_two_sides = all(truth(value) is not None for value in values)
         is_label = sort == "label"
-        if has_two_sides and (
-            word_of(layout.response) == "completion" if is_label else sort == "verdict" or not numbers
-        ):
+        is_sure = word_of(layout.response) == "completion" if is_label else sort == "verdict" or not numbers
+        if has_two_sides and is_sure:
             return True
         ratings = [other for own, other in layout.judges if own in ("rating", "verdict")]
-        is_settled = layout.name == "preference" or any(row.uses.get(k) == "-keep" for k in ratings)
-        is_settled = is_settled or is_one_of(layout.response, schemas.CLASS)
-        is_settled = is_settled or any(use == "label" and not schemas.judge(k) for k, use in row.uses.items())
-        is_settled = is_settled or (
-            bool(row.base) and any(k.startswith(row.base) for k, u in row.uses.items() if u == "label")
+        choosers = [other for other, use in row.uses.items() if use == "label"]  # Of the best of several answers.
+        is_settled = (
+            layout.name == "preference"
+            or is_one_of(layout.response, schemas.CLASS)
+            or any(row.uses.get(other) == "-keep" for other in ratings)
+            or any(not schemas.judge(other) or (row.base and other.startswith(row.base)) for other in choosers)
         )
         is_comment = any(value.count(" ") > 2 for value in values)
         if len(values) < 2 or is_settled or is_comment or (is_label and not has_two_sides):
@@ -175,4 +175,4 @@ def _classes(row: Row) -> list[str]:
     keys = [key for key in keys if meaning(key).scope == meaning(row.layout.response).scope]
     others = [key for key in keys if _METADATA.isdisjoint(schemas.words(key)) and schemas.judge(key) != "split"]
     named = [key for key in keys if is_one_of(key, f"{schemas.CLASS}|summary|translation")]
-    return [key for key in named or others * (len(others) == 1) if key not in row.layout.needs]
+    return named or (others if len(others) == 1 else [])

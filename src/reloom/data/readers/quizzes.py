@@ -5,7 +5,7 @@ import string
 from typing import Any, NamedTuple
 
 from reloom.data.readers.schemas import Layout, fold, own_name
-from reloom.data.readers.values import BadRecordError, Record, are_texts, as_text, spelling, truth
+from reloom.data.readers.values import BadRecordError, Record, are_texts, as_text, spelling, transposed, truth
 
 _LABEL = re.compile(r"\s*[(\[]?([A-Za-z]|\d\d?)\s?(?:[)\]:：、）]|[.．](?!\d)| - )\s*")
 _INLINE = re.compile(r"(?:^|[\s,;]+)\(?[A-Ja-j] ?[).:] ?")
@@ -32,12 +32,11 @@ def as_options(value: str | Record) -> Any:
     if isinstance(value, dict):
         columns = {fold(key): cells for key, cells in value.items() if are_texts(cells)}
         if "text" in columns:
-            return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=False)]
+            return transposed(columns) or columns["text"]
         labels = [_NAMED.fullmatch(key.casefold()) for key in value]
-        listed = [
-            {"label": found[1], "text": text} for found, text in zip(labels, value.values(), strict=True) if found
-        ]
-        return listed if len(listed) == len(value) else value
+        if not all(labels):
+            return value
+        return [{"label": found[1], "text": text} for found, text in zip(labels, value.values(), strict=True) if found]
     ways = [_INLINE.split(value)[1:] if _INLINE.match(value) else [], *map(value.split, "\n|;,")]
     return next(([part.strip() for part in parts if part.strip()] for parts in ways if len(parts) > 1), value)
 
@@ -62,11 +61,7 @@ def quiz_of(values: Record, layout: Layout) -> Quiz:
     answer = values[layout.response]
     said = [spelling(item) for item in (answer if isinstance(answer, list) else [answer])]
     names = [(mark := _NAMED.fullmatch(text) or _LABEL.match(text)) and mark[1] for text in said]
-    if (
-        len(said) == 1
-        and re.fullmatch(r"[A-J]([,; ]*[A-J])+", str(answer).strip())
-        and said[0] not in map(spelling, texts)
-    ):
+    if re.fullmatch(r"[A-J]([,; ]*[A-J])+", str(answer).strip()) and said[0] not in map(spelling, texts):
         names = re.findall("[a-j]", said[0])
     is_explained = any(len(text) > max(map(len, texts), default=0) + 8 for text in said)
     ways: dict[str, tuple[list[str], list[Any]]] = {

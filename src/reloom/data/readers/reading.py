@@ -1,13 +1,14 @@
 """Makes the examples of a table's rows."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from reloom.data.examples import Conversation, Example, Message, document
 from reloom.data.readers import schemas
-from reloom.data.readers.files import Plain, Table, listing, quoted
+from reloom.data.readers.files import Counter, Table, listing, quoted
 from reloom.data.readers.judges import MOST_VALUES, Judge, Survey
 from reloom.data.readers.quizzes import quiz_of
 from reloom.data.readers.rows import Row, Rows, kind
@@ -27,10 +28,23 @@ from reloom.data.readers.values import (
 
 _EFFORTS = ("on", "off", "true", "false", "none", "low", "medium", "high")  # A setting, and no reasoning.
 _BRIEFING = f"instruction|{schemas.PASSAGE}|{schemas.TEXT}"
-_TALK = ("turns", "open", "labelled", "speech", "exchanges", "texts")
+_TURNS = ("turns", "open")
+_MARKED = (*_TURNS, "labelled")
+_TALK = (*_MARKED, "speech", "exchanges", "texts")
 _SHOWN = ["system turn", "tools", "earlier turns", "context", "options", "reasoning", "response", "conversation"]
 _SHOWN += ["document", "speaker", "text", "scene"]
 _NESTED = {list, dict}
+_FIRST_ROWS = 200
+_MOST_REMEMBERED = 256
+
+
+class _Plain(NamedTuple):
+    """Where the parts lie in records whose keys gave a bare pair or a document, as nearly all in a large file do."""
+
+    context: list[int]
+    response: int
+    judges: list[int]
+    counters: dict[tuple[Any, ...], list[Counter]]  # By the judges' values, for those that let a record be learnt.
 
 
 class Reading:
@@ -39,47 +53,59 @@ class Reading:
         self._rows, self._turns, self._judge = Rows(table), Turns(table.file), Judge(table.file, survey, validates)
         self._tree, self._script = Tree(self._file, self._turns), Script(self._file, self._turns)
         self._scene: list[str] = []
+        self._plain: dict[tuple[str, ...], _Plain] = {}
 
     def examples(self) -> Iterator[Example]:
         yield from self._table.documents
-        plain, number = self._file.plain, self._file.number
+        columns, number = self._table.keys, self._file.number
         for count, (line, record) in enumerate(self._table.records, 1):
-            if type(record) is Conversation:
-                yield record
-                continue
-            if type(record) is dict and (known := plain.get(tuple(record))):
-                keys, key, counters = known
-                context, text = record[keys[0]] if len(keys) == 1 else _joined(record, keys), record[key]
-                is_text = type(context) is type(text) is str and text and not text.isspace()
-                is_text = is_text and (context[:1] not in "[{< " if keys else _is_prose(text))
-                is_text = is_text and _NESTED.isdisjoint(map(type, record.values()))
+            keys, cells = (columns, record) if columns else _flat_cells(record)
+            if plain := self._plain.get(keys):  # Like a record that was read closely, unless its texts hold more.
+                places, place, judges, learnt = plain
+                context, text = cells[places[0]] if len(places) == 1 else _joined(cells, places), cells[place]
+                counters = learnt.get(tuple([cells[judge] for judge in judges]) if judges else ())
+                is_text = counters and type(context) is type(text) is str and text and not text.isspace()
+                is_text = is_text and (context[:1] not in "[{< " if places else _is_prose(text))
                 if is_text and ((context.isascii() and text.isascii()) or is_unicode(context + text)):
-                    for counts, use in counters:
+                    for counts, use in counters or ():
                         counts[use] += 1
-                    if keys:
+                    if places:
                         yield Conversation((context, text), (number, line))
                     else:
                         yield from document([text])
                     continue
-            for row in self._rows.of(line, record, (f"record {count}",) * (count > line)):
+            for row in self._rows.of(line, record, (f"record {count}",) if count > line else ()):
                 try:
-                    yield from self._examples(row)
+                    yield from (examples := self._examples(row))
                 except BadRecordError as error:
                     self._rows.bad(row, error)
                     continue
-                if row.layout.name != "reply tree":
-                    counters = self._file.account(row.values, row.uses)
-                    if row.values == record and len(plain) < 256 and self._judge.is_idle(row) and _is_plain(row):
-                        plain[tuple(record)] = Plain(row.layout.context, row.layout.response, counters)
+                counters = self._file.account(row.values, row.uses)
+                if examples and tuple(row.values) == keys and list(row.values.values()) == cells and _is_plain(row):
+                    self._remember(row, counters)
         yield from self._tree.conversations()
         yield from self._script.conversations()
+
+    def _remember(self, row: Row, counters: list[Counter]) -> None:
+        keys, layout = tuple(row.values), row.layout
+        if keys not in self._plain and len(self._plain) < _MOST_REMEMBERED:
+            kept = [schemas.find(name, keys) for name in self._file.options.kept]
+            named = {*kept, *(key for sort, key in layout.judges if layout.context or sort == "split")}
+            judges = [place for place, key in enumerate(keys) if key in named]
+            self._plain[keys] = _Plain(list(map(keys.index, layout.context)), keys.index(layout.response), judges, {})
+        if (plain := self._plain.get(keys)) and len(plain.counters) < _MOST_REMEMBERED:
+            plain.counters[tuple(row.values[keys[judge]] for judge in plain.judges)] = counters
 
     def _examples(self, row: Row) -> Iterable[Example]:
         layout, values, uses = row.layout, row.values, row.uses
         if layout.name == "reply tree":
             self._file.choose(f"{self._table.form}; a reply tree, in which each answer follows its '{layout.needs[1]}'")
             if self._judge.is_kept(row):
-                self._tree.add(row.line, values, "")
+                # The `value` of its `labels` or the `id` of its `user` is not the turn's own.
+                named = [*layout.context, layout.response, *layout.needs]
+                owners = {key.rpartition(".")[0] for key in named[1:]}
+                own = [*named, *(key for key in values if key.rpartition(".")[0] in owners)]
+                self._tree.add(row.line, {key: values.pop(key) for key in dict.fromkeys(own)}, "")
             return ()
         if layout.questions:
             row = row._replace(layout=(layout := self._with_question(row)))
@@ -116,19 +142,19 @@ class Reading:
             return False
         if not layout.context:
             is_literal = layout.name == "columns" and is_one_of(key, schemas.TEXT) and isinstance(row.values[key], str)
-            return kind(row.values[key]) in _TALK[: 3 if layout.name == "documents" else None] and not is_literal
-        if layout.name == "preference" or any(kind(row.values[k]) in ("turns", "open") for k in layout.context):
-            if kind(value := decoded(row.values[key])) in _TALK[: 3 if layout.name == "preference" else 2]:
-                row.values[key] = value
-                return True
-            return False
-        return not isinstance(row.values[key], str) and kind(row.values[key]) in _TALK[:2]
+            return kind(row.values[key]) in (_MARKED if layout.name == "documents" else _TALK) and not is_literal
+        is_preference = layout.name == "preference"
+        if not (is_preference or any(kind(row.values[name]) in _TURNS for name in layout.context)):
+            return not isinstance(row.values[key], str) and kind(row.values[key]) in _TURNS
+        if is_talk := kind(value := decoded(row.values[key])) in (_MARKED if is_preference else _TURNS):
+            row.values[key] = value
+        return is_talk
 
     def _with_question(self, row: Row) -> Layout:
         """The key with the most text is the question. A row in which that is empty takes the next."""
 
         def rank() -> list[str]:
-            rows = self._survey.first_rows()
+            rows = list(itertools.islice(self._survey.rows(), _FIRST_ROWS))
             keys = sorted(layout.questions, key=lambda key: -sum(len(spelling(r.values.get(key))) for r in rows))
             others = listing(quoted(keys[1:]))
             self._file.choose(f"the question is '{keys[0]}', which has more text than {others} (-columns chooses)")
@@ -157,7 +183,8 @@ class Reading:
         return self._script.add(row.line, name, text, is_good, (*scene, *within), may_return)
 
     def _require_assistant(self, row: Row) -> None:
-        file, layout, speakers = self._file, row.layout, self._survey.values(row.layout.context[0])
+        file, layout, [who] = self._file, row.layout, row.layout.context
+        speakers = self._survey.values(who)
         has_assistant = any(self._turns.known_role(name) == "assistant" for name in speakers)
         is_meant = self._rows.wanted or file.options.assistant or layout.needs or row.base
         if is_meant and (has_assistant or (file.options.assistant and len(speakers) > MOST_VALUES)):
@@ -168,9 +195,7 @@ class Reading:
         if not file.options.turns:
             readings["learn each text as a document"] = file.flag("columns", layout.response)
         if file.options.guess and not file.options.turns:
-            readings["learn each text as the answer to its speaker"] = file.flag(
-                "columns", *layout.context, layout.response
-            )
+            readings["learn each text as the answer to its speaker"] = file.flag("columns", who, layout.response)
         problem = "no key says where a conversation ends" if has_assistant else "no speaker is the assistant"
         raise file.refusal(row.line, f"this is a script, with one turn in each record, and {problem}", readings)
 
@@ -200,7 +225,8 @@ class Reading:
                 yield Conversation((question, text), (self._file.number, line))
                 return
             later = [Message("assistant", text, True)]
-        asked += [Message("user", question)] * bool(question or (texts and not asked))
+        if question or (texts and not asked):
+            asked.append(Message("user", question))
         if nodes:
             tree = Tree(self._file, self._turns)
             for node in nodes:
@@ -226,17 +252,13 @@ class Reading:
                 parts = value if isinstance(value, list) and not is_one_of(key, schemas.QUESTION) else [value]
                 texts[key] = "\n\n".join(as_text(part, key) for part in parts)
         is_whole = next((turn.role for turn in later if turn.role != "system"), None) == "user"
-        if (
-            is_whole
-            and turns
-            and (layout.name == "preference" or holds_text(values[layout.response], turns[-1].content))
-        ):
+        is_repeated = turns and (layout.name == "preference" or holds_text(values[layout.response], turns[-1].content))
+        if is_whole and is_repeated:
             turns = []
             uses.update(dict.fromkeys(layout.context, "repeated"))
         spoken = [turn.content for turn in (*turns, *later)] if turns or is_whole or not layout.context else []
-        texts |= {
-            key: values[key] for use, key in layout.beside if use == "briefing" and spoken and type(values[key]) is str
-        }
+        briefings = [key for use, key in layout.beside if use == "briefing" and type(values[key]) is str]
+        texts |= {key: values[key] for key in briefings if spoken}
         for key, text in list(texts.items()):
             if (spoken and holds_text(spoken, text)) or _repeats(key, texts):
                 uses[key] = "repeated"
@@ -275,9 +297,7 @@ class Reading:
         file, layout, key = self._file, row.layout, dict(row.layout.beside).get("grounds")
         if key is None or key in row.uses or not isinstance(text := row.values[key], str):
             return
-        is_quoted = any(
-            holds_text(text, asked) for k in layout.context if type(asked := row.values[k]) is str and asked
-        )
+        is_quoted = any(asked in text.casefold() for k in layout.context if (asked := spelling(row.values[k])))
         if (text.count(" ") > 2 or len(text) > 80) and not is_quoted and text != row.values[layout.response]:
             columns = file.flag("columns", "+".join([key, *layout.context]), layout.response)
             readings = {"put it before the question": columns, "leave it out": file.flag("ignore", key)}
@@ -337,10 +357,11 @@ def _repeats(key: str, texts: dict[str, str]) -> bool:
 
 def _is_plain(row: Row) -> bool:
     """Whether any other row with these keys, if its values are text, can be read without a closer look."""
-    layout, uses = row.layout, set(row.uses.values())
+    layout, uses = row.layout, set(row.uses.values()) - {"label", "split", "-keep"}
     if layout.beside or layout.questions or layout.responses or layout.needs or layout.name == "intents":
         return False
-    if any(kind(value) == "empty" for key, value in row.values.items() if key not in row.uses):
+    empty = [key for key, value in row.values.items() if key not in row.uses and kind(value) == "empty"]
+    if not all(key.startswith("column ") for key in empty):  # Filled, it might make another layout.
         return False
     words = set(map(word_of, layout.context))
     is_quotable = "instruction" in words and not words.isdisjoint(schemas.QUESTION.split("|"))
@@ -351,8 +372,14 @@ def _is_prose(text: str) -> bool:
     return text[0] not in "{" and not MAY_HAVE_TURNS.match(text)
 
 
-def _joined(record: Record, keys: tuple[str, ...]) -> Any:
+def _flat_cells(record: Any) -> tuple[tuple[str, ...], list[Any]]:
+    """Its keys and its values, or none if it is more than a row of scalars."""
+    is_flat = type(record) is dict and _NESTED.isdisjoint(map(type, record.values()))
+    return (tuple(record), list(record.values())) if is_flat else ((), [])
+
+
+def _joined(cells: list[Any], places: list[int]) -> Any:
     """The context, or None if it may be more than plain text."""
-    texts = [record[key] for key in keys]
+    texts = [cells[place] for place in places]
     is_text = all(type(text) is str and not text.startswith(("[", "{", "<", " ")) for text in texts)
     return "\n\n".join(filter(str.strip, texts)) if is_text else None

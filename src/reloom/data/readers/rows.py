@@ -22,6 +22,7 @@ from reloom.data.readers.values import (
     decoded,
     records_in,
     spelling,
+    transposed,
     truth,
 )
 
@@ -73,10 +74,9 @@ def is_conversation(value: Any) -> bool:
     return kind(value) in ("turns", "open") and not (isinstance(value, dict) and not tree_nodes(value))
 
 
-def holds_examples(cell: str, talk_only: bool = False) -> bool:
-    value = decoded(cell)
-    if talk_only or is_conversation(value):
-        return is_conversation(value)
+def holds_examples(cell: str) -> bool:
+    if is_conversation(value := decoded(cell)):
+        return True
     return any(exchange(record) or any(map(is_conversation, record.values())) for record in _samples(value))
 
 
@@ -85,15 +85,16 @@ class Rows:
         self._file, options = table.file, table.file.options
         self._is_script = bool(table.turns or options.turns)
         self.wanted = tuple(table.columns or table.turns or options.wanted)
-        self._ignored = options.listed("ignore")
+        self._keys, self._ignored = table.keys, options.listed("ignore")
         self._layout = functools.lru_cache(256)(self._match)
 
     def of(self, line: int, value: Any, trail: tuple[str, ...] = ()) -> Iterator[Row]:
         row = Row(line, {}, {}, trail)
+        value = dict(zip(self._keys, value, strict=True)) if self._keys else value
         return self._guarded(row, self._value(row, value))
 
     def bad(self, row: Row, error: BadRecordError) -> None:
-        place = f" (in {', '.join(row.trail[-4:])})" * bool(row.trail)
+        place = f" (in {', '.join(row.trail[-4:])})" if row.trail else ""
         self._file.bad(row.line, error.args[0] + place, *error.args[1:])
 
     def _is_ignored(self, key: str) -> bool:
@@ -140,10 +141,8 @@ class Rows:
     def _parsed(self, key: str, value: Any) -> Any:
         is_wanted = any(is_named(key, name) for name in self.wanted)
         inner = decoded(value)
-        if isinstance(inner, dict) and is_turn(inner, of_any_role=True):  # `datasets` keeps a list for each key.
-            columns = list(inner.values())
-            if all(isinstance(cells, list) and len(cells) == len(columns[0]) for cells in columns):
-                return [dict(zip(inner, cells, strict=True)) for cells in zip(*columns, strict=True)]
+        if is_turn(inner, of_any_role=True) and (turns := transposed(inner)):
+            return turns
         if type(value) is not str:
             return value
         if inner is value:
@@ -181,22 +180,22 @@ class Rows:
         elif layout.responses and meaning(layout.response).variant:
             for chosen in self._variants(row, layout):
                 yield from self._rows(chosen)
+        elif layout.name in ("script", "reply tree"):
+            yield row._replace(layout=layout)
         else:
-            self._require_one_response(row, layout)
-            value = row.values[layout.response]
-            is_wrapper = is_whole and not layout.context and layout.response.casefold().endswith("s")
-            if layout.context and layout.name not in ("script", "reply tree"):
-                yield from self._answers(row._replace(layout=layout))
-            elif not isinstance(value, list) or layout.context:
-                yield row._replace(layout=layout)
-            elif is_wrapper and kind(value) == "exchanges" and _records(value):
-                yield from self._open(row, layout.response)
-            elif kind(value) == "lists" or (is_wrapper and kind(value) == "exchanges"):
-                yield from _each(row._replace(layout=layout._replace(name="conversation")), [layout.response])
-            else:
-                is_texts = self.wanted and kind(value) == "texts"
-                is_texts = is_texts and is_one_of(layout.response, f"{schemas.TEXT}|{schemas.PATTERNS}|{_JOINED}")
-                yield from _each(row._replace(layout=layout), [layout.response] if is_texts else [])
+            self._require_one_response(row := row._replace(layout=layout), layout)
+            yield from self._answers(row) if layout.context else self._wholes(row, is_whole)
+
+    def _wholes(self, row: Row, is_whole_file: bool) -> Iterator[Row]:
+        """One key holds the conversation or the document, or else a list of them."""
+        key, holds = row.layout.response, kind(row.values[row.layout.response])
+        are_pairs = holds == "exchanges" and is_whole_file and key.casefold().endswith("s")
+        if are_pairs and _records(row.values[key]):
+            return self._open(row, key)
+        if are_pairs or holds == "lists":
+            return _each(row._replace(layout=row.layout._replace(name="conversation")), [key])
+        are_documents = holds == "texts" and is_one_of(key, f"{schemas.TEXT}|{schemas.PATTERNS}|{_JOINED}")
+        return _each(row, [key]) if are_documents and self.wanted else iter([row])
 
     def _open(self, row: Row, key: str, by_place: bool = False) -> Iterator[Row]:
         value = decoded(row.values[key])
@@ -243,14 +242,11 @@ class Rows:
 
     def _toward(self, row: Row, layout: Layout | None) -> tuple[str, bool] | None:
         """The key to open on the way to a name that a flag gives, and whether the next step is a place in a list."""
-        if layout and kind(row.values[layout.response]) != "records" and not self.wanted[0].isdecimal():
-            return None
+        if layout and self.wanted[0].isdecimal():  # Numbers count the keys of a list's records, if there is one.
+            return (layout.response, False) if kind(row.values[layout.response]) == "records" else None
         keys = [key for key in row.values if not self._is_ignored(key)]
-        for name in schemas.parted(self.wanted, keys):
-            if name.isdecimal() and not (layout and not _records(row.values[layout.response])):
-                lists = [key for key in self._lists(row) if kind(row.values[key]) in ("records", "exchanges")]
-                return (key, False) if (key := self._only(row, lists)) else None
-            steps = name.split(".") if layout is None and find(name, keys) is None else []
+        for name in () if layout else schemas.parted(self.wanted, keys):
+            steps = name.split(".") if find(name, keys) is None else []
             for count, key in itertools.product(reversed(range(1, len(steps))), keys):
                 if is_named(key, ".".join(steps[:count])) and isinstance(decoded(row.values[key]), list | dict):
                     return key, steps[count].isdecimal()
@@ -346,7 +342,7 @@ class Rows:
             for pair in zip(values[asked[0]], answers, strict=True):
                 yield row._replace(values=values | dict(zip((asked[0], key), pair, strict=True)), uses=dict(row.uses))
         elif layout.name == "intents" or self.wanted or (is_column and not is_listed):
-            listed = asked + [key] * (is_listed and not _records(answers))
+            listed = [*asked, key] if is_listed and not _records(answers) else asked
             if not all(values[other] for other in listed):
                 self._file.tally(row.line, "Records skipped whose lists are empty")
             yield from _each(row, listed)

@@ -137,7 +137,7 @@ def match(keys: tuple[str, ...], kinds: tuple[str, ...] = (), base: str = "") ->
     """Without `kinds` all values are text. `base` is the path of the list that the record came from."""
     every = dict(zip(keys, kinds or ["text"] * len(keys), strict=True))
     open_ = {key: kind for key, kind in every.items() if _is_in_the_open(key, base)}
-    for shape in [open_, every][: 1 + (len(open_) < len(every))]:
+    for shape in [open_, every] if len(open_) < len(every) else [open_]:
         index = _Index(shape, base)
         if layout := next(filter(None, map(index.fit, SCHEMAS)), None):
             return with_judges(layout._replace(is_buried=shape is not open_), keys)
@@ -200,8 +200,10 @@ class _Index:
         if schema.name == "script":
             return Layout(schema.name, tuple(context), response, scene_keys(self._kinds))
         layout = Layout(schema.name, tuple(context), response, tuple(needs))
-        if schema.name in ("quiz", "intents", "reply tree"):
-            return layout._replace(beside=self._beside(layout)[:1] if schema.name == "quiz" else ())
+        if schema.name in ("intents", "reply tree"):
+            return layout
+        if schema.name == "quiz":
+            return layout._replace(beside=tuple(entry for entry in self._beside(layout) if entry[0] == "system turn"))
         rivals = self.find(_RIVALS, schema.fit) if schema.name == "pairs" else responses
         questions = [key for key in self.find(QUESTION) if any(_are_alike(key, asked) for asked in context)]
         return layout._replace(
@@ -223,13 +225,11 @@ class _Index:
     def _beside(self, layout: Layout) -> tuple[tuple[str, str], ...]:
         used = [layout.response, *layout.context]
         slots = list(BESIDE.items())
-        if self._kinds[used[bool(layout.context)]] in _TALK.split(
-            "|"
-        ):  # Unless the turns quote these, they brief them.
-            briefings = ["instruction", PASSAGE, *[TEXT] * bool(layout.context)]
+        opening = layout.context[0] if layout.context else layout.response
+        if self._kinds[opening] in _TALK.split("|"):  # Unless the turns quote these, they brief them.
+            briefings = ["instruction", PASSAGE, TEXT] if layout.context else ["instruction", PASSAGE]
             slots += [("briefing", f"{slot}=text") for slot in briefings]
-        found = [(use, key) for use, slot in slots for key in self.find(slot, EXACT, used)[:1] if key not in used]
-        return tuple(entry for entry in found if layout.name != "quiz" or entry[0] == "system turn")
+        return tuple((use, key) for use, slot in slots for key in self.find(slot, EXACT, used)[:1] if key not in used)
 
     def _rivals(self, response: str, others: Sequence[str], of_any_name: bool) -> tuple[str, ...]:
         own = meaning(response)

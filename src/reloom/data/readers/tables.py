@@ -6,30 +6,17 @@ import itertools
 import re
 import string
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from reloom.data.examples import Conversation
-from reloom.data.readers import files
+from reloom.data.readers import files, schemas
 from reloom.data.readers.files import UNDECODABLE, Report, Table, TextFile, listing
-from reloom.data.readers.rows import holds_examples
-from reloom.data.readers.schemas import (
-    CLASS,
-    EXACT,
-    MESSAGES,
-    PHRASE,
-    find,
-    fold,
-    is_one_of,
-    is_paired,
-    match,
-    meaning,
-    parted,
-    select,
-    words,
-)
+from reloom.data.readers.rows import holds_examples, is_conversation
+from reloom.data.readers.schemas import EXACT, find, fold, is_one_of, is_paired, match, meaning, parted, select
 from reloom.data.readers.turns import assistant_readings
-from reloom.data.readers.values import Record
+from reloom.data.readers.values import decoded
+from reloom.errors import UserError
 
+MAX_COLUMNS = 10_000
 _DELIMITERS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}  # The earlier wins a tie.
 _SAMPLE_ROWS = 200
 _TITLE_ROWS = 20  # A header is looked for this far down.
@@ -38,6 +25,8 @@ _LONGEST_LONE_PAIR = 2000  # A file of one longer line is a book, even if it has
 _QUOTED_CELL = re.compile(r'(?:^|(?<=\t))"((?:[^"]|"")*+)"(?=\t|$)', re.MULTILINE)
 _HEADING = re.compile(r"\s*([^\W\d][\w.]{0,60}(?<!\.)([ -]\w{1,20}){0,2})?\s*")  # As programs write them.
 _NAME = re.compile(r"\s*[^\W\d]{1,20}([ -]\(?[^\W\d]{1,20}\)?){0,2}[:\s]*")
+_LABEL = re.compile(r"[\w-]{1,40}( \w{1,20}){0,2}:?")
+_CLASS = re.compile(r"-?\d|pos(itive)?|neg(ative)?|neutral|spam|ham|__label__\S+")
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,:/ T-]*((?<=:\d\d)\+\d\d:?\d\d|(?<=\.\d{3})\d*\+\d\d:?\d\d|Z|UTC|[AP]M)?\s*")
 _CODE = re.compile(r"\s*([A-Za-z]{1,12}[-_]?\d[\d_-]*|(?=.*\d)[\da-fA-F-]{8,})\s*")  # L1045, or a hash.
 
@@ -73,52 +62,37 @@ class Grid:
         self.header = self._find_header()
 
     def table(self, rows: Iterable[Split], form: str) -> Table:
-        self.file.require_few_columns(max(self.width, len(self.header.cells) if self.header else 0))
+        if (count := max(self.width, len(self.header.cells) if self.header else 0)) > MAX_COLUMNS:
+            raise UserError(
+                f"{self.file.name} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. "
+                "Save just those that you need, or give -format text if it is no table."
+            )
         header, keys, wanted, first_line = self._settle()
         layout = select(wanted, keys) if wanted else match(keys)
-        used = [keys.index(key) for key in (*layout.context, layout.response)] if layout else []
-        filled = {i for row in self.rows if row.line >= first_line for i, cell in enumerate(row.cells) if cell.strip()}
-        margins = {key for i, key in enumerate(keys) if key == f"column {i + 1}" and not (i in used or i in filled)}
-        records = self._records(rows, header, keys, max(used, default=0) + 1, first_line)
-        if margins:
-            records = ((line, _without(record, margins)) for line, record in records)
+        needed = 1 + max(map(keys.index, (*layout.context, layout.response))) if layout else 1
         form += f", header in line {header.line}" if header else ""
-        return Table(self.file, form, records, *(((), wanted) if self.file.options.turns else (wanted, ())))
+        table = Table(self.file, form, self._records(rows, header, len(keys), needed, first_line), keys)
+        return table._replace(turns=wanted) if self.file.options.turns else table._replace(columns=wanted)
 
     def _records(
-        self, rows: Iterable[Split], header: _Row | None, keys: tuple[str, ...], needed: int, first_line: int
-    ) -> Iterator[tuple[int, Record | Conversation]]:
-        """Once a row has given a bare pair, those like it are made here, which halves the time of reading."""
-        file, width, left, right, counters = self.file, len(keys), 0, 0, None
-        folded = [cell.strip().casefold() for cell in header.cells] if header and header.filled else None
+        self, rows: Iterable[Split], header: _Row | None, width: int, needed: int, first_line: int
+    ) -> Iterator[tuple[int, list[str]]]:
+        file, headings = self.file, _folded(header.cells) if header and header.filled else None
         for line, cells in rows:
-            if counters and cells and len(cells) == width:
-                context, text = cells[left], cells[right]
-                is_usual = context[:1] not in '[{< "' and text[:1] not in '"' and not text.isspace()
-                is_usual = is_usual and not (folded and text.strip().casefold() == folded[right])
-                if is_usual and (all(map(str.isascii, cells)) or UNDECODABLE not in "".join(cells)):
-                    for counts, use in counters:
-                        counts[use] += 1
-                    yield line, Conversation((context, text), (file.number, line))
-                    continue
-            elif (known := file.plain.get(keys)) and len(known.context) == 1:
-                left, right, counters = keys.index(known.context[0]), keys.index(known.response), known.counters
-            joined = "".join(cells) if cells is not None else "?"
-            if not joined or joined.isspace():
+            text = "?" if cells is None else "".join(cells)
+            if not text or text.isspace():
                 file.tally(line, "Blank lines skipped")
             elif line < first_line:
                 if not header or line < header.line:
                     file.tally(line, "Title lines skipped")
             elif cells is None:
                 file.bad(line, "a quoted cell is not closed where it should be", 'Write a mark within quotes as ""')
-            elif (
-                folded and cells[0].strip().casefold() == folded[0] and [c.strip().casefold() for c in cells] == folded
-            ):
+            elif headings and cells[0].strip().casefold() == headings[0] and _folded(cells) == headings:
                 file.tally(line, "Repeated headers skipped")
-            elif len(cells) == width and '"' not in joined and UNDECODABLE not in joined:
-                yield line, dict(zip(keys, cells))  # noqa: B905
+            elif len(cells) == width and '"' not in text and UNDECODABLE not in text:
+                yield line, cells
             elif self._is_sound(line, cells, width, needed):
-                yield line, dict(zip(keys, cells + [""] * width, strict=False))
+                yield line, cells[:width] + [""] * (width - len(cells))
 
     def _is_sound(self, line: int, cells: list[str], width: int, needed: int) -> bool:
         if "".join(cells[width:]).strip():
@@ -129,7 +103,7 @@ class Grid:
         """The first row that names the columns, provided that the rows above it look like titles."""
         wanted = self.file.options.wanted
         for index, row in enumerate(self.rows[:_TITLE_ROWS]):
-            if len(row.cells) > files.MAX_COLUMNS:
+            if len(row.cells) > MAX_COLUMNS:
                 break
             above, keys = self.rows[:index], _keys(row.cells)
             if not all(name.isdecimal() for name in wanted):
@@ -148,11 +122,12 @@ class Grid:
         is_tabbed = self.delimiter == "\t"
         if (fit := _pair_fit(keys)) is not None:
             is_alone = are_headings and bool(below) and _pair_fit(_keys(below[0].cells)) is None
-            return _stands_out(self.rows[index:]) or (is_alone and (fit < PHRASE or not is_tabbed))
-        is_talk = any(is_one_of(key, MESSAGES) for key in keys)
+            return _stands_out(self.rows[index:]) or (is_alone and (fit < schemas.PHRASE or not is_tabbed))
+        is_talk = any(is_one_of(key, schemas.MESSAGES) for key in keys)
         data = self.rows[index + 1 : index + (_TITLE_ROWS if is_talk else 2)]
         is_nested = any(holds_examples(cell) for other in data for cell in other.cells) or (is_talk and not data)
-        is_labelled = row.filled > 1 and any(is_one_of(key, CLASS) for key in keys) and not self.file.options.guess
+        is_labelled = row.filled > 1 and any(is_one_of(key, schemas.CLASS) for key in keys)
+        is_labelled = is_labelled and not self.file.options.guess
         if (layout and layout.context) or (are_headings and (is_nested or is_labelled)):
             return True
         # A lone `Text` above a wider table is a title.
@@ -172,9 +147,7 @@ class Grid:
         header, is_guess = self.header or _unknown_header(rows), False
         if not header:
             stands_out = len(rows) > 3 and _stands_out(rows)
-            if (
-                stands_out and not wanted and not is_tabbed
-            ):  # CSV mostly has one. Among tabs, a short pair is as likely.
+            if stands_out and not (wanted or is_tabbed):  # CSV mostly has one. Among tabs, a short pair is as likely.
                 header, is_guess = rows[0], True
             elif stands_out or not (wanted or is_tabbed):
                 file.choose("the first row is read as data (if it is a header, give its names as -columns)")
@@ -194,10 +167,10 @@ class Grid:
         if not (wanted or header) and 3 <= len(letters) <= 10 and last and last <= {*letters}:  # As MMLU has it.
             keys = ("question", *letters, "answer")
         elif not (wanted or self.header):
-            places = self._guess_columns(rows, keys, first, header is not None)
-            wanted = [keys[place] for place in places]
+            wanted = self._guess_columns(rows, keys, first, header is not None)
             if is_guess:
-                file.choose(f"the header is a guess (if it is data, give {file.flag('columns', *_numbers(places))})")
+                numbers = ",".join(str(keys.index(key) + 1) for key in wanted)
+                file.choose(f"the header is a guess (if it is data, give -columns {numbers})")
         return header, keys, wanted, header.line + 1 if header else first.line if start else 1
 
     def _untitled_start(self) -> int:
@@ -210,46 +183,43 @@ class Grid:
                 start = index + 1
         return 0
 
-    def _guess_columns(self, rows: list[_Row], keys: tuple[str, ...], first: _Row, is_headed: bool) -> list[int]:
-        if len(keys) == 1:
-            return [0]
-        file, columns = self.file, [_column(rows, place) for place in range(len(keys))]
-        places = [place for place, cells in enumerate(columns) if 2 * len(cells) >= len(rows)]
-        worded = [place for place in places if not _are_ids(columns[place])]
-        if rows and worded and all(holds_examples(cell, talk_only=True) for cell in columns[worded[0]][:1]):
-            return worded[:1]
-        after_ids = places[places.index(worded[0]) :] if worded else []  # Later numbers may be answers.
-        places = after_ids if len(after_ids) >= 2 else places
-        left, right = places[:2] if len(places) > 1 else (0, 1)
+    def _guess_columns(self, rows: list[_Row], keys: tuple[str, ...], first: _Row, is_headed: bool) -> list[str]:
+        """The first two after any ids, unless something speaks against them."""
+        file, columns = self.file, {key: _column(rows, place) for place, key in enumerate(keys)}
+        filled = [key for key in keys if 2 * len(columns[key]) >= len(rows)]
+        worded = [key for key in filled if not _are_ids(columns[key])]
+        if len(keys) == 1 or (rows and worded and is_conversation(decoded(columns[worded[0]][0]))):
+            return worded[:1] or [keys[0]]
+        after_ids = filled[filled.index(worded[0]) :] if worded else []  # Later numbers may be answers.
+        usable = after_ids if len(after_ids) > 1 else filled
+        one, other = usable[:2] if len(usable) > 1 else keys[:2]
+        pairs = [(one, other), (other, one)]
+        if len(worded) > 2:
+            *_, second, longest = sorted(worded, key=lambda key: sum(map(len, columns[key])))
+            pairs.insert(0, (second, longest) if keys.index(second) < keys.index(longest) else (longest, second))
         # By name where there is one: with numbers, a header that was only guessed would be read as data.
-        one, other, contexts = keys[left], keys[right], columns[left]
-        readings = {
-            f"learn {other} as the answer to {one}": file.flag("columns", one, other),
-            f"learn {one} as the answer to {other}": file.flag("columns", other, one),
-            f"learn {other} as documents": file.flag("columns", other),
-        }
+        readings = {f"learn {two} as the answer to {one}": file.flag("columns", one, two) for one, two in pairs}
+        readings[f"learn {pairs[0][1]} as documents"] = file.flag("columns", pairs[0][1])
         is_half_known = all(map(_NAME.fullmatch, first.cells)) and any(
             is_paired(cell) and meaning(cell).fit == EXACT and len(fold(cell)) > 1 for cell in first.cells
         )
-        if is_half_known and not is_headed and len(first.cells) > right:
-            named = [first.cells[place].strip() for place in (left, right)]
+        if is_half_known and not is_headed and len(first.cells) > keys.index(other):
+            named = [first.cells[keys.index(key)].strip() for key in (one, other)]
             readings = {"read it as a header": file.flag("columns", *named)}
             readings["read it as data"] = file.flag("columns", one, other)
-        if (is_headed and len(places) > 2 and worded != places[:2]) or (
-            is_half_known and (not is_headed or len(worded) < 2)
-        ):
+        has_choice = is_headed and len(usable) > 2 and worded != [one, other]
+        if has_choice or (is_half_known and (not is_headed or len(worded) < 2)):
             problem = f"cannot tell which columns to use from: {listing(first.cells)}"
             raise file.refusal(first.line, f"{problem}. -columns CONTEXT,RESPONSE takes any of them", readings)
-        if _counts_up(contexts[1:]) and not _is_numeric(columns[right][1:]):
-            raise file.refusal(first.line, f"column {left + 1} looks like row numbers, not contexts", readings)
-        is_speaker = bool({"speaker", "character", "interlocutor"} & {*words(one)})
-        is_speaker = is_speaker or (len(keys) > 2 and len(contexts) >= max(_TELLING_ROWS, 8 * len(set(contexts))))
-        is_speaker = is_speaker and all(map(_NAME.fullmatch, contexts))
-        if (is_speaker and len(set(contexts)) < len(contexts)) or _are_labels(contexts, columns[right]):
+        contexts, name = columns[one], f"column {keys.index(one) + 1}"
+        if _counts_up(contexts[1:]) and not _is_numeric(columns[other][1:]):
+            raise file.refusal(first.line, f"{name} looks like row numbers, not contexts", readings)
+        is_suspect = len(worded) > 2 or not {"speaker", "character", "interlocutor"}.isdisjoint(schemas.words(one))
+        if _are_labels(contexts, columns[other], is_suspect):
             if not _is_numeric(contexts):
                 readings |= assistant_readings(file, dict.fromkeys(contexts), file.flag("turns", one, other))
-            file.ambiguous(first.line, f"column {left + 1} looks like speakers or labels, not contexts", readings)
-        return [left, right]
+            file.ambiguous(first.line, f"{name} looks like speakers or labels, not contexts", readings)
+        return [one, other]
 
 
 class _TextGrid(Grid):
@@ -279,9 +249,8 @@ class _TextGrid(Grid):
         elif len(cells) < needed:
             file.bad(line, f"it has {len(cells)} cells, and column {needed} is needed")
         elif not may_be_wider and "".join(cells[width:]).strip():
-            remedy = f"Put quotes round a cell that holds a {name}" + ", give -columns to drop the rest" * (
-                name == "tab"
-            )
+            remedy = f"Put quotes round a cell that holds a {name}"
+            remedy += ", give -columns to drop the rest" if name == "tab" else ""
             file.bad(line, f"it has {len(cells)} cells where the table has {width}", remedy)
         else:
             if not self._is_quoted and any(len(c) > 1 and c[0] == '"' == c[-1] for c in cells[:needed]):
@@ -408,8 +377,8 @@ def _keys(cells: Sequence[str]) -> tuple[str, ...]:
     return tuple(keys)
 
 
-def _without(record: Any, keys: set[str]) -> Record:
-    return {key: value for key, value in record.items() if key not in keys}
+def _folded(cells: list[str]) -> list[str]:
+    return [cell.strip().casefold() for cell in cells]
 
 
 def _pair_fit(keys: tuple[str, ...]) -> int | None:
@@ -417,10 +386,6 @@ def _pair_fit(keys: tuple[str, ...]) -> int | None:
     if not (layout := match(keys)) or not layout.context or layout.name in ("script", "reply tree"):
         return None
     return max(min(meaning(key).fit for key in layout.context), meaning(layout.response).fit * (layout.name != "quiz"))
-
-
-def _numbers(places: Iterable[int]) -> list[str]:
-    return [str(place + 1) for place in places]
 
 
 def _column(rows: list[_Row], place: int) -> list[str]:
@@ -443,15 +408,16 @@ def _counts_up(cells: list[str], at_least: int = _TELLING_ROWS) -> bool:
     return all(before < after for before, after in itertools.pairwise(map(int, cells)))
 
 
-def _are_labels(cells: list[str], texts: list[str]) -> bool:
-    """A few short names or numbers, over and over, before texts that differ."""
-    labels = {cell.strip().casefold() for cell in cells}
-    if len(labels) >= len(set(texts)) or 2 * sum(" " in text.strip() or len(text) > 12 for text in texts) < len(texts):
+def _are_labels(cells: list[str], texts: list[str], is_suspect: bool) -> bool:
+    """A few short names or numbers, over and over, before texts that differ. Of a suspect, repeats are enough."""
+    labels, distinct = set(_folded(cells)), len(set(texts))
+    if not cells or not all(map(_LABEL.fullmatch, labels)):
         return False
-    if all(re.fullmatch(r"-?\d|pos(itive)?|neg(ative)?|neutral|spam|ham|__label__\S+", label) for label in labels):
+    if is_suspect and 2 * len(labels) <= len(cells):
         return True
-    is_name = re.compile(r"[\w-]{1,40}( \w{1,20}){0,2}:?").fullmatch
-    return len(cells) >= _TELLING_ROWS and len(labels) <= len(set(texts)) / 4 and all(map(is_name, labels))
+    if len(labels) >= distinct or 2 * sum(" " in text.strip() or len(text) > 12 for text in texts) < len(texts):
+        return False
+    return all(map(_CLASS.fullmatch, labels)) or (len(cells) >= _TELLING_ROWS and 4 * len(labels) <= distinct)
 
 
 def _stands_out(rows: list[_Row]) -> bool:

@@ -135,7 +135,8 @@ def export_table(file: TextFile, export: Record) -> Table | None:
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         return None
     marks = ({"from", "date", "type"}, {"sender_name", "timestamp_ms"}, {"author", "timestamp", "type"})
-    if file.options.wanted or not any(mark <= message.keys() for message in messages[:100] for mark in marks):
+    is_export = any(mark <= message.keys() for message in messages[:100] for mark in marks)
+    if not is_export or not {*file.options.wanted} <= {"speaker", "text"}:
         return None
 
     def records() -> Iterator[tuple[int, Record]]:

@@ -344,10 +344,8 @@ class Script:
     ) -> list[Conversation]:
         """The conversations that this line ends. With `may_return`, a scene goes on after others have come between."""
         role = self._turns.known_role(name) or "user"
-        voice, turn = (
-            name.casefold() if role == "assistant" else role,
-            Message(role, "", role == "assistant" and is_good),
-        )
+        voice = name.casefold() if role == "assistant" else role
+        turn = Message(role, "", role == "assistant" and is_good)
         turns, ended = self._open.pop(scene, []), []
         if not scene and len(turns) >= MAX_SCRIPT_TURNS and turns[-1][2].role == "assistant" and voice != turns[-1][1]:
             self._file.choose(f"with no scene in -turns, a new conversation starts every {MAX_SCRIPT_TURNS} turns")

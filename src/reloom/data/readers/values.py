@@ -101,12 +101,9 @@ def decoded(value: Any) -> Any:
             return DECODER.decode(value)
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             if "'" in value[:200]:
-                return DECODER.decode(json.dumps(ast.literal_eval(_NUMPY.sub(_as_python, value.strip()))))
+                python = _NUMPY.sub(lambda found: f"{found[1]}," if found[2] else found[1] or "", value.strip())
+                return DECODER.decode(json.dumps(ast.literal_eval(python)))
     return value
-
-
-def _as_python(match: re.Match[str]) -> str:
-    return (match[1] or "") + "," * bool(match[2])
 
 
 def with_numbers(value: Any) -> Any:
@@ -126,6 +123,14 @@ def records_in(value: Any) -> list[Any]:
     if isinstance(value, dict) and all(isinstance(item, dict) for item in value.values()):
         return list(value.values()) if 2 * sum(bool(_DIGIT.search(key)) for key in value) > len(value) else []
     return value if isinstance(value, list) and value and isinstance(value[0], dict) else []
+
+
+def transposed(columns: Record) -> list[Record]:
+    """The records of an object that has a cell of each under each key, as `datasets` and Pandas write. Else none."""
+    cells = [dict(enumerate(column)) if isinstance(column, list) else column for column in columns.values()]
+    if not cells or not all(isinstance(column, dict) and column.keys() == cells[0].keys() for column in cells):
+        return []
+    return [{key: column[row] for key, column in zip(columns, cells, strict=True)} for row in cells[0]]
 
 
 def holds_text(value: Any, text: str) -> bool:

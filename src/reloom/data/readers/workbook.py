@@ -31,15 +31,6 @@ _SHOWN_DIGITS = 15
 _Rows = Iterator[tuple[int, list[str]]]
 
 
-def is_workbook(path: Path, suffix: str) -> bool:
-    """Of a file that starts as a zip archive does. A damaged one goes by its name."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return "xl/workbook.xml" in archive.namelist()
-    except (zipfile.BadZipFile, ValueError, NotImplementedError):
-        return suffix in (".xlsx", ".xlsm")
-
-
 def sheet_tables(file: Report, path: Path) -> Iterator[Table]:
     """Each sheet is a table. Beside sheets with a known header, one without is more likely a cover or notes."""
     with contextlib.ExitStack() as files:

@@ -61,6 +61,9 @@ READ = {
     "status.jsonl": (rated("status", "approved", "rejected"), ONE),
     "nested.jsonl": (rated("meta", {"rating": "good"}, {"rating": "bad"}), ONE),
     "topics.csv": (table([("Q", "A", "label"), *[("q", "a", n // 1000) for n in range(2001)]]), ONE * 2001),
+    "subjects.jsonl": (rated("subset", "billing", "testing", "delivery"), [("q", text) for text in "abc"]),
+    "magpie.jsonl": (jsonl({"instruction": "q", "response": "a", "knowledge": "One must know some sums."}), ONE),
+    "book.csv": (table([("chapter", "text"), (1, "d"), (1, "e"), (2, "f")]), ["d", "e", "f"]),
     "one-rating.jsonl": (rated("rating", 5), ONE),
     "corpus.csv": (table([("text", "url", "lang"), ("d", "x", "en"), ("e", "y", "de")]), ["d", "e"]),
     "prompted.jsonl": (jsonl({"prompt": "<|user|>\nq</s>\n<|assistant|>\n", "completion": "a</s>"}), ONE),
@@ -199,14 +202,16 @@ def test_a_flag_that_is_offered_keeps_what_was_given(write, read):
 
 
 def test_a_row_like_one_that_was_learnt_is_still_judged(write, read):
-    rows = [
-        ("a", "up", "train", "en"),
-        ("b", "down", "train", "en"),
-        ("b", "up", "test", "en"),
-        ("b", "up", "train", "de"),
-    ]
-    write("a.csv", table([("q", "a", "thumbs", "split", "lang"), *[("q", *row) for row in rows * 3]]))
+    rows = map(str.split, ["a up train en", "b down train en", "b up test en", "b up train de"] * 3)
+    write("a.csv", table([("q", "a", "thumbs", "split", "lang"), *[("q", *row) for row in rows]]))
     assert read("a.csv", keep="lang=en") == A * 3
+
+
+def test_a_stored_run_goes_on_with_an_answer_that_names_no_option(write, read):
+    write("a.jsonl", jsonl({"question": "q", "options": WOODS, "answer": "Ash"}))
+    with pytest.raises(UserError, match=r"names none of the options.*-columns question,answer"):
+        read("a.jsonl")
+    assert read("a.jsonl", guess=True) == [(QUIZ[0][0], "Ash")]
 
 
 def test_a_program_s_settings_in_a_folder_stay_text(write, read):

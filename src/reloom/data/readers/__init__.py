@@ -9,7 +9,7 @@ from reloom.data.examples import Example
 from reloom.data.notes import Notes, progress
 from reloom.data.options import DataOptions
 from reloom.data.readers.containers import FORMATS, tables
-from reloom.data.readers.judges import Survey, split_of
+from reloom.data.readers.judges import Survey
 from reloom.data.readers.reading import Reading
 from reloom.data.readers.rows import Row, Rows
 from reloom.data.sources import Source
@@ -45,8 +45,7 @@ class DataFile:
         row = self._first_row()
         keys = [key for sort, key in row.layout.judges if sort == "split"] if row else []
         kept = [name.casefold() for name in self._options.kept]
-        values = [value for key in keys if key.casefold() not in kept for value in self._survey.values(key)]
-        return set(filter(None, map(split_of, values)))
+        return {split for key in keys if key.casefold() not in kept for split in self._survey.splits(key)}
 
     def _first_row(self) -> Row | None:
         """None if its first record gives none. Reading it says why."""

@@ -20,6 +20,7 @@ from reloom.data.readers.values import SIDES, VERDICTS, BadRecordError, as_numbe
 
 MOST_VALUES = 100  # Of one key, in a survey.
 _METADATA = {*schemas.ABOUT, "source", "title", "file", "path", "meta", "domain", "license", "licence", "year", "user"}
+_METADATA |= {"size", "words", "page", "chapter", "section", "book", "part", "version", "dump"}
 
 
 class Survey:
@@ -45,6 +46,12 @@ class Survey:
             else:
                 self._values, self._is_complete = found, True
         return self._values.get(key, collections.Counter())
+
+    def splits(self, key: str) -> set[str]:
+        """Those that the key names. A `subset` or a `set` may as well hold topics, of which one is `testing`."""
+        named = [split_of(value) for value in self.values(key) if value]
+        is_split = "split" in key.casefold() or 2 * named.count(None) < len(named)
+        return set(filter(None, named)) if is_split else set()
 
 
 def _watched(row: Row) -> Iterator[tuple[str, str]]:
@@ -106,7 +113,7 @@ class Judge:
         return True
 
     def _split(self, key: str) -> str | None:
-        splits = set(map(split_of, self._survey.values(key))) - {None}
+        splits = self._survey.splits(key)
         if not self._validates:
             return "train" if splits else None
         return next((split for split in ("validation", "test") if split in splits), None)

@@ -316,7 +316,8 @@ class Reading:
         if picks:
             return quiz.asked(question), ", ".join(quiz.letters(next(iter(picks.values()))))
         remedy = f"Fix it, leave the options out with {self._file.flag('columns', '+'.join(row.layout.context), key)}"
-        if len((answer := as_text(row.values[key], key)).split()) in (1, 2):
+        answer = as_text(row.values[key], key)
+        if len(answer.split()) in (1, 2) and not self._file.options.guess:
             raise BadRecordError(f"'{key}' is {answer[:40]}, which names none of the options", remedy)
         return quiz.asked(question), answer
 

@@ -80,7 +80,7 @@ BESIDE = {  # What any example with an answer may have.
     "tools": "tools|functions",
     "reasoning": "reasoningcontent|reasoning|thinking",
     "winner": "winner|betterresponseid|preference|preferred",
-    "grounds": "article|paragraph|document|text|knowledge|support|evidence|background|history=text",
+    "grounds": "article|paragraph|document|text|evidence|background|history=text",
 }
 LINKS = {"id": "messageid|id|uuid", "parent": "parentid|parent|parentmessageid|parentmessageuuid|replyto"}
 JUDGES = {  # Keys that may say whether a record is learnt, by how surely they do.

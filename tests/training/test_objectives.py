@@ -1,7 +1,5 @@
 """An objective with nothing of the next-token loss in it trains through the same step and loop."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,11 +73,8 @@ def test_the_loop_reports_an_objectives_own_means(tmp_path, monkeypatch):
         def __len__(self):
             return 8
 
-    def ranking_loop(plan, folder, _, *rest):
-        plan.trainer.step = dataclasses.replace(plan.trainer.step, objective=Ranking())
-        return Loop(plan, folder, Stream(), *rest)
-
-    monkeypatch.setattr(job, "Loop", ranking_loop)
+    monkeypatch.setattr("reloom.training.plan.NextToken", lambda *_, **__: Ranking())
+    monkeypatch.setattr(job, "Loop", lambda plan, folder, _, *rest: Loop(plan, folder, Stream(), *rest))
     flags = "-steps", 12, "-batch_size", 8
     reports = read_metrics(train_tiny(tmp_path / "run", "gpt2", *flags, gin="sizes.n_layers = 1\nrun.report_every = 4"))
     assert [report["step"] for report in reports] == [1, 4, 8, 12]

@@ -48,22 +48,27 @@ def tokens_per_second(write: Callable[[], int], repeats: int) -> float:
     return statistics.median(rates[1:])
 
 
-def random_model(model: str, size: Workload, length: int = 1024) -> Any:
+def byte_tokenizer(size: int) -> Any:
     import tokenizers
 
-    from reloom.config.statements import parse_saved
-    from reloom.data.templates import plain_template
     from reloom.data.tokenizer_json import JsonTokenizer
-    from reloom.generation.generator import Generator
-    from reloom.models.resolving import model_from
-    from reloom.store.loading import LoadedModel
 
-    pieces = [*tokenizers.pre_tokenizers.ByteLevel.alphabet(), *(f"w{n}" for n in range(size.vocabulary - 257))]
+    pieces = [*tokenizers.pre_tokenizers.ByteLevel.alphabet(), *(f"w{n}" for n in range(size - 257))]
     bytewise = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, []))
     bytewise.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     bytewise.decoder = tokenizers.decoders.ByteLevel()
     bytewise.add_special_tokens(["<|endoftext|>"])
-    tokenizer = JsonTokenizer(bytewise.to_str().encode())
+    return JsonTokenizer(bytewise.to_str().encode())
+
+
+def random_model(model: str, size: Workload, length: int = 1024) -> Any:
+    from reloom.config.statements import parse_saved
+    from reloom.data.templates import plain_template
+    from reloom.generation.generator import Generator
+    from reloom.models.resolving import model_from
+    from reloom.store.loading import LoadedModel
+
+    tokenizer = byte_tokenizer(size.vocabulary)
     gin = f"run.model = @{model}\nsizes.d_model = {size.width}\nsizes.n_layers = {size.layers}\n"
     heads = f"sizes.n_heads = {size.heads}\n" if model == "GPT2" else ""
     given = parse_saved(f"{gin}{heads}data.max_length = {length}\n")

@@ -15,19 +15,19 @@ from reloom.formats import QUANTIZATIONS
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _llama(program: str, model: Path, *flags: object) -> subprocess.CompletedProcess[str]:
+def llama(program: str, model: Path, *flags: object) -> subprocess.CompletedProcess[str]:
     command = [f"llama-{program}", "-m", model, "-t", usable_cores(), *flags]
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace", check=True)
 
 
 def _loss(model: Path, text: Path, chunks: int) -> float:
     """Over the second half of each chunk of 512 tokens."""
-    done = _llama("perplexity", model, "-f", text, "-c", 512, "--chunks", chunks)
+    done = llama("perplexity", model, "-f", text, "-c", 512, "--chunks", chunks)
     return math.log(float(re.findall(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[0]))
 
 
 def _speeds(model: Path) -> dict[str, float]:
-    tests = json.loads(_llama("bench", model, "-p", 128, "-n", 32, "-r", 1, "-o", "json").stdout)
+    tests = json.loads(llama("bench", model, "-p", 128, "-n", 32, "-r", 1, "-o", "json").stdout)
     return {"decode" if test["n_gen"] else "prefill": test["avg_ts"] for test in tests}
 
 

@@ -49,8 +49,12 @@ class Rounded(Kernel):
         return dataclasses.replace(self, is_table=not self.is_table)
 
     def matmul(self, x: Array, dtype: DTypeLike, bias: Array | None) -> Array:
+        return plus_bias(self._times(x), bias)
+
+    @jax.jit  # Traced once for all the layers.
+    def _times(self, x: Array) -> Array:
         rows = self._unmixed(x.reshape(-1, x.shape[-1]).astype(jnp.float32))
-        return plus_bias(_product(rows, self).reshape(*x.shape[:-1], -1), bias)
+        return _product(rows, self).reshape(*x.shape[:-1], -1)
 
     def __getitem__(self, index: Any) -> Array:
         if not self.is_table or isinstance(index, tuple | slice):

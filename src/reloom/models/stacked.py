@@ -163,13 +163,15 @@ class StackedModel(LanguageModel):
             return cross_entropy(self._padded_logits(head, streams, dtype), *labels, self.vocab_size, smoothing)
 
         streams, labels = self._streams(weights, tokens, mask, context), (targets, mask)
-        size, wanted = _SMALL_CHUNK_TOKENS if context.seed is None else _LOSS_CHUNK_TOKENS, None
+        head = self._head_weights(weights, dtype)
+        is_fixed = context.seed is None or isinstance(head["kernel"], Rounded)
+        size, wanted = _SMALL_CHUNK_TOKENS if is_fixed else _LOSS_CHUNK_TOKENS, None
         if context.scored_only:
             streams, labels = _scored_first((streams, labels), mask, context.shards)
             size, wanted = _SMALL_CHUNK_TOKENS, lambda chunk: jnp.any(chunk[1][1] != 0)
         batch, length = labels[0].shape
         count = chunks.chunk_count(batch, length, size * context.shards)
-        return chunks.sum_chunks(chunk_loss, count, wanted, self._head_weights(weights, dtype), streams, labels)
+        return chunks.sum_chunks(chunk_loss, count, wanted, head, streams, labels)
 
     def looped(self) -> "StackedModel":
         if len(self._config.blocks) <= MOST_UNROLLED_ON_CPU:

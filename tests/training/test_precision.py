@@ -6,19 +6,25 @@ import shlex
 import shutil
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
 import reloom
 from reloom.cli.main import main
+from reloom.config.layering import load_config
 from reloom.deferred import Deferred
 from reloom.errors import UserError
 from reloom.formats import checking, exporting
 from reloom.kernels import precision
 from reloom.layers.rounding import Rounded
+from reloom.parallel.topology import Target
 from reloom.store import bundle, checkpoints
 from reloom.store.loading import load_model, open_model, read_weights
 from reloom.store.run_folder import RunFolder
+from reloom.training import memory
+from reloom.training.plan import make_plan, mesh_for
+from reloom.training.resolving import resolve
 from tests.faults.test_memory import limit  # noqa: F401
 from tests.runs import tiny_arguments, train_tiny
 from tests.store.test_fixtures import FIXTURES
@@ -118,6 +124,19 @@ def test_a_refusal_for_memory_names_what_fits(source, limit, as_if_large, tmp_pa
     assert main(command) == 2
     assert main([*command, *shlex.split(re.search(r"With (-quantize \w+)", capsys.readouterr().err)[1])]) == 0
     assert "KL divergence" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("spare", "kind"), [(0, "int8"), (-1, "int4")])
+def test_a_refusal_to_train_names_what_fits(spare, kind, source, monkeypatch):
+    def plan(*bindings):
+        spec = resolve(load_config(None, bindings, {"run.init_from": str(source)}), devices=devices).spec
+        return make_plan(spec, mesh=mesh_for(spec.mesh, devices))
+
+    devices = jax.devices()[:1]
+    monkeypatch.setattr(memory, "step_bytes", lambda trainer: trainer.state_bytes())
+    room = plan("run.quantize = 'int8'").trainer.state_bytes() + spare
+    with pytest.raises(UserError, match=f"with -quantize {kind}$"):
+        memory.require_fit(plan(), Target("a laptop", devices, room))
 
 
 def test_what_cannot_be_quantised_is_refused(tmp_path, capsys):

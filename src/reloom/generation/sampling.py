@@ -61,8 +61,9 @@ class Adjustments(NamedTuple):
         bias, counts = np.zeros((2, vocab_size), np.float32)
         bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
         np.add.at(counts, np.array(written, int), 1)
-        settings = sampling.presence_penalty, sampling.frequency_penalty, sampling.min_p
-        return cls(bias, counts, *np.array(settings, np.float32)[:, None], sampling.logprobs is not None)
+        settings = [sampling.presence_penalty], [sampling.frequency_penalty], [sampling.min_p]
+        presence, frequency, min_p = np.array(settings, np.float32)
+        return cls(bias, counts, presence, frequency, min_p, sampling.logprobs is not None)
 
     def after(self, tokens: Array) -> "Adjustments":
         return self._replace(counts=self.counts.at[jnp.arange(len(tokens)), tokens].add(1))

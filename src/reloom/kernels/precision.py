@@ -26,7 +26,7 @@ def fastest_precision(width: int, decodes: bool = False) -> str:
         return chosen
     if width < _NARROWEST:
         return "float32"
-    machine = platform.node(), np.show_config("dicts")["SIMD Extensions"], jax.__version__  # type: ignore[index]
+    machine = platform.node(), np.show_config("dicts")["SIMD Extensions"], jax.__version__
     speedup = remembered(("bfloat16", decodes, machine), functools.partial(bfloat16_speedup, decodes))
     return "bfloat16" if speedup >= _LEAST_SPEEDUP else "float32"
 

@@ -75,8 +75,8 @@ class Rounded(Kernel):
 
 def _mixed(rows: Array) -> Array:
     """It is its own inverse."""
-    size = math.gcd(rows.shape[1], _MIXED)
-    hadamard = functools.reduce(np.kron, [[[1, 1], [1, -1]]] * (size.bit_length() - 1), np.ones((1, 1))) / size**0.5
+    places = np.arange(size := math.gcd(rows.shape[1], _MIXED))
+    hadamard = (-1.0) ** np.bitwise_count(places[:, None] & places) / size**0.5
     return jnp.matmul(rows.reshape(-1, size), np.float32(hadamard), precision="highest").reshape(rows.shape)
 
 
@@ -132,7 +132,7 @@ def _backward(kernel: Rounded, grad: Array) -> tuple[Array, None]:
         return dot(grad, kernel.values, 0, kernel.operands), None
 
     def add(total: Array, item: Any) -> tuple[Array, None]:
-        return total + _dot_with_part(*item, 0, kernel.operands), None
+        return total + _dot_with_part(item[0], item[1], 0, kernel.operands), None
 
     parts = _parts(kernel)
     grads = grad.reshape(len(grad), len(parts[0]), -1).swapaxes(0, 1)

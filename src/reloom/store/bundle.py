@@ -105,7 +105,7 @@ def defer_tensors(file: IO[bytes], size: int) -> tuple[dict[str, Any], str]:
     for name, shape, dtype in _layout(mapped[8:start], size - start):
         tensors[name] = Deferred(tuple(shape), dtype, functools.partial(read, start, shape, dtype))
         start += math.prod(shape) * dtype.itemsize
-    return tensors, hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    return tensors, hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def _layout(header: bytes, size: int) -> list[tuple[str, list[int], np.dtype]]:

@@ -92,7 +92,8 @@ def _savings(plan: Plan, target: Target) -> Iterator[dict[str, Any]]:
     size = bytes_of(held_shapes(plan.trainer.specs))
     may_round = mesh.size == 1 and not why_not_quantizable(plan.model, mesh)
     smaller = {kind: x for kind, x in quantized_bytes(plan.trainer.specs).items() if x < size} if may_round else {}
-    while smaller and size > target.memory_bytes:  # Nothing else would help.
+    room = target.memory_bytes - (plan.trainer.state_bytes() - size)
+    while smaller and size > room:  # Nothing else would help.
         size = smaller.pop(kind := next(iter(smaller)))
         yield {"run.quantize": kind}
     is_state_large = plan.trainer.state_bytes() > target.memory_bytes * _STATE_WORTH_SPLITTING

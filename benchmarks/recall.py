@@ -1,7 +1,7 @@
-"""How many facts each architecture recalls from among real prose, against the length. Draws its plot too.
+"""How many facts each architecture recalls from among real prose, against the length.
 
 Each preset is trained by `reloom train` on sequences of 512 tokens, then asked through `reloom serve`: to go on with
-a text, and to answer in a conversation. A fact counts only if its whole value comes back.
+a text, to answer in a conversation, and with a key of one word. A fact counts only if its whole value comes back.
 """
 
 import argparse
@@ -15,13 +15,14 @@ from typing import Any
 
 import reloom
 from benchmarks import facts, harness, runs
-from benchmarks.facts import Fact, exchange
+from benchmarks.facts import Fact, WordFact, exchange
 from benchmarks.harness import Result
 from benchmarks.serving import CHAT, COMPLETIONS, Call, post, server
+from reloom.data.scattering import among
 
 TRAINED, STEPS, LINES_PER_TURN = 512, 400, 4
 TRIALS = {128: 16, 512: 16, 8192: 8, 131_072: 4, 1_048_576: 2}
-TOKENS_PER_FACT = {"text": 52, "conversation": 72}  # Enough to state it, ask for it and answer.
+TOKENS_PER_FACT = {"text": 52, "conversation": 72, "one-word key": 52}  # Enough to state it, ask for it and answer.
 # The longest that each is asked at. Full attention is too slow beyond 8,192, and a position table ends at 512.
 LONGEST = {"recall": 1_048_576, "reformer": 1_048_576, "delta": 1_048_576, "llama": 8192}
 LONGEST |= dict.fromkeys(["gpt2", "relm", "hybrid", "encoder_decoder", "trax_reformer"], TRAINED)
@@ -30,6 +31,7 @@ Curves = dict[str, dict[str, list[tuple[int, int, int]]]]  # By model and task: 
 
 def train(preset: str, prose: list[str], folder: Path, steps: int) -> None:
     lessons = [*facts.documents(prose, 3000), *facts.conversations(prose, 3000, seed=1)]
+    lessons += facts.documents(prose, 1000, seed=2, kind=WordFact)
     (folder / "facts.jsonl").write_text("".join(json.dumps(lesson) + "\n" for lesson in lessons))
     sizes = ["-max_length", TRAINED, "-batch_size", 6, "-steps", steps, "-eval_every", steps, "-gin", "run.samples = 0"]
     runs.reloom("train", "-dir", folder / "run", "-config", preset, "-train", folder / "facts.jsonl", *sizes)
@@ -59,7 +61,7 @@ def in_text(port: int, lines: list[str], asked: list[Fact], encode: Callable[[st
     for fact in asked:
         written = _ask(port, COMPLETIONS, prompt=encode(f"{text}\n{fact.cue}"), max_tokens=10)["text"]
         yield written.startswith(f" {fact.value}.")
-        text += f"\n{fact.statement}"
+        text += f"\n{fact.restatement}"
 
 
 def in_conversation(port: int, lines: list[str], asked: list[Fact]) -> Iterator[bool]:
@@ -79,6 +81,7 @@ def ask_all(
     per_turn = 7  # Two roles' marks, and "Go on."
     counts: dict[str, Callable[[str], int]] = {
         "text": sizes.__getitem__,
+        "one-word key": sizes.__getitem__,
         "conversation": lambda line: sizes[line] + -(-per_turn // LINES_PER_TURN),
     }
     curves: dict[str, list[tuple[int, int, int]]] = {task: [] for task in tasks}
@@ -90,11 +93,12 @@ def ask_all(
                     break  # Long prompts are slow, and under a quarter came back from a shorter one.
                 rng, hits = random.Random(length), list[bool]()
                 for _ in range(repeats):
-                    stated = [Fact.draw(rng) for _ in range(min(8, length // TOKENS_PER_FACT[task]))]
+                    kind = WordFact if task == "one-word key" else Fact
+                    stated = kind.several(min(8, length // TOKENS_PER_FACT[task]), rng)
                     filler = passage(prose, length - len(stated) * TOKENS_PER_FACT[task], counts[task], rng)
-                    lines = facts.among(filler, [fact.statement for fact in stated], rng)
+                    lines = among(filler, [fact.statement for fact in stated], rng)
                     asked = rng.sample(stated, len(stated))
-                    if task == "text":
+                    if task != "conversation":
                         hits += in_text(
                             port, lines, asked, lambda text: [tokenizer.special.start, *tokenizer.encode(text)]
                         )
@@ -103,24 +107,6 @@ def ask_all(
                 curve.append((length, sum(hits), len(hits)))
                 print(f"  {task}, {length:,} tokens: {sum(hits)} of {len(hits)}", flush=True)
     return curves
-
-
-def draw(curves: Curves, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
-    for axes, task in zip(figure.subplots(1, 2, sharey=True), TOKENS_PER_FACT, strict=True):
-        for (model, tasks), marker in zip(curves.items(), "osD^v<>xP", strict=False):
-            lengths, recalled, asked = zip(*tasks[task], strict=True)
-            shares = [100 * hits / total for hits, total in zip(recalled, asked, strict=True)]
-            axes.plot(lengths, shares, marker=marker, fillstyle="none", label=model)
-        axes.set(xscale="log", xlabel="tokens", title=f"In a {task}", ylim=(-4, 104))
-        axes.set_xticks(list(TRIALS), [f"{length:,}" for length in TRIALS], rotation=20)
-        axes.minorticks_off()
-        axes.grid(alpha=0.3)
-    figure.axes[0].set_ylabel("facts recalled (%)")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center")
-    figure.savefig(path, dpi=100)
 
 
 def measure(presets: list[str], quick: bool) -> list[Result]:
@@ -135,7 +121,6 @@ def measure(presets: list[str], quick: bool) -> list[Result]:
             train(preset, prose[: len(prose) // 2], Path(folder), 2 if quick else STEPS)
             (kept / f"{preset}.json").write_text(json.dumps(ask_all(Path(folder) / "run", prose, trials)))
     curves = {name: json.loads(path.read_text()) for name in LONGEST if (path := kept / f"{name}.json").exists()}
-    draw(curves, kept / "recall.png")
     return [
         Result(f"{model}, {task}, {length:,} tokens", 100 * recalled / asked, f"% of {asked}")
         for model, tasks in curves.items()

@@ -18,6 +18,7 @@ from tests.runs import PAIRS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", "data/README.md", "export/README.md", *(f"docs/{x.name}" for x in sorted(ROOT.glob("docs/*.md")))]
+RECALL = "docs/recall.md"
 # These name another machine, a service or a disk, or a file that only Trax writes. Their own tests use stand-ins.
 ELSEWHERE = re.compile(r"-tpu|-coordinator|-topology|://|hf:|/mnt/|\.pkl")
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A folder of that name takes its place.
@@ -94,7 +95,7 @@ def serves(words):
 
 @pytest.mark.integration
 @pytest.mark.usefixtures("no_xla_flags")
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != RECALL])
 def test_every_command_of_a_page_succeeds(page, workspace, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "work"))
     for words in map(tiny, commands(page)):
@@ -103,6 +104,23 @@ def test_every_command_of_a_page_succeeds(page, workspace, tmp_path, monkeypatch
             shutil.rmtree("train", ignore_errors=True)
         bring_the_runs_that_it_reads(words)
         assert serves(words) if words[0] == "serve" else main(words) == 0, shlex.join(words)
+
+
+@pytest.mark.integration
+@pytest.mark.usefixtures("no_xla_flags")
+def test_the_guide_to_recall_runs_from_its_first_step_to_its_last(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("novel.txt").write_text("".join(f"{q} {a}.\n" for q, a in PAIRS * 8))
+    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / RECALL).read_text(), re.DOTALL)
+    (write_examples, write_book, ask), (scatter, train, generate) = blocks, commands(RECALL)
+    exec(write_examples, {})
+    assert main([*scatter, "-count", "200"]) == main(tiny(train)) == 0
+    subprocess.run(["sh", "-c", write_book], check=True)
+    capsys.readouterr()
+    assert main([*generate, "-max_tokens", "4", "-json"]) == 0
+    first, _ = json.loads(capsys.readouterr().out)["completions"]
+    exec(ask.replace("temperature=0", "temperature=0, max_tokens=4"), {})
+    assert capsys.readouterr().out == first["text"] + "\n"
 
 
 @pytest.mark.parametrize("page", PAGES)

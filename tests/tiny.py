@@ -13,9 +13,14 @@ NEXT_VALUES = (
     "FastReformer.attention = ['lsh', 'local']\nFastReformer.positions = 'none'\n"
     "LSHBlock.next_values = True\nLSHBlock.key_tokens = [2, 4]\nLSHBlock.exact_buckets = 64\n"
 )
+LATE_VALUES = (
+    "FastReformer.attention = ['lsh', 'local']\nFastReformer.positions = 'none'\n"
+    "LSHBlock.late_values = [3, 1]\nLSHBlock.key_tokens = [1, 2]\nLSHBlock.exact_buckets = 16\n"
+)
 MODELS = {
     "reformer": f"run.model = @FastReformer\n{HEADS}{WINDOWS}",
-    "recall": f"run.model = @FastReformer\n{HEADS}{WINDOWS}{NEXT_VALUES}",
+    "next_values": f"run.model = @FastReformer\n{HEADS}{WINDOWS}{NEXT_VALUES}",
+    "recall": f"run.model = @FastReformer\n{HEADS}{WINDOWS}{LATE_VALUES}",
     "relm": "run.model = @ReLM\nLo.d_hidden = 8\n",
     "gpt2": f"run.model = @GPT2\n{HEADS}",
     "hybrid": f"run.model = @Decoder\nDecoder.blocks = [@ReLMBlock, @LocalBlock]\nLocalBlock.window = 5\n{HEADS}",
@@ -28,7 +33,7 @@ FAMILIES = {
     "gemma3": f"run.model = @Gemma3\n{HEADS}sizes.n_heads = 4\nsizes.d_head = 6\nGemma3.n_kv_heads = 2\n"
     "Gemma3.window = 5\nGemma3.sliding_layers = [0]\nGemma3.sliding_rope_base = 50\n",
 }
-OURS = [name for name in MODELS if not name.startswith("trax")]
+OURS = [name for name in MODELS if not name.startswith(("trax", "next_values"))]
 
 
 def tiny_config(name, extra=""):

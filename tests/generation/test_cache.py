@@ -9,7 +9,7 @@ from tests.tiny import OURS, lively_weights, tiny_model
 
 OPTIONS = "block.rotary = True\nblock.qk_norm = True\nblock.norm = 'rms'\nblock.activation = 'swiglu'\n"
 VARIANTS = {
-    "recall with block options": ("recall", OPTIONS),
+    "next values with block options": ("next_values", OPTIONS),
     **{name: (name, "") for name in OURS},
     "reformer with block options": ("reformer", OPTIONS + "LSHBlock.n_buckets = (2, 4)\n"),
     "encoder_decoder with block options": ("encoder_decoder", OPTIONS + "sizes.n_layers = 1\n"),
@@ -19,6 +19,7 @@ VARIANTS = {
 }
 PROMPTS = np.array([2, 7, 13])  # Shorter and longer than the local window of 5, and LSH's of 4.
 STEPS = 20
+FEW = 5  # Different tokens, so that phrases come again.
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -29,7 +30,7 @@ def test_cached_logits_equal_the_full_pass(variant):
     if variant == "published relm":  # Its state explodes unless the raw gate stays near (0, 1).
         weights |= {key: 0.2 * value for key, value in weights.items() if key.endswith("gate.kernel")}
         weights |= {key: np.full_like(value, 0.5) for key, value in weights.items() if key.endswith("gate.bias")}
-    tokens = np.random.default_rng(0).integers(model.vocab_size, size=(3, PROMPTS.max() + STEPS))
+    tokens = np.random.default_rng(0).integers(FEW, size=(3, PROMPTS.max() + STEPS))
     rows, places = np.arange(3), PROMPTS + np.arange(STEPS)[:, None]
 
     @jax.jit
@@ -47,10 +48,10 @@ def test_cached_logits_equal_the_full_pass(variant):
     np.testing.assert_allclose(cached, full[rows, np.vstack([PROMPTS - 1, places])], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3", "hybrid", "delta", "reformer", "recall"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma3", "hybrid", "delta", "reformer", "next_values", "recall"])
 def test_reading_in_pieces_equals_the_full_pass(name):
     model = tiny_model(name)
-    weights, tokens = lively_weights(model), np.random.default_rng(0).integers(model.vocab_size, size=(1, 48))
+    weights, tokens = lively_weights(model), np.random.default_rng(0).integers(FEW, size=(1, 48))
     lengths = np.array([2, 8, 1, 7, 8, 8, 8, 5])  # Some pieces are padded, and some are longer than a window of 5.
     starts = 1 + np.cumsum(lengths) - lengths
 

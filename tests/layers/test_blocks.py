@@ -23,13 +23,15 @@ BLOCKS = {
     "local": (lambda: LocalBlock(4, **SIZES), ""),
     "lsh": (lambda: LSHBlock(3, 2, 4, **SIZES), ""),
     "next_values": (lambda: LSHBlock(3, 2, 2, **SIZES, next_values=True, key_tokens=[1, 3], exact_buckets=4), ""),
+    "late_values": (lambda: LSHBlock(3, **SIZES, late_values=[3, 1], key_tokens=[1, 2], exact_buckets=4), ""),
     "delta": (lambda: DeltaBlock(**SIZES), ""),
     "relm": (lambda: ReLMBlock(0.2), ""),
     "relm_published": (lambda: ReLMBlock(0.2), "LoU.gate = 'raw'\nLoU.wiring = 'published'\n"),
 }
 POSITIONS = packed_positions([9, 14], [23])
 X = normal(2, 23, 8)
-TRAINING = Context(POSITIONS, np.uint32(3))
+TOKENS = np.random.default_rng(0).integers(3, size=(2, 23))
+TRAINING = Context(POSITIONS, np.uint32(3), tokens=TOKENS)
 
 
 def build(names, gin="", reversible=False):
@@ -49,18 +51,19 @@ def gradients(run, weights):
 @pytest.mark.parametrize("name", BLOCKS)
 def test_block_is_causal_keeps_examples_apart_and_recomputes_exactly(name):
     stack, weights = build([name])
-    run = jax.jit(lambda x, positions: stack.apply(weights, x, Context(positions))[0])
-    before = run(X, POSITIONS)
+    run = jax.jit(lambda x, positions, tokens: stack.apply(weights, x, Context(positions, tokens=tokens))[0])
+    before = run(X, POSITIONS, TOKENS)
 
     def changed(places):
-        x = X.copy()
+        x, tokens = X.copy(), TOKENS.copy()
+        tokens[:, places] = (tokens[:, places] + 1) % 3
         x[:, places] = normal(*x[:, places].shape, seed=5)
-        return np.abs(run(x, POSITIONS) - before).max(-1) > 1e-5
+        return np.abs(run(x, POSITIONS, tokens) - before).max(-1) > 1e-5
 
     later, neighbour = changed(slice(15, None)), changed(slice(0, 9))
     assert not later[:, :15].any() and later[:, 15:].all()
     assert not neighbour[0, 9:].any() and neighbour[1, 9:].any()
-    moved = run(np.roll(X, -9, axis=1), np.roll(POSITIONS, -9, axis=1))
+    moved = run(*(np.roll(whole, -9, axis=1) for whole in (X, POSITIONS, TOKENS)))
     np.testing.assert_allclose(moved[0, :14], before[0, 9:], atol=1e-5)
 
     kept = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)
@@ -96,7 +99,8 @@ def test_long_reversible_rows_are_updated_in_place_with_the_same_gradients(block
 
 
 def test_reversible_gradients_equal_plain_autodiff_with_dropout_and_lsh():
-    stack, weights = build(["lsh", "relm", "next_values", "local"], "block.chunk_tokens = 16", reversible=True)
+    names = ["lsh", "relm", "next_values", "late_values", "local"]
+    stack, weights = build(names, "block.chunk_tokens = 16", reversible=True)
 
     def plainly(weights, x):
 
@@ -116,7 +120,10 @@ def test_many_buckets_are_hashed_as_a_product():
     assert [rotation.shape[-1] for rotation in attention.rotations(None)] == [64, 64]
 
 
-@pytest.mark.parametrize("setting", [{"key_tokens": 0}, {"key_tokens": [2, 33]}, {"exact_buckets": 0}, {"scale": -1}])
+@pytest.mark.parametrize(
+    "setting",
+    [{"key_tokens": 0}, {"key_tokens": [2, 33]}, {"exact_buckets": 0}, {"scale": -1}, {"late_values": [7, 0]}],
+)
 def test_impossible_lsh_settings_are_refused_by_name(setting):
     with pytest.raises(UserError, match=f"LSHBlock.{next(iter(setting))}"):
         LSHBlock(**SIZES, **setting)

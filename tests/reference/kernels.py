@@ -60,6 +60,23 @@ def next_value_attention(qk, v, counts, scale, sink):
     return weights @ v[:, :, 1:] / (weights.sum(-1) + jnp.exp(sink))[..., None]
 
 
+def late_attention(values, tokens, positions, lengths, delays, is_kept, buckets, window):
+    """values [batch, heads, time, d + 1] end with the gates. `buckets` are of the phrase that ends at each place."""
+    rows, heads, length, _ = values.shape
+    read = np.zeros((rows, heads, length, window, length), np.float32)  # Which entry each query reads, at each rank.
+    for b, h, t in np.ndindex(rows, heads, length):
+        start, delay = t - positions[b, t], delays[h]
+        phrases = {j: list(tokens[b, max(start, j + 1 - lengths[h]) : j + 1]) for j in range(start, t + 1)}
+        places = [j for j in range(start, t - delay + 1) if is_kept[b, h, j + delay]]
+        for rank, j in enumerate([j for j in reversed(places) if buckets[b, h, j] == buckets[b, h, t]][:window]):
+            read[b, h, t, rank, j + delay] = phrases[j] == phrases[t]
+    out, left = 0, 1
+    for rank in range(window):
+        entry = read[:, :, :, rank] @ values
+        out, left = out + left * entry[..., -1:] * entry[..., :-1], left * (1 - entry[..., -1:])
+    return out
+
+
 def gated_average(gate, signal, positions):
     def step(state, now):
         a, s, position = now

@@ -149,14 +149,14 @@ def _read_bias(entry: str) -> tuple[int, float]:
 
 def read_prompts(args: argparse.Namespace) -> list[str]:
     """Those of `-prompt`, each `-prompt_file` whole, then the lines of `-prompts` that are not blank."""
-    prompts = args.prompt + [_read_text("-prompt_file", path, "Put the prompt in it") for path in args.prompt_file]
+    prompts = args.prompt + [read_text("-prompt_file", path, "Put the prompt in it") for path in args.prompt_file]
     if args.prompts is None:
         return prompts
-    lines = _read_text("-prompts", args.prompts, "Put one on each line").split("\n")
+    lines = read_text("-prompts", args.prompts, "Put one on each line").split("\n")
     return prompts + [line for line in lines if line.strip()]
 
 
-def _read_text(option: str, path: str, remedy: str) -> str:
+def read_text(option: str, path: str, remedy: str) -> str:
     from reloom.data.readers.files import UNDECODABLE, find_encoding, text_blocks
 
     name = "standard input" if path == "-" else path
@@ -168,15 +168,15 @@ def _read_text(option: str, path: str, remedy: str) -> str:
                 shutil.copyfileobj(file, copy)
         else:
             problem = "is a folder" if Path(path).is_dir() else "does not exist"
-            raise UserError(f"{option} {name} {problem}. Give a text file, or use -prompt.")
+            raise UserError(f"{option} {name} {problem}. Give a text file.")
         copy.flush()
         encoding = find_encoding(name, Path(copy.name), None)
         text = "".join(text_blocks(name, Path(copy.name), encoding, lambda count: None))
     if UNDECODABLE in text:
         number = text.count("\n", 0, text.index(UNDECODABLE)) + 1
-        raise UserError(f"{name}, line {number}: this is neither UTF-8 nor UTF-16. Save the prompts as UTF-8.")
+        raise UserError(f"{name}, line {number}: this is neither UTF-8 nor UTF-16. Save it as UTF-8.")
     if not text.strip():
-        raise UserError(f"{name} holds no prompts. {remedy}.")
+        raise UserError(f"{name} holds no text. {remedy}.")
     return text
 
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "train": "Train a model, or resume its run.",
     "inspect": "Print the examples that files will give.",
     "prepare": "Build the tokenizer and the token cache only.",
+    "scatter": "Scatter short examples through a long text, to teach recall.",
     "evaluate": "Score a model on a file.",
     "generate": "Continue or answer prompts.",
     "chat": "Talk to a model.",
@@ -33,7 +34,12 @@ COMMANDS = {
 }
 # These leave drafts unless they unwind. Others keep SIGTERM's default, which need not wait for a call into XLA.
 _WRITE_FOLDERS = ("export", "import")
-_WRITE_FILES = (*_WRITE_FOLDERS, "prepare", "report")  # What these print is not their result, and may be lost.
+_WRITE_FILES = (
+    *_WRITE_FOLDERS,
+    "prepare",
+    "scatter",
+    "report",
+)  # What these print is not their result, and may be lost.
 
 
 def launch(*command: str) -> int:

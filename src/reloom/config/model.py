@@ -16,7 +16,7 @@ TRAINING_ONLY = ("dropout", "chunk_tokens", "recompute", "init_std", "zero_init"
 
 @dataclasses.dataclass(frozen=True)
 class AttentionConfig(Value):
-    type: Literal["full", "local", "lsh", "encoder", "cross"]
+    type: Literal["full", "local", "lsh", "late_lsh", "encoder", "cross"]
     n_heads: int
     d_head: int
     dropout: float
@@ -31,6 +31,7 @@ class AttentionConfig(Value):
     next_values: bool | None = None
     key_tokens: tuple[int, ...] | None = None
     exact_buckets: int | None = None
+    late_values: tuple[int, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

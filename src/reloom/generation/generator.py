@@ -12,6 +12,7 @@ import jax
 from reloom.data.examples import Message, Prompt, as_messages
 from reloom.data.options import require_system
 from reloom.errors import UserError
+from reloom.generation.documents import answer_all
 from reloom.generation.engine import Engine
 from reloom.generation.job import Job, TokenLogprob
 from reloom.generation.prefixes import PrefixCache
@@ -77,11 +78,16 @@ class Generator:
                 if not engine.active:
                     return
                 engine.step()
-                while unreported and (reason := unreported[0][0].finish_reason):
-                    job, label = unreported.pop(0)
-                    _warn_if_unfinished(job, label)
-                    logprobs = None if job.sampling.logprobs is None else job.logprobs
-                    yield Completion(job.prompt, job.text, job.tokens, reason, logprobs)
+                while unreported and unreported[0][0].finish_reason:
+                    yield _completion(*unreported.pop(0))
+
+    def ask(self, document: str, questions: Sequence[str], **sampling: Any) -> list[Completion]:
+        """A completion for each question about a text, which is read once. The window grows to hold it."""
+        if isinstance(questions, str):
+            raise UserError("questions must be a list. Put a single one in brackets.")
+        asked, settings = list(map(checked_text, questions)), self._sampling(sampling, "")
+        jobs = answer_all(self.loaded, checked_text(document), asked, settings)
+        return [_completion(job, f"question {number}") for number, job in enumerate(jobs, 1)]
 
     def stream(self, prompt: str | Messages, *, end: str = "", **sampling: Any) -> Iterator[str]:
         """The text of `generate` or `chat`, in pieces as it is written, and then `end`."""
@@ -112,6 +118,13 @@ def warn_of_cut(model: LanguageModel, label: str, kept: int) -> None:
         f"{label} is too long for the model's window of {model.max_len} tokens, "
         f"so it was cut from the left to {kept}.{remedy}"
     )
+
+
+def _completion(job: Job, label: str) -> Completion:
+    assert job.finish_reason
+    _warn_if_unfinished(job, label)
+    logprobs = None if job.sampling.logprobs is None else job.logprobs
+    return Completion(job.prompt, job.text, job.tokens, job.finish_reason, logprobs)
 
 
 def _warn_if_unfinished(job: Job, label: str) -> None:

@@ -32,14 +32,14 @@ _FEW_ROWS, _MOST_TRANSPOSED_BYTES = range(4, 17), 2**27
 class Programs:
     """Compiled code belongs to the model and takes the weights as an argument, so every `Programs` of one shares it."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
+    def __init__(self, loaded: LoadedModel, piece: int = _PIECE) -> None:
         self._model = loaded.model
         self._pad, self._ends = loaded.tokenizer.special.pad, loaded.template.end_ids
         self._banned = np.zeros(loaded.model.vocab_size, bool)
         self._banned[list(loaded.tokenizer.control_ids)] = True
         self._banned[list(self._ends)] = False
         self.set_weights(loaded.weights)
-        self.piece = min(_PIECE, loaded.model.max_len)
+        self.piece = min(piece, loaded.model.max_len)
         # Whether a token costs more in a larger cache. If so, a prompt's cache grows as it fills.
         self.scans_cache = _scans_cache(loaded.model)
         idle, size = Sampling(temperature=0), loaded.model.vocab_size
@@ -72,6 +72,10 @@ class Programs:
         """Reads up to `piece` tokens after the first `start` of `cache`, which it uses up."""
         logits, cache = _extend(*self._extend_arguments(cache, tokens, start, every))
         return np.asarray(logits)[0, : len(tokens)], cache
+
+    def read(self, cache: Cache, tokens: Sequence[int], start: int) -> Cache:
+        """`extend` without logits, which spares the last layer most of its work."""
+        return _extend(*self._extend_arguments(cache, tokens, start, None))[1]
 
     def logits(self, tokens: Sequence[int]) -> np.ndarray:
         """Those that follow each token."""
@@ -140,6 +144,11 @@ class Programs:
         layout = self._cache_layout(rows, capacity)
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype, device=leaf.sharding), layout)
 
+    def grows_with(self, capacity: int) -> Cache:
+        """For each array of a cache, whether it has a slot for every position."""
+        shapes = (_cache_shapes(self._model, size) for size in (capacity, capacity + 1))
+        return jax.tree.map(lambda one, other: one.shape != other.shape, *shapes)
+
     def copy_row(self, target: Cache, row: int, source: Cache, source_row: int) -> Cache:
         """Uses `target` up. Between capacities, a cache is cut or padded with zeros at its end."""
         return jax.tree.map(lambda new, old: _copy_row(self._mesh, new, row, old, source_row), target, source)
@@ -160,7 +169,7 @@ class Programs:
 
         return jax.tree.map(widened, _cache_shapes(self._model, capacity))
 
-    def _extend_arguments(self, cache: Cache, tokens: Sequence[int], start: int, every: bool) -> tuple[Any, ...]:
+    def _extend_arguments(self, cache: Cache, tokens: Sequence[int], start: int, every: bool | None) -> tuple[Any, ...]:
         padded = np.array([[*tokens, *[self._pad] * (self.piece - len(tokens))]], np.int32)
         span = np.array([[start], [len(tokens)]], np.int32)
         return self._model, self._mesh, every, self._weights, cache, padded, span
@@ -248,10 +257,16 @@ def _prefill(
 @functools.partial(jax.jit, static_argnames=("model", "mesh", "every"), donate_argnames="cache")
 @unrounded_matmuls()
 def _extend(
-    model: LanguageModel, mesh: Mesh | None, every: bool, weights: Weights, cache: Cache, tokens: Array, span: Array
-) -> tuple[Array, Cache]:
-    logits, cache = model.extend(weights, cache, tokens, span[0], span[1], every)
-    return logits, _placed(mesh, cache)
+    model: LanguageModel,
+    mesh: Mesh | None,
+    every: bool | None,
+    weights: Weights,
+    cache: Cache,
+    tokens: Array,
+    span: Array,
+) -> tuple[Array | None, Cache]:
+    logits, cache = model.extend(weights, cache, tokens, span[0], span[1], bool(every))
+    return None if every is None else logits, _placed(mesh, cache)
 
 
 @functools.partial(jax.jit, static_argnames="model")

@@ -42,6 +42,8 @@ class Context:
     micro_batch: Array | int = 0
     # For cross-attention: the encoder's output, and the first and last place in it that each token may read.
     memory: tuple[Array, Array, Array] | None = None
+    # [batch, time]. The ids that the model read, for a branch that hashes them.
+    tokens: Array | None = None
     # The type of matmuls' operands.
     dtype: DTypeLike = dataclasses.field(default=jnp.float32, metadata={"static": True})
     # Into how many parts the batch is cut across devices, so that chunk sizes hold for each device.

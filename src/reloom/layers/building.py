@@ -7,6 +7,7 @@ from reloom.layers.attention import CrossAttention, EncoderAttention, FullAttent
 from reloom.layers.block import Block, Branch
 from reloom.layers.delta import GatedDelta
 from reloom.layers.feed_forward import FeedForward
+from reloom.layers.late_lsh import LateLSHAttention
 from reloom.layers.lsh_attention import LSHAttention
 from reloom.layers.relm import Lo, LoU, SwiGLU
 
@@ -14,6 +15,7 @@ _BRANCHES: dict[str, Any] = {
     "full": FullAttention,
     "local": LocalAttention,
     "lsh": LSHAttention,
+    "late_lsh": LateLSHAttention,
     "encoder": EncoderAttention,
     "cross": CrossAttention,
     "feed_forward": FeedForward,

@@ -40,11 +40,11 @@ def bucket_factors(n_buckets: int | Sequence[int]) -> tuple[int, ...]:
     return factors
 
 
-def _tokens_by_head(key_tokens: int | Sequence[int], n_heads: int) -> tuple[int, ...]:
-    counts = tuple(key_tokens) if isinstance(key_tokens, Sequence) else (key_tokens,)
+def tokens_by_head(setting: str, given: int | Sequence[int], n_heads: int) -> tuple[int, ...]:
+    counts = tuple(given) if isinstance(given, Sequence) else (given,)
     if not counts or any(type(count) is not int or not 0 < count <= _MOST_KEY_TOKENS for count in counts):
         raise UserError(
-            f"LSHBlock.key_tokens = {key_tokens!r} is impossible. "
+            f"LSHBlock.{setting} = {given!r} is impossible. "
             f"Use a whole number from 1 to {_MOST_KEY_TOKENS}, or a list of them to repeat over the heads."
         )
     return tuple(counts[head % len(counts)] for head in range(n_heads))
@@ -70,7 +70,7 @@ class LSHAttention(HeadedBranch):
         require_positive("LSHBlock", window=window, n_hashes=n_hashes, exact_buckets=exact_buckets)
         self._window, self._n_hashes, self._next_values = window, n_hashes, bool(next_values)
         self._factors, self._exact_buckets = bucket_factors(n_buckets), exact_buckets
-        self._key_tokens = _tokens_by_head(key_tokens, self._n_heads)
+        self._key_tokens = tokens_by_head("key_tokens", key_tokens, self._n_heads)
         self._reach = max(self._key_tokens)
         self._bucket_counts = [math.prod(self._factors)] * n_hashes + ([exact_buckets] if exact_buckets else [])
 

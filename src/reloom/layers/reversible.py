@@ -154,6 +154,8 @@ def run_reversibly(
         own_weights.insert(0, tuple(LoopWeights.of(turns, weights) for turns in looped))
     # A custom gradient may not close over traced values, so they travel as inputs.
     carried = {"positions": context.positions}
+    if context.tokens is not None:
+        carried["tokens"] = context.tokens
     if context.seed is not None:
         carried |= {"seed": context.seed, "micro_batch": jnp.asarray(context.micro_batch)}
     (x1, x2, _), _ = tl.ReversibleSerial(layers).pure_fn((x, x, carried), tuple(own_weights), ((),) * len(layers), None)

@@ -9,6 +9,7 @@ from reloom.errors import UserError
 from reloom.layers import (
     Block,
     BlockOptions,
+    Branch,
     FeedForward,
     FullAttention,
     GatedDelta,
@@ -17,6 +18,9 @@ from reloom.layers import (
     LoU,
     LSHAttention,
 )
+from reloom.layers.late_lsh import LateLSHAttention
+
+_LATE_BUCKETS = 2**18
 
 
 @configurable
@@ -80,29 +84,34 @@ def LSHBlock(
     key_tokens: int | Sequence[int] = 1,
     exact_buckets: int | None = None,
     scale: float | None = None,
+    late_values: int | Sequence[int] | None = None,
 ) -> Block:
     """Reformer's block with LSH attention. By default there is a bucket for each `window` tokens of `max_len`.
 
     `next_values` looks up what followed a key. It has no rotary positions, which would scatter equal keys, and by
-    default Trax's scale of logits.
+    default Trax's scale of logits. `late_values` takes its place, and that of the random rotations.
     """
     require_positive("LSHBlock", window=window)
-    buckets = 2 * -(-max_len // (2 * window)) if n_buckets is None else n_buckets
     require_above_zero("LSHBlock.scale", scale)
-    mixer = LSHAttention(
-        window,
-        n_hashes,
-        buckets,
-        n_heads,
-        head_size(d_model, n_heads, d_head),
-        dropout,
-        dataclasses.replace(BlockOptions(), rotary=False) if next_values else None,
-        mode=mode,
-        scale=scale or (1.0 if next_values else None),
-        next_values=next_values,
-        key_tokens=key_tokens,
-        exact_buckets=exact_buckets,
-    )
+    heads = n_heads, head_size(d_model, n_heads, d_head), dropout
+    mixer: Branch
+    if late_values is not None:
+        options = dataclasses.replace(BlockOptions(), rotary=False, qk_norm=False)  # Its logits must be free to grow.
+        buckets = _LATE_BUCKETS if exact_buckets is None else exact_buckets
+        mixer = LateLSHAttention(window, late_values, key_tokens, buckets, *heads, options, mode=mode, scale=scale)
+    else:
+        mixer = LSHAttention(
+            window,
+            n_hashes,
+            2 * -(-max_len // (2 * window)) if n_buckets is None else n_buckets,
+            *heads,
+            dataclasses.replace(BlockOptions(), rotary=False) if next_values else None,
+            mode=mode,
+            scale=scale or (1.0 if next_values else None),
+            next_values=next_values,
+            key_tokens=key_tokens,
+            exact_buckets=exact_buckets,
+        )
     return Block("LSHBlock", mode, mixer=mixer, mlp=FeedForward(d_ff or 4 * d_model, dropout, mode=mode))
 
 

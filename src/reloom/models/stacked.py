@@ -130,6 +130,7 @@ class StackedModel(LanguageModel):
 
     def _streams(self, weights: Weights, tokens: Array, scored: Array, context: Context) -> Streams:
         self.check_length(tokens.shape[1])
+        context = dataclasses.replace(context, tokens=tokens)
         return self._stack.apply(weights, self._embed(weights, tokens, context), context)
 
     def _head_weights(self, weights: Weights, dtype: DTypeLike | None = None) -> Weights:
@@ -181,13 +182,13 @@ class StackedModel(LanguageModel):
         return model
 
     def prefill(self, weights: Weights, tokens: Array, lengths: Array, capacity: int) -> tuple[Array, Cache]:
-        context = dataclasses.replace(Context.whole_rows(tokens), looped=self._is_looped)
+        context = dataclasses.replace(Context.whole_rows(tokens), tokens=tokens, looped=self._is_looped)
         streams, cache = self._stack.prefill(weights, self._embed(weights, tokens, context), context, lengths, capacity)
         last = tuple(jnp.take_along_axis(stream, lengths[:, None, None] - 1, axis=1) for stream in streams)
         return self._logits(weights, last, context)[:, 0], cache
 
     def decode(self, weights: Weights, cache: Cache, tokens: Array, positions: Array) -> tuple[Array, Cache]:
-        context = Context(positions[:, None], looped=self._is_looped)
+        context = Context(positions[:, None], tokens=tokens[:, None], looped=self._is_looped)
         streams, cache = self._stack.decode(weights, self._embed(weights, tokens[:, None], context), context, cache)
         return self._logits(weights, streams, context)[:, 0], cache
 
@@ -197,7 +198,7 @@ class StackedModel(LanguageModel):
     def extend(
         self, weights: Weights, cache: Cache, tokens: Array, starts: Array, lengths: Array, every: bool
     ) -> tuple[Array, Cache]:
-        context = Context(starts[:, None] + jnp.arange(tokens.shape[1]))
+        context = Context(starts[:, None] + jnp.arange(tokens.shape[1]), tokens=tokens)
         streams, cache = self._stack.extend(weights, self._embed(weights, tokens, context), context, cache, lengths)
         if not every:
             streams = tuple(jnp.take_along_axis(stream, lengths[:, None, None] - 1, axis=1) for stream in streams)

@@ -51,11 +51,13 @@ def require_sound(model: LanguageModel, length: int, is_new: bool = True) -> lis
 
 
 def _lacks_positions(config: ModelConfig) -> bool:
-    """A recurrence gives an order too, and so does LSH with next values."""
+    """A recurrence gives an order too, and so does LSH with next or late values."""
     if config.needs_gin or config.positions != "none":
         return False
     mixers = [branch for block in config.blocks for _, branch in block.branches or () if branch.type != "feed_forward"]
-    return all(isinstance(x, AttentionConfig) and not x.options.rotary and not x.next_values for x in mixers)
+    return all(
+        isinstance(x, AttentionConfig) and not (x.options.rotary or x.next_values or x.late_values) for x in mixers
+    )
 
 
 def find_leaks(model: LanguageModel, length: int) -> list[str]:

@@ -1,0 +1,121 @@
+"""LSH with late values: a token looks up the earlier places of its own phrase, and reads what stood around them.
+
+The hash is of token ids, so equal phrases meet at any distance and in any layer. A place enters its bucket `delay`
+tokens late, with the value and the gate of that later token, and not at all if the gate is shut. The weights are
+stick-breaking (Tan and others, 2024): from the latest entry back, each takes its gate's share of what is left. So
+neither the entries that a longer text adds, nor the places that it passes over, change what a query reads.
+
+Each bucket is a linked list, newest first. A link is a place plus one, which makes zero the end of a list.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from reloom.kernels.cached_attention import extend_ring
+from reloom.kernels.dropout import mix
+from reloom.kernels.long_sequences import rows_at
+from reloom.kernels.lsh import sort_by_bucket
+
+_SHUT_BELOW = 0.1  # A sigmoid alone would never quite shut.
+
+
+class Entries(NamedTuple):
+    """One for each token: all [batch, heads, time, ...]."""
+
+    values: Array  # Float32, with the gate after the value.
+    codes: Array  # Of the phrase that ended `delay` tokens earlier; with a last axis of 1, as `links` has.
+    links: Array  # To the entry before it in its bucket.
+
+
+class LateCache(NamedTuple):
+    entries: Entries
+    newest: Array  # [batch, heads, buckets, 1]: the link to each bucket's latest entry.
+
+    @classmethod
+    def empty(cls, shape: tuple[int, int, int, int], n_buckets: int) -> "LateCache":
+        batch, heads, slots, d = shape
+        codes, links = (jnp.zeros((batch, heads, slots, 1), dtype) for dtype in (jnp.uint32, jnp.int32))
+        entries = Entries(jnp.zeros((batch, heads, slots, d + 1)), codes, links)
+        return cls(entries, jnp.zeros((batch, heads, n_buckets, 1), jnp.int32))
+
+
+def gates(logits: Array) -> Array:
+    return jax.nn.relu(jax.nn.sigmoid(logits) - _SHUT_BELOW) / (1 - _SHUT_BELOW)
+
+
+def phrase_codes(tokens: Array, positions: Array, lengths: tuple[int, ...], lags: tuple[int, ...]) -> Array:
+    """For each head, a hash of the `length` tokens that end `lag` before each position: uint32 [batch, heads, time].
+
+    `tokens` ends with those at `positions`, and begins early enough. No two phrases of one token collide.
+    """
+    ids, time = tokens.astype(jnp.uint32)[:, None], positions.shape[1]
+    last, beyond = np.array(lags)[:, None], np.add(lags, lengths)[:, None]
+    codes = jnp.zeros((len(tokens), len(lengths), time), jnp.uint32)
+    for back in reversed(range(beyond.max())):
+        token = jnp.where(positions[:, None] >= back, ids[..., -back - time :][..., :time] + 1, 0)
+        codes = jnp.where((last < back) & (back < beyond), mix(codes, token), codes + token * (back == last))
+    return codes
+
+
+def _buckets(codes: Array, is_kept: Array, asked: Array, n_buckets: int) -> Array:
+    """[batch, heads, 2 * time]: each token's entry, then its query. One more bucket takes what is not kept."""
+    both = jnp.where(is_kept, codes % n_buckets, n_buckets), asked % n_buckets
+    return jnp.stack(both, -1).reshape(*codes.shape[:2], -1).astype(jnp.int32)
+
+
+def _links_among(buckets: Array, n_buckets: int) -> Array:
+    """From each entry and query of `_buckets` to the entry before it in its bucket."""
+    in_order, order = sort_by_bucket(buckets, n_buckets + 1)
+    entry_places = jnp.where(order % 2 == 0, jnp.arange(order.shape[2]), -1)
+    before = jax.lax.cummax(jnp.pad(entry_places[..., :-1], ((0, 0), (0, 0), (1, 0)), constant_values=-1), axis=2)
+    bucket, entry = (jnp.take_along_axis(x, jnp.maximum(before, 0), 2) for x in (in_order, order))
+    links = jnp.where((before >= 0) & (bucket == in_order), entry // 2 + 1, 0)
+    return jnp.put_along_axis(order, order, links, -1, inplace=False, mode="promise_in_bounds")
+
+
+@functools.partial(jax.jit, static_argnames="n_buckets")
+def plan_links(values: Array, codes: Array, asked: Array, *, n_buckets: int) -> tuple[Array, Array]:
+    """For a whole sequence: `Entries.links`, and the link from each query, whose codes are `asked`."""
+    links = _links_among(_buckets(codes, values[..., -1] > 0, asked, n_buckets), n_buckets)
+    return links[..., ::2, None], links[..., 1::2]
+
+
+def append(
+    cache: LateCache, values: Array, codes: Array, asked: Array, starts: Array, lengths: Array
+) -> tuple[LateCache, Array]:
+    """Adds the first `lengths` tokens, from the positions `starts` on. Also gives the link from each query."""
+    n_buckets, places, origin = cache.newest.shape[2], jnp.arange(codes.shape[2]), starts[:, None, None]
+    is_kept = (values[..., -1] > 0) & (places < lengths[:, None, None])
+    buckets = _buckets(codes, is_kept, asked, n_buckets)
+    near = _links_among(buckets, n_buckets)
+    links = jnp.where(near > 0, origin + near, rows_at(cache.newest, jnp.minimum(buckets, n_buckets - 1))[..., 0])
+    # A link leads no further than its own token, so the maximum changes nothing. It puts the read above before this
+    # write, without which XLA copies the table.
+    own = jnp.maximum(origin + places + 1, jnp.maximum(links[..., ::2], links[..., 1::2]))
+    write = jax.vmap(jax.vmap(lambda table, at, new: table.at[at, 0].max(new, mode="drop")))
+    new = values, codes[..., None], links[..., ::2, None]
+    entries = (extend_ring(old, part, starts, lengths) for old, part in zip(cache.entries, new, strict=True))
+    return LateCache(Entries(*entries), write(cache.newest, buckets[..., ::2], own)), links[..., 1::2]
+
+
+@functools.partial(jax.jit, static_argnames="window")
+def attend(entries: Entries, asked: Array, links: Array, starts: Array, *, window: int) -> Array:
+    """[batch, heads, time, d], from the first `window` entries of each query's list. What none takes adds nothing.
+
+    `starts` [batch, time] is the place where each query's example starts.
+    """
+
+    def take(state: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
+        link, left, out = state
+        is_entry = link > starts[:, None]
+        values, codes, onward = (rows_at(x, jnp.clip(link - 1, 0, x.shape[2] - 1)) for x in entries)
+        share = jnp.where(is_entry & (codes[..., 0] == asked), left * values[..., -1], 0)
+        return (jnp.where(is_entry, onward[..., 0], 0), left - share, out + share[..., None] * values[..., :-1]), None
+
+    nothing = jnp.zeros((*links.shape, entries.values.shape[3] - 1))
+    return jax.lax.scan(take, (links, jnp.ones(links.shape), nothing), length=window)[0][2]

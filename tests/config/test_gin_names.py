@@ -41,7 +41,8 @@ def keys_in_tables(page):
 def shown_keys():
     """Those of the reference's tables, of every binding, and of any mention under a name that these show."""
     keys = keys_in_tables((ROOT / "docs/gin.md").read_text(encoding="utf-8"))
-    keys |= set(re.findall(r"(?<![\w.])([A-Za-z]\w*)\.(\w+) = ", MANUAL))
+    outside_python = re.sub(r"```python\n.*?```", "", MANUAL, flags=re.DOTALL)
+    keys |= set(re.findall(r"(?<![\w.])([A-Za-z]\w*)\.(\w+) = ", outside_python))
     names = {name for name, _ in keys}
     mentions = re.findall(r"`(\w+)\.(\w+)`", MANUAL)
     return keys | {

@@ -3,7 +3,7 @@
 The hash is of token ids, so equal phrases meet at any distance and in any layer. A place enters its bucket `delay`
 tokens late, with the value and the gate of that later token, and not at all if the gate is shut. The weights are
 stick-breaking (Tan and others, 2024): from the latest entry back, each takes its gate's share of what is left. So
-neither the entries that a longer text adds, nor the places that it passes over, change what a query reads.
+the older entries of a longer text take nothing from a later one.
 
 Each bucket is a linked list, newest first. A link is a place plus one, which makes zero the end of a list.
 """

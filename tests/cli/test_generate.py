@@ -89,7 +89,7 @@ def test_prompts_come_from_a_file_or_standard_input(model, capsys, tmp_path, mon
 
 
 @pytest.mark.parametrize(
-    ("content", "cause"), [(None, "does not exist"), (b"\n", "no prompts"), (b"a\n\xbe\xc8", "line 2")]
+    ("content", "cause"), [(None, "does not exist"), (b"\n", "holds no text"), (b"a\n\xbe\xc8", "line 2")]
 )
 def test_a_bad_prompts_file_is_named(capsys, tmp_path, content, cause):
     if content:

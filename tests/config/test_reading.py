@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 
 import gin
@@ -9,12 +10,13 @@ from reloom.cli.main import main
 from reloom.config import statements
 from reloom.config.layering import draft, load_config
 from reloom.config.trust import confined
+from reloom.errors import UserError
 from reloom.models.resolving import model_from
 from reloom.store.stored import StoredWeights
 from reloom.training.finetuning import starting_from
+from reloom.training.leaks import require_sound
 from reloom.training.plan import make_plan, mesh_for
 from reloom.training.resolving import resolve, spell_out
-from reloom.training.summary import warn_of_surprises
 from tests.runs import tiny_arguments
 from tests.store.samples import template
 from tests.tiny import lively_weights, tiny_config
@@ -132,15 +134,17 @@ def test_a_line_added_to_the_default_config_wins_over_what_it_includes(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("bindings", "warns"),
+    ("bindings", "is_refused"),
     [([], False), (["FastReformer.attention = ['full']"], True), (["LSHBlock.next_values = False"], True)],
 )
-def test_a_model_left_with_no_positions_gets_a_warning(bindings, warns, caplog):
-    for more, expected in (([], warns), (["block.rotary = True"], False)):
-        caplog.clear()
-        run = resolved(resources.DEFAULT_CONFIG, *bindings, *more)
-        warn_of_surprises(plan_for(run.spec), run)
-        assert ("block.rotary = True" in caplog.text) == bool(caplog.text) == expected
+def test_a_model_left_with_no_positions_is_refused(bindings, is_refused):
+    def check(*more):
+        plan = plan_for(resolved(resources.DEFAULT_CONFIG, *bindings, *more).spec)
+        return require_sound(plan.model, plan.max_length)
+
+    with pytest.raises(UserError, match=r"block\.rotary = True") if is_refused else contextlib.nullcontext():
+        check()
+    assert check("block.rotary = True") == []
 
 
 def test_the_callers_own_gin_bindings_survive():

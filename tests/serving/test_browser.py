@@ -68,7 +68,7 @@ def test_the_page_shows_a_trained_models_markup_as_text(open_chat, tmp_path):
 
 def test_a_conversation_carries_its_turns_and_settings_through_a_reload(open_chat, client):
     chat = open_chat(client.base_url)
-    expect(chat.field("Max tokens")).to_have_attribute("placeholder", "128")
+    expect(chat.field("Max tokens")).to_have_attribute("placeholder", "4096")
     chat.set({"System prompt": "S", "Temperature": "0,5", "Top-k": "3", "Seed": "0"})
     chat.ask("one")
     chat.box.fill("two")

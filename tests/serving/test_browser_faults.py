@@ -85,9 +85,9 @@ def test_on_a_phone_errors_and_the_newest_text_are_on_the_screen(open_chat, clie
     chat = open_chat(client.base_url, **PHONE)
     chat.ask("w" * 60 + "\nline" * 20)
     expect(chat.button("Retry")).to_be_in_viewport()
-    chat.set({"Max tokens": "99999"})
+    chat.set({"Max tokens": "many"})
     chat.ask("two")
-    expect(chat.alert).to_contain_text("to 1024")
+    expect(chat.alert).to_contain_text("Max tokens must be")
     for part in (chat.alert, chat.field("Max tokens"), chat.button("Send"), chat.button("Settings")):
         expect(part).to_be_in_viewport(ratio=0.99)
     assert chat.page.evaluate("[document.body, scroller, settings].every((e) => e.scrollWidth <= e.clientWidth)")

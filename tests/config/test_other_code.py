@@ -41,7 +41,7 @@ def test_the_documented_block_of_ones_own_trains(tmp_path):
     metrics = read_metrics(folder)
     assert metrics[-1]["train_loss"] < metrics[0]["train_loss"]
     source = (examples / "token_shift.py").read_text()
-    assert source in (resources.ROOT / "docs" / "models.md").read_text(encoding="utf-8")
+    assert source in (resources.ROOT / "docs" / "blocks.md").read_text(encoding="utf-8")
 
 
 SMALL = "sizes.d_model = 16\nsizes.n_layers = 2\ndata.max_length = 48\nrun.steps = 4\nrun.optimizer = @AdamW\n"

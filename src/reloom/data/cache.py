@@ -9,6 +9,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import itertools
 import json
 from collections.abc import Iterator
@@ -88,6 +89,7 @@ class TokenCache:
         self.n_tokens = len(self._tokens) + len(self._conversations.values)
         files = ["tokens", "index", *(["conversations", "conversations.ends"] if self.n_framed else [])]
         self.fingerprint = digest([facts["dtype"], *(entry.digests[f"{name}.{file}"] for file in files)])
+        self.text_fingerprint: str = facts["text"]  # The same with any tokenizer.
 
     def __len__(self) -> int:
         return self.n_bare + self.n_framed
@@ -137,6 +139,7 @@ class CacheWriter:
         self.facts.update(pairs=0, answers=0, unknown=0, tools=False)
         self._later_answers = 0  # Those that follow an earlier exchange.
         self._batch: list[Example] = []
+        self._text = hashlib.sha256()
         self.n_examples = self._characters = self._written = 0
         self._pending: collections.deque[Future[tuple[np.ndarray, np.ndarray]]] = collections.deque()
         with contextlib.ExitStack() as stack:
@@ -158,6 +161,7 @@ class CacheWriter:
                     self._write_oldest()
                 self._index.write(np.array([self._written, self._written, 0], "<i8").data)
                 self.facts["converses"] = self._later_answers >= _RARE * self.facts["answers"]
+                self.facts["text"] = self._text.hexdigest()[:16]
 
     def add(self, example: Example) -> None:
         """Takes what the template's `adapt` gave."""
@@ -171,6 +175,8 @@ class CacheWriter:
             self._submit()
 
     def _add_framed(self, conversation: Conversation) -> None:
+        said = (turn.content + chr(turn.scored) for turn in conversation.messages if turn.role != "system")
+        self._text.update("".join(said).encode(errors="replace"))
         for messages, encoded in self._template.sequences(conversation.messages):
             self._conversations.add(pack(encoded))
             self._messages.add(np.frombuffer(json.dumps(messages, ensure_ascii=False).encode(), np.uint8))
@@ -181,6 +187,8 @@ class CacheWriter:
 
     def _submit(self) -> None:
         if self._batch:
+            texts = ["\0".join(example.texts) for example in self._batch]  # As `_add_framed` would spell a pair.
+            self._text.update("\1".join([*texts, ""]).encode(errors="replace"))
             self._pending.append(self._workers.submit(self._encode, self._batch))
             pairs = [example for example in self._batch if isinstance(example, Conversation)]
             if not self._template.has_roles:  # Only then can a context hold several turns.

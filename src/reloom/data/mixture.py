@@ -28,6 +28,7 @@ class MixedCache:
         history, knows_tools = 0 if histories == {0} else None, any(cache.template.knows_tools for cache in parts)
         self.template = dataclasses.replace(parts[0].template, kind=self.kind, history=history, knows_tools=knows_tools)
         self.fingerprint = digest([[cache.fingerprint for cache in parts], list(map(str, self.shares))])
+        self.text_fingerprint = digest([[cache.text_fingerprint for cache in parts], list(map(str, self.shares))])
 
     def __len__(self) -> int:
         return sum(map(len, self.caches.values()))

@@ -51,6 +51,7 @@ class RunRecord:
     has_older_readers: bool = False  # Whether `data` is from a release that made other examples of some files.
     scored_after: int = 0  # Scores up to this step are of other examples, so they cannot choose the best checkpoint.
     precision: str = "float32"  # As in `StoredWeights`.
+    validation_text: str | None = None  # Its fingerprint, by which runs with different tokenizers can be compared.
 
 
 class Index:

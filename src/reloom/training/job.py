@@ -82,6 +82,7 @@ def train(given: Given, directory: str, trust_code: bool = False, callbacks: Seq
             revisions=resolved.locations.revisions,
             scored_after=loop.step if is_read_otherwise else earlier.scored_after if earlier else 0,
             precision=np.dtype(plan.trainer.step.dtype).name,
+            validation_text=data.val.text_fingerprint,
         )
         del resolved, weights
         samples = Samples(plan.model, data.template, data.val, plan.settings.samples, bool(plan.settings.init_from))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from reloom.errors import UserError
 
-PRECISIONS = ("auto", "float32", "bfloat16")
+PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 QUANTIZED_TYPES = ("int8", "int4")
 
 

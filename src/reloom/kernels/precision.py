@@ -1,4 +1,4 @@
-"""Which type of operand this CPU multiplies fastest. Its name and its flags do not tell, so it is measured."""
+"""Which type of operand a device multiplies fastest. A CPU's name and flags do not tell, so there it is measured."""
 
 import functools
 import os
@@ -8,6 +8,7 @@ import timeit
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from reloom.checks import require_choice
 from reloom.compile_cache import remembered
@@ -17,6 +18,14 @@ _NARROWEST = 256  # A narrower model spends too little of its time in matmuls to
 _LEAST_SPEEDUP = 1.25  # Rounding the operands takes time too.
 _MANY_ROWS, _SHAPE = 512, (1024, 2048)
 _BEYOND_THE_CACHE = 8  # Matrices. Decoding waits for memory, not for arithmetic.
+
+
+def native_precision(mesh: Mesh) -> str:
+    """That of the matrix units. NVIDIA's have float16 from Volta on, as in a T4, and bfloat16 from Ampere on."""
+    kind = mesh.devices.flat[0].platform
+    capability = str(getattr(mesh.local_devices[0], "compute_capability", "")) if kind == "gpu" else ""
+    generation = int(major) if (major := capability.partition(".")[0]).isdigit() else 0  # AMD's is a name.
+    return "bfloat16" if kind == "tpu" or generation >= 8 else "float16" if generation == 7 else "float32"
 
 
 def fastest_precision(width: int, decodes: bool = False) -> str:

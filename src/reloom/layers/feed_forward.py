@@ -73,6 +73,8 @@ class FeedForward(TokenwiseBranch):
     def transform(self, weights: Weights, x: Array, context: Context) -> Array:
         eps = self._options.norm_eps
         hidden = dense(weights, "up", norm(weights, "norm", x, eps), context).astype(context.dtype)
+        inner = "float32" if hidden.dtype == "float16" else hidden.dtype  # GELU's cube would overflow.
         # Keeping only the activation's input halves what the backward pass holds and reads.
-        y = dense(weights, "down", jax.checkpoint(_ACTIVATIONS[self._activation], prevent_cse=False)(hidden), context)
+        activate = jax.checkpoint(lambda x: _ACTIVATIONS[self._activation](x.astype(inner)), prevent_cse=False)
+        y = dense(weights, "down", activate(hidden), context)
         return norm(weights, "post_norm", y, eps) if self._options.post_norm else y

@@ -81,7 +81,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         self._given_weights = given_weights
         self._trainer = plan.trainer
         self._checkpoints = Checkpoints(folder, plan.settings.keep_checkpoints)
-        self._meter = Meter()
+        self._meter = Meter(plan.trainer.step.dtype)
         self._evaluation_seconds = 0.0  # Known ahead only in a fine-tune.
         self._cleanup = contextlib.ExitStack()
         # Steps and saves start on this thread, which no KeyboardInterrupt reaches: half a step would lose the weights.

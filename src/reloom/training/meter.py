@@ -40,7 +40,8 @@ _PEAK_TFLOPS = {
 class Meter:
     """Adds up the statistics that `Step` gives, from one `restart` to the next."""
 
-    def __init__(self) -> None:
+    def __init__(self, dtype: DTypeLike = jnp.float32) -> None:
+        self._dtype = dtype
         self.stop_code = 0  # The largest that any host has sent through a step.
         self.skipped_in_a_row = 0
         self._unread: list[tuple[int, dict[str, jax.Array]]] = []
@@ -109,9 +110,11 @@ class Meter:
             logger.warning(f"step {step} gave a loss or gradient that is not finite, and was skipped.")
 
     def _diverged(self, step: int) -> RunError:
+        wider = "Add -precision float32, in case the model's values are beyond the range of float16, or lower"
+        remedy = wider if self._dtype == jnp.float16 else "Lower"
         return RunError(
             f"training diverged: the last {self.skipped_in_a_row} step(s), up to step {step}, gave a loss or gradient "
-            "that is not finite. The checkpoints are intact. Lower run.learning_rate and train again."
+            f"that is not finite. The checkpoints are intact. {remedy} run.learning_rate and train again."
         )
 
 

@@ -18,6 +18,7 @@ from reloom.config.registry import call_with_shared
 from reloom.config.settings import MeshConfig, RunConfig, configured_run
 from reloom.config.spec import RunSpec
 from reloom.errors import UserError
+from reloom.kernels.precision import native_precision
 from reloom.layers.rounding import with_rounding
 from reloom.layers.specs import frozen
 from reloom.layers.swap import Swap
@@ -114,13 +115,10 @@ def swap_for(model: LanguageModel, settings: RunConfig, length: int, mesh: Mesh)
 
 
 def compute_dtype(precision: str, mesh: Mesh) -> DTypeLike:
-    """`resolve` settles 'auto' for a new run. One that was stored with it trained in float32 on any CPU."""
+    """`resolve` settles 'auto' for a new run. One that was stored with it trained in float32 on a CPU or an old GPU."""
     if precision != "auto":
         return jnp.dtype(precision)
-    platform = mesh.devices.flat[0].platform
-    capability = str(getattr(mesh.local_devices[0], "compute_capability", "")) if platform == "gpu" else ""
-    is_ampere_or_later = capability.partition(".")[0].isdigit() and float(capability) >= 8
-    return jnp.dtype("bfloat16" if platform == "tpu" or is_ampere_or_later else "float32")
+    return jnp.dtype("bfloat16" if native_precision(mesh) == "bfloat16" else "float32")
 
 
 def optimizer_in_force(settings: RunConfig) -> Optimizer:

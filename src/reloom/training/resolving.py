@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from reloom.config import layering, session, trust
@@ -23,7 +22,7 @@ from reloom.data.sources import Locations
 from reloom.data.templates import Template
 from reloom.errors import UserError
 from reloom.formats.importing import read_outline, read_source
-from reloom.kernels.precision import fastest_precision
+from reloom.kernels.precision import fastest_precision, native_precision
 from reloom.kernels.target import platform
 from reloom.layers.specs import frozen
 from reloom.models.resolving import model_in_force, unused_sizes
@@ -35,7 +34,6 @@ from reloom.store.run_folder import RunFolder
 from reloom.store.stored import StoredWeights
 from reloom.training import finetuning, resuming
 from reloom.training.plan import (
-    compute_dtype,
     mesh_for,
     optimizer_in_force,
     schedule_in_force,
@@ -115,7 +113,7 @@ def _with_precision(spec: RunSpec, saved: RunSpec | None, devices: Sequence[jax.
     elif platform(mesh := mesh_for(spec.mesh, devices)) == "cpu" and hosts.host_count() == 1:  # Hosts might disagree.
         choice = fastest_precision(spec.model.d_model)
     else:
-        choice = np.dtype(compute_dtype("auto", mesh)).name
+        choice = native_precision(mesh)
     return spec.with_settings((spec.settings + bound({"run.precision": choice}, "'auto'", "default")).last_of_each())
 
 

@@ -20,6 +20,7 @@ from reloom.models.language_model import LanguageModel, Sums
 from reloom.optimizers.rules import Named, Optimizer
 from reloom.parallel.gathering import Shard, whole
 from reloom.parallel.sharding import fsdp_axis, summed_over_shards
+from reloom.training.loss_scale import with_loss_scale
 from reloom.training.objectives import NextToken, Objective
 
 
@@ -72,7 +73,9 @@ class Step:
     def gradients(self, weights: Named, batch: Any, seed: Array, frozen: Named | None = None) -> tuple[Sums, Named]:
         """The objective's sums, and the gradient of its mean over the global batch."""
         run = summed_over_shards(self._own_gradients, self.shardings) if self.shardings else self._own_gradients
-        return run(weights, frozen or {}, batch, seed, jnp.maximum(self.objective.counts(batch).scored, 1))
+        divided_by = functools.partial(run, weights, frozen or {}, batch, seed)
+        scored = jnp.maximum(self.objective.counts(batch).scored, 1)
+        return with_loss_scale(divided_by, scored) if self.dtype == jnp.float16 else divided_by(scored)
 
     def _gathered(self, weights: Named) -> dict[str, Any]:
         """The blocks' matrices stay split, for the stack to gather a branch at a time. The rest is gathered here."""

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from reloom.errors import UserError
 
+OBJECTIVES = ("sft",)
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 QUANTIZED_TYPES = ("int8", "int4")
 

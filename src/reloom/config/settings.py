@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import gin
 
 from reloom.checks import (
+    OBJECTIVES,
     PRECISIONS,
     QUANTIZED_TYPES,
     require_above_zero,
@@ -61,6 +62,7 @@ class RunConfig:
     token_noise: float = 0.0
     bpe_dropout: float = 0.0
     quantize: str | None = None
+    objective: str = "sft"
 
     def __post_init__(self) -> None:
         for name in (
@@ -94,6 +96,7 @@ class RunConfig:
         require_positive("run", patience=self.patience)
         for name in ("label_smoothing", "token_noise", "bpe_dropout"):
             require_share(f"run.{name}", getattr(self, name))
+        require_choice("run.objective", self.objective, OBJECTIVES)
         require_choice("run.precision", self.precision, PRECISIONS)
         if self.quantize is not None:
             require_choice("run.quantize", self.quantize, QUANTIZED_TYPES)

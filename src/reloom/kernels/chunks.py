@@ -61,6 +61,12 @@ def map_chunks(function: Callable[[Array], Array], x: Array, count: int) -> Arra
     return join(jax.lax.map(jax.checkpoint(function), split(x, count)), x.shape[1])
 
 
+def map_wanted(function: Callable[[Tree], Array], count: int, wanted: Wanted, inputs: Tree) -> Array:
+    """`function(inputs)`, with zeros for each chunk that is not `wanted`."""
+    _, pieces = _scan(lambda _, chunk: ((), function(chunk)), (), _split_all(inputs, count), wanted)
+    return join(pieces, jax.tree.leaves(inputs)[0].shape[1])
+
+
 def add_gradients(total: Tree, grads: Tree) -> Tree:
     """The integers of a quantised weight have none, so their total stays as it is."""
     return jax.tree.map(lambda x, grad: x if grad.dtype == jax.dtypes.float0 else x + grad, total, grads)

@@ -12,6 +12,7 @@ from jax import Array
 
 from reloom.config.model import ModelConfig
 from reloom.errors import UserError
+from reloom.kernels.readout import Readout
 from reloom.layers.base import Context, NamedLayer, Weights
 from reloom.layers.block import Cache
 from reloom.layers.specs import Spec, Specs, name_hash, shapes_of
@@ -91,6 +92,10 @@ class LanguageModel(NamedLayer):
     ) -> tuple[Array, Sums]:
         """The summed objective, and the summed `loss` and `correct` count to report."""
         raise NotImplementedError
+
+    def readout(self, weights: Weights, tokens: Array, mask: Array, context: Context) -> Readout:
+        """For the other losses, of kernels/readout.py. A model whose head cannot run apart gives its logits."""
+        return Readout(lambda _, logits: logits, (), self.apply(weights, tokens, context), self.vocab_size)
 
     def prefill(self, weights: Weights, tokens: Array, lengths: Array, capacity: int) -> tuple[Array, Cache]:
         """The logits after each right-padded prompt, and a cache with room for `capacity` tokens per sequence."""

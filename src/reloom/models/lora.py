@@ -15,6 +15,7 @@ from reloom.config.model import ModelConfig
 from reloom.config.options import LoRAConfig
 from reloom.deferred import Deferred
 from reloom.errors import UserError
+from reloom.kernels.readout import Readout
 from reloom.layers.base import Context, Weights, scope
 from reloom.layers.block import Cache
 from reloom.layers.scanning import Stacked
@@ -176,6 +177,9 @@ class AdaptedModel(LanguageModel):
         self, weights: Weights, tokens: Array, targets: Array, mask: Array, context: Context, smoothing: float = 0.0
     ) -> tuple[Array, Sums]:
         return self._base.loss(self._attached(weights, context), tokens, targets, mask, context, smoothing)
+
+    def readout(self, weights: Weights, tokens: Array, mask: Array, context: Context) -> Readout:
+        return self._base.readout(self._attached(weights, context), tokens, mask, context)
 
     def looped(self) -> "AdaptedModel":
         return AdaptedModel(self._base.looped(), self._lora)

@@ -2,11 +2,11 @@
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
@@ -15,6 +15,7 @@ from reloom.config.model import ModelConfig
 from reloom.kernels import chunks
 from reloom.kernels.cross_entropy import cross_entropy
 from reloom.kernels.dense import matmul_with_table
+from reloom.kernels.readout import SMALL_CHUNK_TOKENS, Readout, has_scored, scored_first
 from reloom.layers.base import Context, NamedLayer, Weights, norm, norm_specs, prefixed, scope
 from reloom.layers.block import Cache
 from reloom.layers.positions import AxialPositions, LearnedPositions
@@ -27,15 +28,6 @@ from reloom.models.language_model import MOST_UNROLLED_ON_CPU, LanguageModel, Su
 
 _VOCAB_MULTIPLE = 128
 _LOSS_CHUNK_TOKENS = 1024
-# With no gradient to add up, or where half a chunk is wasted on unscored tokens. Smaller matmuls are slower.
-_SMALL_CHUNK_TOKENS = 256
-
-
-def _scored_first(arrays: chunks.Tree, mask: Array, shards: int) -> chunks.Tree:
-    """Makes one sequence of each device's tokens, with the scored ones at its start."""
-    order = jnp.argsort(mask.reshape(shards, -1) == 0, axis=1, stable=True)
-    pick = jax.vmap(lambda x, places: x.at[places].get(unique_indices=True, mode="promise_in_bounds"))
-    return jax.tree.map(lambda x: pick(x.reshape(shards, -1, *x.shape[2:]), order), arrays)
 
 
 def _position_tables(config: ModelConfig) -> NamedLayer | None:
@@ -166,13 +158,17 @@ class StackedModel(LanguageModel):
         streams, labels = self._streams(weights, tokens, mask, context), (targets, mask)
         head = self._head_weights(weights, dtype)
         is_fixed = context.seed is None or isinstance(head["kernel"], Rounded)
-        size, wanted = _SMALL_CHUNK_TOKENS if is_fixed else _LOSS_CHUNK_TOKENS, None
+        size, wanted = SMALL_CHUNK_TOKENS if is_fixed else _LOSS_CHUNK_TOKENS, None
         if context.scored_only:
-            streams, labels = _scored_first((streams, labels), mask, context.shards)
-            size, wanted = _SMALL_CHUNK_TOKENS, lambda chunk: jnp.any(chunk[1][1] != 0)
+            streams, labels = scored_first((streams, labels), mask, context.shards)
+            size, wanted = SMALL_CHUNK_TOKENS, has_scored
         batch, length = labels[0].shape
         count = chunks.chunk_count(batch, length, size * context.shards)
         return chunks.sum_chunks(chunk_loss, count, wanted, head, streams, labels)
+
+    def readout(self, weights: Weights, tokens: Array, mask: Array, context: Context) -> Readout:
+        head, streams = self._head_weights(weights, context.dtype), self._streams(weights, tokens, mask, context)
+        return Readout(functools.partial(self._padded_logits, dtype=context.dtype), head, streams, self.vocab_size)
 
     def looped(self) -> "StackedModel":
         if len(self._config.blocks) <= MOST_UNROLLED_ON_CPU:

@@ -1,11 +1,16 @@
+import re
+
 import jax
 import numpy as np
 import optax
 import pytest
 
 from reloom.compat import trax
+from reloom.kernels.target import traced_for
 from reloom.layers import Spec
 from reloom.optimizers import AdamW, Muon, StockOptimizer, warmup_cosine, warmup_linear, warmup_rsqrt
+from reloom.parallel.collectives import collectives
+from reloom.parallel.sharding import make_mesh, weight_shardings
 from tests.reference.kernels import assert_trees_close, normal
 
 WEIGHTS = {"blocks.0.up.bias": normal(6), "blocks.0.up.kernel": normal(4, 6), "tokens.embedding": normal(9, 4)}
@@ -34,6 +39,34 @@ def test_muon_orthogonalises_block_matrices_and_leaves_the_rest_to_adam():
     assert np.linalg.svd(change, compute_uv=False) == pytest.approx([0.95] * 4, abs=0.3)
     assert_trees_close(weights["tokens.embedding"], descend(AdamW(weight_decay=0.0), GRADS[:1])[0]["tokens.embedding"])
     assert [name for name in slots if name.startswith("momentum")] == ["momentum.blocks.0.up.kernel"]
+
+
+def test_muon_takes_the_steps_of_optaxs():
+    name, reference = "blocks.0.up.kernel", optax.contrib.scale_by_muon(beta=0.9)
+    weight, state, update = WEIGHTS[name], reference.init(WEIGHTS[name]), jax.jit(reference.update)
+    for grads in GRADS:
+        direction, state = update(grads[name], state)
+        weight = weight - 0.1 * 4.0 * 1.5**0.5 * direction
+    assert_trees_close(descend(Muon(momentum=0.9, weight_decay=0.0))[0][name], weight)
+
+
+@pytest.mark.parametrize("layout", [(2, 2), pytest.param((4, 1), marks=pytest.mark.exhaustive)])
+def test_muon_deals_out_split_matrices_whole_and_takes_the_same_step(layout):
+    mesh, matrix = make_mesh(*layout), Spec((8, 12), role="matrix", axes=("embed", "hidden"))
+    specs = {"three": matrix, "a": matrix, "b": matrix, "lora_b": Spec((2, 8), role="adapter", axes=(None, "embed"))}
+    grads = {name: normal(*[3] * (name == "three"), *x.shape, seed=n) for n, (name, x) in enumerate(specs.items())}
+    optimizer = Muon(balance_adapters=True).for_weights(specs, stacked={"three"})
+
+    def step(grads):
+        return optimizer.update_all(grads, grads, optimizer.init_all(grads), np.int32(2), 0.1)
+
+    placed = weight_shardings(specs, mesh)
+    placed["three"] = jax.NamedSharding(mesh, jax.P(None, *placed["three"].spec))
+    split = jax.device_put(grads, placed)
+    compiled = jax.jit(traced_for(mesh, step)).lower(split).compile()
+    assert_trees_close(compiled(split), jax.jit(step)(grads))
+    sent = collectives(compiled.as_text())
+    assert {one.kind for one in sent if re.search(r"\[\d", one.shape)} == {"all-to-all"}  # The rest are scalars.
 
 
 @pytest.mark.parametrize("shape", [(64, 4), (4, 256)])

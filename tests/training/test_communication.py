@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from reloom.optimizers import AdamW
+from reloom.optimizers import AdamW, Muon
 from reloom.parallel.collectives import bytes_by_kind, collectives
 from reloom.parallel.sharding import make_mesh
 from reloom.training.step import Step
@@ -21,8 +21,8 @@ def cases(*quick):
     return [pytest.param(*case, marks=() if case in quick else pytest.mark.exhaustive) for case in every]
 
 
-def sent(model, mesh, batch_size, **options):
-    return collectives(Trainer(Step(model, AdamW(), **options), mesh, batch_size, 48).compiled.as_text())
+def sent(model, mesh, batch_size, optimizer=AdamW, **options):
+    return collectives(Trainer(Step(model, optimizer(), **options), mesh, batch_size, 48).compiled.as_text())
 
 
 def float32_bytes(specs):
@@ -37,6 +37,15 @@ def test_fsdp_moves_the_weights_and_no_activations(name, kind):
     small, large = (bytes_by_kind(sent(model, make_mesh(fsdp=4), size)) for size in (4, 400))
     assert small == large
     assert 1 <= sum(large.values()) / float32_bytes(model.specs().values()) <= 3.5
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["loop", "lora_loop"])
+def test_muon_adds_little_to_what_fsdp_moves(kind):
+    model = tiny_model("llama", extra=WIDE + KINDS[kind])
+    adamw, muon = (sum(bytes_by_kind(sent(model, make_mesh(fsdp=4), 4, rule)).values()) for rule in (AdamW, Muon))
+    # A device sends its quarter of each matrix, and gets it back.
+    assert 0 < muon - adamw <= float32_bytes(spec for spec in model.specs().values() if spec.trainable) / 2 + 256
 
 
 @pytest.mark.parametrize(("name", "kind"), cases(("relm", "loop")))

@@ -1,8 +1,10 @@
 """The interface that the training step knows, and behind it AdamW, Muon and Trax's own optimizers."""
 
 import abc
+import collections
 import copy
-from collections.abc import Callable, Collection, Mapping
+import functools
+from collections.abc import Callable, Collection
 from typing import Any, Self
 
 import jax
@@ -12,7 +14,10 @@ from jax import Array
 
 from reloom.checks import require_above_zero, require_share
 from reloom.config.registry import configurable
-from reloom.layers.specs import Specs, role_by_name
+from reloom.layers.base import prefixed
+from reloom.layers.specs import Spec, Specs, role_by_name
+from reloom.parallel.gathering import map_whole_matrices
+from reloom.parallel.sharding import partition
 
 Named = dict[str, Array]
 _POWER_DECAY, _LEAST_POWER, _TINY = 0.95, 0.01, 1e-30
@@ -22,7 +27,7 @@ _BALANCED_STEP = 1.35  # Times an orthogonal one. A balanced step disturbs the m
 class Optimizer(abc.ABC):
     """Its state is named `SLOT.WEIGHT`, as in `mu.head.kernel`. Checkpoints hold those names, so they never change."""
 
-    _roles: Mapping[str, str | None] = {}
+    _specs: Mapping[str, Spec] = {}
     _stacked: Collection[str] = ()
 
     @abc.abstractmethod
@@ -36,24 +41,20 @@ class Optimizer(abc.ABC):
         """One weight and its state after an update. `count` is the number of updates before it."""
 
     def for_weights(self, specs: Specs, stacked: Collection[str] = ()) -> Self:
-        """A copy that knows each weight's role, and which weights come with several layers along a first axis."""
+        """A copy that knows each weight's spec, and which weights come with several layers along a first axis."""
         informed = copy.copy(self)
-        informed._roles = {name: spec.role for name, spec in specs.items()}
-        informed._stacked = stacked
+        informed._specs, informed._stacked = specs, stacked
         return informed
 
     def role(self, weight: Array, name: str) -> str:
-        return self._roles.get(name) or role_by_name(name, weight.shape)
+        return (self._specs[name].role if name in self._specs else None) or role_by_name(name, weight.shape)
 
     def init_all(self, weights: Named) -> Named:
         states = {name: self._by_layer(name, lambda x, name=name: self.init(x, name))(x) for name, x in weights.items()}
         return {f"{slot}.{name}": x for name, state in states.items() for slot, x in state.items()}
 
     def update_all(self, weights: Named, grads: Named, slots: Named, count: Array, rate: Array) -> tuple[Named, Named]:
-        own: dict[str, Named] = {name: {} for name in weights}
-        for full_name, x in slots.items():
-            slot, _, name = full_name.partition(".")
-            own[name][slot] = x
+        own = _by_weight(slots)
         new_weights: Named = {}
         new_slots: Named = {}
         for name, weight in weights.items():
@@ -64,6 +65,14 @@ class Optimizer(abc.ABC):
 
     def _by_layer(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.vmap(function) if name in self._stacked else function
+
+
+def _by_weight(slots: Named) -> dict[str, Named]:
+    own = collections.defaultdict[str, Named](dict)
+    for full_name, x in slots.items():
+        slot, _, name = full_name.partition(".")
+        own[name][slot] = x
+    return own
 
 
 class _Decoupled(Optimizer):
@@ -121,7 +130,7 @@ class Muon(_Decoupled):
         require_above_zero("Muon.matrix_rate", matrix_rate)
         require_above_zero("Muon.adapter_rate", adapter_rate)
         require_share("Muon.momentum", momentum)
-        self._muon = optax.contrib.scale_by_muon(beta=momentum)
+        self._momentum = momentum
         self._matrix_rate, self._adapter_rate = matrix_rate, adapter_rate
         self._balances = balance_adapters
 
@@ -136,11 +145,11 @@ class Muon(_Decoupled):
     ) -> tuple[Array, Named]:
         if "momentum" not in slots:
             return super().update(weight, grad, slots, name, count, rate)
+        ahead, scale, new_slots = self._look_ahead(grad, slots, name, count)
+        direction, slots = slots["direction"] if "direction" in slots else _orthogonalised(ahead), new_slots
         if "power" in slots:
-            direction, slots = self._balanced(grad, slots, name, count)
-        else:
-            direction, momentum = self._orthogonalised(grad, slots["momentum"], count)
-            slots = {"momentum": momentum}
+            direction *= scale
+            direction *= _BALANCED_STEP * min(grad.shape) ** 0.5 / (jnp.linalg.norm(direction) + _TINY)
         inputs, outputs = weight.shape
         if self.role(weight, name) == "adapter":
             direction, rate = direction * max(inputs, outputs) ** 0.5, rate * self._adapter_rate
@@ -148,18 +157,34 @@ class Muon(_Decoupled):
             direction, rate = direction * max(1, outputs / inputs) ** 0.5, rate * self._matrix_rate
         return self._descend(weight, name, direction, rate), slots
 
-    def _orthogonalised(self, grad: Array, momentum: Array, count: Array) -> tuple[Array, Array]:
-        direction, state = self._muon.update(grad, self._muon.init(grad)._replace(count=count, mu=momentum))
-        return direction, state.mu
+    def update_all(self, weights: Named, grads: Named, slots: Named, count: Array, rate: Array) -> tuple[Named, Named]:
+        """The directions of matrices that are split over devices are found together, and handed to `update`."""
+        ahead, own, sizes = {}, _by_weight(slots), jax.sharding.get_abstract_mesh().shape
+        known = {name: spec for name, spec in self._specs.items() if sizes and "momentum" in own[name]}
+        splits = {name: partition(spec.shape, spec.axes, sizes) for name, spec in known.items()}
+        for name in filter(lambda name: any(splits[name]), splits):
+            look_ahead = self._by_layer(name, functools.partial(self._look_ahead, name=name, count=count))
+            ahead[name] = look_ahead(grads[name], own[name])[0]
+        directions = prefixed("direction", map_whole_matrices(_orthogonalised, ahead, splits))
+        return super().update_all(weights, grads, slots | directions, count, rate)
 
-    def _balanced(self, grad: Array, slots: Named, name: str, count: Array) -> tuple[Array, Named]:
-        """Muon, in coordinates where each channel is divided by the fourth root of its mean squared gradient."""
+    def _look_ahead(self, grad: Array, slots: Named, name: str, count: Array) -> tuple[Array, Array | float, Named]:
+        """Nesterov's momentum, times the scale of each channel; that scale; and the next state."""
+        beta, unbiased = self._momentum, optax.tree.bias_correction
+        state = {"momentum": optax.tree.update_moment(grad, slots["momentum"], beta, 1)}
+        ahead = beta * unbiased(state["momentum"], beta, count + 2) + (1 - beta) * unbiased(grad, beta, count + 1)
+        if "power" not in slots:
+            return ahead, 1.0, state
+        # To balance them, each channel is divided by the fourth root of its mean squared gradient.
         power = _POWER_DECAY * slots["power"] + (1 - _POWER_DECAY) * _by_channel(grad * grad, name)
         scale = (power / (power.mean() + _TINY) + _LEAST_POWER) ** -0.25
-        direction, momentum = self._orthogonalised(grad * scale, slots["momentum"] * scale, count)
-        direction *= scale
-        size = _BALANCED_STEP * min(grad.shape) ** 0.5 / (jnp.linalg.norm(direction) + _TINY)
-        return direction * size, {"momentum": momentum / scale, "power": power}
+        return ahead * scale, scale, state | {"power": power}
+
+
+def _orthogonalised(matrix: Array) -> Array:
+    """Without momentum, Optax's rule is the Newton-Schulz iteration alone, which has no public name."""
+    rule = optax.contrib.scale_by_muon(beta=0.0, nesterov=False)
+    return rule.update(matrix, rule.init(matrix))[0]
 
 
 def _by_channel(factor: Array, name: str) -> Array:

@@ -1,13 +1,17 @@
 """Fully sharded weights inside the training step: each is gathered where it is used, and its gradient scattered."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
 
@@ -85,3 +89,36 @@ def refetching(fetch: Callable[[Any], Any], function: Callable[..., Array]) -> C
 
     run.defvjp(forward, backward)
     return run
+
+
+def map_whole_matrices(
+    function: Callable[[Array], Array], arrays: Mapping[str, Array], splits: Mapping[str, PartitionSpec]
+) -> dict[str, Array]:
+    """`function` of each matrix in `arrays` [..., rows, columns], whose last two axes are split as `splits` says.
+
+    Matrices of one shape are dealt out whole among the devices, which then swap the parts of the results back. Left
+    to the compiler, each matmul in `function` would gather or sum a whole matrix on every device.
+    """
+    groups = collections.defaultdict(list)
+    for name, x in arrays.items():
+        groups[x.shape[-2:], splits[name]].append(name)
+    results = {}
+    for (_, split), names in groups.items():
+        specs = tuple(PartitionSpec(*[None] * (arrays[name].ndim - 2), *split) for name in names)
+        dealt = functools.partial(_dealt_out, function, split)
+        mapped = jax.shard_map(dealt, in_specs=specs, out_specs=specs, check_vma=False)
+        results |= dict(zip(names, mapped(*(arrays[name] for name in names)), strict=True))
+    return results
+
+
+def _dealt_out(function: Callable[[Array], Array], split: PartitionSpec, *parts: Array) -> tuple[Array, ...]:
+    axes = [(name, dimension) for dimension, name in enumerate(split, 1) if name]
+    piles = [part.reshape(-1, *part.shape[-2:]) for part in parts]
+    x, ends = jnp.concatenate(piles), list(itertools.accumulate(map(len, piles)))
+    x = jnp.pad(x, [(0, -len(x) % math.prod(jax.lax.axis_size(name) for name, _ in axes)), (0, 0), (0, 0)])
+    for name, dimension in axes:
+        x = jax.lax.all_to_all(x, name, 0, dimension, tiled=True)
+    x = jax.vmap(function)(x)
+    for name, dimension in reversed(axes):
+        x = jax.lax.all_to_all(x, name, dimension, 0, tiled=True)
+    return tuple(pile.reshape(part.shape) for pile, part in zip(jnp.split(x, ends), parts, strict=False))

@@ -26,6 +26,8 @@ def as_if_cudnn_were_installed(monkeypatch):
     """Its call cannot be lowered for an abstract mesh, so the CPUs stand in for GPUs."""
     monkeypatch.setitem(FUSED_KERNELS, "cpu", cudnn_attention)
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_compute_capability", lambda least: True)
+    monkeypatch.setattr(splash_attention, "_works", lambda *form: True)
     monkeypatch.setattr(cudnn_attention, "_works", lambda *form: True)
 
 
@@ -62,6 +64,7 @@ def test_steps_lower_in_bfloat16_with_fused_attention(preset, policy, offloads, 
     assert "xbf16>" in program
     assert ("pinned_host" in program) == offloads
     assert (FUSED_CALLS[platform] in program) == (preset != "relm_large")
+    assert ("PADDING_CAUSAL" in program) == (platform == "cuda" and preset.startswith("gpt2"))
 
 
 def test_cudnn_is_never_left_for_the_compiler_to_split():

@@ -1,8 +1,12 @@
 """Causal attention through JAX's splash kernel for TPUs. Elsewhere Pallas interprets it, which only tests do."""
 
+import functools
+
 import jax
 from jax import Array
+from jax.typing import DTypeLike
 
+from reloom.kernels import trial
 from reloom.kernels.chunks import pad_axis, rounded_up
 from reloom.kernels.target import platform
 
@@ -14,7 +18,10 @@ _LONGEST = 65_536  # The kernel's tables of blocks grow with the square of the l
 
 def applies(q: Array, k: Array, causal: bool, window: int | None) -> bool:
     """Segment ids cannot express an encoder's ranges, which overlap in a conversation."""
-    return causal and _LANES <= q.shape[2] <= _LONGEST and q.shape[3] <= _LARGEST_HEAD
+    _, heads, length, depth = q.shape
+    fits = causal and _LANES <= length <= _LONGEST and depth <= _LARGEST_HEAD
+    is_absent = platform() != jax.default_backend()  # -topology compiles for chips that nothing can be tried on.
+    return fits and (is_absent or _works(q.dtype, depth, heads // k.shape[1]))
 
 
 def fused_attention(
@@ -38,3 +45,9 @@ def fused_attention(
     q, k, v = (pad_axis(pad_axis(x, 2, shape[0]), 3, rounded_up(depth, _HEAD_MULTIPLE)) for x in (q, k, v))
     ids = pad_axis(first, 1, shape[0])
     return jax.vmap(kernel)(q, k, v, splash.SegmentIds(ids, ids))[:, :, :length, :depth]
+
+
+@functools.cache
+def _works(dtype: DTypeLike, depth: int, group: int) -> bool:
+    """Pallas refuses a libtpu that is much older than JAX."""
+    return trial.passes("splash attention", functools.partial(fused_attention, causal=True), dtype, depth, group)

@@ -4,7 +4,7 @@ import abc
 import collections
 import copy
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self
 
 import jax

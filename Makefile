@@ -30,7 +30,7 @@ bench: .venv/requirements-peers.installed
 	PYTHONPATH=src $(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Reloom needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14) and "Reloom needs Python 3.11 to 3.13: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 
 .venv/%.installed: %.txt requirements.txt | $(BIN)/python

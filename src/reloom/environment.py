@@ -20,14 +20,22 @@ _QUIET = {
     "GRPC_VERBOSITY": "ERROR",
     "GLOG_minloglevel": "2",
 }
+_DEVICES, _WSL_DRIVER = Path("/dev"), Path("/usr/lib/wsl/lib/libcuda.so.1")
 _HUGE_PAGE_POLICY = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 _HUGE_PAGE_TUNABLE = "glibc.malloc.hugetlb"
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
+def has_nvidia_gpu() -> bool:
+    """Under WSL2 a GPU has no device file of its own, but its driver's library is mounted."""
+    return any(_DEVICES.glob("nvidia[0-9]*")) or _WSL_DRIVER.exists()
+
+
 def quieten_libraries() -> None:
     if "jax" in sys.modules and os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "1":  # JAX's default, not the user's choice.
         del os.environ["TF_CPP_MIN_LOG_LEVEL"]
+    if has_nvidia_gpu():  # XLA's errors say why a GPU failed.
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
 

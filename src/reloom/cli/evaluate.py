@@ -20,12 +20,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from reloom.evaluation.scoring import Request, score_model
     from reloom.parallel.sharding import make_mesh
-    from reloom.parallel.startup import use_cpu_on_a_slice
+    from reloom.parallel.startup import start_for_inference
     from reloom.store.loading import load_model
 
     given = {flag.name: value for flag in EVALUATION if (value := getattr(args, flag.name)) is not None}
     request = Request.of(args.dir, given)
-    use_cpu_on_a_slice()
+    start_for_inference()
     numbers = args.precision, args.quantize
     loaded = load_model(args.dir, args.checkpoint, args.trust_code, make_mesh(), *numbers, decodes=False)
     figures = score_model(loaded, request)

@@ -14,7 +14,7 @@ from reloom.formats.hub import HubFiles, is_hub_id
 from reloom.formats.huggingface import Outline
 from reloom.formats.trax import TraxOptions
 from reloom.formats.vocabulary import without_paths
-from reloom.parallel.startup import use_cpu_on_a_slice
+from reloom.parallel.startup import start_for_inference
 from reloom.store import files, ownership
 from reloom.store.bundle import MANIFEST_FILE, is_bundle, write_bundle
 from reloom.store.loading import read_weights
@@ -38,7 +38,7 @@ def import_model(
     source: str, out: str, options: TraxOptions, trust_code: bool = False, base: str | None = None
 ) -> dict[str, Any]:
     ownership.require_replaceable(files.locate(out), MANIFEST_FILE, "bundle")  # Before any download.
-    use_cpu_on_a_slice()
+    start_for_inference()
     stored = _read(source, options, trust_code, base)
     if broken := [name for name, weight in stored.weights.items() if not np.isfinite(np.asarray(weight)).all()]:
         raise UserError(f"the weight {broken[0]} of {source} holds NaN or infinity. Import an earlier checkpoint.")

@@ -20,7 +20,7 @@ from reloom.generation.prompts import is_answered, within_history
 from reloom.generation.settings import Sampling, default_length
 from reloom.models.language_model import LanguageModel
 from reloom.parallel.sharding import make_mesh
-from reloom.parallel.startup import use_cpu_on_a_slice
+from reloom.parallel.startup import start_for_inference
 from reloom.store.loading import LoadedModel, load_model, with_max_length
 
 logger = logging.getLogger(__name__)
@@ -165,7 +165,7 @@ def load_for_generation(
     quantize: str | None = None,
 ) -> LoadedModel:
     """With several `devices`, each holds a part of every matrix."""
-    use_cpu_on_a_slice()
+    start_for_inference()
     present = jax.local_devices()
     if not isinstance(devices, int) or not 1 <= devices <= len(present):
         raise UserError(

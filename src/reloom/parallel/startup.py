@@ -15,6 +15,7 @@ from reloom import compile_cache
 from reloom.errors import RunError, UserError
 from reloom.parallel import cluster
 from reloom.parallel.cluster import Address
+from reloom.parallel.gpu import start_gpu
 
 logger = logging.getLogger(__name__)
 
@@ -51,10 +52,17 @@ def start(tpu: str | None, coordinator: str | None, processes: int | None, proce
         raise UserError(
             "-coordinator needs -processes and -process_id too, unless Slurm or Open MPI starts several processes."
         )
+    start_gpu()
 
 
-def use_cpu_on_a_slice() -> None:
-    """For work on one host, before it uses a device. A slice's chips start only once every worker asks for them."""
+def start_for_inference() -> None:
+    """For work on one host, before it uses a device."""
+    _use_cpu_on_a_slice()
+    start_gpu(preallocate=False)
+
+
+def _use_cpu_on_a_slice() -> None:
+    """A slice's chips start only once every worker asks for them."""
     if not _is_tpu_by_default() or _jax_internals().has_chosen_devices() or jax.distributed.is_initialized():
         return
     if "1,1,1" in (os.environ.get("TPU_PROCESS_BOUNDS"), os.environ.get("TPU_HOST_BOUNDS")):  # Told to start alone.
@@ -84,6 +92,7 @@ def _check_flags(tpu: str | None, coordinator: str | None, processes: int | None
 
 def _join(coordinator: Address, processes: int, process_id: int, local_device: int | None = None) -> None:
     cluster.join(coordinator, processes, process_id, local_device)
+    start_gpu()
     # Only process 0 writes the cache. On GPUs, hosts that compile wait for the autotuning of one that does not.
     if compile_cache.is_in_own_folder() and jax.default_backend() == "gpu":
         jax.config.update("jax_enable_compilation_cache", False)

@@ -29,7 +29,7 @@ from reloom.models.lora import AdaptedModel
 from reloom.models.resolving import model_from
 from reloom.models.streaming import report_rounding
 from reloom.parallel.sharding import weight_shardings
-from reloom.parallel.startup import use_cpu_on_a_slice
+from reloom.parallel.startup import start_for_inference
 from reloom.store import files
 from reloom.store.bundle import is_bundle, read_bundle
 from reloom.store.run_folder import INDEX_FILE, RunFolder
@@ -145,7 +145,7 @@ def load_model(
 
 def open_model(path: str | os.PathLike[str], checkpoint: str | int = "best", trust_code: bool = False) -> LoadedModel:
     """With its weights as stored. Without `trust_code`, its settings may run only what `config/trust.py` allows."""
-    use_cpu_on_a_slice()
+    start_for_inference()
     folder = files.locate(path)
     stored = read_weights(folder, checkpoint)
     model = build_stored_model(stored, trust_code, not is_bundle(folder))

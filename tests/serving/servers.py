@@ -43,7 +43,7 @@ class EchoJob:
 
 
 class EchoPrompt(str):
-    is_thinking = is_begun = False
+    is_thinking, begun, constraint = False, (), None
 
 
 class EchoEngine:
@@ -66,7 +66,7 @@ class EchoEngine:
 
     def open(self, prompt):
         if isinstance(prompt, TokenIds):
-            return str(prompt.ids)
+            return EchoPrompt(prompt.ids)
         texts = [prompt] if isinstance(prompt, str) else [turn.content for turn in prompt.messages]
         return EchoPrompt(" | ".join(filter(None, texts)))
 

@@ -8,7 +8,7 @@ import pytest
 
 import reloom
 from reloom.generation.engine import Engine
-from reloom.serving.reasoning import ReasoningParser
+from reloom.generation.replies import ReasoningParser
 from tests.data.chat_styles import R1, styled_template
 from tests.data.test_chat_templates import with_source
 from tests.data.test_tool_calls import TOOLS, called

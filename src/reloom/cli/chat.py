@@ -39,17 +39,24 @@ def run(args: argparse.Namespace) -> None:
         if message.strip() == _RESET:
             history = History(model.loaded)
             continue
-        answer = ""
+        if len(history.awaited) > 1:
+            history.add_unanswered(message)
+            continue
+        answer, calls = "", None
         try:
-            if args.json:
-                completions.append(model.chat(history.prompt(message), **sampling))
-                answer = completions[-1].text
+            if args.json or args.tools:
+                completions.append(last := model.chat(history.prompt(message), **sampling))
+                answer, calls = last.text, last.tool_calls if last.finish_reason == "tool_calls" else None
+                if not args.json:
+                    flags.print_answer(last)
             else:
                 answer = flags.print_stream(model, history.prompt(message), sampling)
         except KeyboardInterrupt:  # At a terminal it ends the reply alone.
             if not is_live:
                 raise
-        history.add(message, answer)
+        history.add(message, answer, calls or ())
+        if is_live and calls:
+            say("Type the result of each call, one a line.")
     if args.json:
         flags.print_completions(completions)
 

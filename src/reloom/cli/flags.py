@@ -15,6 +15,7 @@ from reloom.checks import require_whole
 from reloom.data.examples import Prompt
 from reloom.errors import UserError
 from reloom.generation.settings import ANSWER_TOKENS, Sampling, default_length
+from reloom.generation.tools import tool_name
 
 if TYPE_CHECKING:
     from reloom.generation.generator import Completion, Generator
@@ -95,12 +96,21 @@ def add_generation_flags(parser: argparse.ArgumentParser, what: str) -> None:
     flag(parser, "ignore_eos", "forbid the end token, and so write all of -max_tokens", action="store_true")
     flag(parser, "logprobs", "with -json: each token's log probability, and the N likeliest", type=int, metavar="N")
     flag(parser, "stop", "end before this text; repeat the flag for more", action="append", metavar="TEXT")
+    add_constraint_flags(parser)
+    flag(parser, "tools", "a JSON file with OpenAI's list of tools, which the model may call", metavar="FILE")
     flag(parser, "seed", "makes sampling repeatable (default: a new one each time)", type=int, metavar="N")
     flag(parser, "devices", "split the model over this many devices (default: 1)", type=int, default=1, metavar="N")
     add_number_flags(parser)
     add_max_length_flag(parser)
     add_system_flag(parser)
     add_json_flag(parser)
+
+
+def add_constraint_flags(parser: argparse.ArgumentParser) -> None:
+    choices = "the answer is one of these; with none, a model's stored choices are off"
+    flag(parser, "choices", choices, action="extend", nargs="*", metavar="TEXT")
+    flag(parser, "json_schema", "the answer is JSON that fits the schema in this file", metavar="FILE")
+    flag(parser, "regex", "the whole answer matches this regular expression", metavar="R")
 
 
 def add_max_length_flag(parser: argparse.ArgumentParser) -> None:
@@ -133,10 +143,38 @@ def read_sampling(args: argparse.Namespace) -> dict[str, Any]:
     names = [field.name for field in dataclasses.fields(Sampling)]
     given = {name: value for name in names if (value := getattr(args, name, None)) is not None}
     given["logit_bias"] = dict(map(_read_bias, args.logit_bias or ()))
+    given |= read_constraints(args)
+    if args.tools is not None:
+        given["tools"] = _read_tools(args.tools)
     if args.logprobs is not None and not args.json:
         raise UserError("-logprobs are printed only as JSON. Add -json.")
     Sampling(**{"max_tokens": default_length(True, args.min_tokens), **given})
     return given
+
+
+def read_constraints(args: argparse.Namespace) -> dict[str, Any]:
+    schema = None if args.json_schema is None else _read_json("-json_schema", args.json_schema, "Put the schema in it")
+    given = {"choices": args.choices, "json_schema": schema, "regex": args.regex}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _read_tools(path: str) -> list[Any]:
+    tools = _read_json("-tools", path, "Put the list of tools in it")
+    tools = tools.get("tools", [tools]) if isinstance(tools, dict) else tools
+    if not (isinstance(tools, list) and tools and all(map(tool_name, tools))):
+        example = '[{"type": "function", "function": {"name": ..., "parameters": ...}}]'
+        raise UserError(f"{path} is not a list of tools that each have a name. Write it as {example}.")
+    return tools
+
+
+def _read_json(option: str, path: str, remedy: str) -> Any:
+    try:
+        value = json.loads(read_text(option, path, remedy))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not JSON ({error}). Correct it.") from None
+    if not isinstance(value, dict | list):
+        raise UserError(f"{path} holds no JSON object or list. {remedy}.")
+    return value
 
 
 def _read_bias(entry: str) -> tuple[int, float]:
@@ -195,6 +233,15 @@ def print_stream(model: "Generator", prompt: Prompt, sampling: dict[str, Any]) -
         print(flush=True)
         raise
     return text.removesuffix("\n")
+
+
+def print_answer(completion: "Completion") -> None:
+    """Its text, and then a line for each call."""
+    functions = [call["function"] for call in completion.tool_calls or ()]
+    if completion.text or not functions:
+        print(completion.text, flush=True)
+    for function in functions:
+        print(f"{function['name']}({function['arguments']})", flush=True)
 
 
 def print_completions(completions: "list[Completion]") -> None:

@@ -29,8 +29,8 @@ def run(args: argparse.Namespace) -> None:
     completions = model.ask(document, prompts, **sampling) if document else model.completions(prompts, **sampling)
     if args.json:
         flags.print_completions(list(completions))
-    elif len(prompts) == 1 and not document:
+    elif len(prompts) == 1 and not (document or args.tools):
         flags.print_stream(model, prompts[0], sampling)
     else:
         for completion in completions:
-            print(completion.text, flush=True)
+            flags.print_answer(completion)

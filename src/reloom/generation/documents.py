@@ -77,11 +77,10 @@ def _with_room(loaded: LoadedModel, prompt_length: int, answer_length: int) -> L
 def _answer(programs: Programs, cache: Cache, start: int, ending: list[int], job: Job) -> Cache:
     for at in range(0, len(ending), programs.piece):
         logits, cache = programs.extend(cache, ending[at : at + programs.piece], start + at, every=False)
-    tokens = [programs.choose(logits[-1], job.params)] if job.room else []
-    job.take(tokens, programs.rank(logits[-1:], tokens) if tokens and job.sampling.logprobs is not None else None)
+    job.take(*(programs.choose(logits[-1], job.params) if job.room else ([], None)))
     while not job.finish_reason:
         last, place = np.array([[job.tokens[-1]], [start + len(ending) + len(job.tokens) - 1]], np.int32)
-        count = min(job.sampling.max_tokens - len(job.tokens), MOST_TOKENS_PER_CALL)
+        count = min(job.sampling.max_tokens - len(job.tokens), job.stride, MOST_TOKENS_PER_CALL)
         written, ranking, cache = programs.decode(cache, last, place, np.ones(1, bool), stack([job.params]), count)
         job.take(written[0].tolist(), Ranking(ranking.ids[0], ranking.logprobs[0]))
     return cache

@@ -9,6 +9,7 @@ import numpy as np
 from reloom.checks import require_whole
 from reloom.data.examples import Prompt
 from reloom.data.notes import progress
+from reloom.generation.constraints import vocabulary
 from reloom.generation.job import Job, TokenLogprob
 from reloom.generation.prefixes import Prefix, PrefixCache
 from reloom.generation.programs import LONGEST_READ_AT_ONCE, MOST_TOKENS_PER_CALL, Compiler, Programs
@@ -80,6 +81,7 @@ class Engine:
         for capacity in capacities:
             for rows in row_counts:
                 self._decode(programs.empty_cache(rows, capacity), [None] * rows, 0)
+        vocabulary(self._loaded.tokenizer, self._loaded.template.end_ids)
         self._compiler = Compiler(programs, row_counts, _LONGEST_WARMED)
 
     def close(self) -> None:
@@ -172,9 +174,7 @@ class Engine:
             if (logits := prefill.logits) is not None:
                 waiting.remove(job)
                 self._prefills.pop(job).close()
-                tokens = [self._programs.choose(logits, job.params)] if job.room else []
-                is_ranked = tokens and job.sampling.logprobs is not None
-                released[job] += job.take(tokens, self._programs.rank(logits[None], tokens) if is_ranked else None)
+                released[job] += job.take(*self._programs.choose(logits, job.params)) if job.room else job.take([])
                 if prefill.cache is not None and not job.finish_reason and job.room:
                     joining[job] = prefill.cache
             if self._prefixes is not None and time.perf_counter() - began > _SECONDS_PER_STEP:
@@ -219,7 +219,7 @@ class Engine:
 
     def _advance(self, released: dict[Job, str]) -> None:
         jobs = {job: row for row, job in enumerate(self._rows) if job}
-        rooms = [min(job.room, self._capacity + 1 - len(job.window)) for job in jobs]
+        rooms = [min(job.room, job.stride, self._capacity + 1 - len(job.window)) for job in jobs]
         began = time.perf_counter()
         tokens, ranking, self._cache = self._decode(self._cache, self._rows, min(self._tokens_per_step, *rooms))
         seconds = time.perf_counter() - began

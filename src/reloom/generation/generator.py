@@ -17,7 +17,9 @@ from reloom.generation.engine import Engine
 from reloom.generation.job import Job, TokenLogprob
 from reloom.generation.prefixes import PrefixCache
 from reloom.generation.prompts import is_answered, within_history
+from reloom.generation.replies import Call
 from reloom.generation.settings import Sampling, default_length
+from reloom.generation.tools import shown_tools
 from reloom.models.language_model import LanguageModel
 from reloom.parallel.sharding import make_mesh
 from reloom.parallel.startup import start_for_inference
@@ -35,8 +37,10 @@ class Completion:
     prompt: str
     text: str
     tokens: list[int]  # The new ids, without the end token.
-    finish_reason: str  # 'stop' at the end token or a stop string, 'length' at `max_tokens`.
+    finish_reason: str  # 'stop' at the end token or a stop string, 'length' at `max_tokens`, or 'tool_calls'.
     logprobs: list[TokenLogprob] | None = None
+    tool_calls: list[Call] | None = None  # In OpenAI's form. None unless tools were given.
+    reasoning: str | None = None  # Apart from the text only under a constraint, or with tools.
 
 
 class Generator:
@@ -67,7 +71,9 @@ class Generator:
 
         A prompt may also be a list of messages, as in `chat`.
         """
-        self._sampling(sampling, "")  # Checked even if there is no prompt.
+        checked = self._sampling(sampling, "")  # Even if there is no prompt.
+        if checked.tools and checked.tool_choice == "auto" and not self.loaded.template.takes_tools:
+            logger.warning("this model never learnt to call tools, so it is not shown them. Train it on calls first.")
         engine = Engine(self.loaded, _SLOTS, self._prefixes)
         waiting, unreported = enumerate(prompts, 1), []
         with contextlib.closing(engine):
@@ -86,11 +92,15 @@ class Generator:
         if isinstance(questions, str):
             raise UserError("questions must be a list. Put a single one in brackets.")
         asked, settings = list(map(checked_text, questions)), self._sampling(sampling, "")
+        if settings.tools:
+            raise UserError("tools cannot be shown with a document. Leave out one of them.")
         jobs = answer_all(self.loaded, checked_text(document), asked, settings)
         return [_completion(job, f"question {number}") for number, job in enumerate(jobs, 1)]
 
     def stream(self, prompt: str | Messages, *, end: str = "", **sampling: Any) -> Iterator[str]:
         """The text of `generate` or `chat`, in pieces as it is written, and then `end`."""
+        if sampling.get("tools"):
+            raise UserError("stream gives only text, and would lose the calls. With tools, use chat.")
         engine = Engine(self.loaded, 1, self._prefixes)
         return _pieces(engine, self._submit(engine, prompt, sampling, "the prompt"), end)
 
@@ -99,14 +109,18 @@ class Generator:
         if unknown := [name for name in given if name not in known]:
             raise UserError(f"there is no setting {unknown[0]}. The settings are {', '.join(known)}.")
         template = self.loaded.template
-        length = default_length(is_answered(template, prompt), given.get("min_tokens"), given.get("ignore_eos"))
+        has_end = is_answered(template, prompt) or any(map(given.get, ("choices", "json_schema", "regex")))
+        length = default_length(has_end, given.get("min_tokens"), given.get("ignore_eos"))
         return Sampling.of(template.sampling, **{"max_tokens": length, **given})
 
     def _submit(self, engine: Engine, prompt: str | Messages, sampling: Mapping[str, Any], label: str) -> Job:
         checked = checked_prompt(prompt)
+        settings = self._sampling(sampling, checked)
+        if tools := shown_tools(self.loaded.template, settings):
+            checked = as_messages([Message("user", checked)] if isinstance(checked, str) else checked, tools)
         if not isinstance(checked, str):
             checked = within_history(self.loaded.template, checked)
-        job = engine.submit(checked, self._sampling(sampling, checked))
+        job = engine.submit(checked, settings)
         if job.prompt_was_cut:
             warn_of_cut(self.loaded.model, label, job.prompt_tokens)
         return job
@@ -124,21 +138,29 @@ def _completion(job: Job, label: str) -> Completion:
     assert job.finish_reason
     _warn_if_unfinished(job, label)
     logprobs = None if job.sampling.logprobs is None else job.logprobs
-    return Completion(job.prompt, job.text, job.tokens, job.finish_reason, logprobs)
+    reasoning, text, calls = job.answer
+    reason = "tool_calls" if calls and job.finish_reason == "stop" else job.finish_reason
+    offered = None if job.sampling.tools is None else calls
+    return Completion(job.prompt, text, job.tokens, reason, logprobs, offered, reasoning or None)
 
 
 def _warn_if_unfinished(job: Job, label: str) -> None:
     """Unless the end was forbidden, so that this very length was asked for."""
     sampling = job.sampling
-    if job.finish_reason == "length" and sampling.min_tokens < sampling.max_tokens and not sampling.ignore_eos:
+    if job.failure:
+        logger.warning(f"the output for {label} is unfinished, since its constraint cannot be met: {job.failure}.")
+    elif job.finish_reason == "length" and sampling.min_tokens < sampling.max_tokens and not sampling.ignore_eos:
         logger.warning(
             f"the output for {label} was cut at {sampling.max_tokens:,} tokens. For more, raise -max_tokens."
         )
 
 
 def _pieces(engine: Engine, job: Job, end: str) -> Iterator[str]:
+    parser = job.parser
     with contextlib.closing(engine):
-        yield from (text for released in iter(engine.step, []) for _, text in released if text)
+        for ((_, text),) in iter(engine.step, []):
+            if piece := parser.push(text, bool(job.finish_reason)).text if parser else text:
+                yield piece
     if end:
         yield end
     _warn_if_unfinished(job, "the prompt")

@@ -10,7 +10,9 @@ import numpy as np
 from reloom.data.examples import Prompt
 from reloom.data.templates import Template
 from reloom.errors import UserError
+from reloom.generation.constraints import constrained, parser_for
 from reloom.generation.prompts import EncodedPrompt, open_prompt
+from reloom.generation.replies import Reply, ReplyParser
 from reloom.generation.sampling import Adjustments, Ranking, SamplingParams
 from reloom.generation.settings import Sampling, require_known_ids
 from reloom.store.loading import LoadedModel
@@ -38,6 +40,8 @@ class Job:
         require_known_ids("logit_bias", sampling.logit_bias, loaded.model.vocab_size)
         if sampling.scores_prompt:
             _require_scorable(loaded, encoded)
+        self._encoded = encoded = constrained(loaded.template, encoded, sampling)
+        self._matcher = encoded.constraint.start.copy() if encoded.constraint else None
         self._template, self._ends = loaded.template, loaded.template.end_ids
         self.window = encoded.window.copy()
         self.prompt = encoded.text
@@ -49,18 +53,43 @@ class Job:
         self.logprobs: list[TokenLogprob] = []  # If asked for: an echoed prompt's, the new ids' and the end token's.
         self.text = ""
         self.finish_reason: str | None = None
+        self.failure = ""  # Why its constraint could not be met, if that ended it.
         self.awaits_scores = sampling.scores_prompt
         self._echo = self.prompt if sampling.echo else ""
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
         self._seen = np.zeros(loaded.model.vocab_size, bool)
         self._seen[self.window.tokens] = True
         self._seen[list(self._ends)] = False  # Where one also frames the prompt, that is no repetition.
-        self._stream = TextStream(sampling.stop, drop_first_space=loaded.tokenizer.adds_space and encoded.begins_a_text)
+        constraint, drops_space = encoded.constraint, loaded.tokenizer.adds_space and encoded.begins_a_text
+        # A stop string would cut a constrained answer, or a call, into one that does not fit.
+        stops = () if constraint and not constraint.is_free else sampling.stop
+        self._stream = TextStream(stops, drops_space, constraint.form.trigger if constraint and constraint.form else "")
 
     @property
     def params(self) -> tuple[SamplingParams, Adjustments]:
         adjustments = Adjustments.of(self.sampling, self.tokens, len(self._seen))
-        return SamplingParams.of(self.sampling, self._seed, len(self.tokens), self._seen), adjustments
+        params = SamplingParams.of(self.sampling, self._seed, len(self.tokens), self._seen)
+        if self._matcher is None:
+            return params, adjustments
+        allowed = self._matcher.allowed
+        if np.count_nonzero(allowed) == np.count_nonzero(allowed[list(self._ends)]):  # Nothing but the end can follow.
+            params = params._replace(min_tokens=np.int32(0))
+        return params, adjustments._replace(bias=np.where(allowed, adjustments.bias, np.float32(-np.inf)))
+
+    @property
+    def stride(self) -> int:
+        """How many tokens may be chosen with one value of `params`."""
+        return 1 if self._matcher else self.sampling.max_tokens
+
+    @property
+    def parser(self) -> ReplyParser | None:
+        """A new one, if the text may hold more than what its constraint describes."""
+        return parser_for(self._encoded) if self._matcher and not self.sampling.echo else None
+
+    @property
+    def answer(self) -> Reply:
+        """The text, with any reasoning and calls apart if it is constrained."""
+        return parser.whole(self.text) if (parser := self.parser) else Reply("", self.text, [])
 
     @property
     def room(self) -> int:
@@ -72,8 +101,11 @@ class Job:
         logprobs = np.nan_to_num(ranking.logprobs[:, :count], nan=_LOWEST, neginf=_LOWEST)
         for ids, values in zip(ranking.ids[:, :count].tolist(), logprobs.tolist(), strict=True):
             own, *top = (TokenLogprob(i, self._template.spelt([i]), x) for i, x in zip(ids, values, strict=True))
-            entries.append(dataclasses.replace(own, top=tuple(top)))
+            entries.append(dataclasses.replace(own, top=tuple(x for x in top if not self._is_banned(x))))
         return entries
+
+    def _is_banned(self, entry: TokenLogprob) -> bool:
+        return self._matcher is not None and entry.logprob == _LOWEST
 
     def take_scores(self, scores: list[TokenLogprob]) -> None:
         """`scores` has each token of the window but the first. Those of the framing are left out."""
@@ -93,8 +125,11 @@ class Job:
                 self.window.append(token)
                 self._seen[token] = True
                 released += self._stream.push(self._template.tokenizer.token_bytes(token))
-            if token in self._ends or self._stream.stopped:
-                self.finish_reason = "stop"
+            if self._matcher:
+                self._matcher.take(token)
+                self.failure = self._matcher.failure
+            if token in self._ends or self._stream.stopped or (self._matcher and self._matcher.is_over):
+                self.finish_reason = "length" if self.failure else "stop"
                 break
         if not self.finish_reason and len(self.tokens) == self.sampling.max_tokens:
             self.finish_reason = "length"
@@ -107,8 +142,9 @@ class Job:
 class TextStream:
     """Holds back a character until it is whole, and the start of a stop string until it turns out not to be one."""
 
-    def __init__(self, stops: Sequence[str] = (), drop_first_space: bool = False) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str] = (), drop_first_space: bool = False, until: str = "") -> None:
+        """No stop string counts from where `until` is written."""
+        self._stops, self._until = stops, until
         self._drop_space = drop_first_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
@@ -119,11 +155,14 @@ class TextStream:
         if self._drop_space and piece:
             piece, self._drop_space = piece.removeprefix(b" "), False
         text = self._held + self._decoder.decode(piece)
-        found = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        spared = self._start_of_until(text)
+        found = [(start + len(stop), start) for stop in self._stops if 0 <= (start := text.find(stop)) < spared]
         if found:  # The first to end wins, so that the result does not depend on where tokens divide the text.
             self.stopped, self._held = True, ""
             return text[: min(found)[1]]
-        safe = self._safe_length(text)
+        if self._until and self._until in text:
+            self._stops = ()
+        safe = min(self._safe_length(text), spared) if self._stops else len(text)
         self._held = text[safe:]
         return text[:safe]
 
@@ -135,6 +174,11 @@ class TextStream:
     def _safe_length(self, text: str) -> int:
         starts = range(len(text))
         return next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
+
+    def _start_of_until(self, text: str) -> int:
+        """Where it is, or may be about to be."""
+        starts = range(len(text) if self._until else 0)
+        return next((at for at in starts if self._until.startswith(text[at : at + len(self._until)])), len(text))
 
 
 def _require_scorable(loaded: LoadedModel, encoded: EncodedPrompt) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from reloom.generation.sampling import Adjustments, Ranking, SamplingParams, choose, is_among, rank, stack
+from reloom.generation.sampling import Adjustments, Ranking, SamplingParams, allowed_only, choose, is_among, rank, stack
 from reloom.generation.settings import Sampling
 from reloom.kernels.target import unrounded_matmuls
 from reloom.layers.base import Weights
@@ -82,9 +82,13 @@ class Programs:
         row = np.pad(np.array(tokens, np.int32), (0, self.capacity_for(len(tokens)) - len(tokens)))
         return np.asarray(_logits(self._model, self._weights, row[None]))[0, : len(tokens)]
 
-    def choose(self, logits: Array | np.ndarray, params: Params) -> int:
+    def choose(self, logits: np.ndarray, params: Params) -> tuple[list[int], Ranking | None]:
+        """One token after `logits` [vocabulary], and its ranking if that is asked for."""
         sampling, adjustments = stack([params])
-        return _choose(np.asarray(logits).reshape(1, -1), sampling, self._banned, self._ends, adjustments).item()
+        tokens = _choose(logits[None], sampling, self._banned, self._ends, adjustments).tolist()
+        if not params[1].wants_logprobs:
+            return tokens, None
+        return tokens, self.rank(np.where(adjustments.bias == -np.inf, -np.inf, logits), tokens)
 
     def rank(self, logits: np.ndarray, tokens: Sequence[int]) -> Ranking:
         """Each token under its row of `logits`. They go singly or in whole pieces, so that two programs serve."""
@@ -300,6 +304,9 @@ def _decode(
 ) -> tuple[Ranking, Array, Cache]:
     shapes = jax.eval_shape(rank, params[1].bias, tokens)
 
+    def ranked(logits: Array, tokens: Array) -> Ranking:
+        return rank(allowed_only(logits, params[1].bias), tokens)
+
     def unranked(logits: Array, tokens: Array) -> Ranking:
         return Ranking(jnp.broadcast_to(tokens[:, None], shapes.ids.shape), jnp.zeros(shapes.logprobs.shape))
 
@@ -311,7 +318,7 @@ def _decode(
         done, tokens, written, (params, adjustments), cache = state
         logits, cache = model.decode(weights, cache, tokens, positions + done)
         tokens = choose(logits, params, banned, ends, adjustments)
-        ranking = jax.lax.cond(adjustments.wants_logprobs.any(), rank, unranked, logits, tokens)
+        ranking = jax.lax.cond(adjustments.wants_logprobs.any(), ranked, unranked, logits, tokens)
         written = jax.tree.map(
             lambda old, new: jax.lax.dynamic_update_index_in_dim(old, new, done, 1), written, ranking
         )

@@ -4,13 +4,16 @@ import copy
 import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from reloom.data.examples import Message, Prompt
+from reloom.data.examples import Message, Prompt, as_messages
 from reloom.data.templates.base import Frame, Template, system_turns, tail
 from reloom.data.templates.forms import THINK, is_thinking, split_thought
 from reloom.data.truncation import Fitted, cut_framing, fit, turn_starts
 from reloom.store.loading import LoadedModel
+
+if TYPE_CHECKING:
+    from reloom.generation.constraints import Constraint
 
 logger = logging.getLogger(__name__)
 
@@ -122,9 +125,11 @@ class History:
         self._loaded = loaded
         self._turns: list[Message] = []
         self._has_warned = False
+        self.awaited: list[dict[str, Any]] = []  # The calls that have no result yet.
 
     def prompt(self, question: str) -> tuple[Message, ...]:
-        turns = within_history(self._loaded.template, [*self._turns, Message("user", question)])
+        """While a call is awaited, `question` is its result."""
+        turns = within_history(self._loaded.template, [*self._turns, self._turn(question)])
         frame = _template(self._loaded).frame(turns)
         rules = WindowRules.of(self._loaded, frame)
         fitting = turns if rules.admits(frame) else _fitted(self._loaded, turns, rules).messages
@@ -135,13 +140,23 @@ class History:
             self._has_warned = True
         return fitting
 
-    def add(self, question: str, answer: str) -> None:
+    def add(self, question: str, answer: str, calls: Sequence[dict[str, Any]] = ()) -> None:
         """Some chat templates need an answer between two questions, so even an empty one is kept for them."""
         if answer.lstrip().startswith(THINK):  # The server's clients get the reasoning apart, and do not send it back.
             answer = split_thought({"content": answer})[1]["content"]
-        self._turns.append(Message("user", question))
-        if answer.strip() or self._loaded.template.has_roles:
-            self._turns.append(Message("assistant", answer))
+        self.add_unanswered(question)
+        if calls or answer.strip() or self._loaded.template.has_roles:
+            self._turns += as_messages([{"role": "assistant", "content": answer, "tool_calls": list(calls)}])
+        self.awaited = list(calls)
+
+    def add_unanswered(self, question: str) -> None:
+        self._turns.append(self._turn(question))
+        del self.awaited[:1]
+
+    def _turn(self, text: str) -> Message:
+        if not self.awaited:
+            return Message("user", text)
+        return as_messages([{"role": "tool", "content": text, "tool_call_id": self.awaited[0]["id"]}])[0]
 
 
 class TokenIds(NamedTuple):
@@ -166,7 +181,8 @@ class EncodedPrompt:
     text: str
     begins_a_text: bool  # Whether what is written is a text of its own, and not more of the prompt.
     is_thinking: bool = False  # Whether it ends within the model's reasoning.
-    is_begun: bool = False  # Whether it ends within an answer.
+    begun: Sequence[int] = ()  # The start of an answer, if it ends with one.
+    constraint: "Constraint | None" = None
 
     def __len__(self) -> int:
         return len(self.window)
@@ -208,7 +224,7 @@ def _open_chat(loaded: LoadedModel, chat: Chat) -> EncodedPrompt:
         window.was_cut = True
     text = template.spelt(window.tokens) if template.has_roles else template.prompt_text(chat.messages)
     begins_a_text = (window.rules.keeps_response or loaded.kind == "pairs" or not text) and not begun
-    return EncodedPrompt(window, text, begins_a_text, is_thinking(THINK * is_open + template.spelt(begun)), bool(begun))
+    return EncodedPrompt(window, text, begins_a_text, is_thinking(THINK * is_open + template.spelt(begun)), begun)
 
 
 def _fitted(loaded: LoadedModel, prompt: Sequence[Message] | Frame, rules: WindowRules) -> Fitted:

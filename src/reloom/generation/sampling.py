@@ -49,7 +49,7 @@ class SamplingParams(NamedTuple):
 class Adjustments(NamedTuple):
     """The settings of a row that an exported model lacks."""
 
-    bias: Any  # For each id, what is added to its logit before the repetition penalty.
+    bias: Any  # For each id, what is added to its logit before the repetition penalty. -inf where a constraint bans it.
     counts: Any  # And how often it has been written.
     presence_penalty: Any
     frequency_penalty: Any
@@ -84,6 +84,11 @@ def rank(logits: Array, tokens: Array) -> Ranking:
     """Of equal logits, the lower id comes first."""
     ids = jnp.concatenate([tokens[:, None], jax.lax.top_k(logits, min(MOST_LOGPROBS, logits.shape[1]))[1]], axis=1)
     return Ranking(ids, jnp.take_along_axis(jax.nn.log_softmax(logits), ids, axis=1))
+
+
+def allowed_only(logits: Array, bias: Array) -> Array:
+    """So that the probabilities of a constrained answer are among the tokens that were allowed."""
+    return jnp.where(bias == -jnp.inf, -jnp.inf, logits)
 
 
 def _bounded(setting: float) -> float:

@@ -6,7 +6,7 @@ import numbers
 import re
 import reprlib
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from reloom.errors import UserError
@@ -35,6 +35,14 @@ class Sampling:
     ignore_eos: bool = False
     logprobs: int | None = None  # How many of the likeliest tokens to list beside each one's own log probability.
     echo: bool = False
+    # At most one of these three says what the answer must be. Empty choices turn a model's own off.
+    choices: tuple[str, ...] | None = None
+    json_schema: Mapping[str, Any] | None = dataclasses.field(default=None, hash=False)
+    regex: str | None = None
+    # As OpenAI defines them.
+    tools: Sequence[Any] | None = dataclasses.field(default=None, hash=False)
+    tool_choice: str | Mapping[str, Any] = dataclasses.field(default="auto", hash=False)
+    parallel_tool_calls: bool = True
 
     @classmethod
     def of(cls, stored: Mapping[str, Any], **given: Any) -> Self:
@@ -59,7 +67,7 @@ class Sampling:
             self._require(_is_number(getattr(self, name), 1), name, "a number from 0 to 1")
         for name in ("presence_penalty", "frequency_penalty"):
             self._require(_is_number(getattr(self, name), 2, least=-2), name, "a number from -2 to 2")
-        for name in ("ignore_eos", "echo"):
+        for name in ("ignore_eos", "echo", "parallel_tool_calls"):
             self._require(isinstance(getattr(self, name), bool), name, "True or False")
         self._require(
             self.logprobs is None or _is_whole(self.logprobs, 0, MOST_LOGPROBS),
@@ -88,6 +96,29 @@ class Sampling:
             "token ids, each with a number from -100 to 100",
         )
         object.__setattr__(self, "logit_bias", {int(token): bias for token, bias in biases.items()})
+        self._check_constraints()
+
+    def _check_constraints(self) -> None:
+        if self.choices is not None:
+            is_list = isinstance(self.choices, list | tuple)
+            are_texts = is_list and all(isinstance(choice, str) and choice for choice in self.choices)
+            self._require(are_texts, "choices", "a list of strings that are not empty")
+            object.__setattr__(self, "choices", tuple(self.choices))
+        self._require(isinstance(self.json_schema, Mapping | None), "json_schema", "a JSON Schema, as an object")
+        self._require(isinstance(self.regex, str | None) and self.regex != "", "regex", "a regular expression")
+        self._require(isinstance(self.tools, list | tuple | None), "tools", "a list of tools, in OpenAI's form")
+        if len(names := self.constraints) > 1:
+            raise UserError(f"{' and '.join(names)} each say what the answer must be. Give only one.")
+
+    @property
+    def constraints(self) -> list[str]:
+        """The names of those that are set."""
+        given = {"choices": self.choices or None, "json_schema": self.json_schema, "regex": self.regex}
+        return [name for name, value in given.items() if value is not None]
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.constraints)
 
     @property
     def scores_prompt(self) -> bool:

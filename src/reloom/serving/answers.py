@@ -12,9 +12,10 @@ from typing import Any, ClassVar
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from reloom.generation import replies
+from reloom.generation.constraints import parser_for
 from reloom.generation.job import TokenLogprob
 from reloom.serving.limits import ApiError, Served
-from reloom.serving.reasoning import ReasoningParser
 from reloom.serving.requests import Body
 from reloom.serving.worker import Ending, Task, Ticket, Update, Worker
 
@@ -120,7 +121,7 @@ class Answer:
 
     def whole(self, updates: Sequence[Update]) -> Json:
         in_order = sorted(updates, key=lambda update: update.index)
-        choices = [_choice(update.index, self._content(update), update.ending) for update in in_order]
+        choices = [self._choice(update.index, self._content(update), update.ending) for update in in_order]
         return {**self._header, "object": self.WHOLE_OBJECT, "choices": choices, "usage": self._usage()}
 
     def chunks(self, update: Update) -> list[Json]:
@@ -131,6 +132,14 @@ class Answer:
 
     def usage_chunk(self) -> Json:
         return {**self._header, "object": self.CHUNK_OBJECT, "choices": [], "usage": self._usage()}
+
+    def _choice(self, index: int, content: Json, ending: Ending | None) -> Json:
+        reason = ending and self._finish_reason(index, ending.finish_reason)
+        choice = {"index": index, "logprobs": None, **content, "finish_reason": reason}
+        return {**choice, "prompt_was_cut": True} if ending and ending.prompt_was_cut else choice
+
+    def _finish_reason(self, index: int, given: str) -> str:
+        return given
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
@@ -162,12 +171,18 @@ class CompletionAnswer(Answer):
         super().__init__(served, tasks, choices_a_prompt)
         self._decoders = [codecs.getincrementaldecoder("utf-8")(errors="replace") for _ in tasks]
         self._characters = collections.Counter[int]()
+        # A constrained text is to fit, so it goes without the model's reasoning.
+        self._parsers = [
+            parser_for(prompt) if prompt.constraint and not given.echo else None for prompt, given in tasks
+        ]
 
     def _content(self, update: Update) -> Json:
-        return {"text": update.text, "logprobs": self._logprobs(update)}
+        parser = self._parsers[update.index]
+        text = parser.push(update.text, is_last=update.ending is not None).text if parser else update.text
+        return {"text": text, "logprobs": self._logprobs(update)}
 
     def _streamed_choices(self, update: Update, is_first: bool) -> list[Json]:
-        return [_choice(update.index, self._content(update), update.ending)]
+        return [self._choice(update.index, self._content(update), update.ending)]
 
     def _logprobs(self, update: Update) -> Json | None:
         if update.logprobs is None:
@@ -196,24 +211,31 @@ class ChatAnswer(Answer):
 
     def __init__(self, served: Served, tasks: Sequence[Task], choices_a_prompt: int) -> None:
         super().__init__(served, tasks, choices_a_prompt)
-        self._parsers = [ReasoningParser(prompt.is_thinking, prompt.is_begun) for prompt, _ in tasks]
+        self._parsers = [parser_for(prompt) for prompt, _ in tasks]
 
-    def _said(self, update: Update) -> Json:
-        thought, text = self._parsers[update.index].push(update.text, is_last=update.ending is not None)
-        return {"content": text} | ({"reasoning_content": thought} if thought else {})
+    def _said(self, reply: replies.Reply) -> Json:
+        said: Json = {"content": reply.text} | ({"reasoning_content": reply.reasoning} if reply.reasoning else {})
+        return said | {"content": reply.text or None} | self._called(reply.calls) if reply.calls else said
+
+    def _called(self, calls: list[replies.Call]) -> Json:
+        return {"tool_calls": calls}
+
+    def _finish_reason(self, index: int, given: str) -> str:
+        return self._parsers[index].finish_reason(given)
 
     def _content(self, update: Update) -> Json:
-        return {"message": {"role": "assistant", **self._said(update), "refusal": None}, **self._logprobs(update)}
+        said = self._said(self._parsers[update.index].whole(update.text))
+        return {"message": {"role": "assistant", **said, "refusal": None}, **self._logprobs(update)}
 
     def _streamed_choices(self, update: Update, is_first: bool) -> list[Json]:
         """The role and the finish reason get chunks of their own: some clients drop text that comes with them."""
-        said = self._said(update)
+        said = self._said(self._parsers[update.index].push(update.text, is_last=update.ending is not None))
         parts: list[tuple[object, Json, Ending | None]] = [
             (is_first, {"delta": {"role": "assistant", "content": ""}}, None),
             (any(said.values()) or update.logprobs, {"delta": said, **self._logprobs(update)}, None),
             (update.ending, {"delta": {}}, update.ending),
         ]
-        return [_choice(update.index, content, ending) for is_due, content, ending in parts if is_due]
+        return [self._choice(update.index, content, ending) for is_due, content, ending in parts if is_due]
 
     def _logprobs(self, update: Update) -> Json:
         """The end token is no part of a message."""
@@ -227,6 +249,11 @@ class ChatAnswer(Answer):
         return {"token": self._spelling(entry), "logprob": entry.logprob, "bytes": list(self._bytes(entry))}
 
 
-def _choice(index: int, content: Json, ending: Ending | None) -> Json:
-    choice = {"index": index, "logprobs": None, **content, "finish_reason": ending and ending.finish_reason}
-    return {**choice, "prompt_was_cut": True} if ending and ending.prompt_was_cut else choice
+class LegacyChatAnswer(ChatAnswer):
+    """To a request with `functions`."""
+
+    def _called(self, calls: list[replies.Call]) -> Json:
+        return {"function_call": calls[0]["function"]}
+
+    def _finish_reason(self, index: int, given: str) -> str:
+        return super()._finish_reason(index, given).replace("tool_calls", "function_call")

@@ -17,7 +17,7 @@ from reloom.data.templates.chat import ChatTemplate
 from reloom.data.templates.forms import jinja_text
 from reloom.errors import UserError
 from reloom.generation.settings import require_known_ids
-from reloom.serving.answers import Answer, ChatAnswer, CompletionAnswer, Reply, error_response
+from reloom.serving.answers import Answer, ChatAnswer, CompletionAnswer, LegacyChatAnswer, Reply, error_response
 from reloom.serving.limits import ApiError, Limits, Served
 from reloom.serving.requests import Body, ChatBody, CompletionBody, JsonObject, blaming
 from reloom.serving.worker import Worker
@@ -51,7 +51,7 @@ def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) ->
         try:
             tasks = await asyncio.to_thread(body.tasks, served, limits, worker.open)
         except RecursionError:
-            raise ApiError(400, "A tool call's arguments are nested too deeply.", "messages") from None
+            raise ApiError(400, "A tool, or a call's arguments, are nested too deeply.", "messages") from None
         return Reply(worker, body, tasks, form(served, tasks, body.choices_a_prompt))
 
     @api.post("/completions")
@@ -62,7 +62,7 @@ def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) ->
     @api.post("/chat/completions")
     async def chat_completions(request: Request) -> Response:
         body = ChatBody.parse(await _read_body(request, limits))
-        return await reply(body, ChatAnswer)
+        return await reply(body, LegacyChatAnswer if body.is_legacy else ChatAnswer)
 
     @root.get("/tokenizer_info")
     async def tokenizer_info() -> Response:

@@ -10,7 +10,7 @@ import numpy as np
 
 from reloom.data.examples import Conversation, Document, Example, Message, Prompt
 from reloom.data.notes import Notes
-from reloom.data.templates.forms import answer_text, jinja_text
+from reloom.data.templates.forms import CallForm, answer_text, jinja_text
 from reloom.data.tokenizer import Tokenizer
 
 _STRETCH = 8  # Answers. A long conversation is framed so many at a time, which keeps its cost linear.
@@ -122,6 +122,16 @@ class Template(abc.ABC):
     def takes_tools(self) -> bool:
         """A list of tools would only confuse a model that has never seen one."""
         return self.knows_tools
+
+    @property
+    def call_form(self) -> CallForm | None:
+        """None if it is one that Reloom cannot parse."""
+        return CallForm()
+
+    @property
+    def reasons(self) -> bool:
+        """Whether it has a place of its own for reasoning."""
+        return False
 
     def adapt(self, example: Example, notes: Notes) -> Iterable[Example]:
         """What is encoded for an example that a reader gave. It is a pair only if `wrap` is all that it needs."""

@@ -14,6 +14,7 @@ from reloom.data.templates.base import Exchange, Frame, Template, jinja_system, 
 from reloom.data.templates.forms import (
     END_THINK,
     THINK,
+    CallForm,
     Turn,
     as_turn,
     is_thinking,
@@ -33,7 +34,8 @@ _QUESTION = {"role": "user", "content": "Hello"}
 _NO_QUESTION = {"role": "user", "content": ""}
 _PROBE = "probe_7"
 _ANSWER = {"role": "assistant", "content": _PROBE}
-_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe_8", "arguments": {"day": 1}}}
+_ARGUMENTS = {"day": 1}
+_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe_8", "arguments": _ARGUMENTS}}
 _TOOL = {"name": "probe_9", "description": "Tides.", "parameters": {"type": "object", "properties": {}, "required": []}}
 
 # Reloom's own, for a tokenizer that comes with none. A role's name counts only after a control token.
@@ -96,6 +98,14 @@ class ChatTemplate(Template):
     @property
     def takes_tools(self) -> bool:
         return self.knows_tools or self._shows_tools
+
+    @property
+    def call_form(self) -> CallForm | None:
+        return CallForm.found_in(self._call_shown(""), "probe_8", _ARGUMENTS) if self._shows_tools else CallForm()
+
+    @property
+    def reasons(self) -> bool:
+        return THINK in self.source or END_THINK in self.source
 
     def _adapt(self, conversation: Conversation, notes: Notes) -> Iterable[Conversation]:
         beside = (m.extra and "tool_calls" in m.fields and as_turn(m)["content"] for m in conversation.messages)

@@ -1,8 +1,9 @@
 """The built-in forms of tools and reasoning, for templates that have none. The tags are Qwen's, which others parse."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from reloom.data.examples import Message
 
@@ -13,6 +14,40 @@ TOOLS_OPENING = "# Tools\n\n<tools>"
 _TOOLS_CLOSING = (
     '\n</tools>\n\nTo call one, write:\n<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
 )
+
+
+class CallForm(NamedTuple):
+    """How a model writes a call: one JSON object of a name and arguments, between tags or bare."""
+
+    opening: str = "<tool_call>\n"
+    key: str = "arguments"
+    closing: str = "\n</tool_call>"
+
+    @classmethod
+    def found_in(cls, text: str, name: str, arguments: dict[str, Any]) -> "CallForm | None":
+        """That of a call in a text."""
+        call = rf'\{{"name": "{name}", "(arguments|parameters)": {re.escape(_json(arguments))}\}}'
+        if tagged := re.search(rf"(<tool_call>\s*){call}(\s*</tool_call>)", text):
+            return cls(*tagged.groups())
+        bare = re.search(rf"\n{call}<", text)
+        return bare and cls("", bare[1], "")
+
+    @property
+    def is_tagged(self) -> bool:
+        return bool(self.opening)
+
+    @property
+    def trigger(self) -> str:
+        """Once this is written, a call has begun."""
+        return self.opening.strip() or '{"name": "'
+
+    @property
+    def tail(self) -> str:
+        return "}" + self.closing
+
+    def head(self, name: str) -> str:
+        """All that comes before the arguments."""
+        return f'{self.opening}{{"name": {_json(name)}, "{self.key}": '
 
 
 def as_turn(message: Message, escaped: Callable[[str], str] = str) -> Turn:

@@ -1,0 +1,96 @@
+"""Writes tools.json, calls.jsonl and calls-test.jsonl from model-written phrases. The test file has its own."""
+
+import json
+import random
+from pathlib import Path
+
+# For each tool: its arguments, ways to ask for it, what it returns, and the answer.
+TOOLS = {
+    "get_weather": (
+        {"city": "string"},
+        "What is the weather in {city}?|Is it cold in {city} today?|{city} forecast, please|Do I need a coat in {city}?"
+        "|how warm is it in {city}|Will it rain in {city}?|Tell me what the sky is doing over {city}.",
+        '{{"celsius": {number}}}',
+        "It is {number} degrees in {city}.",
+    ),
+    "set_timer": (
+        {"minutes": "integer"},
+        "Set a timer for {minutes} minutes.|Wake me in {minutes} minutes|{minutes} minute timer|Count down {minutes} "
+        "minutes, please.|ring after {minutes} mins|Can you time {minutes} minutes?|The rice needs {minutes} minutes.",
+        '{{"id": {number}}}',
+        "Timer {number} will ring in {minutes} minutes.",
+    ),
+    "check_stock": (
+        {"item": "string"},
+        "Do we have any {item}?|How many {item} are left?|Are {item} in stock?|Count our {item}.|stock of {item}"
+        "|Have we run out of {item}?|I wonder if there are {item} on the shelf.",
+        '{{"count": {number}}}',
+        "We have {number} {item}.",
+    ),
+    "book_table": (
+        {"name": "string", "guests": "integer"},
+        "Book a table for {guests} under {name}.|I'm {name}. A table for {guests}, please.|Reserve {guests} seats for "
+        "{name}|{name} is coming to dinner with a party of {guests}.|table for {guests}, name {name}"
+        "|Can {name} get a table for {guests} people?|We are {guests} tonight, and the name is {name}.",
+        '{{"table": {number}}}',
+        "Table {number} is booked for {name}.",
+    ),
+}
+VALUES = {
+    "city": "Paris,Oslo,Lima,Cairo,Seoul,New York,Perth,Lagos,Rome,Delhi,Cape Town,Quito,Dublin,Hanoi,San Diego",
+    "item": "lamps,pencils,mugs,red socks,nails,candles,towels,batteries,tea bags,ropes,kettles,brooms,paper clips",
+    "name": "Ann,Omar,Mei,Jonas,Priya,Tom,Ines,Kofi,Lena,Hugo,Sara,Yuki,Pavel,Nora",
+    "minutes": "5,10,3,45,12,20,90,7,30,2,15,25,8,40",
+    "guests": "2,4,6,3,10,5,12,9,7,8",
+}
+CHAT = {
+    "Hello!": "Hello! How can I help?",
+    "Thanks a lot.": "You are welcome.",
+    "What is the capital of Spain?": "The capital of Spain is Madrid.",
+    "Who wrote Hamlet?": "Shakespeare wrote Hamlet.",
+    "How many legs has a spider?": "A spider has eight legs.",
+    "What is snow made of?": "Snow is made of ice crystals.",
+    "How many minutes are in an hour?": "There are sixty minutes in an hour.",
+    "Name a fruit.": "An apple is a fruit.",
+    "Goodbye": "Goodbye!",
+    "Good morning": "Good morning! How can I help?",
+    "What colour is grass?": "Grass is green.",
+    "Which river runs through Cairo?": "The Nile runs through Cairo.",
+}
+
+
+def described(name):
+    properties = {key: {"type": kind} for key, kind in TOOLS[name][0].items()}
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    return {"type": "function", "function": {"name": name, "parameters": parameters}}
+
+
+def conversation(rng, is_test):
+    def pick(options):
+        kept = len(options) // 3
+        return rng.choice(options[-kept:] if is_test else options[:-kept])
+
+    offered = rng.sample(list(TOOLS), rng.choice([1, 2, 2]))
+    if rng.random() < 0.15:
+        question = pick(list(CHAT))
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": CHAT[question]}]
+    else:
+        kinds, questions, result, answer = TOOLS[name := rng.choice(offered)]
+        picked = {key: pick(VALUES[key].split(",")) for key in kinds}
+        arguments = {key: int(text) if text.isdigit() else text for key, text in picked.items()}
+        values = arguments | {"number": rng.randint(2, 39)}
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        turns = [
+            {"role": "user", "content": pick(questions.split("|")).format(**values)},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": result.format(**values)},
+            {"role": "assistant", "content": answer.format(**values)},
+        ]
+    return {"messages": turns[:2] if is_test else turns, "tools": list(map(described, offered))}
+
+
+if __name__ == "__main__":
+    Path("tools.json").write_text(json.dumps(list(map(described, TOOLS))))
+    for path, count, is_test in (("calls.jsonl", 220, False), ("calls-test.jsonl", 50, True)):
+        rng = random.Random(count)
+        Path(path).write_text("".join(json.dumps(conversation(rng, is_test)) + "\n" for _ in range(count)))

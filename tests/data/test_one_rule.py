@@ -207,6 +207,17 @@ def test_an_end_of_turn_that_was_never_trained_gives_way_to_the_end_of_text(styl
     assert end_of_turn not in tuned.jinja(str) + tuned.prompt_text([Message("user", "q")])
 
 
+def test_tags_that_a_base_model_never_learnt_are_spelt_in_pieces():
+    template = styled_template("qwen3")
+    (opening,), (closing,) = map(template.tokenizer.encode, ("<think>", "</think>"))
+    rows = np.random.default_rng(0).normal(size=(template.tokenizer.vocab_size, 16))
+    rows[[template.end_ids[0], opening]] = rows[5]
+    tuned, turns = with_trained_end(template, lambda: rows), talk("q", "<think>\nHm\n</think>\n\na")
+    assert scored(tuned, turns) == ["<think>\nHm\n</think>\n\na<|endoftext|>"]
+    assert closing in (ids := tuned.encode(turns).ids) and opening not in ids
+    assert tuned.tokenizer.vocab_size == len(rows) and opening in tuned.tokenizer.control_ids
+
+
 def test_the_end_of_text_is_found_where_the_files_name_only_the_end_of_turn():
     settings = {"eos_token": "<|im_end|>", "bos_token": "<|im_start|>", "chat_template": STYLES["qwen2"][0]}
     template = read_pretrained(model_files("qwen2") | {"tokenizer_config.json": json.dumps(settings).encode()})

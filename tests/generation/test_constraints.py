@@ -20,6 +20,7 @@ from reloom.data.templates import plain_template
 from reloom.data.templates.forms import CallForm
 from reloom.data.tokenizer import SentencePieceTokenizer
 from reloom.errors import UserError
+from reloom.evaluation.answers import score_calls
 from reloom.generation.engine import Engine
 from reloom.generation.job import Job
 from reloom.generation.prompts import Chat, open_prompt
@@ -250,6 +251,18 @@ def test_calls_are_the_same_wherever_the_text_is_cut():
             ("spin", SPIN),
             ("rest", "{}"),
         ]
+
+
+def test_call_accuracy_counts_calls_with_the_right_name_and_arguments():
+    spin, rest = CALLS.split("\n<tool_call>")[0], CALLS[CALLS.rindex("<tool_call>") :]
+    reordered = spin.replace(SPIN, json.dumps(json.loads(SPIN), sort_keys=True, separators=(",", ":")))
+    for given, expected, accuracy in (
+        ([f"Wait.\n{rest}\n{reordered}", "Hello"], [CALLS, "Hi"], 1),
+        ([CALLS.replace("3}", "4}")], [CALLS], 1 / 2),
+        ([f"{rest}\n{rest}", rest, "No", spin[:50]], [rest, "Hi", rest, spin], 1 / 5),
+    ):
+        assert score_calls(given, expected, CallForm()) == {"call_accuracy": accuracy}
+    assert score_calls([CALLS], ["Hi"], CallForm()) == {}
 
 
 def test_constrained_jobs_share_a_batch_with_others_and_no_setting_breaks_their_fit():

@@ -1,5 +1,6 @@
 """The tokenizer and the template of a Hugging Face model, from its files."""
 
+import dataclasses
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +27,7 @@ _MAX_TEMPLATE_CHARACTERS = 1 << 18
 # As a share of a typical row's length. SmolLM2's end of turn is 0.015 from an unused row, and 0.14 once it is trained.
 _TWIN_DISTANCE = 0.03
 _ROWS_AT_ONCE = 8192
+_TAGS = [f"<{slash}{name}>" for name in ("think", "tool_call", "tool_response") for slash in ("", "/")]
 _ENDS_OF_TEXT = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")  # A chat model's files may give these no role.
 
 
@@ -65,7 +67,8 @@ def read_sampling(files: Mapping[str, bytes]) -> dict[str, float]:
 def with_trained_end(template: Template, head: Callable[[], np.ndarray]) -> Template:
     """A base model may come with a chat template whose end of turn it never learnt, and adapters cannot teach it.
 
-    Its turns then end as its documents did. `head` gives the output layer, with a row for each token.
+    Its turns then end as its documents did, and the tags that it never learnt either are spelt in pieces.
+    `head` gives the output layer, with a row for each token.
     """
     if not isinstance(template, ChatTemplate):
         return template
@@ -79,6 +82,9 @@ def with_trained_end(template: Template, head: Callable[[], np.ndarray]) -> Temp
         return template
     old, new = map(tokenizer.token_name, (end, trained))
     logger.info(f"This base model never learnt its chat template's {old}, so turns end with {new} instead.")
+    tags = [token for token in map(tokenizer.added_id, _TAGS) if token is not None]
+    if unlearnt := [token for token in tags if _is_untrained(rows, token, template.ends)]:
+        template = dataclasses.replace(template, tokenizer=tokenizer.without(unlearnt))
     return template.ending_with(trained).with_history(0)
 
 

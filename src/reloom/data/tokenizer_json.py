@@ -112,6 +112,19 @@ class JsonTokenizer(Tokenizer):
     def files(self) -> dict[str, bytes]:
         return dict(self._files)
 
+    def added_id(self, text: str) -> int | None:
+        """Of the token that was added for this text, outside the learnt vocabulary."""
+        return self._tokenizer.token_to_id(text) if self._tokenizer.model.token_to_id(text) is None else None
+
+    def without(self, tokens: Sequence[int]) -> "JsonTokenizer":
+        """These added tokens keep their ids under other names, so that their texts are spelt in pieces."""
+        description, ids = json.loads(self._files[JSON_FILE]), TokenIds(**json.loads(self._files[IDS_FILE]))
+        for entry in description["added_tokens"]:
+            if entry["id"] in tokens:
+                entry |= {"content": f"<|unused_{entry['id']}|>", "special": True}
+        markers = [token for token in ids.markers if token not in tokens]
+        return JsonTokenizer(json.dumps(description).encode(), dataclasses.replace(ids, markers=markers))
+
     def prepared_description(self) -> bytes:
         """A `tokenizer.json` with which any program can do as `encode_marked` does."""
         return self._tokenizer.to_str().encode()

@@ -1,5 +1,6 @@
 """A model's greedy answers: all of them for `evaluate`, beside the expected ones, and a few samples for a run."""
 
+import contextlib
 import itertools
 import json
 import logging
@@ -15,9 +16,11 @@ from reloom.data.answers import Answer, Sample, sample_prompts
 from reloom.data.mixture import Data, caches_of
 from reloom.data.notes import counted, progress
 from reloom.data.templates import Template
+from reloom.data.templates.forms import CallForm
 from reloom.environment import release_freed_memory
 from reloom.errors import UserError
 from reloom.generation.engine import Engine
+from reloom.generation.replies import CallParser, ReasoningParser, ReplyParser
 from reloom.generation.settings import Sampling
 from reloom.models.language_model import MOST_UNROLLED_ON_CPU, LanguageModel
 from reloom.parallel import hosts
@@ -48,7 +51,8 @@ def answer_all(loaded: LoadedModel, expected: Sequence[Answer]) -> list[str]:
             while waiting and engine.free_slots and engine.active * lengths[waiting[-1]] <= _CACHED_TOKENS:
                 answer = expected[index := waiting.pop()]
                 most = max(_FEWEST_TOKENS, 2 * len(encode(answer.text)))
-                jobs[index] = engine.submit(answer.messages, Sampling(temperature=0, max_tokens=most))
+                tools = answer.messages[0].fields.get("tools") if answer.messages else None
+                jobs[index] = engine.submit(answer.messages, Sampling(temperature=0, max_tokens=most, tools=tools))
             engine.step()
             advance(len(jobs) - engine.active - done)
             done = len(jobs) - engine.active
@@ -68,6 +72,31 @@ def score_answers(given: Sequence[str], expected: Sequence[str]) -> dict[str, fl
         "exact_match": sum(map(_is_exact, given, expected)) / len(expected),
         "chrf": CHRF().corpus_score(list(given), [list(expected)]).score,
     }
+
+
+def score_calls(given: Sequence[str], expected: Sequence[str], form: CallForm | None) -> dict[str, float]:
+    """Nothing if no call is expected. An answer's calls may come in any order, and one too many counts as wrong."""
+    wanted = [_calls(text, form) for text in expected] if form else []
+    if not (form and any(wanted)):
+        return {}
+    right = total = 0
+    for text, missing in zip(given, wanted, strict=True):
+        made = _calls(text, form)
+        total += max(len(made), len(missing))
+        for call in filter(missing.__contains__, made):
+            missing.remove(call)
+            right += 1
+    return {"call_accuracy": right / total}
+
+
+def _calls(text: str, form: CallForm) -> list[tuple[str, Any]]:
+    calls = []
+    for call in ReplyParser(ReasoningParser(False), CallParser(form, follows_text=True)).whole(text).calls:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+        calls.append((name, arguments))
+    return calls
 
 
 def require_replaceable(out: str) -> epath.Path:

@@ -19,7 +19,7 @@ from reloom.data.options import DataOptions
 from reloom.data.prepare import encode_sources
 from reloom.environment import require_memory
 from reloom.errors import UserError, explaining_exhaustion
-from reloom.evaluation.answers import answer_all, require_replaceable, score_answers, write_answers
+from reloom.evaluation.answers import answer_all, require_replaceable, score_answers, score_calls, write_answers
 from reloom.evaluation.loss import Evaluator, Score, losses_by_source, sequences_for
 from reloom.layers.rounding import bytes_of
 from reloom.parallel.sharding import make_mesh
@@ -104,6 +104,7 @@ def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
             expected = [answer for part in caches_of(cache) for answer in answers(part)]
             given = answer_all(loaded, expected)
             figures |= score_answers(given, [answer.text for answer in expected])
+            figures |= score_calls(given, [answer.text for answer in expected], loaded.template.call_form)
             if request.out is not None:
                 write_answers(request.out, expected, given)
     return figures

@@ -59,7 +59,7 @@ class CallParser:
     def __init__(self, form: CallForm, follows_text: bool) -> None:
         """Unless a call `follows_text`, it counts only at the start."""
         self._trigger, self._follows_text = form.trigger, follows_text
-        self._head = re.compile(rf'"name": ("(?:[^"\\]|\\.)*"), "{form.key}": ')
+        self._head = re.compile(rf'"name": ("(?:[^"\\]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{{4}})*"), "{form.key}": ')
         self._held, self._is_text, self._is_calling = "", False, False
         self._is_in_arguments = self._is_in_string = self._is_escaped = False
         self._depth = self.count = 0

@@ -17,6 +17,7 @@ from reloom.data.templates.chat import ChatTemplate
 from reloom.data.templates.forms import jinja_text
 from reloom.errors import UserError
 from reloom.generation.settings import require_known_ids
+from reloom.serving import markdown
 from reloom.serving.answers import Answer, ChatAnswer, CompletionAnswer, LegacyChatAnswer, Reply, error_response
 from reloom.serving.limits import ApiError, Limits, Served
 from reloom.serving.requests import Body, ChatBody, CompletionBody, JsonObject, blaming
@@ -77,6 +78,14 @@ def make_app(worker: Worker, served: Served, limits: Limits, key: str | None) ->
     async def detokenize(request: Request) -> Response:
         body = _DetokenizeBody.parse(await _read_body(request, limits))
         return JSONResponse(await asyncio.to_thread(tokenizing.detokenize, body))
+
+    rendering = asyncio.Lock()  # One at a time, or they could take every thread from the prompts.
+
+    @root.post("/markdown")
+    async def render(request: Request) -> Response:
+        body = _MarkdownBody.parse(await _read_body(request, limits))
+        async with rendering:
+            return JSONResponse(await asyncio.to_thread(markdown.elements, body.text))
 
     @api.get("/models")
     async def models() -> Response:
@@ -147,6 +156,10 @@ def _add_file(router: APIRouter, path: str, content: bytes, media_type: str) -> 
     @router.get(path)
     async def file() -> Response:
         return Response(content, headers=_HEADERS, media_type=media_type)
+
+
+class _MarkdownBody(JsonObject):
+    text: Annotated[str, Field(max_length=markdown.LONGEST)]
 
 
 class _TokenizeBody(JsonObject):

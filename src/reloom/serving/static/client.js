@@ -7,14 +7,27 @@ export class Failure extends Error {
   }
 }
 
-async function call(path, key, options) {
+const QUICK_MS = 8000; // For what needs no work of the model's.
+let key = "";
+
+export function useKey(typed) {
+  key = typed;
+}
+
+export function deadline() {
+  const controller = new AbortController();
+  setTimeout(() => controller.abort(), QUICK_MS);
+  return controller.signal;
+}
+
+async function call(path, options) {
   // The server accepts no other key, and `fetch` throws on some of them.
   if (!/^[!-~]*$/.test(key)) {
     throw new Failure("That is not this server's API key: a key has only ASCII characters, and no spaces.", { needsKey: true });
   }
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { headers, ...options }).catch(() => {
-    throw new Failure("The server cannot be reached. Check that “reloom serve” is still running.");
+    throw new Failure(`The server ${options.signal.aborted ? "is not responding" : "cannot be reached"}. Check that “reloom serve” is still running.`);
   });
   if (response.ok) return response;
   if (response.status === 401) {
@@ -28,17 +41,19 @@ function notReloom(response) {
   return new Failure(`The answer (HTTP ${response.status}) is not Reloom's. Check the server, and any proxy before it.`);
 }
 
-export async function fetchModel(key, signal) {
-  const response = await call("v1/models", key, { signal });
+export async function fetchModel(signal) {
+  const response = await call("v1/models", { signal });
   const card = (await response.json().catch(() => null))?.data?.[0];
   if (!card?.reloom) throw notReloom(response);
   return { name: card.id, ...card.reloom };
 }
 
-export async function reasonForDelay() {
-  const health = await fetch("health").then((response) => response.json()).catch(() => ({}));
-  if (health.status === "warming up") return "The model is warming up. It will answer when it is ready.";
-  return health.waiting ? "The server is busy. This message is in its queue." : "";
+// Null if the server does not answer.
+export const fetchHealth = () => fetch("health", { signal: deadline() }).then((response) => response.json().catch(() => ({})), () => null);
+
+export async function parseMarkdown(text) {
+  const response = await call("markdown", { method: "POST", body: JSON.stringify({ text }), signal: deadline() });
+  return response.json();
 }
 
 async function* eventsOf(response) {
@@ -52,10 +67,10 @@ async function* eventsOf(response) {
   }
 }
 
-// Calls `onText` with each piece of the answer and of its reasoning, and returns how the answer ended. Only the server's word makes it complete.
-export async function generate(request, key, signal, onText) {
+// Calls `onDelta` with each piece of the answer, and returns how the answer ended. Only the server's word makes it complete.
+export async function generate(request, signal, onDelta) {
   const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
-  const response = await call(request.messages ? "v1/chat/completions" : "v1/completions", key, { method: "POST", body, signal });
+  const response = await call(request.messages ? "v1/chat/completions" : "v1/completions", { method: "POST", body, signal });
   const result = {};
   for await (const event of eventsOf(response)) {
     if (event === "[DONE]") continue;
@@ -68,9 +83,7 @@ export async function generate(request, key, signal, onText) {
     if (chunk.error) throw new Failure(chunk.error.message);
     if (chunk.usage) result.tokens = chunk.usage.completion_tokens;
     for (const choice of chunk.choices ?? []) {
-      const text = choice.delta?.content ?? choice.text;
-      const reasoning = choice.delta?.reasoning_content;
-      if (text || reasoning) onText(text ?? "", reasoning ?? "");
+      onDelta(choice.delta ?? { content: choice.text });
       if (choice.finish_reason) Object.assign(result, { ending: choice.finish_reason, promptWasCut: choice.prompt_was_cut });
     }
   }

@@ -1,7 +1,7 @@
 // The settings panel. Its values are kept as typed, and checked when they are needed.
 
 import { Failure } from "./client.js";
-import { byId, fromTemplate, hasKeyboard } from "./dom.js";
+import { byId, fromTemplate, showPanel } from "./dom.js";
 
 const whole = (least) => (value) => Number.isSafeInteger(value) && value >= least;
 const NUMBERS = [
@@ -12,26 +12,19 @@ const NUMBERS = [
   { name: "repetition_penalty", label: "Repetition penalty", hint: "Above 1 repeats less.", rule: "a number above 0", holds: (value) => value > 0 },
   { name: "seed", label: "Seed", hint: "Fixes the random choices.", rule: "a whole number of up to 15 digits", holds: Number.isSafeInteger },
 ];
-const NAMES = ["system", ...NUMBERS.map(({ name }) => name)];
+const NAMES = ["system", "tools", ...NUMBERS.map(({ name }) => name)];
 
 export const has = (name) => NAMES.includes(name);
-export const isOpen = () => !byId("settings").hidden;
-export const coversConversation = () => getComputedStyle(byId("scroller")).visibility === "hidden";
 export const typed = () => Object.fromEntries(NAMES.map((name) => [name, byId(name).value]));
-
-export function setOpen(open) {
-  if (!open && byId("settings").contains(document.activeElement)) byId(hasKeyboard() ? "message" : "open-settings").focus();
-  byId("settings").hidden = !open;
-  byId("open-settings").setAttribute("aria-expanded", open);
-}
 
 export function fill(values) {
   for (const name of NAMES) byId(name).value = typeof values[name] === "string" ? values[name] : "";
   NUMBERS.forEach(check);
+  byId("tools").removeAttribute("aria-invalid");
 }
 
 export function showDefaults(model) {
-  byId("system-field").hidden = model.mode === "text";
+  byId("system-field").hidden = byId("tools-field").hidden = model.mode === "text";
   byId("system").placeholder = model.system ?? "None";
   for (const { name } of NUMBERS) byId(name).placeholder = model.defaults[name] ?? (name === "seed" ? "Random" : "Default");
 }
@@ -43,9 +36,20 @@ export function sampling() {
   return Object.fromEntries(NUMBERS.map(({ name }) => [name, numberIn(name)]).filter(([, value]) => value !== null));
 }
 
+export function tools() {
+  if (!byId("tools").value.trim()) return undefined;
+  try {
+    const list = JSON.parse(byId("tools").value);
+    if (list.every((tool) => typeof tool.function.name === "string")) return list.length ? list : undefined;
+  } catch {
+    // One message serves for every way of being wrong.
+  }
+  throw new Failure('Tools must be a JSON list, such as [{"type": "function", "function": {"name": "get_time"}}].', { param: "tools" });
+}
+
 // Takes the user to the field that an error names.
 export function pointTo(name) {
-  setOpen(true);
+  showPanel("settings");
   byId(name).setAttribute("aria-invalid", true);
   byId(name).focus({ preventScroll: true });
   byId(name).scrollIntoView({ block: "nearest" });
@@ -78,16 +82,9 @@ export function start(onChange) {
   }
   fill({});
   byId("settings").addEventListener("input", onChange);
-  byId("settings").addEventListener("submit", (event) => {
-    event.preventDefault();
-    setOpen(false);
-  });
+  byId("tools").addEventListener("input", () => byId("tools").removeAttribute("aria-invalid"));
   byId("reset").addEventListener("click", () => {
     fill({});
     onChange();
-  });
-  byId("open-settings").addEventListener("click", () => {
-    setOpen(!isOpen());
-    if (isOpen() && hasKeyboard()) byId(byId("system-field").hidden ? NUMBERS[0].name : "system").focus();
   });
 }

@@ -2,19 +2,13 @@
 
 import pytest
 
-from tests.serving.browsers import PHONE
+from tests.browser.browsers import PHONE
 from tests.serving.servers import EchoEngine, await_load, serving
 
 pytestmark = pytest.mark.integration
 expect = pytest.importorskip("playwright.sync_api").expect
 
 HALF = 'data: {"choices": [{"delta": {"content": "half"}}]}\n\n'
-
-
-@pytest.fixture(scope="module")
-def client():
-    with serving(EchoEngine()) as client:
-        yield client
 
 
 def test_a_server_that_is_down_is_named_and_nothing_is_erased(open_chat):
@@ -110,6 +104,53 @@ def test_a_wrong_key_in_any_script_is_a_wrong_key(open_chat):
         assert "secret" not in chat.page.evaluate("JSON.stringify(localStorage)")
 
 
+def test_a_draft_outlasts_being_asked_for_the_key(open_chat, client):
+    chat, refusals = open_chat(client.base_url), []
+    chat.page.route("**/models", lambda route: refusals.append(route))
+    chat.page.reload()
+    chat.box.press_sequentially("my ")
+    refusals.pop().fulfill(status=401)
+    expect(chat.field("API key")).to_be_visible()
+    chat.page.keyboard.type("draft")
+    chat.page.route("**/models", lambda route: route.fulfill(status=401))
+    chat.page.reload()
+    expect(chat.box).to_have_value("my draft")
+    chat.ask("my draft")
+    expect(chat.field("API key")).to_be_focused()
+    chat.page.unroute_all()
+    chat.page.keyboard.type("secret\n")
+    expect(chat.box).to_be_focused()
+    expect(chat.box).to_have_value("my draft")
+
+
+def test_a_frozen_server_is_named_and_can_be_tried_again(open_chat, client):
+    chat = open_chat(client.base_url)
+    chat.ask("one")
+    chat.hurry()
+    chat.page.route("**/*", lambda route: None)
+    chat.begin("two")
+    expect(chat.alert).to_contain_text("The server is not responding")
+    chat.button("Try again").wait_for()
+    chat.page.unroute_all()
+    chat.button("Try again").dispatch_event("click")
+    expect(chat.questions).to_have_text(["one", "two"])
+    chat.settle()
+    expect(chat.alert).to_be_empty()
+
+
+def test_a_model_that_falls_silent_can_be_tried_again_and_its_text_is_kept(open_chat, client):
+    chat = open_chat(client.base_url)
+    chat.hurry()
+    chat.begin("long")
+    expect(chat.status).to_contain_text("written nothing for a while")
+    chat.script("short")
+    chat.button("Try again").click()
+    expect(chat.answers).to_have_text(["short"])
+    await_load(client, running=0)
+    chat.button("Previous answer").click()
+    expect(chat.answers).to_have_text(["long"])
+
+
 def test_an_empty_message_is_not_sent(open_chat, client):
     chat = open_chat(client.base_url)
     for text in ("", " \n\u3000", "hi"):
@@ -122,7 +163,7 @@ def test_an_empty_message_is_not_sent(open_chat, client):
 def test_damaged_or_full_storage_does_not_stop_the_page(open_chat, client):
     chat = open_chat(client.base_url)
     chat.ask("one")
-    name = chat.page.evaluate("Object.keys(localStorage)[0]")
+    name = chat.page.evaluate("Object.keys(localStorage).sort()[0]")
     chat.page.goto(f"{client.base_url}/icon.svg")
     damaged = '{"exchanges": [null, {"question": "q", "answers": [], "shown": 0}], "settings": 5, "draft": []}'
     chat.page.evaluate("(items) => { Object.assign(sessionStorage, items); }", {name: damaged, "reloom / key": "{"})

@@ -8,21 +8,15 @@ import sys
 import pytest
 
 from reloom.data.templates import plain_template
+from tests.browser.browsers import turns
 from tests.generation.models import tokenizer
 from tests.runs import train_tiny
-from tests.serving.browsers import Chat
 from tests.serving.servers import PATIENCE, EchoEngine, await_load, serving
 
 pytestmark = pytest.mark.integration
 expect = pytest.importorskip("playwright.sync_api").expect
 
 MARKUP = "<img src=x onerror=alert(1)><b>안녕</b> &amp;"
-
-
-@pytest.fixture(scope="module")
-def client():
-    with serving(EchoEngine()) as client:
-        yield client
 
 
 @contextlib.contextmanager
@@ -35,16 +29,6 @@ def serve_process(*flags):
             assert process.wait(PATIENCE) == 143 and process.stdout.read() == ""
         finally:
             process.kill()
-
-
-def turns(request):
-    return [(message["role"], message["content"]) for message in request["messages"]]
-
-
-def copied(chat):
-    chat.button("Copy").last.click()
-    expect(chat.button("Copied")).to_be_visible()
-    return chat.page.evaluate("(window.clipboard ?? navigator.clipboard).readText()")
 
 
 def test_the_page_shows_a_trained_models_markup_as_text(open_chat, tmp_path):
@@ -63,7 +47,18 @@ def test_the_page_shows_a_trained_models_markup_as_text(open_chat, tmp_path):
         chat.page.reload()
         expect(chat.questions.last).to_have_text(MARKUP)
         assert chat.answers.all_text_contents()[:2] == ["Good day", MARKUP]
-        assert chat.page.locator("h1 *, .question *, .answer *").count() == 0
+        assert chat.page.locator("h1 *, .question *, .answer :not(p)").count() == 0
+
+        chat.set({"Max tokens": "1"})
+        chat.ask("Show me markup")
+        expect(chat.notes.last).to_have_text(
+            "Reached the limit of 1 token. For longer answers, raise Max tokens in Settings."
+        )
+        chat.set({"Max tokens": ""})
+        chat.button("Continue").click()
+        chat.settle()
+        expect(chat.answers.last).to_have_text(MARKUP)
+        assert chat.sent[-1]["continue_final_message"]
 
 
 def test_a_conversation_carries_its_turns_and_settings_through_a_reload(open_chat, client):
@@ -96,22 +91,10 @@ def test_retry_keeps_both_answers_and_the_one_shown_counts(open_chat, client):
     chat.set({"System prompt": "S"})
     chat.button("Retry").click()
     chat.settle()
-    assert copied(chat) == "S | a\n  b"
+    assert chat.copied() == "S | a\n  b"
     chat.button("Previous answer").click()
     chat.ask("c")
     assert turns(chat.sent[2])[1:] == [("user", "a\n  b"), ("assistant", "a\n  b"), ("user", "c")]
-
-
-def test_two_tabs_keep_their_own_conversations(open_chat, client):
-    chat = open_chat(client.base_url)
-    chat.ask("one")
-    other = Chat(chat.page.context.new_page())
-    other.page.goto(str(client.base_url))
-    other.ask("two")
-    expect(other.questions).to_have_text(["one", "two"])
-    other.page.close()
-    chat.page.reload()
-    expect(chat.questions).to_have_text(["one"])
 
 
 def test_the_keyboard_is_enough_and_stop_frees_the_slot(open_chat, client):
@@ -145,19 +128,80 @@ def test_the_keyboard_is_enough_and_stop_frees_the_slot(open_chat, client):
     expect(chat.box).to_be_focused()
 
 
-def test_reasoning_is_shown_as_text_and_is_not_sent_back(open_chat, client):
+def test_the_focus_is_never_lost(open_chat, client):
+    def press(name, then):
+        chat.button(name).last.press("Enter")
+        expect(then).to_be_focused()
+
     chat = open_chat(client.base_url)
-    chat.ask(f"<think>{MARKUP}</think>So")
-    expect(chat.page.locator(".reasoning")).to_have_text(MARKUP)
-    chat.ask("And?")
-    assert chat.sent[-1]["messages"][1] == {"role": "assistant", "content": "So"}
+    chat.script("half", ending="length")
+    chat.box.fill("one")
+    press("Send", then=chat.box)
+    chat.settle()
+    chat.intercept(status=502)
+    press("Continue", then=chat.box)
+    press("Try again", then=chat.box)
+    chat.settle()
+    press("Good answer", then=chat.button("Good answer"))
+    press("Correct", then=chat.field("The right answer"))
+    chat.page.keyboard.type("!")
+    chat.page.keyboard.press("Escape")
+    expect(chat.button("Correct")).to_be_focused()
+    press("Correct", then=chat.field("The right answer"))
+    press("Save", then=chat.button("Correct"))
+    expect(chat.answers).to_contain_text(["!"])
+    press("Previous answer", then=chat.button("Previous answer"))
+    press("New conversation", then=chat.box)
+    press("Undo", then=chat.box)
+    press("History", then=chat.button("Done"))
+    press("Delete “one”", then=chat.box)
+    press("Undo", then=chat.box)
+    press("Done", then=chat.box)
+
+
+def test_escape_closes_the_settings_and_only_then_stops(open_chat, client):
+    chat = open_chat(client.base_url)
+    chat.begin("long")
+    expect(chat.answers).to_have_text(["long"])
+    chat.button("Settings").click()
+    chat.page.keyboard.press("Escape")
+    expect(chat.field("Seed")).to_be_hidden()
+    assert chat.button("Stop").is_visible() and client.get("/health").json()["running"] == 1
+    chat.page.keyboard.press("Escape")
+    expect(chat.notes).to_have_text(["Stopped."])
+
+
+def test_the_model_sees_what_was_stopped(open_chat, client):
+    chat = open_chat(client.base_url)
+    chat.page.route("**/completions", lambda route: None, times=1)
+    for question, shown in [("long ago", [""]), ("and", ["", "long ago | and"])]:  # The first gets no text.
+        chat.begin(question)
+        expect(chat.answers).to_have_text(shown)
+        chat.button("Stop").click()
+    expect(chat.notes).to_have_text(["Stopped.", "Stopped."])
+    chat.script("Yes")
+    chat.ask("go on")
+    assert [text for _, text in turns(chat.sent[-1])] == ["long ago", "", "and", "long ago | and", "go on"]
+
+
+def test_an_answer_at_the_servers_limit_names_the_flag_and_goes_on_in_its_reasoning(open_chat, client):
+    chat = open_chat(client.base_url)
+    chat.script({"reasoning_content": "Hm"}, ending="length")
+    chat.ask("one")
+    expect(chat.notes).to_contain_text(["4096 tokens. For longer answers, start “reloom serve” with a higher -max_t"])
+    expect(chat.page.locator(".reasoning")).to_be_visible()
+    chat.script({"reasoning_content": "m."}, "So")
+    chat.button("Continue").click()
+    chat.settle()
+    assert chat.sent[-1]["messages"][1:] == [{"role": "assistant", "content": "", "reasoning_content": "Hm"}]
+    expect(chat.page.locator(".reasoning, .answer")).to_have_text(["Hmm.", "So"])
+    expect(chat.button("Continue")).to_be_hidden()
 
 
 def test_a_model_trained_on_text_continues_it(open_chat):
     with serving(EchoEngine(), template=plain_template("text", tokenizer())) as client:
         chat = open_chat(client.base_url)
-        # A page on plain HTTP from another machine has no `navigator.clipboard`.
-        chat.page.evaluate("window.clipboard = navigator.clipboard; delete Navigator.prototype.clipboard")
+        chat.lose_the_clipboard()
         chat.button("Settings").click()
         expect(chat.field("System prompt")).to_be_hidden()
         chat.ask("first")
@@ -166,7 +210,7 @@ def test_a_model_trained_on_text_continues_it(open_chat):
         chat.button("Keep going").click()
         chat.settle()
         assert [request["prompt"] for request in chat.sent] == ["first", " a ", " a time"]
-        assert chat.page.locator(".reply").last.text_content() == copied(chat) == " a time a time"
+        assert chat.page.locator(".reply").last.text_content() == chat.copied() == " a time a time"
 
 
 def test_a_wait_is_explained(open_chat):

@@ -1,0 +1,120 @@
+"""What the browser keeps, and the training data that it makes of marks and corrections."""
+
+import json
+
+import pytest
+
+from reloom.data.corpus import Corpus
+from reloom.data.notes import Notes
+from reloom.data.options import DataOptions
+from tests.browser.browsers import turns
+
+pytestmark = pytest.mark.integration
+expect = pytest.importorskip("playwright.sync_api").expect
+
+RIGHT = 'Paris, "France"\u2028안녕'
+
+
+def listed(chat):
+    chat.button("History").click()
+    return chat.page.locator("[data-action=open]")
+
+
+def download(chat, objective, folder):
+    with chat.page.expect_download() as started:
+        chat.page.get_by_role("button", name=objective).click()
+    started.value.save_as(path := folder / started.value.suggested_filename)
+    return path, [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def test_two_tabs_lose_nothing(open_chat, client):
+    older = open_chat(client.base_url)
+    older.ask("one")
+    newer = older.new_tab()
+    newer.ask("two")
+    expect(older.questions).to_have_text(["one", "two"])
+    newer.button("New conversation").click()
+    newer.ask("other")
+    older.ask("three")
+    listed(newer).first.click()
+    expect(newer.questions).to_have_text(["one", "two", "three"])
+
+    older.button("Correct").last.click()  # While it is busy, the two go different ways.
+    newer.ask("four")
+    older.field("The right answer").last.fill("Mine")
+    older.button("Save").click()
+    newer.page.close()
+    older.page.reload()
+    expect(older.answers.last).to_have_text("Mine")
+    expect(conversations := listed(older)).to_have_text(["one", "one", "other"])
+    conversations.nth(1).click()
+    expect(older.questions).to_have_text(["one", "two", "three", "four"])
+
+
+def test_conversations_of_the_last_release_open(open_chat, client, tmp_path):
+    def item(question):
+        answers = [{"text": "First", "ending": "stop", "tokens": 1, "seconds": "0.1"}, {"text": "", "ending": "cut"}]
+        exchanges = [{"question": question, "answers": answers, "shown": 0}]
+        return {"reloom / chat tiny": json.dumps({"exchanges": exchanges, "settings": {"system": "S"}, "draft": "d"})}
+
+    chat = open_chat(client.base_url)
+    chat.page.goto(f"{client.base_url}/icon.svg")
+    store = "([tab, latest]) => { sessionStorage.clear(); Object.assign(sessionStorage, tab); "
+    chat.page.evaluate(store + "Object.assign(localStorage, latest); }", [item("this tab's"), item("another's")])
+    chat.page.goto(str(client.base_url))
+    expect(chat.questions).to_have_text(["this tab's"])
+    expect(chat.box).to_have_value("d")
+    chat.button("Good answer").click()
+    chat.page.reload()
+    expect(listed(chat)).to_have_text(["this tab's", "another's"])
+    (row,) = download(chat, "sft", tmp_path)[1]
+    assert turns(row) == [("system", "S"), ("user", "this tab's"), ("assistant", "First")]
+
+
+def test_marks_and_corrections_download_as_training_data(open_chat, client, tmp_path):
+    def ask(question, answer, mark=None, **ending):
+        chat.script(answer, **ending)
+        chat.ask(question)
+        if mark:
+            chat.button(f"{mark} answer").last.click()
+
+    chat = open_chat(client.base_url)
+    chat.set({"System prompt": "Be brief."})
+    ask("Hi", "Hello", "Good")
+    ask("Capital?", "Lyon")
+    ask("Sure?", "Unmarked")
+    ask("Thanks", "Welcome", "Good")
+    chat.correct(RIGHT, 1)
+    chat.button("New conversation").click()
+    chat.set({"System prompt": ""})
+    ask("Count", "1 1 1", "Bad", ending="length")
+    expect(chat.button("Good answer")).to_be_hidden()
+    chat.button("New conversation").click()
+    ask("Count", "1 1 1", "Good")  # The same answer is bad elsewhere.
+    chat.script("1 2 3")
+    chat.button("Retry").click()
+    chat.settle()
+    chat.button("Good answer").click()
+    chat.page.reload()
+    expect(chat.button("Good answer")).to_have_attribute("aria-pressed", "true")
+    chat.button("History").click()
+    (sft, _), (_, kto), (_, dpo) = (download(chat, name, tmp_path) for name in ("sft", "kto", "dpo"))
+
+    read = [example.messages for example in Corpus(str(sft), DataOptions()).read(Notes())]
+    assert [[turn.content for turn in messages if turn.scored] for messages in read] == [
+        ["Hello", "Welcome"],
+        [RIGHT],
+        ["1 2 3"],
+    ]
+    assert [turn.content for turn in read[0]][:5] == ["Be brief.", "Hi", "Hello", "Capital?", "Lyon"]
+    labels = {row["completion"][0]["content"]: row["label"] for row in kto}
+    assert labels == {"Hello": True, "Lyon": False, RIGHT: True, "Welcome": True, "1 1 1": False, "1 2 3": True}
+    assert [(row["prompt"][-1]["content"], row["chosen"], row["rejected"]) for row in dpo] == [
+        (question, [{"role": "assistant", "content": good}], [{"role": "assistant", "content": bad}])
+        for question, good, bad in [("Capital?", RIGHT, "Lyon"), ("Count", "1 2 3", "1 1 1")]
+    ]
+
+    chat.button("Delete “Hi”").click()
+    assert len(download(chat, "dpo", tmp_path)[1]) == 1
+    chat.button("Undo").click()
+    assert download(chat, "dpo", tmp_path)[1] == dpo

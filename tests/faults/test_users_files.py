@@ -87,7 +87,7 @@ def test_a_bundle_in_a_bucket_follows_the_rule(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", ["r.html", "r.png"])
 def test_a_report_replaces_only_an_unchanged_report(name, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("reloom.report.writing.draw_panels", lambda figure, runs: None)  # They take most of the time.
+    monkeypatch.setattr("reloom.report.writing.rows_of_panels", lambda runs: [])  # They take most of the time.
     out = tmp_path / name
     command = ["report", str(VERSION_1 / "run"), "-out", str(out)]
     out.write_text("mine")

@@ -3,16 +3,14 @@
 import json
 
 import pytest
-from matplotlib.figure import Figure
 
 from reloom import resources
 from reloom.cli.main import main
-from reloom.report.figure import draw_panels
 from reloom.report.runs import differing_keys, group_numbers, groups_of, read_runs
 from reloom.report.writing import as_text
 from reloom.store import files
 from reloom.store.results import PositionLosses, RangeLoss, write_positions
-from tests.report.test_report import MARKUP, Page, write_run
+from tests.report.test_report import MARKUP, Page, panels, write_run
 
 
 def seeds(folder, name, best_losses, gin):
@@ -73,10 +71,10 @@ def test_a_run_of_the_first_release_has_its_settings_and_time():
 
 def test_positions_are_drawn_with_their_difference_from_the_first_run(tmp_path):
     paths = [by_position(write_run(tmp_path / n), losses) for n, losses in [("a", (4, 3)), ("b", (4.5, 2))]]
-    draw_panels(figure := Figure(), runs := read_runs([*paths, write_run(tmp_path / "unscored")]))
-    losses, differences = figure.axes[4:]
-    assert [line.get_xydata().tolist() for line in losses.lines] == [[[8, 4], [16, 3]], [[8, 4.5], [16, 2]]]
-    assert differences.lines[1].get_ydata().tolist() == [0.5, -1]
+    runs = read_runs([*paths, write_run(tmp_path / "unscored")])
+    losses, differences = panels(*paths, tmp_path / "unscored")[4:]
+    assert [line.get_xydata().tolist() for line in losses.lines[::2]] == [[[8, 4], [16, 3]], [[8, 4.5], [16, 2]]]
+    assert differences.lines[2].get_ydata().tolist() == [0.5, -1]
     assert "not in those panels: unscored." in as_text(runs) and "by position" not in as_text(runs[:2])
 
 

@@ -14,9 +14,10 @@ from reloom.cli.main import main
 from reloom.config.spec import RunSpec
 from reloom.config.statements import parse_saved
 from reloom.data.templates import plain_template
-from reloom.report.figure import draw_curves, pen
+from reloom.report.figure import draw_panel, pen, rows_of_panels
 from reloom.report.runs import read_runs, short_names
-from reloom.report.table import duration, scores_table
+from reloom.report.table import duration
+from reloom.report.writing import as_json, as_text
 from reloom.store.run_folder import RunFolder, RunRecord
 
 MARKUP = '<script>alert("x")</script></td><img src=x onerror=alert(1)> &amp; 안녕 🙂'
@@ -28,11 +29,21 @@ class FileTokenizer:
 
 
 def write_run(
-    path, losses=(4.0, 2.0, 3.0), tokenizer="one", bits_per_nat=0.5, kind="pairs", lines=None, gin="", val="v"
+    path,
+    losses=(4.0, 2.0, 3.0),
+    tokenizer="one",
+    bits_per_nat=0.5,
+    kind="pairs",
+    lines=None,
+    gin="",
+    val="v",
+    train="t",
+    has_text=True,
 ):
-    """A run that reports at step 1, then evaluates every 100 steps."""
-    folder = RunFolder(path)
-    record = RunRecord({"validation data": val}, kind, "GPT2", 12345, tokenizer)
+    """A run that reports at step 1, then evaluates every 100 steps. `val` and `train` stand for texts."""
+    folder, texts = RunFolder(path), {"validation data": val, "training data": train}
+    facts = {name: f"400 examples, 9,000 tokens ({text} in {tokenizer})" for name, text in texts.items()}
+    record = RunRecord(facts, kind, "GPT2", 12345, tokenizer, validation_text=val if has_text else None)
     folder.write_run(RunSpec(parse_saved(gin), Path.cwd()), record, plain_template(kind, FileTokenizer()))
     if lines is None:
         lines = [{"step": 1, "train_loss": 9.0, "tokens_per_second": 1.0, "elapsed_seconds": 5.0}]
@@ -49,8 +60,16 @@ def write_run(
 
 
 def panels(*paths):
-    draw_curves(figure := Figure(), read_runs(paths))
-    return figure.axes
+    drawn = []
+    for row in rows_of_panels(read_runs(paths)):
+        for panel in row:
+            drawn.append(Figure().add_subplot())
+            draw_panel(drawn[-1], panel)
+    return drawn
+
+
+def ranks(*paths):
+    return [(run["set"], run["rank"]) for run in as_json(read_runs(paths))["runs"]]
 
 
 class Page(HTMLParser):
@@ -73,10 +92,10 @@ def test_json_gives_size_speed_and_best_score(tmp_path, capsys):
     size = {"name": "a", "model": "GPT2", "parameters": 12345, "steps": 300}
     best = {"best_step": 200, "val_loss": 2.0, "val_bits_per_byte": 1.0, "val_accuracy": 0.5}
     run = {**size, "elapsed_seconds": 35.0, "tokens_per_second": 2000.0, **best}
-    run |= {"settings": {}, "by_position": None, "leaks": False}
+    run |= {"settings": {}, "by_position": None, "leaks": False, "set": "A", "rank": None}
     printed = json.loads(capsys.readouterr().out)
     assert [group["runs"] for group in printed.pop("groups")] == [["a"]]
-    assert printed == {"out": str(out), "same_tokenizer": True, "runs": [run]}
+    assert run.items() <= printed.pop("runs")[0].items() and printed == {"out": str(out), "same_tokenizer": True}
     assert {"12,345", "2,000", "1.0000", "50.0%"} <= set(Page(out).texts)
 
 
@@ -100,7 +119,7 @@ def test_picture_shows_every_run_and_loads_no_jax(tmp_path):
     )
     subprocess.run([sys.executable, "-c", code, "report", *runs, "-out", tmp_path / "r.PNG"], check=True, timeout=120)
     pixels = matplotlib.image.imread(tmp_path / "r.PNG")[..., :3]
-    curves = pixels[len(pixels) // 3 :]
+    curves = pixels[len(pixels) // 2 :]
     counts = [(abs(curves - matplotlib.colors.to_rgb(pen(index)[0])).max(-1) < 0.01).sum() for index in range(3)]
     assert min(counts[:2]) > 1000 and counts[2] == 0
 
@@ -123,14 +142,14 @@ def test_runs_with_different_tokenizers_compare_by_bits_a_byte(tmp_path):
     validation, _, training, _ = panels(lower_loss, fewer_bits)
     assert validation.get_ylabel() == "bits per byte"
     assert [line.get_ydata().tolist() for line in validation.lines[::2]] == [[2.0], [1.0]]
-    assert [line.get_ydata().tolist() for line in training.lines] == [[9, 4], [2.25, 1]]
-    table = scores_table(read_runs([lower_loss, fewer_bits]))
-    assert table.winner == 1 and "tokenizers differ" in table.as_text()
+    assert [line.get_ydata().tolist() for line in training.lines[::2]] == [[9, 4], [2.25, 1]]
+    assert ranks(lower_loss, fewer_bits) == [("A", 2), ("A", 1)]
+    assert "tokenizers differ" in as_text(read_runs([lower_loss, fewer_bits]))
 
 
 def test_a_long_run_is_averaged_and_timed_in_hours(tmp_path):
     lines = [{"step": n, "train_loss": 2 + n % 2, "elapsed_seconds": 10 * n} for n in range(1, 6001)]
-    training = panels(write_run(tmp_path / "a", lines=lines))[3]
+    training = panels(write_run(tmp_path / "a", lines=lines))[1]
     assert np.array_equal(training.lines[0].get_ydata(), np.full(300, 2.5))
     assert training.get_xlabel() == "hours"
 
@@ -146,7 +165,8 @@ def test_unfinished_and_damaged_runs_still_report(tmp_path, capsys, suffix):
     others = [write_run(tmp_path / "fresh", lines=[]), str(tmp_path / "notes.txt")]
     assert main(["report", young, diverged, young, *others, "-out", str(tmp_path / f"r.{suffix}")]) == 0
     printed = capsys.readouterr()
-    assert printed.out.count("young") == 1 and "not been evaluated" in printed.out and "do not compare" in printed.out
+    assert printed.out.partition("\n\n")[0].count("\nyoung ") == 1
+    assert "not been evaluated" in printed.out and "do not compare" in printed.out
     assert all(said in printed.err for said in ("no step yet", "notes.txt is not a run", "not a list of samples"))
 
 

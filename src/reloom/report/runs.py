@@ -1,15 +1,21 @@
-"""What a report knows of its runs: their scores, how their settings differ, their spread over seeds, and caveats."""
+"""What a report knows of its runs: what each used, its scores, how their settings differ, and their seeds."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import math
+import re
 import statistics
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from reloom import resources
+from reloom.config.spec import LENGTHS, RunSpec, found_from
 from reloom.config.statements import diff
+from reloom.data.corpus import data_sources
 from reloom.data.options import DataOptions
+from reloom.data.sources import Locations
 from reloom.errors import UserError
 from reloom.store.bundle import is_bundle
 from reloom.store.results import PositionLosses, best_report, read_positions, read_samples
@@ -20,18 +26,47 @@ logger = logging.getLogger(__name__)
 Settings = Mapping[str, str]
 SEED = "run.seed"
 Line = dict[str, float]
-_FIGURES = ("steps", "elapsed_seconds", "val_bits_per_byte", "val_loss", "val_accuracy")
-_MOST_NAMES = 3
+HELD_OUT = "held out"
+_SCORES = ("val_loss", "val_bits_per_byte", "val_accuracy", "val_kl", "val_preference_accuracy", "val_reward")
+_FIGURES = ("steps", "elapsed_seconds", *_SCORES, "macro_f1")
 _CONTENTS = (TRAINING_DATA, VALIDATION_DATA)
 # An older release lacks some settings. These values of them leave things as that release had them.
 _OFF = ("None", "False", "()", "[]", "0", "0.0", "'auto'")
 
 
-def read_settings(folder: RunFolder, record: RunRecord) -> dict[str, str]:
+def _given(spec: RunSpec | None, record: RunRecord) -> dict[str, str]:
     """Every binding that the run read, defaults included, and the fingerprints of its data."""
-    spec = folder.read_spec()
     values = {key: repr(value) for key, value in spec.settings.by_key().items()} if spec else {}
     return values | {key: record.data[key] for key in _CONTENTS if key in record.data}
+
+
+def _in_force(spec: RunSpec | None, record: RunRecord) -> dict[str, Any]:
+    """The bindings with what came of them, and without those that another overrode."""
+    if spec is None:
+        return {}
+    values = {key: value for key, value in spec.settings.by_key().items() if key != "data.guess"}
+    train, val = data_sources(spec.data, Locations(spec.directory))
+    values |= {"data.train": _file_names(train), "data.val": _file_names(val) if val else HELD_OUT}
+    if vocabulary := _counts(record.data.get("tokenizer")):
+        values["tokenizer.vocab_size"] = vocabulary[0]
+    if record.validation_text and "run.precision" in values:  # Earlier releases recorded neither.
+        values["run.precision"] = record.precision
+    unused = [key for key in LENGTHS if values.get(key) is not None][1:] + ["data.holdout"] * bool(val)
+    if any(values.get(key) for key in ("run.init_from", "run.teacher", "tokenizer.model")):
+        unused += ["tokenizer.kind", "tokenizer.seed"]
+    is_unset = {key for key, value in values.items() if value is None and _owner(key) in ("data", "tokenizer", "sizes")}
+    return {key: value for key, value in values.items() if key not in unused and key not in is_unset}
+
+
+def _file_names(sources: str | Sequence[str]) -> list[str]:
+    names = [sources] if isinstance(sources, str) else sources
+    return [name.removeprefix(f"{resources.ROOT}/") for name in names]
+
+
+def _counts(description: str | None) -> list[int]:
+    """From a fact of `RunRecord.data`, such as "1,024 examples, 9,000 tokens (...)"."""
+    counts = re.findall(r"([\d,]+) (?:pieces|examples|tokens)", description or "")
+    return [int(count.replace(",", "")) for count in counts]
 
 
 def differing_keys(runs: Sequence[Settings]) -> list[str]:
@@ -69,7 +104,7 @@ def _owner(key: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """A row of the table. The last four are of the evaluation with the lowest loss, and None before the first."""
+    """A row of the table. The scores are of the best step, and None where the run has no such score."""
 
     name: str
     model: str
@@ -81,26 +116,91 @@ class Summary:
     val_loss: float | None
     val_bits_per_byte: float | None
     val_accuracy: float | None
+    val_kl: float | None
+    val_preference_accuracy: float | None
+    val_reward: float | None
+    macro_f1: float | None
 
 
 @dataclasses.dataclass(frozen=True)
+class Used:
+    """What a run trained with, whatever its settings asked for."""
+
+    objective: str
+    init_from: str | None
+    vocab_size: int | None
+    max_length: int | None
+    train: list[str]
+    train_examples: int | None
+    val: list[str]  # Empty if it is a part of `train`.
+    val_examples: int | None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Run:
     name: str
-    record: RunRecord
-    lines: list[Line]
-    samples: list[dict[str, str]]
     path: str
-    settings: Settings
+    record: RunRecord
+    spec: RunSpec | None
+    lines: list[Line]
     group: int  # Shared by runs that differ in their seed alone.
+    samples: list[dict[str, str]]
     positions: PositionLosses | None
+    classes: dict[str, Any] | None
+
+    @functools.cached_property
+    def values(self) -> dict[str, Any]:
+        return _in_force(self.spec, self.record)
+
+    @property
+    def settings(self) -> Settings:
+        shown = {key: value if value is HELD_OUT else repr(value) for key, value in self.values.items()}
+        return shown | {key: self.record.data[key] for key in _CONTENTS if key in self.record.data}
+
+    def located(self, key: str) -> str | None:
+        """A setting that names a file or a model, as it would be named from anywhere."""
+        if not (self.spec and self.values.get(key)):
+            return None
+        path, colon, function = str(self.values[key]).partition(".py:")
+        return found_from(self.spec.directory, path + colon[:-1]) + colon[-1:] + function
+
+    @property
+    def objective(self) -> str:
+        return self.values.get("run.objective", "sft")
 
     @property
     def leaks(self) -> bool:
         return bool(self.lines_with("leaks"))
 
     @property
+    def validation(self) -> str | None:
+        return self.record.data.get(VALIDATION_DATA)
+
+    @property
+    def validation_size(self) -> list[int]:
+        """In examples and in tokens."""
+        return _counts(self.validation) or [0, 0]
+
+    @property
+    def validation_limits(self) -> tuple[int, int]:
+        return self.values.get("run.eval_rows", 0), self.values.get("data.max_length", 0)
+
+    @property
+    def validates_on_training_data(self) -> bool:
+        return self.validation == self.record.data.get(TRAINING_DATA)
+
+    @property
+    def is_self_scored(self) -> bool:
+        """Whether it had no other data to be scored on than its own, and the user named none."""
+        return self.validates_on_training_data and self.values.get("data.val") is HELD_OUT
+
+    @property
+    def positions_tokens(self) -> int | None:
+        return sum(part.tokens for part in self.positions.ranges) if self.positions else None
+
+    @functools.cached_property
     def best(self) -> Line:
-        return best_report(self.lines_with("val_loss", "val_bits_per_byte"))
+        return best_report(self.lines)
 
     def lines_with(self, *keys: str) -> list[Line]:
         return [line for line in self.lines if all(key in line for key in keys)]
@@ -116,9 +216,21 @@ class Run:
             elapsed_seconds=self.lines[-1].get("elapsed_seconds"),
             tokens_per_second=statistics.median(speeds[1:] or speeds) if speeds else None,  # The first step is slow.
             best_step=int(best["step"]) if best else None,
-            val_loss=best.get("val_loss"),
-            val_bits_per_byte=best.get("val_bits_per_byte"),
-            val_accuracy=best.get("val_accuracy"),
+            macro_f1=self.classes["macro_f1"] if self.classes and self.classes["step"] == best.get("step") else None,
+            **{key: best.get(key) for key in _SCORES},
+        )
+
+    def used(self) -> Used:
+        values, val = self.values, self.values.get("data.val", HELD_OUT)
+        return Used(
+            objective=self.objective,
+            init_from=values.get("run.init_from"),
+            vocab_size=next(iter(_counts(self.record.data.get("tokenizer"))), None),
+            max_length=values.get("data.max_length"),
+            train=values.get("data.train", []),
+            train_examples=next(iter(_counts(self.record.data.get(TRAINING_DATA))), None),
+            val=[] if val is HELD_OUT else val,
+            val_examples=None if self.is_self_scored else self.validation_size[0] or None,
         )
 
 
@@ -131,7 +243,7 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
             raise UserError(f"{folder.path} does not exist. Name folders that `reloom train -dir` made.")
         record = folder.read_record() if folder.path.is_dir() else None
         if record and (lines := _read_lines(folder)):
-            usable.append((folder, record, lines))
+            usable.append((folder, record, folder.read_spec(), lines))
         elif record:
             problems.append(f"{folder.path} has reported no step yet")
         elif folder.path.is_dir() and is_bundle(folder.path):
@@ -142,14 +254,16 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
         raise UserError(f"{'; '.join(problems)}. Name folders in which `reloom train` has taken a step.")
     for problem in problems:
         logger.warning(f"{problem}, so it is left out.")
-    names = short_names([str(folder.path) for folder, _, _ in usable])
-    settings = [read_settings(folder, record) for folder, record, _ in usable]
+    names = short_names([str(folder.path) for folder, *_ in usable])
+    groups = group_numbers([_given(spec, record) for _, record, spec, _ in usable])
     return [
-        Run(name, record, lines, read_samples(folder.path), str(folder.path), own, group, read_positions(folder.path))
-        for name, (folder, record, lines), own, group in zip(
-            names, usable, settings, group_numbers(settings), strict=True
-        )
+        Run(name, str(folder.path), record, spec, lines, group, *_results(folder))
+        for name, (folder, record, spec, lines), group in zip(names, usable, groups, strict=True)
     ]
+
+
+def _results(folder: RunFolder) -> tuple[list[dict[str, str]], PositionLosses | None, dict[str, Any] | None]:
+    return read_samples(folder.path), read_positions(folder.path), None
 
 
 def short_names(paths: Sequence[str]) -> list[str]:
@@ -164,7 +278,7 @@ def short_names(paths: Sequence[str]) -> list[str]:
 
 
 def share_a_tokenizer(runs: Sequence[Run]) -> bool:
-    return len({run.record.tokenizer_fingerprint for run in runs}) == 1
+    return len({run.record.tokenizer_fingerprint for run in runs}) <= 1
 
 
 def _read_lines(folder: RunFolder) -> list[Line]:
@@ -208,7 +322,6 @@ class Group:
 
 
 def groups_of(runs: Sequence[Run]) -> list[Group]:
-    """Group `i` holds the runs whose `group` is `i`."""
     members = [[run for run in runs if run.group == number] for number in sorted({run.group for run in runs})]
     names = [run.name for run in runs]
     return [Group(_shared_name([run.name for run in group], names), group) for group in members]
@@ -225,42 +338,6 @@ def _shared_name(names: list[str], all_names: list[str]) -> str:
 def _common_start(texts: Sequence[str]) -> str:
     alike = itertools.takewhile(lambda letters: len(set(letters)) == 1, zip(*texts, strict=False))
     return "".join(letters[0] for letters in alike)
-
-
-def notes_on(runs: Sequence[Run]) -> list[str]:
-    notes = []
-    if leaking := [run for run in runs if run.leaks]:
-        notes.append(f"Do not trust the scores of {_named(leaking)}: a block reads the future or another example.")
-    if not share_a_tokenizer(runs):
-        notes.append("The tokenizers differ: compare bits per byte. Other figures count unlike tokens.")
-    if len({run.record.kind for run in runs}) > 1:
-        notes.append(
-            "Runs on pairs are scored on responses alone and runs on text on every token: they do not compare."
-        )
-    elif _differ(runs, lambda run: run.settings.get(VALIDATION_DATA)):
-        notes.append("The validation data differ. To compare the runs, score each with `evaluate -val` on one file.")
-    if not all(run.best for run in runs):
-        notes.append("A run without scores has not been evaluated yet.")
-    if 0 < len(unscored := [run for run in runs if not run.positions]) < len(runs):
-        notes.append(f"Not scored by position, and so not in those panels: {_named(unscored)}.")
-    if stale := [run for run in runs if run.positions and run.positions.step != run.best.get("step")]:
-        notes.append(f"The losses by position of {_named(stale)} are not from the best step.")
-    if _differ(runs, lambda run: run.positions and sum(part.tokens for part in run.positions.ranges)):
-        notes.append("The losses by position are of different data: they do not compare.")
-    elif _differ(runs, lambda run: run.positions and run.positions.max_length):
-        notes.append("The losses by position are at different lengths, so one position may stand for other tokens.")
-    return notes
-
-
-def _differ(runs: Sequence[Run], fact: Callable[[Run], Hashable]) -> bool:
-    """Among runs with one tokenizer, since another gives other tokens for the same text."""
-    known = {(run.record.tokenizer_fingerprint, fact(run)) for run in runs if fact(run)}
-    return len(known) > len({tokenizer for tokenizer, _ in known})
-
-
-def _named(runs: Sequence[Run]) -> str:
-    more = len(runs) - _MOST_NAMES
-    return ", ".join(run.name for run in runs[:_MOST_NAMES]) + f" and {more} more" * (more > 0)
 
 
 def with_positions(runs: Sequence[Run], max_length: int | None = None) -> list[Run]:

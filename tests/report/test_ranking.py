@@ -1,0 +1,101 @@
+"""A report ranks only what can be compared, calls a tie a tie, and says what each run really used."""
+
+import pytest
+
+from reloom import resources
+from reloom.data.options import DataOptions, TokenizerOptions
+from reloom.data.prepare import prepare
+from reloom.report.figure import rows_of_panels
+from reloom.report.ranking import Ranking
+from reloom.report.runs import read_runs
+from reloom.report.table import score_tables
+from reloom.report.writing import as_json, as_text
+from tests.report.test_comparing import by_position, seeds
+from tests.report.test_report import ranks, write_run
+from tests.runs import PAIRS
+
+FIXTURES = resources.ROOT / "tests" / "fixtures"
+
+
+def judged(path, objective, gin="", **scores):
+    lines = [{"step": 10, "train_loss": 0.5, "elapsed_seconds": 1.0, **scores}]
+    return write_run(path, lines=lines, gin=f"run.objective = '{objective}'\n{gin}")
+
+
+def bold(*paths):
+    table = score_tables(Ranking(read_runs(paths)))[0]
+    return [table.rows[row][column] for row, column in table.bold]
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        ({"val": "w"}, "The validation data differ"),
+        ({"val": "w", "tokenizer": "two"}, "The validation data differ"),
+        ({"kind": "text"}, "the kind of data"),
+        ({"tokenizer": "two", "has_text": False}, "no record of the text"),
+    ],
+)
+def test_runs_on_other_data_are_not_ranked(tmp_path, other, reason):
+    paths = write_run(tmp_path / "a", (2.0,)), write_run(tmp_path / "b", (1.0,), **other)
+    assert ranks(*paths) == [("A", None), ("B", None)] and not bold(*paths)
+    assert reason in (text := as_text(read_runs(paths))) and "Best by" not in text
+
+
+def test_each_set_has_its_own_winner_and_an_old_run_joins_by_its_tokens(tmp_path):
+    given = [(3, {"has_text": False}), (1, {"val": "w"}), (4, {"tokenizer": "two"}), (2, {}), (5, {"val": "w"})]
+    paths = [write_run(tmp_path / f"r{loss}", (loss,), **options) for loss, options in given]
+    assert ranks(*paths) == [("A", 2), ("B", 1), ("A", 3), ("A", 1), ("B", 2)]
+    assert bold(*paths) == ["r2", "1.0000", "r1", "0.5000"]
+
+
+def test_a_tie_is_called_and_drawn_as_one(tmp_path):
+    paths = [by_position(write_run(tmp_path / n, (x,)), (4, x)) for n, x in [("a", 2.0), ("b", 2.0001), ("c", 2.1)]]
+    assert ranks(*paths) == [("A", 1), ("A", 1), ("A", 3)] and not bold(*paths)
+    assert "A tie by bits per byte: a, b." in as_text(read_runs(paths))
+    (validation, _), _, (_, difference) = rows_of_panels(read_runs(paths[:2]))
+    assert all(0.0001 / (high - low) < 0.001 for low, high in (validation.limits, difference.limits))
+
+
+def test_seeds_that_overlap_and_other_samples_of_the_data_tie(tmp_path):
+    paths = seeds(tmp_path, "a", [2.0, 3.0], "run.batch_size = 1") + seeds(tmp_path, "b", [2.9, 4.0], "")
+    assert {rank for _, rank in ranks(*paths)} == {1} and not bold(*paths)
+    for rows, expected in [(8, 1), (800, 2)]:
+        gin = f"run.eval_rows = {rows}\ndata.max_length = "
+        paths = [write_run(tmp_path / f"{rows}-{n}", (x,), gin=f"{gin}{n}") for n, x in [(64, 2.0), (128, 2.03)]]
+        assert ranks(*paths) == [("A", 1), ("A", expected)]
+
+
+def test_a_run_that_held_nothing_out_is_not_ranked(tmp_path):
+    paths = [write_run(tmp_path / n, (x,), train="v", gin="data.train = 'facts.csv'") for n, x in [("a", 1), ("b", 2)]]
+    assert ranks(*paths) == [("A", None)] * 2 and "no data was held out: a, b." in as_text(read_runs(paths))
+
+
+@pytest.mark.parametrize(("version", "val", "source"), [(1, ["pairs.tsv"], None), (2, [], "bundle"), (3, [], "bundle")])
+def test_what_a_run_used_is_shown_for_every_format(version, val, source):
+    (run,) = read_runs([str(FIXTURES / f"version_{version}" / "run")])
+    used = run.used()
+    assert (used.vocab_size, used.val, used.init_from, used.val_examples) == (300, val, source, 40 if val else 4)
+
+
+def test_settings_that_had_no_effect_are_not_shown(tmp_path):
+    imported = "tokenizer.model = 'theirs.model'\ntokenizer.kind = 'unigram'\nrun.minutes = 1\nrun.steps = 1000"
+    paths = [*(str(FIXTURES / f"version_{n}" / "run") for n in (1, 2)), write_run(tmp_path / "a", gin=imported)]
+    old, tuned, default = (run["settings"] for run in as_json(read_runs(paths))["runs"])
+    assert (old["data.val"], tuned["data.val"]) == ("['pairs.tsv']", "held out")
+    assert (default["data.train"], default["run.steps"]) == ("['data/context-train.txt']", None)
+    assert (old["tokenizer.kind"], tuned["tokenizer.kind"], default["tokenizer.kind"]) == ("'bpe'", None, None)
+    assert "2048" not in (text := as_text(read_runs(paths))) and "2,048" not in text
+
+
+def test_a_texts_fingerprint_follows_neither_the_tokenizer_nor_the_framing(tmp_path):
+    def held_out(pairs, vocab_size, **options):
+        (path := tmp_path / "pairs.tsv").write_text("".join(f"{asked}\t{said}\n" for asked, said in pairs))
+        data = DataOptions(str(path), holdout=0.5, **options)
+        return prepare(data, TokenizerOptions(vocab_size), tmp_path / "cache").val
+
+    first, other_tokens, framed = held_out(PAIRS, 270), held_out(PAIRS, 300), held_out(PAIRS, 300, system="Count.")
+    assert len({first.fingerprint, other_tokens.fingerprint, framed.fingerprint}) == 3
+    assert first.text_fingerprint == other_tokens.text_fingerprint == framed.text_fingerprint
+    edited = held_out([(asked, said.replace("is", "IS")) for asked, said in PAIRS], 270)
+    assert edited.text_fingerprint != first.text_fingerprint

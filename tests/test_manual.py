@@ -1,5 +1,6 @@
 """Runs the manual's commands as they are written, page by page, with tiny settings and made-up files."""
 
+import functools
 import io
 import itertools
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+import reloom
 from reloom.cli.main import main
 from tests.runs import PAIRS
 
@@ -121,6 +123,20 @@ def test_the_guide_to_recall_runs_from_its_first_step_to_its_last(tmp_path, monk
     first, _ = json.loads(capsys.readouterr().out)["completions"]
     exec(ask.replace("temperature=0", "temperature=0, max_tokens=4"), {})
     assert capsys.readouterr().out == first["text"] + "\n"
+
+
+@pytest.mark.integration
+def test_the_notebook_fine_tunes_chats_and_exports(workspace, tmp_path, monkeypatch, capsys):
+    shutil.copytree(workspace / HUB_ID, tmp_path / HUB_ID)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(reloom, "train", functools.partial(reloom.train, gin=QUICK), raising=False)
+    cells = json.loads((ROOT / "docs/examples/finetune.ipynb").read_text())["cells"]
+    install, *code = ("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    assert install == "%pip install -q ./reloom"  # With no extra, as in tests/test_install.py.
+    exec("\n".join(code), names := {})
+    assert names["run"].step == 2 and capsys.readouterr().out.count("\nBot: ") == 2
+    assert Path("bot-gguf/model.gguf").read_bytes()[:4] == b"GGUF"
+    assert Path("bot-huggingface/model.safetensors").exists()
 
 
 @pytest.mark.parametrize("page", PAGES)

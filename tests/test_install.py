@@ -14,7 +14,7 @@ pytestmark = pytest.mark.integration
 COLAB = """
 jax==0.11.1 jaxlib==0.11.1 jax-cuda13-plugin==0.11.1 transformers==5.21.0 huggingface-hub==1.33.0 tokenizers==0.23.3
 tensorflow==2.21.0 tensorflow-text==2.21.1 tensorboard==2.21.0 numpy==2.1.3 scipy==1.16.3 ml-dtypes==0.6.0 optax==0.2.8
-orbax-checkpoint==0.12.8 etils==1.14.0 protobuf==6.33.6 pyarrow==23.0.1 fsspec==2025.12.0
+orbax-checkpoint==0.12.8 etils==1.14.0 protobuf==6.33.6 pyarrow==23.0.1 sentencepiece==0.2.2 fsspec==2025.12.0
 gym==0.25.2 jinja2==3.1.6 openpyxl==3.1.5 safetensors==0.8.0
 """
 

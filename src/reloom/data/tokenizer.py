@@ -14,11 +14,16 @@ from typing import NamedTuple
 import numpy as np
 import sentencepiece
 from google.protobuf.message import DecodeError
-from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+from google.protobuf.runtime_version import VersionError  # type: ignore[import-untyped]
 
 from reloom.data.examples import split_text
 from reloom.data.options import TokenizerOptions
 from reloom.errors import UserError
+
+try:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+except VersionError:  # Its release 0.2.3 needs protobuf 7.36, and does not tell the installer.
+    raise UserError("protobuf is too old for this SentencePiece. Run: pip install --upgrade protobuf") from None
 
 TOKENIZER_FILES = ("bpe.model", "symbols.json", "tokenizer.json", "token_ids.json")
 SAMPLE_CHARACTERS = {"bpe": 8_000_000, "unigram": 2_000_000}  # Larger corpora are sampled down to this.

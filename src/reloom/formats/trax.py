@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
-from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
 from reloom.compat import trax
 from reloom.config import session, statements, trust
@@ -24,7 +23,14 @@ from reloom.config.settings import tokenizer_options
 from reloom.config.statements import Binding, Config, Reference, bound
 from reloom.config.trax_files import axial_length, modernise
 from reloom.data.templates import plain_template
-from reloom.data.tokenizer import MODEL_FILE, SPECIAL_PIECES, SentencePieceTokenizer, Tokenizer, tokenizer_from_files
+from reloom.data.tokenizer import (
+    MODEL_FILE,
+    SPECIAL_PIECES,
+    ModelProto,
+    SentencePieceTokenizer,
+    Tokenizer,
+    tokenizer_from_files,
+)
 from reloom.errors import UserError
 from reloom.models.resolving import model_from
 from reloom.models.stock import StockModel

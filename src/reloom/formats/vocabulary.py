@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tokenizers
-from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from reloom.data.templates import Template
 from reloom.data.templates.base import jinja_history
 from reloom.data.templates.chat import ChatTemplate
-from reloom.data.tokenizer import JSON_FILE, MODEL_FILE, SPACE_MARK, SentencePieceTokenizer, Tokenizer
+from reloom.data.tokenizer import JSON_FILE, MODEL_FILE, SPACE_MARK, ModelProto, SentencePieceTokenizer, Tokenizer
 from reloom.data.tokenizer_json import JsonTokenizer
 from reloom.errors import UserError
 from reloom.models.families.matching import MisfitError
@@ -54,7 +53,11 @@ def without_paths(template: Template) -> Template:
     size = proto.ByteSize()
     for spec, field in _PATH_FIELDS:
         if proto.HasField(spec):
-            getattr(proto, spec).ClearField(field)
+            part = getattr(proto, spec)
+            if field in part.DESCRIPTOR.fields_by_name:
+                part.ClearField(field)
+            else:  # SentencePiece 0.2.2 has no name for the seed file.
+                part.DiscardUnknownFields()
     if proto.ByteSize() == size:
         return template
     return dataclasses.replace(template, tokenizer=SentencePieceTokenizer(proto.SerializeToString(), tokenizer.symbols))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import sentencepiece
 from google.protobuf.message import DecodeError
-from google.protobuf.runtime_version import VersionError  # type: ignore[import-untyped]
+from google.protobuf.runtime_version import VersionError
 
 from reloom.data.examples import split_text
 from reloom.data.options import TokenizerOptions

@@ -161,7 +161,7 @@ class Muon(_Decoupled):
         """The directions of matrices that are split over devices are found together, and handed to `update`."""
         ahead, own, sizes = {}, _by_weight(slots), jax.sharding.get_abstract_mesh().shape
         known = {name: spec for name, spec in self._specs.items() if sizes and "momentum" in own[name]}
-        splits = {name: partition(spec.shape, spec.axes, sizes) for name, spec in known.items()}
+        splits = {name: partition(spec.shape, spec.axes or (), sizes) for name, spec in known.items()}
         for name in filter(lambda name: any(splits[name]), splits):
             look_ahead = self._by_layer(name, functools.partial(self._look_ahead, name=name, count=count))
             ahead[name] = look_ahead(grads[name], own[name])[0]

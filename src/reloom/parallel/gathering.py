@@ -102,7 +102,7 @@ def map_whole_matrices(
     groups = collections.defaultdict(list)
     for name, x in arrays.items():
         groups[x.shape[-2:], splits[name]].append(name)
-    results = {}
+    results: dict[str, Array] = {}
     for (_, split), names in groups.items():
         specs = tuple(PartitionSpec(*[None] * (arrays[name].ndim - 2), *split) for name in names)
         dealt = functools.partial(_dealt_out, function, split)

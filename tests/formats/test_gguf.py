@@ -143,7 +143,7 @@ def test_the_formats_of_a_model_are_known_before_it_trains(name, extra, ending):
 
 
 def written_modelfile(template):
-    return modelfile(template, gguf_vocabulary(template.tokenizer), {"num_ctx": 9})
+    return modelfile(template, gguf_vocabulary(template), {"num_ctx": 9})
 
 
 def test_a_system_turn_stays_text_in_a_modelfile():

@@ -15,6 +15,18 @@ TRAINING_ONLY = ("dropout", "chunk_tokens", "recompute", "init_std", "zero_init"
 
 
 @dataclasses.dataclass(frozen=True)
+class Variant(Value):
+    """Where a published family's branches depart from the plain ones. A feed-forward reads only the first two."""
+
+    pre_norm: bool = True
+    multiplier: float = 1.0  # Of what it adds to the stream.
+    joint_qk_norm: bool = False  # Whether QK-norm spans all the heads.
+    gated: bool = False  # Whether each head's query comes with a gate for its output.
+    rotary_share: float = 1.0  # Of each head.
+    soft_cap: float | None = None  # On attention's logits.
+
+
+@dataclasses.dataclass(frozen=True)
 class AttentionConfig(Value):
     type: Literal["full", "local", "lsh", "late_lsh", "encoder", "cross"]
     n_heads: int
@@ -32,6 +44,7 @@ class AttentionConfig(Value):
     key_tokens: tuple[int, ...] | None = None
     exact_buckets: int | None = None
     late_values: tuple[int, ...] | None = None
+    variant: Variant | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +54,7 @@ class FeedForwardConfig(Value):
     dropout: float
     options: BlockOptions
     out_scale: float
+    variant: Variant | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +84,30 @@ class DeltaConfig(Value):
     options: BlockOptions
 
 
-BranchConfig = AttentionConfig | FeedForwardConfig | LoUConfig | LoConfig | DeltaConfig
+@dataclasses.dataclass(frozen=True)
+class GroupedDeltaConfig(Value):
+    type: Literal["grouped_delta"]
+    n_heads: int
+    d_head: int
+    n_key_heads: int
+    d_key: int
+    conv_size: int
+    dropout: float
+    options: BlockOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvolutionConfig(Value):
+    type: Literal["convolution"]
+    conv_size: int
+    dropout: float
+    options: BlockOptions
+    out_scale: float
+
+
+BranchConfig = (
+    AttentionConfig | FeedForwardConfig | LoUConfig | LoConfig | DeltaConfig | GroupedDeltaConfig | ConvolutionConfig
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,10 +132,13 @@ class ModelConfig(Value):
     tied_head: bool = True
     embedding_std: float = 0.02
     embedding_scale: float = 1.0
+    logit_divisor: float = 1.0
+    logit_cap: float | None = None
     norm: Literal["layer", "rms"] = "layer"
     norm_eps: float = 1e-5
     dropout: float = 0.0
     separate_projections: bool = False  # Whether each part of a fused kernel has an adapter of its own.
+    joint_projections: tuple[str, ...] = ()  # The exceptions, such as 'mlp.up'.
     recompute: Recompute | None = None
     lora: LoRAConfig | None = None
 
@@ -106,6 +146,9 @@ class ModelConfig(Value):
     def needs_gin(self) -> bool:
         """Whether building it runs code that only its gin file names: a user's block, or a model of Trax's."""
         return not self.blocks or any(block.branches is None for block in (*self.encoder, *self.blocks))
+
+    def adapts_parts(self, layer: str) -> bool:
+        return self.separate_projections and not layer.endswith(self.joint_projections)
 
     def to_json(self) -> dict[str, Any]:
         return json.loads(json.dumps(dataclasses.asdict(self)))

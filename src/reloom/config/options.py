@@ -1,6 +1,7 @@
 """Choices that gin makes once for a whole model: `block.*`, `recompute.*` and `lora.*`."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,21 +25,45 @@ class Value:
 
 @dataclasses.dataclass(frozen=True)
 class RopeScaling(Value):
-    """Stretches rotary wavelengths by `factor`: all of them ('linear'), or the long ones ('llama3')."""
+    """Stretches rotary wavelengths by `factor`: all of them ('linear'), or the long ones ('llama3', 'yarn').
+
+    'longrope' has a factor for each: `long_factors` in a model set up for more than `original_max_len` tokens.
+    """
 
     kind: str
     factor: float
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_max_len: int = 8192
+    # YaRN keeps a wave that turns more often than the first in the original length, and stretches one below the second.
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+    attention_factor: float | None = None  # On what is rotated. None is the kind's own.
+    query_growth: float = 0.0  # Queries grow by this times the log of how many original lengths they are in.
 
     def __post_init__(self) -> None:
-        require_choice("rope_scaling.kind", self.kind, ("linear", "llama3"))
-        for name in ("factor", "low_freq_factor", "original_max_len"):
+        require_choice("rope_scaling.kind", self.kind, ("linear", "llama3", "yarn", "longrope"))
+        self._set(short_factors=tuple(self.short_factors), long_factors=tuple(self.long_factors))
+        for name in ("factor", "low_freq_factor", "original_max_len", "beta_fast", "beta_slow"):
             require_above_zero(f"rope_scaling.{name}", getattr(self, name) or 0)
+        for factor in (*self.short_factors, *self.long_factors):
+            require_above_zero("each of rope_scaling's factors", factor or 0)
         require_above_zero(
             "rope_scaling.high_freq_factor less the low one", self.high_freq_factor - self.low_freq_factor
         )
+        if self.attention_factor is None:
+            stretch = math.log(max(self.factor, 1))
+            own = {
+                "yarn": 1 + 0.1 * stretch,
+                "longrope": (1 + stretch / math.log(max(self.original_max_len, 2))) ** 0.5,
+            }
+            self._set(attention_factor=own.get(self.kind, 1.0))
+        require_above_zero("rope_scaling.attention_factor", self.attention_factor)
+
+    def factors(self, max_len: int) -> tuple[float, ...]:
+        return self.long_factors if max_len > self.original_max_len else self.short_factors
 
 
 @dataclasses.dataclass(frozen=True)

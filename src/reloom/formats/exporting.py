@@ -18,7 +18,7 @@ from reloom.formats import DEFAULT_QUANTIZATION, FORMATS, QUANTIZATIONS, folder
 from reloom.formats.vocabulary import gguf_vocabulary, without_paths
 from reloom.layers.rounding import bytes_of, hold
 from reloom.models.families import GGUF_ARCHITECTURES, HUB_FAMILIES
-from reloom.models.families.matching import MisfitError, classify
+from reloom.models.families.matching import MisfitError, classify, classify_for_gguf
 from reloom.store import files
 from reloom.store.loading import LoadedModel, open_model, with_max_length
 from reloom.store.stored import require_room_for_weights
@@ -38,8 +38,8 @@ def describe_formats(config: ModelConfig, template: Template) -> str:
     except MisfitError:
         absent |= {"huggingface", "peft"}
     try:
-        classify(config, GGUF_ARCHITECTURES)
-        gguf_vocabulary(template.tokenizer)
+        classify_for_gguf(config, GGUF_ARCHITECTURES)
+        gguf_vocabulary(template)
     except MisfitError as reason:
         absent.add("gguf")
         note = f". Not gguf, for llama.cpp: the model {reason}. Preset llama exports to it."

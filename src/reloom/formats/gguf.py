@@ -28,19 +28,18 @@ from reloom.deferred import Deferred
 from reloom.errors import UserError
 from reloom.formats import checking, folder
 from reloom.formats.tensors import EMBEDDING, HEAD, Tensor, layout
-from reloom.formats.vocabulary import Vocabulary, gguf_vocabulary
+from reloom.formats.vocabulary import GGUF_END_KEYS, Vocabulary, gguf_vocabulary
 from reloom.generation.settings import Sampling
 from reloom.layers.positions import rotary_frequencies
 from reloom.layers.specs import Specs
 from reloom.models.families import GGUF_ARCHITECTURES
 from reloom.models.families.family import Architecture, Parameters
-from reloom.models.families.matching import MisfitError, classify, sliding_period
+from reloom.models.families.matching import MisfitError, classify_for_gguf
 from reloom.store.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
 
 MODEL_FILE = "model.gguf"
-_END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 # The furthest that each type may move a value, as a share of the tensor's largest.
 _ROUNDING = {Type.F32: 0.0, Type.F16: 2**-10, Type.Q8_0: 1 / 127, Type.Q4_0: 1 / 7}
 _SMALLEST_STEP = 2**-17  # A block's scale is a float16, which is coarse near zero.
@@ -84,8 +83,10 @@ def export(loaded: LoadedModel, out: Path, quantize: str) -> float:
     tensors = list(_tensors(architecture, parameters, loaded.model.specs()))
     types = _tensor_types(tensors, Type[quantize.upper()])
     sampling = _sampling(template, parameters["max_len"])
-    if architecture.name == "qwen3" and vocabulary.keys["model"] != "gpt2":
-        logger.warning("Ollama misreads a qwen3 with this tokenizer. Run it in llama.cpp, or train with -config llama.")
+    if parameters["max_len"] < loaded.model.config.max_len:
+        logger.info(
+            f"llama.cpp has no sliding window for this model, so its context is {parameters['max_len']:,} tokens."
+        )
     keys = {
         "general.file_type": gguf.LlamaFileType[f"{'ALL' if quantize == 'f32' else 'MOSTLY'}_{quantize.upper()}"].value,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
@@ -94,17 +95,23 @@ def export(loaded: LoadedModel, out: Path, quantize: str) -> float:
         "general.sampling.penalty_repeat": sampling["repeat_penalty"],
         "general.sampling.penalty_last_n": sampling["repeat_last_n"],
         "general.sampling.sequence": _SAMPLERS,
+        **({"general.name": vocabulary.model_name} if vocabulary.model_name else {}),
         **_model_keys(architecture, parameters),
         **_tokenizer_keys(template, vocabulary),
         "tokenizer.chat_template": _chat_template(template, vocabulary),
     }
     window = min(parameters["max_len"], _OLLAMA_WINDOW)
-    ollama = modelfile(template, vocabulary, {"num_ctx": window, **sampling})
+    ollama = {"Modelfile": modelfile(template, vocabulary, {"num_ctx": window, **sampling}).encode()}
+    if (known := architecture.ollama_tokenizers) and vocabulary.keys.get("pre", "llama") not in known:
+        logger.info(
+            f"There is no Modelfile: Ollama would misread this tokenizer in a {architecture.name}. Use llama.cpp."
+        )
+        ollama = {}
     with folder.replacing(out, "gguf") as draft:
         with contextlib.closing(gguf.GGUFWriter(draft / MODEL_FILE, architecture.name)) as writer:
             _add_keys(writer, keys)
             _write_tensors(writer, tensors, types, _constants(parameters), loaded)
-        folder.write_files(draft, {"Modelfile": ollama.encode()})
+        folder.write_files(draft, ollama)
         folder.write_record(draft, "gguf", loaded, architecture=architecture.name, quantize=quantize)
         logits = checking.full_pass(_reloaded(draft / MODEL_FILE, tensors, loaded), prompt)
         if quantize == "f32":
@@ -115,7 +122,7 @@ def export(loaded: LoadedModel, out: Path, quantize: str) -> float:
 def describe(config: ModelConfig, template: Template) -> tuple[Architecture, Parameters, Vocabulary]:
     """Refuses a model that has no GGUF form. It needs no weights."""
     try:
-        return *classify(config, GGUF_ARCHITECTURES), gguf_vocabulary(template.tokenizer)
+        return *classify_for_gguf(config, GGUF_ARCHITECTURES), gguf_vocabulary(template)
     except MisfitError as reason:
         raise UserError(
             f"llama.cpp cannot compute this {config.name} exactly: it {reason}. Train with -config llama, which "
@@ -136,19 +143,33 @@ def _model_keys(architecture: Architecture, parameters: Parameters) -> dict[str,
         "attention.key_length": parameters["d_head"],
         "attention.value_length": parameters["d_head"],
         f"attention.{epsilon}": float(parameters["norm_eps"]),
-        **architecture.keys,
     }
     if architecture.traits["block.rotary"]:
-        keys |= {"rope.dimension_count": parameters["d_head"], "rope.freq_base": float(parameters["rope_base"])}
-        if (scaling := parameters["rope_scaling"]) and scaling["kind"] == "linear":
-            keys |= {"rope.scaling.type": "linear", "rope.scaling.factor": float(scaling["factor"])}
+        keys |= _rope_keys(parameters)
     if parameters["sliding_layers"]:
         keys |= {
             "attention.sliding_window": parameters["window"],
-            "attention.sliding_window_pattern": sliding_period(parameters["sliding_layers"], parameters["n_layers"]),
+            "attention.sliding_window_pattern": parameters["sliding_period"],
             "rope.freq_base_swa": float(parameters["sliding_rope_base"]),
         }
-    return {f"{architecture.name}.{key}": value for key, value in keys.items()}
+    return {f"{architecture.name}.{key}": value for key, value in {**keys, **architecture.keys(parameters)}.items()}
+
+
+def _rope_keys(parameters: Parameters) -> dict[str, Any]:
+    keys = {"dimension_count": _rotated(parameters), "freq_base": float(parameters["rope_base"])}
+    scaling = parameters["rope_scaling"] or {"kind": None}
+    if scaling["kind"] in ("linear", "yarn"):
+        keys |= {"scaling.type": scaling["kind"], "scaling.factor": float(scaling["factor"])}
+    if scaling["kind"] in ("yarn", "longrope"):
+        keys["scaling.original_context_length"] = int(scaling["original_max_len"])
+    if scaling["kind"]:  # llama.cpp multiplies this by YaRN's usual factor.
+        usual = 1 + 0.1 * math.log(max(scaling["factor"], 1)) * (scaling["kind"] == "yarn")
+        keys["scaling.attn_factor"] = scaling["attention_factor"] / usual
+    return {f"rope.{key}": value for key, value in keys.items()}
+
+
+def _rotated(parameters: Parameters) -> int:
+    return int(parameters["d_head"] * parameters["rotary_share"])
 
 
 def _sampling(template: Template, window: int) -> dict[str, Any]:
@@ -161,15 +182,13 @@ def _sampling(template: Template, window: int) -> dict[str, Any]:
 
 def _tokenizer_keys(template: Template, vocabulary: Vocabulary) -> dict[str, Any]:
     special, ends = template.tokenizer.special, template.end_ids
-    if lost := [vocabulary.tokens[end] for end in ends[len(_END_KEYS) :]]:
-        logger.warning(f"a GGUF file holds {len(_END_KEYS)} end tokens, so llama.cpp may not stop at {lost}.")
     keys = {
         "tokens": vocabulary.tokens,
         "token_type": list(map(int, vocabulary.types)),
         **vocabulary.keys,
         "bos_token_id": special.start,
         "padding_token_id": special.pad,
-        **dict(zip(_END_KEYS, ends, strict=False)),
+        **dict(zip(GGUF_END_KEYS, ends, strict=False)),
         "add_bos_token": _adds_start(template),
         "add_eos_token": False,
     }
@@ -185,7 +204,9 @@ def _tensors(architecture: Architecture, parameters: Parameters, specs: Specs) -
     """llama.cpp takes no scale for attention's logits, so ours goes into the last weights that queries pass."""
     scaled = ".attn_q_norm" if architecture.traits["block.qk_norm"] else ".attn_q"
     factor = (architecture.query_scalar(parameters) / parameters["query_scalar"]) ** 0.5
+    changes: Mapping[str, Any] = architecture.changes(parameters)
     for tensor in layout(architecture.names, specs, parameters["vocab_size"]):
+        tensor = dataclasses.replace(tensor, **changes.get(tensor.name.split(".", 2)[-1], {}))
         if architecture.interleaves and tensor.part in ("q", "k"):
             rows = np.r_[tensor.rows].reshape(-1, 2, parameters["d_head"] // 2).swapaxes(1, 2).ravel()
             tensor = dataclasses.replace(tensor, rows=rows)
@@ -195,21 +216,23 @@ def _tensors(architecture: Architecture, parameters: Parameters, specs: Specs) -
 
 
 def _constants(parameters: Parameters) -> dict[str, np.ndarray]:
-    """Llama 3's scaling is stored as what each frequency is divided by."""
-    if not (scaling := parameters["rope_scaling"]) or scaling["kind"] != "llama3":
+    """Llama 3's scaling and LongRoPE are stored as what each frequency is divided by."""
+    if not (scaling := parameters["rope_scaling"]) or scaling["kind"] not in ("llama3", "longrope"):
         return {}
     plain, scaled = (
-        rotary_frequencies(parameters["d_head"] // 2, parameters["rope_base"], way)
+        rotary_frequencies(_rotated(parameters) // 2, parameters["rope_base"], way, parameters["max_len"])
         for way in (None, RopeScaling(**scaling))
     )
-    return {"rope_freqs.weight": np.asarray(plain / scaled, np.float32)}
+    # The same for both lengths, so that llama.cpp's size of context does not change the model.
+    names = ["rope_freqs"] if scaling["kind"] == "llama3" else ["rope_factors_long", "rope_factors_short"]
+    return {f"{name}.weight": np.asarray(plain / scaled, np.float32) for name in names}
 
 
 def _tensor_types(tensors: Sequence[Tensor], wanted: Type) -> list[Type]:
     types, misfits = [], set()
     block = gguf.GGML_QUANT_SIZES[wanted][0]
     for tensor in tensors:
-        if len(tensor.shape) == 1 or tensor.weight == "positions.embedding":
+        if len(tensor.shape) == 1 or tensor.weight.endswith(("positions.embedding", "conv.filters")):
             types.append(Type.F32)
         elif tensor.shape[1] % block:
             types.append(Type.F16)
@@ -260,7 +283,7 @@ def _reloaded(path: Path, tensors: Sequence[Tensor], loaded: LoadedModel) -> Loa
             values = gguf.dequantize(stored[tensor.name].data, kind)
             if not np.abs(values - expected).max() <= _ROUNDING[kind] * np.abs(expected).max() + _SMALLEST_STEP:
                 raise checking.mismatch(f"the tensor {tensor.name} differs")
-            tensor.restore({name: weight}, values)
+            tensor.restore(weight, values)
         return weight
 
     shapes = loaded.model.weight_shapes()

@@ -1,6 +1,10 @@
-"""A LoRA adapter as a folder that `peft` loads. It is imported together with its base."""
+"""A LoRA adapter as a folder that `peft` loads. It is imported together with its base.
+
+An imported adapter may also change that base: DoRA's magnitudes and `modules_to_save` go into the base's weights.
+"""
 
 import dataclasses
+import functools
 import logging
 import re
 from collections.abc import Collection, Mapping
@@ -12,15 +16,15 @@ import safetensors.numpy
 
 from reloom.config.options import LoRAConfig
 from reloom.config.statements import bound
+from reloom.deferred import Deferred
 from reloom.errors import UserError
 from reloom.formats import checking, folder, huggingface
 from reloom.formats.hub import HubFiles, is_hub_id
-from reloom.formats.tensors import layout, list_tensors, shape_differences
+from reloom.formats.tensors import FileTensor, layout, list_tensors, shape_differences
 from reloom.formats.vocabulary import hub_tokenizer
 from reloom.models.building import build_model
 from reloom.models.families import HUB_FAMILIES
 from reloom.models.families.family import ConfigKeys, Family
-from reloom.models.families.matching import classify
 from reloom.models.language_model import LanguageModel
 from reloom.models.lora import AdaptedModel
 from reloom.models.resolving import model_from
@@ -32,8 +36,9 @@ logger = logging.getLogger(__name__)
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 BASE_FOLDER = "base"  # Where Reloom's export puts a base that is published nowhere.
+_PREFIX = "base_model.model."
 _VARIANTS = """
-    use_dora use_qalora use_bdlora lora_bias modules_to_save trainable_token_indices target_parameters
+    use_qalora use_bdlora lora_bias trainable_token_indices target_parameters
     layer_replication alora_invocation_tokens arrow_config kasa_config velora_config monteclora_config
     megatron_config loftq_config corda_config astra_config lora_ga_config
 """.split()  # noqa: SIM905
@@ -42,7 +47,7 @@ _STARTS = (True, False, "gaussian", "eva", "orthogonal")
 # `fan_in_fan_out` is among these because PEFT corrects it from the module's class.
 _INERT = """
     base_model_name_or_path revision peft_version auto_mapping inference_mode fan_in_fan_out megatron_core
-    qalora_group_size eva_config runtime_config ensure_weight_tying
+    qalora_group_size eva_config runtime_config modules_to_tie
 """.split()  # noqa: SIM905
 
 
@@ -53,21 +58,51 @@ class Site(NamedTuple):
     columns: slice | np.ndarray  # Of `lora_b`: several modules share an adapter that spans a fused kernel.
     inputs: int
     outputs: int
+    kernel: str
+    kernel_columns: slice | np.ndarray
 
 
 def read(hub: HubFiles, base: str | None = None) -> StoredWeights:
     """`base` stands in for the model that the adapter's config names."""
-    keys = _plain_lora(hub)
-    stored = huggingface.read(HubFiles(base), adapter=hub) if base else _read_base(hub, keys)
+    keys, tensors = _lora_keys(hub), _tensors(hub)
+    replaced = {
+        name: x for theirs, x in tensors.items() if ".lora_" not in (name := huggingface.text_name(theirs) or "")
+    }
+    ties = keys.get("ensure_weight_tying", False, bool)
+    read_model = functools.partial(huggingface.read, adapter=hub, replaced=replaced, ties=ties)
+    stored = read_model(HubFiles(base) if base else _find_base(hub, keys))
     assert stored.model_config is not None
-    family, _ = classify(stored.model_config, HUB_FAMILIES)
-    lora, adapters = _read_adapter(hub, _sites(family, build_model(stored.model_config)))
+    (family,) = (family for family in HUB_FAMILIES if family.name == stored.model_config.name)
+    # The modules' names depend on the class, and the release of `transformers`, in which it was trained.
+    body = next((found[1] for name in tensors if (found := re.match(r"(.*)\.layers\.\d+\.", name))), None)
+    sites = _sites(family, build_model(stored.model_config), body)
+    lora, adapters = _read_adapter(hub, sites)
     bindings = bound({f"lora.{name}": value for name, value in dataclasses.asdict(lora).items()}, keys.where)
     model, settings = model_from(stored.settings + bindings, stored.tokenizer.vocab_size)
-    return dataclasses.replace(stored, weights=stored.weights | adapters, settings=settings, model_config=model.config)
+    stored = dataclasses.replace(
+        stored, weights=stored.weights | adapters, settings=settings, model_config=model.config
+    )
+    magnitudes = [(site, tensors[name]) for m, site in sites.items() if (name := _tensor_names(m)[2]) in tensors]
+    return _with_magnitudes(stored, lora.scale, magnitudes) if magnitudes else stored
 
 
-def _read_base(hub: HubFiles, keys: ConfigKeys) -> StoredWeights:
+def _with_magnitudes(stored: StoredWeights, scale: float, magnitudes: list[tuple[Site, FileTensor]]) -> StoredWeights:
+    """DoRA (Liu et al., 2024) sets the length of each adapted output's weights. That scales the base and B alike."""
+    weights, factors = dict(stored.weights), dict[str, np.ndarray]()
+    for site, magnitude in magnitudes:
+        kernel, a, b = (weights[name] for name in (site.kernel, f"{site.layer}.lora_a", f"{site.layer}.lora_b"))
+        adapted = np.asarray(kernel)[:, site.kernel_columns].astype(np.float32)
+        factor = magnitude.read().astype(np.float32) / np.linalg.norm(adapted + scale * a @ b[:, site.columns], axis=0)
+        b[:, site.columns] *= factor
+        whole = factors.setdefault(site.kernel, np.ones(kernel.shape[1], np.float32))
+        whole[site.kernel_columns] = factor
+    for name, factor in factors.items():
+        scaled = functools.partial(np.multiply, weights[name], factor)
+        weights[name] = Deferred(weights[name].shape, np.dtype(np.float32), scaled)
+    return dataclasses.replace(stored, weights=weights, origin=None)
+
+
+def _find_base(hub: HubFiles, keys: ConfigKeys) -> HubFiles:
     name, revision = keys.get("base_model_name_or_path", "", str), keys.get("revision", None, str)
     # If Reloom named the base by its folder, a model of that name on the Hub, or in any other folder, is another.
     checksum = (hub.read_json(folder.RECORD_FILE) or {}).get("base_checksum")
@@ -75,16 +110,16 @@ def _read_base(hub: HubFiles, keys: ConfigKeys) -> StoredWeights:
     if hub.folder:
         places = [hub.folder / BASE_FOLDER, *places, *[hub.folder.resolve().parent / name] * bool(checksum)]
     for place in places:
-        if (place / huggingface.CONFIG_FILE).is_file():
-            stored = huggingface.read(HubFiles(str(place)), adapter=hub)
-            if checksum in (None, _checksum(stored.weights)):
-                return stored
+        if (place / huggingface.CONFIG_FILE).is_file() and (
+            checksum is None or checksum == _checksum(huggingface.read(HubFiles(str(place)), adapter=hub).weights)
+        ):
+            return HubFiles(str(place))
     if checksum or not is_hub_id(name):
         raise UserError(
             f"{keys.where} has base_model_name_or_path = {name!r}, and no folder of that name here holds its base. "
             "Name the base: reloom import -from ADAPTER -base HUB_ID_OR_FOLDER"
         )
-    return huggingface.read(HubFiles(name, revision), adapter=hub)
+    return HubFiles(name, revision)
 
 
 def _checksum(weights: Mapping[str, Any]) -> str:
@@ -94,7 +129,7 @@ def _checksum(weights: Mapping[str, Any]) -> str:
 
 def _read_adapter(hub: HubFiles, sites: Mapping[str, Site]) -> tuple[LoRAConfig, dict[str, np.ndarray]]:
     """Reloom has one rank and one scale, so a module's own rank is padded with zeros, and its own scale goes into B."""
-    keys = _plain_lora(hub)
+    keys = _lora_keys(hub)
     try:
         chosen = _chosen(keys, sites)
         ranks, alphas = (
@@ -106,28 +141,30 @@ def _read_adapter(hub: HubFiles, sites: Mapping[str, Site]) -> tuple[LoRAConfig,
     power = 0.5 if keys.get("use_rslora", False, bool) else 1
     scales = {module: alphas[module] / ranks[module] ** power for module in chosen}
     dropout = keys.get("lora_dropout", 0.0, float)
-    keys.require_all_read(_INERT)
-    factors = _read_factors(hub, {module: sites[module] for module in chosen}, ranks)
+    is_dora = keys.get("use_dora", False, bool)
+    keys.require_all_read([*_INERT, "ensure_weight_tying"])
+    factors = _read_factors(hub, {module: sites[module] for module in chosen}, ranks, is_dora)
     rank = max(ranks.values())
     layers = _patterns({sites[module].layer for module in chosen}, {site.layer for site in sites.values()})
     lora = LoRAConfig(rank, float(scales[max(ranks, key=ranks.__getitem__)] * rank), dropout, layers)
     weights: dict[str, np.ndarray] = {}
     for module, (a, b) in factors.items():
-        layer, unused = sites[module].layer, ((0, rank - ranks[module]), (0, 0))
-        b = np.pad(b.T * np.float32(scales[module] / lora.scale), unused)
-        earlier = weights.get(f"{layer}.lora_b", b[:, :0])
-        weights |= {f"{layer}.lora_a": np.pad(a, unused).T, f"{layer}.lora_b": np.concatenate([earlier, b], axis=1)}
+        site, unused = sites[module], ((0, rank - ranks[module]), (0, 0))
+        width = sum(other.outputs for other in sites.values() if other.layer == site.layer)
+        weights[f"{site.layer}.lora_a"] = np.pad(a, unused).T
+        whole = weights.setdefault(f"{site.layer}.lora_b", np.zeros((rank, width), np.float32))
+        whole[:, site.columns] = np.pad(b.T * np.float32(scales[module] / lora.scale), unused)
     return lora, weights
 
 
-def _plain_lora(hub: HubFiles) -> ConfigKeys:
+def _lora_keys(hub: HubFiles) -> ConfigKeys:
     keys = ConfigKeys(hub.read_json(CONFIG_FILE), f"the {CONFIG_FILE} of {hub.source}")
     allowed = {"peft_type": ("LORA",), "task_type": ("CAUSAL_LM",), "bias": ("none",), "init_lora_weights": _STARTS}
     refused = [key for key, values in allowed.items() if keys.get(key, values[0], object) not in values]
     if refused := refused + [key for key in _VARIANTS if keys.get(key, None, object)]:
         raise UserError(
-            f"{keys.where} has {refused[0]} = {keys.get(refused[0], None, object)!r}, and Reloom reads only plain LoRA "
-            "on a causal language model. Merge it with `merge_and_unload` in peft, save the result, and import that."
+            f"{keys.where} has {refused[0]} = {keys.get(refused[0], None, object)!r}, and Reloom reads only LoRA and "
+            "DoRA on a causal language model. Merge it with `merge_and_unload` in peft, save the result, and import that."
         )
     return keys
 
@@ -135,12 +172,14 @@ def _plain_lora(hub: HubFiles) -> ConfigKeys:
 def _chosen(keys: ConfigKeys, modules: Collection[str]) -> list[str]:
     """The modules that PEFT would adapt."""
     targets, excluded = (keys.get(key, [], str | list) for key in ("target_modules", "exclude_modules"))
+    saved = [f".{name}." for name in keys.get("modules_to_save", [], list)]
     chosen = [m for m in modules if _is_chosen(m, targets) and not _is_chosen(m, excluded)]
+    chosen = [module for module in chosen if not any(name in f".{module}." for name in saved)]
     keys.get("layers_pattern", None, str | list)  # It names the list of blocks, and each family has only one.
     numbers = keys.get("layers_to_transform", [], int | list)
     if numbers != [] and isinstance(targets, list):
         wanted = {str(number) for number in (numbers if isinstance(numbers, list) else [numbers])}
-        chosen = [module for module in chosen if module in targets or module.split(".")[2] in wanted]
+        chosen = [module for module in chosen if module in targets or wanted & set(module.split("."))]
     if not chosen:
         raise keys.unsupported("target_modules", "Reloom adapts only the linear layers of blocks")
     return chosen
@@ -158,20 +197,29 @@ def _by_module(keys: ConfigKeys, key: str, exceptions_key: str, modules: list[st
     return values
 
 
-def _read_factors(hub: HubFiles, sites: Mapping[str, Site], ranks: Mapping[str, int]) -> dict[str, list[np.ndarray]]:
+def _tensors(hub: HubFiles) -> dict[str, FileTensor]:
+    """Those for the text model, by their names in it."""
     if (path := hub.find(WEIGHTS_FILE)) is None:
         remedy = "An adapter_model.bin is a pickle, and is not read: `save_pretrained` in peft converts it."
         raise hub.missing(WEIGHTS_FILE, remedy)
-    stored, wanted = list_tensors(path), dict[str, tuple[int, ...]]()
+    tensors = {name.removeprefix(_PREFIX): tensor for name, tensor in list_tensors(path).items()}
+    return {name: tensor for name, tensor in tensors.items() if huggingface.text_name(name)}
+
+
+def _read_factors(
+    hub: HubFiles, sites: Mapping[str, Site], ranks: Mapping[str, int], is_dora: bool
+) -> dict[str, list[np.ndarray]]:
+    stored, wanted = {name: x for name, x in _tensors(hub).items() if ".lora_" in name}, dict[str, tuple[int, ...]]()
     for module, site in sites.items():
-        a, b = _tensor_names(module)
+        a, b, magnitude = _tensor_names(module)
         wanted |= {a: (ranks[module], site.inputs), b: (site.outputs, ranks[module])}
+        wanted |= {magnitude: (site.outputs,)} if is_dora else {}
     if problems := shape_differences(stored, wanted):
         raise UserError(
             f"the tensors of {hub.source} are not those of LoRA on the blocks of its base:{summarise(problems)}\n"
             "Check the base. For an adapter on an embedding or the head, import the result of `merge_and_unload`."
         )
-    return {m: [stored[name].read().astype(np.float32) for name in _tensor_names(m)] for m in sites}
+    return {m: [stored[name].read().astype(np.float32) for name in _tensor_names(m)[:2]] for m in sites}
 
 
 def _patterns(chosen: set[str], layers: set[str]) -> tuple[str, ...]:
@@ -190,14 +238,16 @@ def export(loaded: LoadedModel, out: Path) -> float:
             "Export a run that was fine-tuned with -gin 'lora.rank = 16', or use another -format."
         )
     family, _ = huggingface.family_of(loaded, "peft")
-    lora, adapters, sites = loaded.adapter.config, loaded.adapter.weights, _sites(family, loaded.model)
+    named = _named_base(loaded.origin)
+    origin = named or Origin(BASE_FOLDER)
+    lora, adapters, sites = loaded.adapter.config, loaded.adapter.weights, _sites(family, loaded.model, origin.body)
     adapted = {module: site for module, site in sites.items() if f"{site.layer}.lora_a" in adapters}
     tensors: dict[str, np.ndarray] = {}
     for module, site in adapted.items():
         factors = adapters[f"{site.layer}.lora_a"], adapters[f"{site.layer}.lora_b"][:, site.columns]
-        tensors |= dict(zip(_tensor_names(module), (np.ascontiguousarray(f.T) for f in factors), strict=True))
-    named = _named_base(loaded.origin)
-    origin = named or Origin(BASE_FOLDER)
+        tensors |= {
+            _PREFIX + n: np.ascontiguousarray(f.T) for n, f in zip(_tensor_names(module), factors, strict=False)
+        }
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -206,7 +256,7 @@ def export(loaded: LoadedModel, out: Path) -> float:
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
         "lora_dropout": lora.dropout,
-        "target_modules": _endings(adapted, sites),
+        "target_modules": sorted(adapted) if origin.body else _endings(adapted, sites),  # Vision has a q_proj too.
         "fan_in_fan_out": not family.names.transposes,
         "bias": "none",
         "inference_mode": True,
@@ -248,24 +298,22 @@ def _endings(adapted: Collection[str], modules: Collection[str]) -> list[str]:
     return sorted(adapted)
 
 
-def _sites(family: Family, model: LanguageModel) -> dict[str, Site]:
-    """By the name of their module."""
+def _sites(family: Family, model: LanguageModel, body: str | None) -> dict[str, Site]:
+    """By the name of their module. `body` holds the layers, if not the family's usual module."""
     sites, specs = {}, model.specs()
-    for tensor in layout(family.names, specs, model.vocab_size):
+    names = dataclasses.replace(family.names, block=body + ".layers.{}") if body else family.names
+    for tensor in layout(names, specs, model.vocab_size):
         if specs[tensor.weight].role == "matrix":
             layer, (inputs, outputs) = tensor.weight.removesuffix(".kernel"), specs[tensor.weight].shape
-            if not tensor.part:
-                sites[tensor.module] = Site(layer, slice(None), inputs, outputs)
-            elif model.config.separate_projections:
-                sites[tensor.module] = Site(f"{layer}.{tensor.part}", slice(None), inputs, tensor.shape[0])
-            else:
-                sites[tensor.module] = Site(layer, tensor.rows, inputs, tensor.shape[0])
+            columns, outputs = (tensor.rows, tensor.shape[0]) if tensor.transposed else (slice(None), outputs)
+            own = (f"{layer}.{tensor.part}", slice(None)) if tensor.part and model.config.adapts_parts(layer) else None
+            sites[tensor.module] = Site(*own or (layer, columns), inputs, outputs, tensor.weight, columns)
     return sites
 
 
-def _tensor_names(module: str) -> tuple[str, str]:
-    """A is [rank, in] and B is [out, rank], in GPT-2 too."""
-    return f"base_model.model.{module}.lora_A.weight", f"base_model.model.{module}.lora_B.weight"
+def _tensor_names(module: str) -> tuple[str, str, str]:
+    """A is [rank, in] and B is [out, rank], in GPT-2 too. Only DoRA has the third."""
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight", f"{module}.lora_magnitude_vector"
 
 
 def _is_chosen(module: str, choice: str | list[str]) -> bool:

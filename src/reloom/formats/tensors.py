@@ -1,6 +1,7 @@
 """Between our weights and another program's tensors, one at a time in either direction."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ import ml_dtypes
 import numpy as np
 import safetensors
 
+from reloom.deferred import Deferred
 from reloom.errors import UserError
 from reloom.layers.specs import Specs
-from reloom.models.families.family import WeightNames
+from reloom.models.families.family import Fused, Modules, WeightNames
 from reloom.store.stored import differences
 
 EMBEDDING, HEAD = "tokens.embedding", "head.kernel"
@@ -31,19 +33,30 @@ class Tensor:
     transposed: bool
     offset: float = 0.0
     factor: float = 1.0
+    columns: np.ndarray | None = None  # Another order for them.
+    is_exponential: bool = False  # Whether ours is the log of theirs, before `factor`.
 
     @property
     def module(self) -> str:
         return self.name.rpartition(".")[0]
 
     def read(self, weights: Mapping[str, Any]) -> np.ndarray:
-        values = np.array(self._view(np.asarray(weights[self.weight]))[self.rows], np.float32, order="C")
+        values = np.array(self._view(np.asarray(weights[self.weight]))[self._index], np.float32, order="C")
+        if self.is_exponential:
+            values = np.exp(values)
         values *= np.float32(self.factor)
         values -= np.float32(self.offset)
-        return values
+        return values.reshape(self.shape)
 
-    def restore(self, weights: Mapping[str, np.ndarray], values: np.ndarray) -> None:
-        self._view(weights[self.weight])[self.rows] = (values + np.float32(self.offset)) / np.float32(self.factor)
+    def restore(self, weight: np.ndarray, values: np.ndarray) -> None:
+        if self.offset or self.factor != 1:
+            values = (values + np.float32(self.offset)) / np.float32(self.factor)
+        values = values.reshape(len(values), -1) if weight.ndim > 1 else values
+        self._view(weight)[self._index] = np.log(values) if self.is_exponential else values
+
+    @property
+    def _index(self) -> Any:
+        return self.rows if self.columns is None else (self.rows, self.columns)
 
     def _view(self, weight: np.ndarray) -> np.ndarray:
         return weight.T if self.transposed else weight
@@ -53,25 +66,39 @@ def layout(names: WeightNames, specs: Specs, vocab_size: int) -> Iterator[Tensor
     """Our embedding and head are padded. Theirs have `vocab_size` rows."""
     for weight, spec in specs.items():
         layer, _, kind = weight.rpartition(".")
-        transposed = weight == HEAD or (names.transposes and kind == "kernel")
-        offset = names.norm_offset if kind == "scale" else 0.0
+        block, modules = _modules(names, specs, weight)
+        if isinstance(whole := modules.get(weight), str):
+            yield Tensor(block + whole, spec.shape, weight, "", slice(None), False)
+            continue
+        transposed = weight == HEAD or kind == "filters" or (names.transposes and kind == "kernel")
         height, *rest = spec.shape[::-1] if transposed else spec.shape
-        start = 0
-        for module, part, rows in _modules(names, specs, layer, vocab_size if weight in (EMBEDDING, HEAD) else height):
-            name = f"{module}.{'bias' if kind == 'bias' else 'weight'}"
-            yield Tensor(name, (rows, *rest), weight, part, slice(start, start + rows), transposed, offset)
-            start += rows
+        rest = [*names.filter_axes, *rest] if kind == "filters" else rest
+        ending, offset = "bias" if kind == "bias" else "weight", names.norm_offset if kind == "scale" else 0.0
+        height = vocab_size if weight in (EMBEDDING, HEAD) else height
+        for module, part, rows in _pieces(modules[layer], specs.get(f"{layer}.kernel", spec).parts, height):
+            count = rows.stop - rows.start if isinstance(rows, slice) else len(rows)
+            yield Tensor(f"{block}{module}.{ending}", (count, *rest), weight, part, rows, transposed, offset)
 
 
-def _modules(names: WeightNames, specs: Specs, layer: str, height: int) -> list[tuple[str, str, int]]:
-    """Their modules for one of our layers, each with its part and its number of rows."""
-    if layer in names.layers:
-        return [(names.layers[layer], "", height)]
-    _, number, within = layer.split(".", 2)
-    block, theirs = names.block.format(number), names.block_layers[within]
+def _modules(names: WeightNames, specs: Specs, weight: str) -> tuple[str, Modules]:
+    """What their names start with in the block of `weight`, and the rest of each, by our full name."""
+    if not weight.startswith("blocks."):
+        return "", names.layers
+    number = weight.split(".")[1]
+    own = names.convolving if f"blocks.{number}.mixer.conv.filters" in specs else {}
+    modules = {f"blocks.{number}.{layer}": theirs for layer, theirs in {**names.block_layers, **own}.items()}
+    return f"{names.block.format(number)}.", modules
+
+
+def _pieces(theirs: Any, parts: Sequence[tuple[str, int]], height: int) -> list[tuple[str, str, slice | np.ndarray]]:
+    """Their modules for one of our layers, each with its part and its rows."""
     if isinstance(theirs, str):
-        return [(f"{block}.{theirs}", "", height)]
-    return [(f"{block}.{theirs[part]}", part, rows) for part, rows in specs[f"{layer}.kernel"].parts]
+        return [(theirs, "", slice(0, height))]
+    ends = itertools.accumulate(width for _, width in parts)
+    spans = {part: slice(end - width, end) for (part, width), end in zip(parts, ends, strict=True)}
+    if isinstance(theirs, Fused):
+        return [(theirs.module, "", np.concatenate([np.r_[spans[part]] for part in theirs.parts]))]
+    return [(theirs[part], part, span) for part, span in spans.items()]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,6 +179,21 @@ class LazyWeight:
                 values = part.read(*inside[::-1]).T if self.transposed else part.read(*inside)
                 result[_from(overlap, [span.start for span in wanted])] = values
         return result + np.float32(self.offset) if self.offset else result
+
+
+def lazy_weight(tensors: Sequence[Tensor], stored: Mapping[str, FileTensor], shape: tuple[int, ...]) -> Any:
+    """Ours, from all of their tensors that hold it. One whose rows or axes differ is read whole or not at all."""
+    first = tensors[0]
+    lazy = LazyWeight([stored[tensor.name] for tensor in tensors], shape, first.transposed, first.offset)
+    if isinstance(first.rows, slice) and len(first.shape) == len(shape):
+        return lazy
+
+    def read() -> np.ndarray:
+        weight = np.empty(shape, lazy.dtype)
+        first.restore(weight, stored[first.name].read())
+        return weight
+
+    return Deferred(shape, lazy.dtype, read)
 
 
 def _from(spans: Sequence[range], corner: Sequence[int]) -> tuple[slice, ...]:

@@ -32,6 +32,12 @@ _PROBES = (
 )
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LINES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASES = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+%(suffix)s|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*%(suffix)s"
+    r"|%(digits)s| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_WITH_MARKS = _LINES.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 # llama.cpp's names for ways to split text before merging: the patterns, and whether a whole word skips the merges.
 _SPLITS = {
     "gpt-2": ([_WORDS], False),
@@ -39,9 +45,14 @@ _SPLITS = {
     "qwen2": ([_LINES % r"\p{N}"], False),
     "llama-bpe": ([_LINES % r"\p{N}{1,3}"], True),
     "dbrx": ([_LINES % r"\p{N}{1,3}"], False),
+    "qwen35": ([_WITH_MARKS % r"\p{N}"], False),
+    "tekken": ([_CASES % {"suffix": "", "digits": r"\p{N}"}], True),
+    "gpt-4o": ([_CASES % {"suffix": "(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "digits": r"\p{N}{1,3}"}], False),
 }
 _SPLIT_PROBE = "It's I'LL camelCase,  (a/b) 1234567 x1\t\ty ...\n\n  z\r\n/ne\u0301e 한글 漢字かな हिन्दी ٣٤ 🙂!\n"
 _NEVER_MERGED = -1e9
+# llama.cpp stops at each of these. The last three are otherwise for filling in code.
+GGUF_END_KEYS = tuple(f"{role}_token_id" for role in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
 
 
 def without_paths(template: Template) -> Template:
@@ -221,9 +232,13 @@ class Vocabulary:
     tokens: list[str]
     types: Sequence[int]
     keys: Mapping[str, Any]  # The others under `tokenizer.ggml`.
+    model_name: str | None = None  # One that changes how llama.cpp reads text.
 
 
-def gguf_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
+def gguf_vocabulary(template: Template) -> Vocabulary:
+    tokenizer = template.tokenizer
+    if len(template.end_ids) > len(GGUF_END_KEYS):
+        raise MisfitError(f"has {len(template.end_ids)} end tokens, where a GGUF file holds {len(GGUF_END_KEYS)}")
     vocabulary = _from_json(tokenizer) if isinstance(tokenizer, JsonTokenizer) else _from_sentencepiece(tokenizer)
     if len(set(vocabulary.tokens)) < len(vocabulary.tokens):
         raise MisfitError("has a tokenizer in which two ids stand for the same text")
@@ -287,7 +302,9 @@ def _from_json(tokenizer: JsonTokenizer) -> Vocabulary:
         "scores": [ranks.get(name, _NEVER_MERGED) for name in tokens],
         "add_space_prefix": tokenizer.decode(after_marker) == " a",
     }
-    return Vocabulary(tokens, types, keys)
+    # Phi-3's control tokens swallow the white space after them. llama.cpp does so by the name, and needs these four.
+    strips = any(token.rstrip for token in added.values()) and {"<unk>", "<s>", "</s>", "<|endoftext|>"} <= set(tokens)
+    return Vocabulary(tokens, types, keys, "phi-3" if strips else None)
 
 
 def _split_name(parsed: tokenizers.Tokenizer, model: Mapping[str, Any]) -> str:
@@ -304,7 +321,7 @@ def _split_name(parsed: tokenizers.Tokenizer, model: Mapping[str, Any]) -> str:
         known = pre_tokenizers.Sequence([*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
         if known.pre_tokenize_str(_SPLIT_PROBE) == words and skips_merges == bool(model.get("ignore_merges")):
             return name
-    raise MisfitError("has a tokenizer that splits words unlike GPT-2's, SmolLM's, Qwen's and Llama 3's")
+    raise MisfitError("has a tokenizer that splits words unlike those of the families that Reloom knows")
 
 
 def _require_only_marks(parsed: tokenizers.Tokenizer) -> None:

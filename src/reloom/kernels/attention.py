@@ -29,22 +29,24 @@ def attention(
     causal: bool,
     window: int | None = None,
     rate: float = 0.0,
+    cap: float | None = None,
     kernel: str = "auto",
 ) -> Array:
     """q [batch, heads, time, d], already scaled; k, v may have fewer heads; first, last [batch, time] -> float32.
 
     `causal` promises that `first` is the start of the query's example and `last` its own place. Only then may a
-    `window` narrow the range to the latest keys. `kernel` is a value of `run.attention_kernel`.
+    `window` narrow the range to the latest keys. `kernel` is a value of `run.attention_kernel`. Only the portable
+    kernels have a soft `cap` on the logits.
     """
     drops = seed is not None and rate > 0
     fused = FUSED_KERNELS.get(platform()) if kernel == "fused" or (kernel == "auto" and not drops) else None
-    if fused is None or not fused.applies(q, k, causal, window):
+    if fused is None or cap or not fused.applies(q, k, causal, window):
         if window is None:
-            return full_attention(q, k, v, first, last, seed, causal=causal, rate=rate)
+            return full_attention(q, k, v, first, last, seed, causal=causal, rate=rate, cap=cap)
         k, v = _repeated(k, q.shape[1]), _repeated(v, q.shape[1])
         places = jnp.arange(q.shape[2])
         first = jnp.maximum(first, places - window + 1)[:, None]
-        return banded_attention(q, k, v, first, places, seed, window=window, rate=rate)[0]
+        return banded_attention(q, k, v, first, places, seed, window=window, rate=rate, cap=cap)[0]
     if drops:  # No fused kernel drops single weights. Dropping a value drops its weight for every query, as T5 does.
         v = (v * dropout(jnp.ones((*v.shape[:-1], 1)), rate, seed)).astype(v.dtype)
     run = functools.partial(fused.fused_attention, causal=causal, window=window)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from reloom.kernels.chunks import pad_axis
-from reloom.kernels.portable_attention import MASKED
+from reloom.kernels.portable_attention import MASKED, soft_capped
 
 
 def fill_ring(x: Array, lengths: Array, slots: int) -> Array:
@@ -39,21 +39,24 @@ def write(cache: Array, new: Array, positions: Array) -> Array:
     return jax.vmap(jax.vmap(write_head))(cache, new.astype(cache.dtype), slots)
 
 
-def attend_to_cache(q: Array, keys: Array, values: Array, counts: Array) -> Array:
+def attend_to_cache(q: Array, keys: Array, values: Array, counts: Array, cap: float | None = None) -> Array:
     """q [batch, heads, 1, d], already scaled. `counts` [batch, heads or 1, slots] is how often each key counts."""
     counts = counts[:, :, None]
-    logits = jnp.where(counts > 0, jnp.einsum("bhqd,bhkd->bhqk", q, keys, preferred_element_type=jnp.float32), MASKED)
+    logits = jnp.einsum("bhqd,bhkd->bhqk", q, keys, preferred_element_type=jnp.float32)
+    logits = jnp.where(counts > 0, soft_capped(logits, cap), MASKED)
     weights = jnp.exp(logits - logits.max(-1, keepdims=True)) * counts
     out = jnp.einsum("bhqk,bhkd->bhqd", weights.astype(values.dtype), values, preferred_element_type=jnp.float32)
     return out / weights.sum(-1, keepdims=True)
 
 
-def attend_by_position(q: Array, keys: Array, values: Array, now: Array, held: Array, window: int) -> Array:
+def attend_by_position(
+    q: Array, keys: Array, values: Array, now: Array, held: Array, window: int, cap: float | None
+) -> Array:
     """Queries at the positions `now` [batch, time] read those of `held` [batch, slots] among their latest `window`."""
     groups = q.reshape(*keys.shape[:2], -1, q.shape[3])  # The queries that share a key head read it together.
     ages = jnp.tile(now, (1, q.shape[1] // keys.shape[1]))[:, :, None] - held[:, None]
     visible = ((held[:, None] >= 0) & (ages >= 0) & (ages < window))[:, None]
-    logits = jnp.where(visible, jnp.einsum("bhqd,bhkd->bhqk", groups, keys), MASKED)
+    logits = jnp.where(visible, soft_capped(jnp.einsum("bhqd,bhkd->bhqk", groups, keys), cap), MASKED)
     weights = jnp.exp(logits - logits.max(-1, keepdims=True))
     return (jnp.einsum("bhqk,bhkd->bhqd", weights, values) / weights.sum(-1, keepdims=True)).reshape(q.shape)
 

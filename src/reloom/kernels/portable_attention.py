@@ -20,7 +20,7 @@ _STAGES = 4  # Each stage of queries reads only the keys up to its end, which sk
 _SHORTEST_STAGE = 128
 
 
-@functools.partial(jax.jit, static_argnames=("window", "rate", "tile"))
+@functools.partial(jax.jit, static_argnames=("window", "rate", "cap", "tile"))
 def banded_attention(
     q: Array,
     k: Array,
@@ -31,6 +31,7 @@ def banded_attention(
     *,
     window: int,
     rate: float = 0.0,
+    cap: float | None = None,
     tile: int = 4096,
 ) -> tuple[Array, Array]:
     """q, k, v [..., time, d]; first, last [..., time], with t - window <= first and last <= t.
@@ -39,7 +40,7 @@ def banded_attention(
     """
     length = q.shape[-2]
     if length <= window:
-        return attend(q, k, v, first, last, seed, rate)
+        return attend(q, k, v, first, last, seed, rate, cap)
     n_chunks = -(-length // window)
     n_tiles = -(-n_chunks // max(1, tile // window))
     padded = -(-n_chunks // n_tiles) * n_tiles * window
@@ -57,7 +58,8 @@ def banded_attention(
     def one_tile(piece: tuple[Array, ...]) -> tuple[Array, Array]:
         index, q, k, v, first, last, k_before, v_before = piece
         k, v = _with_previous(k, k_before), _with_previous(v, v_before)
-        out, total = attend(q, k, v, first[..., 0], last[..., 0], None if seed is None else mix(seed, index), rate)
+        tile_seed = None if seed is None else mix(seed, index)
+        out, total = attend(q, k, v, first[..., 0], last[..., 0], tile_seed, rate, cap)
         return out, total[..., None]
 
     pieces = jnp.arange(n_tiles), *tiles, *before
@@ -73,7 +75,7 @@ def _with_previous(x: Array, before: Array) -> Array:
     return jnp.concatenate([jnp.concatenate([before, x[..., :-1, :, :]], axis=-3), x], axis=-2)
 
 
-@functools.partial(jax.jit, static_argnames=("causal", "rate", "block"))
+@functools.partial(jax.jit, static_argnames=("causal", "rate", "cap", "block"))
 def full_attention(
     q: Array,
     k: Array,
@@ -84,6 +86,7 @@ def full_attention(
     *,
     causal: bool,
     rate: float = 0.0,
+    cap: float | None = None,
     block: int = 256,
 ) -> Array:
     """q [batch, heads, time, d]; k, v may have fewer heads; first, last [batch, time].
@@ -98,48 +101,64 @@ def full_attention(
         seen = slice(start + stage if causal else None)
         stage_seed = None if seed is None else mix(seed, start)
         ranges = first[:, None, span], last[:, None, span]
-        outputs.append(_in_blocks(q[:, :, span], k[:, :, seen], v[:, :, seen], *ranges, stage_seed, rate, block))
+        outputs.append(_in_blocks(q[:, :, span], k[:, :, seen], v[:, :, seen], *ranges, stage_seed, rate, cap, block))
     return jnp.concatenate(outputs, axis=2)
 
 
 def _in_blocks(
-    q: Array, k: Array, v: Array, first: Array, last: Array, seed: Array | None, rate: float, block: int
+    q: Array,
+    k: Array,
+    v: Array,
+    first: Array,
+    last: Array,
+    seed: Array | None,
+    rate: float,
+    cap: float | None,
+    block: int,
 ) -> Array:
     count = -(-q.shape[2] // block)
     if count == 1:
-        return _in_groups(q, k, v, first, last, seed, rate)
+        return _in_groups(q, k, v, first, last, seed, rate, cap)
 
     @jax.checkpoint
     def one_block(piece: tuple[Array, ...]) -> Array:
         index, queries, firsts, lasts = piece
-        return _in_groups(queries, k, v, firsts, lasts, None if seed is None else mix(seed, index), rate)
+        return _in_groups(queries, k, v, firsts, lasts, None if seed is None else mix(seed, index), rate, cap)
 
     pieces = jnp.arange(count), *(chunks.split(x, count, axis=2) for x in (q, first, last))
     return chunks.join(jax.lax.map(one_block, pieces), q.shape[2], axis=2)
 
 
-def _in_groups(q: Array, k: Array, v: Array, first: Array, last: Array, seed: Array | None, rate: float) -> Array:
+def _in_groups(
+    q: Array, k: Array, v: Array, first: Array, last: Array, seed: Array | None, rate: float, cap: float | None
+) -> Array:
     """The heads that share a key head are rows of one matmul."""
     first, last = (jnp.tile(bound, q.shape[1] // k.shape[1]) for bound in (first, last))
-    out, _ = attend(q.reshape(*k.shape[:2], -1, q.shape[-1]), k, v, first, last, seed, rate)
+    out, _ = attend(q.reshape(*k.shape[:2], -1, q.shape[-1]), k, v, first, last, seed, rate, cap)
     return out.reshape(*q.shape[:-1], -1)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(6,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(6, 7))
 def attend(
-    q: Array, k: Array, v: Array, first: Array, last: Array, seed: Array | None, rate: float
+    q: Array, k: Array, v: Array, first: Array, last: Array, seed: Array | None, rate: float, cap: float | None = None
 ) -> tuple[Array, Array]:
     """q [..., Q, d], already scaled; k, v [..., K, d]; first, last [..., Q] -> float32 outputs and log-sum-exps.
 
     A query with no key gets a meaningless output and a log-sum-exp near `MASKED`.
     """
-    return _forward(q, k, v, first, last, seed, rate)[0]
+    return _forward(q, k, v, first, last, seed, rate, cap)[0]
 
 
-def _forward(q: Array, k: Array, v: Array, first: Array, last: Array, seed: Array | None, rate: float) -> tuple:
+def soft_capped(logits: Array, cap: float | None) -> Array:
+    return logits if cap is None else cap * jnp.tanh(logits / cap)
+
+
+def _forward(
+    q: Array, k: Array, v: Array, first: Array, last: Array, seed: Array | None, rate: float, cap: float | None
+) -> tuple:
     keys = jnp.arange(k.shape[-2])
     visible = (keys >= first[..., None]) & (keys <= last[..., None])
-    logits = jnp.where(visible, _einsum("...qd,...kd->...qk", q, k), MASKED)
+    logits = jnp.where(visible, soft_capped(_einsum("...qd,...kd->...qk", q, k), cap), MASKED)
     highest = logits.max(-1, keepdims=True)
     weights = jnp.exp(logits - highest)
     total = weights.sum(-1, keepdims=True)
@@ -148,12 +167,14 @@ def _forward(q: Array, k: Array, v: Array, first: Array, last: Array, seed: Arra
     return (out, (highest + jnp.log(total))[..., 0]), (q, k, v, weights, total, out, seed)
 
 
-def _backward(rate: float, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
+def _backward(rate: float, cap: float | None, saved: tuple, cotangents: tuple[Array, Array]) -> tuple:
     q, k, v, weights, total, out, seed = saved
     # Dividing the narrow arrays by the total spares a pass over the wide ones.
     out_grad = cotangents[0] / total
     shift = cotangents[1][..., None] / total - jnp.sum(out_grad * out, -1, keepdims=True)
     logit_grad = weights * (dropout(_einsum("...qd,...kd->...qk", out_grad, v), rate, seed) + shift)
+    if cap is not None:
+        logit_grad *= 1 - jnp.tanh(_einsum("...qd,...kd->...qk", q, k) / cap) ** 2
     q_grad = _einsum("...qk,...kd->...qd", logit_grad, k)
     k_grad = _summed_over_queries(logit_grad, q)
     v_grad = _summed_over_queries(dropout(weights, rate, seed), out_grad.astype(v.dtype))

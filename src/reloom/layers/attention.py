@@ -4,11 +4,12 @@ import dataclasses
 import itertools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from reloom.checks import require_positive
-from reloom.config.model import AttentionConfig
+from reloom.config.model import AttentionConfig, Variant
 from reloom.config.options import BlockOptions
 from reloom.errors import UserError
 from reloom.kernels import cached_attention as cached
@@ -18,6 +19,10 @@ from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm
 from reloom.layers.block import Branch, Cache
 from reloom.layers.positions import rotate
 from reloom.layers.specs import INTO_STREAM
+
+
+def _merged(heads: Array) -> Array:
+    return heads.swapaxes(1, 2).reshape(heads.shape[0], heads.shape[2], -1)
 
 
 class HeadedBranch(Branch):
@@ -38,6 +43,7 @@ class HeadedBranch(Branch):
         n_kv_heads: int | None = None,
         scale: float | None = None,
         qkv_bias: bool | None = None,
+        variant: Variant | None = None,
     ) -> None:
         super().__init__(mode)
         require_positive("sizes", n_heads=n_heads, d_head=d_head)
@@ -51,8 +57,20 @@ class HeadedBranch(Branch):
         self._dropout = dropout
         self._options = options or BlockOptions()
         self._out_scale = out_scale
-        if self._options.rotary and d_head % 2:
-            raise UserError(f"block.rotary needs an even head size, not {d_head}. Change sizes.d_head.")
+        self._variant = variant or Variant()
+        self._rotated = int(d_head * self._variant.rotary_share)
+        if self._options.rotary and (self._rotated % 2 or not 0 < self._rotated <= d_head):
+            raise UserError(
+                f"block.rotary needs an even head size, or an even part of one, not {self._rotated}. "
+                "Change sizes.d_head."
+            )
+        scaling, pairs = self._options.rope_scaling, self._rotated // 2
+        if (
+            scaling
+            and scaling.kind == "longrope"
+            and {len(scaling.short_factors), len(scaling.long_factors)} != {pairs}
+        ):
+            raise UserError(f"rope_scaling needs {pairs} short_factors and long_factors, one for each rotated pair.")
 
     @property
     def n_heads(self) -> int:
@@ -64,23 +82,25 @@ class HeadedBranch(Branch):
 
     def config(self) -> AttentionConfig:
         shared = self._n_heads, self._d_head, self._dropout, self._options, self._out_scale
-        return AttentionConfig(self._type, *shared, self._n_kv_heads, self._scale, self._qkv_bias)
+        variant = None if self._variant == Variant() else self._variant
+        return AttentionConfig(self._type, *shared, self._n_kv_heads, self._scale, self._qkv_bias, variant=variant)
 
     def _widths(self, projection: str) -> dict[str, int]:
         """An input projection's name spells its parts, such as 'qkv'."""
-        shared = self._n_kv_heads or self._n_heads
-        return {part: (self._n_heads if part == "q" else shared) * self._d_head for part in projection}
+        own, shared = self._n_heads * (1 + self._variant.gated), self._n_kv_heads or self._n_heads
+        return {part: (own if part == "q" else shared) * self._d_head for part in projection}
 
     def _specs(self, width: int, *projections: str) -> Specs:
         options, inner = self._options, self._n_heads * self._d_head
-        specs = norm_specs("norm", width, options.norm)
+        specs = norm_specs("norm", width, options.norm) if self._variant.pre_norm else {}
         for name in projections:
             bias = options.bias if self._qkv_bias is None else self._qkv_bias
             specs |= dense_specs(name, width, self._widths(name), options.init_std, bias)
         if options.qk_norm:
-            specs |= norm_specs("q_norm", self._d_head, "rms")
+            is_joint = self._variant.joint_qk_norm
+            specs |= norm_specs("q_norm", inner if is_joint else self._d_head, "rms")
             if "k" in "".join(projections):
-                specs |= norm_specs("k_norm", self._d_head, "rms")
+                specs |= norm_specs("k_norm", self._widths("k")["k"] if is_joint else self._d_head, "rms")
         if options.post_norm:
             specs |= norm_specs("post_norm", width, options.norm)
         out_std = options.out_std(inner, self._out_scale)
@@ -88,34 +108,45 @@ class HeadedBranch(Branch):
 
     def _project(self, weights: Weights, name: str, x: Array, context: Context) -> list[Array]:
         """Normalises `x` and projects it into sets of heads."""
-        eps = self._options.norm_eps
-        y = map_if_long(lambda w, part: dense(w, name, norm(w, "norm", part, eps), context), weights, x)
-        return self._heads(name, y)
+
+        def project(weights: Weights, x: Array) -> Array:
+            normed = norm(weights, "norm", x, self._options.norm_eps) if self._variant.pre_norm else x
+            return dense(weights, name, normed, context)
+
+        return self._heads(name, map_if_long(project, weights, x))
 
     def _heads(self, projection: str, y: Array) -> list[Array]:
         sets = jnp.split(y, list(itertools.accumulate(self._widths(projection).values()))[:-1], axis=-1)
         return [part.reshape(*y.shape[:2], -1, self._d_head).swapaxes(1, 2) for part in sets]
 
-    def _prepare(self, weights: Weights, norm_name: str, heads: Array, positions: Array | None) -> Array:
+    def _prepare(
+        self, weights: Weights, norm_name: str, heads: Array, positions: Array | None, max_len: int = 0
+    ) -> Array:
         options = self._options
-        if options.qk_norm:
+        if options.qk_norm and self._variant.joint_qk_norm:
+            (heads,) = self._heads("v", norm(weights, norm_name, _merged(heads), options.norm_eps))
+        elif options.qk_norm:
             heads = norm(weights, norm_name, heads, options.norm_eps)
         if options.rotary and positions is not None:
-            return rotate(heads, positions, options.rope_base, options.rope_scaling)
+            return rotate(heads, positions, options.rope_base, options.rope_scaling, self._rotated, max_len)
         return heads
 
-    def _finish(self, weights: Weights, heads: Array, context: Context) -> Array:
-        merged = heads.swapaxes(1, 2).reshape(heads.shape[0], heads.shape[2], -1)
+    def _finish(self, weights: Weights, heads: Array, context: Context, gates: Array | None = None) -> Array:
+        merged = _merged(heads if gates is None else heads * jax.nn.sigmoid(gates))
         y = map_if_long(lambda w, part: dense(w, "out", part, context), weights, merged)
         if self._options.post_norm:
             y = norm(weights, "post_norm", y, self._options.norm_eps)
+        if self._variant.multiplier != 1:
+            y *= self._variant.multiplier
         return context.dropout(y, self._dropout)
 
     def _in_range(
         self, q: Array, k: Array, v: Array, first: Array, last: Array, context: Context, **mask: Any
     ) -> Array:
         seed, kernel = context.dropout_seed, context.attention_kernel
-        return attention(q, k, v, first, last, seed, rate=self._dropout, kernel=kernel, **mask)
+        return attention(
+            q, k, v, first, last, seed, rate=self._dropout, cap=self._variant.soft_cap, kernel=kernel, **mask
+        )
 
     def mixing_flops(self, length: int) -> int:
         return 4 * self._n_heads * self._d_head * self._keys_seen(length)
@@ -132,11 +163,17 @@ class FullAttention(HeadedBranch):
     def weight_specs(self, width: int) -> Specs:
         return self._specs(width, "qkv")
 
-    def _qkv(self, weights: Weights, x: Array, context: Context) -> list[Array]:
+    def _qkv(self, weights: Weights, x: Array, context: Context) -> tuple[list[Array], Array | None]:
+        """Also returns the gates of the heads' outputs, if it has any."""
         q, k, v = self._project(weights, "qkv", x, context)
-        q = self._prepare(weights, "q_norm", q, context.positions) * (self._scale or self._d_head**-0.5)
-        k = self._prepare(weights, "k_norm", k, context.positions)
-        return [heads.astype(context.dtype) for heads in (q, k, v)]
+        q, gates = (q[:, ::2], q[:, 1::2]) if self._variant.gated else (q, None)
+        q = self._prepare(weights, "q_norm", q, context.positions, context.max_len) * (
+            self._scale or self._d_head**-0.5
+        )
+        k = self._prepare(weights, "k_norm", k, context.positions, context.max_len)
+        if (scaling := self._options.rope_scaling) and scaling.query_growth:
+            q *= 1 + scaling.query_growth * jnp.log1p(context.positions // scaling.original_max_len)[:, None, :, None]
+        return [heads.astype(context.dtype) for heads in (q, k, v)], gates
 
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
         return self._in_range(q, k, v, context.starts, context.starts + context.positions, context, causal=True)
@@ -145,29 +182,29 @@ class FullAttention(HeadedBranch):
         return capacity
 
     def update(self, weights: Weights, x: Array, context: Context) -> Array:
-        q, k, v = self._qkv(weights, x, context)
-        return self._finish(weights, self._attend(q, k, v, context), context)
+        (q, k, v), gates = self._qkv(weights, x, context)
+        return self._finish(weights, self._attend(q, k, v, context), context, gates)
 
     def prefill(
         self, weights: Weights, x: Array, context: Context, lengths: Array, capacity: int
     ) -> tuple[Array, Cache]:
-        q, k, v = self._qkv(weights, x, context)
+        (q, k, v), gates = self._qkv(weights, x, context)
         cache = tuple(cached.fill_ring(heads, lengths, self._slots(capacity)) for heads in (k, v))
-        return self._finish(weights, self._attend(q, k, v, context), context), cache
+        return self._finish(weights, self._attend(q, k, v, context), context, gates), cache
 
     def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Array, Cache]:
-        q, *new = self._qkv(weights, x, context)
+        (q, *new), gates = self._qkv(weights, x, context)
         now = context.positions[:, 0]
         keys, values = (cached.write(old, heads, now) for old, heads in zip(cache, new, strict=True))
         groups = q.reshape(*keys.shape[:2], -1, self._d_head)  # The queries that share a key head read it together.
-        heads = cached.attend_to_cache(groups, keys, values, cached.up_to(now, keys.shape[2])).reshape(q.shape)
-        return self._finish(weights, heads, context), (keys, values)
+        heads = cached.attend_to_cache(groups, keys, values, cached.up_to(now, keys.shape[2]), self._variant.soft_cap)
+        return self._finish(weights, heads.reshape(q.shape), context, gates), (keys, values)
 
     def extendable_span(self, capacity: int) -> int:
         return self._slots(capacity) if type(self) in (FullAttention, LocalAttention) else 0  # Others attend their way.
 
     def extend(self, weights: Weights, x: Array, context: Context, cache: Cache, lengths: Array) -> tuple[Array, Cache]:
-        q, *new = self._qkv(weights, x, context)
+        (q, *new), gates = self._qkv(weights, x, context)
         now, slots = context.positions, cache[0].shape[2]
         keys, values = extended = tuple(
             cached.extend_ring(old, heads, now[:, 0], lengths) for old, heads in zip(cache, new, strict=True)
@@ -176,7 +213,8 @@ class FullAttention(HeadedBranch):
         if self._type == "local":  # The later tokens may have overwritten what the earlier ones read.
             held = jnp.concatenate([cached.ring_positions(now[:, 0], slots), now], axis=1)
             keys, values = (jnp.concatenate(both, axis=2) for both in zip(cache, new, strict=True))
-        return self._finish(weights, cached.attend_by_position(q, keys, values, now, held, slots), context), extended
+        heads = cached.attend_by_position(q, keys, values, now, held, slots, self._variant.soft_cap)
+        return self._finish(weights, heads, context, gates), extended
 
 
 class LocalAttention(FullAttention):

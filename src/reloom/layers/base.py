@@ -46,6 +46,8 @@ class Context:
     tokens: Array | None = None
     # The type of matmuls' operands.
     dtype: DTypeLike = dataclasses.field(default=jnp.float32, metadata={"static": True})
+    # The most tokens that the model is set up for, which chooses the factors of LongRoPE.
+    max_len: int = dataclasses.field(default=0, metadata={"static": True})
     # Into how many parts the batch is cut across devices, so that chunk sizes hold for each device.
     shards: int = dataclasses.field(default=1, metadata={"static": True})
     # Whether the head skips tokens that are not scored. That costs a little where all are.

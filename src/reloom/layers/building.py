@@ -5,7 +5,8 @@ from typing import Any
 from reloom.config.model import BlockConfig, BranchConfig
 from reloom.layers.attention import CrossAttention, EncoderAttention, FullAttention, LocalAttention
 from reloom.layers.block import Block, Branch
-from reloom.layers.delta import GatedDelta
+from reloom.layers.convolution import GatedConvolution
+from reloom.layers.delta import GatedDelta, GroupedDelta
 from reloom.layers.feed_forward import FeedForward
 from reloom.layers.late_lsh import LateLSHAttention
 from reloom.layers.lsh_attention import LSHAttention
@@ -22,6 +23,8 @@ _BRANCHES: dict[str, Any] = {
     "lou": LoU,
     "lo": Lo,
     "delta": GatedDelta,
+    "grouped_delta": GroupedDelta,
+    "convolution": GatedConvolution,
 }
 
 

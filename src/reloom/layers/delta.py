@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from reloom.checks import require_positive
-from reloom.config.model import DeltaConfig
+from reloom.config.model import DeltaConfig, GroupedDeltaConfig
 from reloom.config.options import BlockOptions
 from reloom.errors import UserError
 from reloom.kernels import chunks, long_sequences
@@ -52,20 +53,28 @@ class GatedDelta(Branch):
         require_positive("sizes", n_heads=n_heads, d_head=d_head)
         require_positive("DeltaBlock", conv_size=conv_size or 0)
         self._n_heads, self._d_head, self._conv_size = n_heads, d_head, conv_size
+        self._n_key_heads, self._d_key = n_heads, d_head
         self._half_lives = _checked_half_lives(half_lives)
         self._dropout = dropout
         self._options = options or BlockOptions()
 
-    def config(self) -> DeltaConfig:
+    def config(self) -> DeltaConfig | GroupedDeltaConfig:
         sizes = self._n_heads, self._d_head, self._conv_size
         return DeltaConfig("delta", *sizes, self._half_lives, self._dropout, self._options)
+
+    @property
+    def _channels(self) -> int:
+        """Of the queries, keys and values together."""
+        return 2 * self._n_key_heads * self._d_key + self._n_heads * self._d_head
 
     def weight_specs(self, width: int) -> Specs:
         options, heads, inner = self._options, self._n_heads, self._n_heads * self._d_head
         return {
             **norm_specs("norm", width, options.norm),
             **dense_specs("qkv", width, dict.fromkeys("qkv", inner), options.init_std, options.bias),
-            "conv.filters": Spec((self._conv_size, 3 * inner), (3 * self._conv_size) ** -0.5, axes=(None, "hidden")),
+            "conv.filters": Spec(
+                (self._conv_size, self._channels), (3 * self._conv_size) ** -0.5, axes=(None, "hidden")
+            ),
             **dense_specs(
                 "rates", width, {"strength": heads, "decay": heads}, options.init_std, False, ("embed", None)
             ),
@@ -90,8 +99,13 @@ class GatedDelta(Branch):
         normed = norm(weights, "norm", x, eps)
         projected = dense(weights, "qkv", normed, context)
         mixed = jax.nn.silu(short_convolution(projected, weights["conv.filters"], context.positions, history))
-        q, k, v = (part.reshape(*x.shape[:2], self._n_heads, -1) for part in jnp.split(mixed, 3, axis=-1))
-        inputs = _unit(q) * self._d_head**-0.5, _unit(k), v, *self._rates(weights, normed, context)
+        keys, group = self._n_key_heads * self._d_key, self._n_heads // self._n_key_heads
+        q, k, v = jnp.split(mixed, (keys, 2 * keys), axis=-1)
+        q, k = (_unit(part.reshape(*x.shape[:2], -1, self._d_key)) for part in (q, k))
+        if group > 1:
+            q, k = jnp.repeat(q, group, axis=2), jnp.repeat(k, group, axis=2)
+        v = v.reshape(*x.shape[:2], -1, self._d_head)
+        inputs = q * self._d_key**-0.5, k, v, *self._rates(weights, normed, context)
         by_head = (part.swapaxes(1, 2) for part in inputs)
         heads, state = delta_rule(*by_head, state, context.positions, lengths, context.dtype)
         merged = norm(weights, "head_norm", heads, eps).swapaxes(1, 2).reshape(*x.shape[:2], -1)
@@ -122,9 +136,9 @@ class GatedDelta(Branch):
     def prefill(
         self, weights: Weights, x: Array, context: Context, lengths: Array, capacity: int
     ) -> tuple[Array, Cache]:
-        batch, heads, d = x.shape[0], self._n_heads, self._d_head
-        empty = jnp.zeros((batch, heads, d, d)), jnp.zeros((batch, self._conv_size - 1, 3 * heads * d))
-        return self.extend(weights, x, context, empty, lengths)
+        state = jnp.zeros((len(x), self._n_heads, self._d_key, self._d_head))
+        history = jnp.zeros((len(x), self._conv_size - 1, self._channels))
+        return self.extend(weights, x, context, (state, history), lengths)
 
     def decode(self, weights: Weights, x: Array, context: Context, cache: Cache) -> tuple[Array, Cache]:
         return self.extend(weights, x, context, cache, jnp.ones(x.shape[0], jnp.int32))
@@ -136,4 +150,25 @@ class GatedDelta(Branch):
 
     def mixing_flops(self, length: int) -> int:
         """The state is read by the key, written, and read by the query."""
-        return 6 * self._n_heads * self._d_head**2
+        return 6 * self._n_heads * self._d_key * self._d_head
+
+
+class GroupedDelta(GatedDelta):
+    """Qwen3.5's form. Heads share queries and keys, whose size is their own, and the weights alone set the decay."""
+
+    def __init__(self, n_heads: int, d_head: int, n_key_heads: int, d_key: int, conv_size: int, **shared: Any) -> None:
+        super().__init__(n_heads, d_head, conv_size, (1, 1), **shared)
+        if n_heads % n_key_heads:
+            raise UserError(f"{n_key_heads} key heads do not divide the delta rule's {n_heads} heads. Change either.")
+        self._n_key_heads, self._d_key = n_key_heads, d_key
+
+    def config(self) -> GroupedDeltaConfig:
+        sizes = self._n_heads, self._d_head, self._n_key_heads, self._d_key, self._conv_size
+        return GroupedDeltaConfig("grouped_delta", *sizes, self._dropout, self._options)
+
+    def weight_specs(self, width: int) -> Specs:
+        return {
+            **super().weight_specs(width),
+            **dense_specs("qkv", width, self._channels, self._options.init_std, self._options.bias),
+            "decay.log_scale": Spec((self._n_heads,), std=2.0, mean=-4.0),  # Half-lives around 50 tokens.
+        }

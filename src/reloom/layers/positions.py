@@ -13,14 +13,24 @@ from reloom.layers.base import Context, NamedLayer, Weights
 from reloom.layers.specs import Spec, Specs
 
 
-def rotary_frequencies(half: int, base: float, scaling: RopeScaling | None) -> Array:
+def rotary_frequencies(half: int, base: float, scaling: RopeScaling | None, max_len: int = 0) -> Array:
     frequencies = float(base) ** (-jnp.arange(half) / half)
     if scaling is None:
         return frequencies
     if scaling.kind == "linear":
         return frequencies / scaling.factor
-    turns = scaling.original_max_len * frequencies / (2 * math.pi)
-    kept = jnp.clip((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0, 1)
+    if scaling.kind == "longrope":
+        return frequencies / jnp.array(scaling.factors(max_len))
+    if scaling.kind == "yarn":  # Peng et al., 2023.
+        fast, slow = (
+            half * math.log(scaling.original_max_len / (2 * math.pi * turns), base)
+            for turns in (scaling.beta_fast, scaling.beta_slow)
+        )
+        first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * half - 1)
+        kept = 1 - jnp.clip((jnp.arange(half) - first) / (last - first or 1e-3), 0, 1)
+    else:
+        turns = scaling.original_max_len * frequencies / (2 * math.pi)
+        kept = jnp.clip((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0, 1)
     return frequencies * (kept + (1 - kept) / scaling.factor)
 
 
@@ -28,18 +38,23 @@ def _table(shape: tuple[int, int], std: float) -> Spec:
     return Spec(shape, std, role="embedding", axes=("position", "embed"))
 
 
-def rotate(heads: Array, positions: Array, base: float = 10_000.0, scaling: RopeScaling | None = None) -> Array:
-    """Rotary positions (Su et al., 2021) on [batch, heads, time, d], pairing the two halves of d."""
-    half = heads.shape[-1] // 2
-    angles = positions[:, None, :, None] * rotary_frequencies(half, base, scaling)
+def rotate(
+    heads: Array, positions: Array, base: float, scaling: RopeScaling | None, size: int, max_len: int = 0
+) -> Array:
+    """Rotary positions (Su et al., 2021) on the first `size` of [batch, heads, time, d], pairing their two halves."""
+    half = size // 2
+    angles = positions[:, None, :, None] * rotary_frequencies(half, base, scaling, max_len)
+    amplitude = (scaling and scaling.attention_factor) or 1.0
 
     def waves() -> tuple[Array, Array]:
-        return jnp.cos(angles), jnp.sin(angles)
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        return (cos, sin) if amplitude == 1 else (amplitude * cos, amplitude * sin)
 
     # A CPU would fuse them into each use, and so compute them again for every head.
     cos, sin = waves() if heads.shape[2] == 1 else as_one_unit(waves)
-    left, right = heads[..., :half], heads[..., half:]
-    return jnp.concatenate([left * cos - right * sin, left * sin + right * cos], axis=-1)
+    left, right = heads[..., :half], heads[..., half:size]
+    still = [heads[..., size:]] if size < heads.shape[-1] else []
+    return jnp.concatenate([left * cos - right * sin, left * sin + right * cos, *still], axis=-1)
 
 
 class LearnedPositions(NamedLayer):

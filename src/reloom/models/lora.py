@@ -41,10 +41,10 @@ class AdaptedModel(LanguageModel):
     def __init__(self, base: LanguageModel, lora: LoRAConfig) -> None:
         super().__init__(base.vocab_size, base.max_len, "eval", (base,), base.name)
         self._base, self._lora, self._base_specs = base, lora, base.specs()
-        layers = _dense_layers(self._base_specs, base.config.separate_projections)
+        layers = _dense_layers(self._base_specs, base.config)
         if not layers:
             raise UserError(f"{base.name} has no dense layer for an adapter. Set lora.rank = None.")
-        chosen = matching(layers, _patterns(lora, base.config), "lora.layers")
+        chosen = matching(layers, _patterns(lora, base), "lora.layers")
         self._targets = {name: target for name, target in layers.items() if name in chosen}
         self._groups = self.stackable()
 
@@ -191,20 +191,23 @@ class AdaptedModel(LanguageModel):
         return self._base.decode(self._attached(weights), cache, tokens, positions)
 
 
-def _patterns(lora: LoRAConfig, model: ModelConfig) -> list[str]:
+def _patterns(lora: LoRAConfig, base: LanguageModel) -> list[str]:
     """With 'upper' spelt out. Below a model's first adapter there is no backward pass."""
-    count = len(model.blocks)
-    is_shallow = count <= _FEWEST_UPPER or model.encoder
-    upper = ["*"] if is_shallow else [f"blocks.{i}.*" for i in range(min(count // 2, count - _FEWEST_UPPER), count)]
+    count = len(base.config.blocks)
+    period = len({turns[0].rpartition(".")[0] for turns in base.repeated_branches()}) or 1
+    first = min(count // 2, count - _FEWEST_UPPER) // period * period  # Layers run as a loop only in whole turns.
+    upper = ["*"] if first <= 0 or base.config.encoder else [f"blocks.{i}.*" for i in range(first, count)]
     return [spelt for pattern in lora.layers for spelt in (upper if pattern == "upper" else [pattern])]
 
 
-def _dense_layers(specs: Specs, separate_projections: bool) -> dict[str, Target]:
+def _dense_layers(specs: Specs, model: ModelConfig) -> dict[str, Target]:
     layers = {}
     for kernel, spec in specs.items():
         if spec.role in ("matrix", "trax_matrix"):
             name, start = kernel.removesuffix(".kernel"), 0
-            for part, width in spec.parts if separate_projections and len(spec.parts) > 1 else [("", spec.shape[1])]:
+            for part, width in (
+                spec.parts if model.adapts_parts(name) and len(spec.parts) > 1 else [("", spec.shape[1])]
+            ):
                 layers[f"{name}.{part}" if part else name] = Target(kernel, start, start + width)
                 start += width
     return layers

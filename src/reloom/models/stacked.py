@@ -15,6 +15,7 @@ from reloom.config.model import ModelConfig
 from reloom.kernels import chunks
 from reloom.kernels.cross_entropy import cross_entropy
 from reloom.kernels.dense import matmul_with_table
+from reloom.kernels.portable_attention import soft_capped
 from reloom.kernels.readout import SMALL_CHUNK_TOKENS, Readout, has_scored, scored_first
 from reloom.layers.base import Context, NamedLayer, Weights, norm, norm_specs, prefixed, scope
 from reloom.layers.block import Cache
@@ -120,9 +121,12 @@ class StackedModel(LanguageModel):
             x = self._positions.apply(scope(weights, "positions"), x, context)
         return context.dropout(x, self._config.dropout)
 
+    def _reading(self, tokens: Array, context: Context) -> Context:
+        return dataclasses.replace(context, tokens=tokens, max_len=max(self.max_len, self._config.max_len))
+
     def _streams(self, weights: Weights, tokens: Array, scored: Array, context: Context) -> Streams:
         self.check_length(tokens.shape[1])
-        context = dataclasses.replace(context, tokens=tokens)
+        context = self._reading(tokens, context)
         return self._stack.apply(weights, self._embed(weights, tokens, context), context)
 
     def _head_weights(self, weights: Weights, dtype: DTypeLike | None = None) -> Weights:
@@ -137,9 +141,13 @@ class StackedModel(LanguageModel):
         features = norm(head, "norm", jnp.concatenate(streams, axis=-1), self._config.norm_eps)
         if self._config.tied_head and len(streams) > 1:  # The embedding is one stream wide, so it reads their mean.
             features = features.reshape(*features.shape[:-1], len(streams), -1).mean(-2)
+        if self._config.logit_divisor != 1:
+            features /= self._config.logit_divisor
         if self._config.tied_head and features.shape[1] == 1 and not isinstance(head["kernel"], Kernel):
-            return matmul_with_table(features, head["kernel"].T, dtype)
-        return project(features, head["kernel"], dtype)
+            logits = matmul_with_table(features, head["kernel"].T, dtype)
+        else:
+            logits = project(features, head["kernel"], dtype)
+        return soft_capped(logits, self._config.logit_cap)
 
     def _logits(self, weights: Weights, streams: Streams, context: Context) -> Array:
         return self._padded_logits(self._head_weights(weights), streams, context.dtype)[..., : self.vocab_size]
@@ -178,13 +186,13 @@ class StackedModel(LanguageModel):
         return model
 
     def prefill(self, weights: Weights, tokens: Array, lengths: Array, capacity: int) -> tuple[Array, Cache]:
-        context = dataclasses.replace(Context.whole_rows(tokens), tokens=tokens, looped=self._is_looped)
+        context = self._reading(tokens, dataclasses.replace(Context.whole_rows(tokens), looped=self._is_looped))
         streams, cache = self._stack.prefill(weights, self._embed(weights, tokens, context), context, lengths, capacity)
         last = tuple(jnp.take_along_axis(stream, lengths[:, None, None] - 1, axis=1) for stream in streams)
         return self._logits(weights, last, context)[:, 0], cache
 
     def decode(self, weights: Weights, cache: Cache, tokens: Array, positions: Array) -> tuple[Array, Cache]:
-        context = Context(positions[:, None], tokens=tokens[:, None], looped=self._is_looped)
+        context = self._reading(tokens[:, None], Context(positions[:, None], looped=self._is_looped))
         streams, cache = self._stack.decode(weights, self._embed(weights, tokens[:, None], context), context, cache)
         return self._logits(weights, streams, context)[:, 0], cache
 
@@ -194,7 +202,7 @@ class StackedModel(LanguageModel):
     def extend(
         self, weights: Weights, cache: Cache, tokens: Array, starts: Array, lengths: Array, every: bool
     ) -> tuple[Array, Cache]:
-        context = Context(starts[:, None] + jnp.arange(tokens.shape[1]), tokens=tokens)
+        context = self._reading(tokens, Context(starts[:, None] + jnp.arange(tokens.shape[1])))
         streams, cache = self._stack.extend(weights, self._embed(weights, tokens, context), context, cache, lengths)
         if not every:
             streams = tuple(jnp.take_along_axis(stream, lengths[:, None, None] - 1, axis=1) for stream in streams)

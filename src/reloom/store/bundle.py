@@ -229,7 +229,10 @@ def _read_manifest(folder: epath.Path, manifest: dict[str, Any]) -> tuple[dict[s
             required < checksums.keys() <= _CONTENT_FILES  # Only known names, so that none points outside the folder.
             and manifest["kind"] in ("pairs", "text")
             and isinstance(manifest["step"], int)
-            and (origin is None or (isinstance(origin.name, str) and isinstance(origin.revision, str | None)))
+            and (
+                origin is None
+                or (isinstance(origin.name, str) and all(isinstance(x, str | None) for x in vars(origin).values()))
+            )
         ):
             return checksums, origin
     except (KeyError, TypeError, AttributeError):

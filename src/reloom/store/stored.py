@@ -25,10 +25,11 @@ class Origin:
 
     name: str  # A Hub id, or a folder.
     revision: str | None = None
+    body: str | None = None  # The module that holds its text model, if `transformers` loads it with a vision model.
 
     def public(self) -> "Origin":
         """Without this machine's path."""
-        return Origin(Path(self.name).name) if Path(self.name).is_absolute() else self
+        return Origin(Path(self.name).name, body=self.body) if Path(self.name).is_absolute() else self
 
 
 @dataclasses.dataclass(frozen=True)

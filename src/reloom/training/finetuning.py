@@ -37,7 +37,7 @@ _IN_THE_SHAPES = {
     "axial_depths", "axial_shape", "bias", "d_ff", "d_hidden", "d_model", "max_len", "n_kv_heads", "n_layers",
     "post_norm", "qk_norm", "qkv_bias", "tied_head", "vocab_size",
 }  # fmt: skip
-_NOT_COMPARED = {*TRAINING_ONLY, *_IN_THE_SHAPES, "lora", "name", "separate_projections"}
+_NOT_COMPARED = {*TRAINING_ONLY, *_IN_THE_SHAPES, "lora", "name", "separate_projections", "joint_projections"}
 
 
 def starting_from(

@@ -6,17 +6,21 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from reloom.errors import UserError
 
 logger = logging.getLogger(__name__)
 
 Parameters = dict[str, Any]  # Those of a family's gin model, by name.
-Traits = Mapping[str, Any]  # What a model must be like to count as one of a family; see matching.py.
+# What a model must be like to count as one of a family; see matching.py. A tuple holds several values that will do.
+Traits = Mapping[str, Any]
+EITHER = (False, True)
 
 _MOST_LAYERS = 1024
 # Keys that cannot change the logits of a trained model.
 _INERT = """
-    _name_or_path _commit_hash _from_model_config _attn_implementation_autoset transformers_version
+    _name_or_path _commit_hash _from_model_config _attn_implementation_autoset transformers_version model_name
     transformers.js_config unsloth_version unsloth_fixed is_llama_config dtype torch_dtype tokenizer_class
     bos_token_id eos_token_id pad_token_id unk_token_id sep_token_id
     initializer_range attention_dropout attn_pdrop embd_pdrop pretraining_tp gradient_checkpointing
@@ -47,6 +51,9 @@ class ConfigKeys:
         if not fits:
             raise UserError(f"{self.where} is damaged: {key} is {value!r}. Restore it.")
         return value
+
+    def __contains__(self, key: str) -> bool:
+        return self._values.get(key) is not None
 
     def is_null(self, key: str) -> bool:
         return self._values.get(key, ...) is None
@@ -82,17 +89,32 @@ class Setting(NamedTuple):
     type: type = int
 
 
+class Fused(NamedTuple):
+    """A module that holds the parts of one of our kernels in another order."""
+
+    module: str
+    parts: tuple[str, ...]
+
+
+Modules = Mapping[str, str | Fused | Mapping[str, str]]
+
+
 @dataclasses.dataclass(frozen=True)
 class WeightNames:
-    """Our layers, and another program's modules. A fused kernel that it keeps apart has a module for each part."""
+    """Our layers, and another program's modules. A fused kernel that it keeps apart has a module for each part.
+
+    An entry for one weight, such as 'mixer.decay.bias', gives its tensor's whole name.
+    """
 
     layers: Mapping[str, str]
     block: str  # With {} for its number.
-    block_layers: Mapping[str, str | Mapping[str, str]]
+    block_layers: Modules
     transposes: bool = True  # Whether its blocks' kernels are [out, in]. Ours are [in, out].
     norm_offset: float = 0.0  # What its norms add to their stored scale.
+    convolving: Modules = dataclasses.field(default_factory=dict)  # These win in a block that has a convolution.
+    filter_axes: tuple[int, ...] = (1,)  # Those between the channels and the taps.
 
-    def with_block_layers(self, more: Mapping[str, str | Mapping[str, str]], **changes: Any) -> "WeightNames":
+    def with_block_layers(self, more: Modules, **changes: Any) -> "WeightNames":
         return dataclasses.replace(self, block_layers={**self.block_layers, **more}, **changes)
 
 
@@ -105,9 +127,22 @@ class Architecture:
     names: WeightNames
     interleaves: bool = False  # Whether RoPE pairs neighbours, where Reloom pairs the halves of a head.
     ties_head: bool = True  # Whether the embedding can stand in for the head.
-    keys: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Beyond those that all architectures have.
+    keys: Callable[[Parameters], Mapping[str, Any]] = lambda parameters: {}  # Beyond those that all have.
     # llama.cpp divides attention's logits by the root of this.
-    query_scalar: Callable[[Parameters], int] = lambda parameters: parameters["d_head"]
+    query_scalar: Callable[[Parameters], float] = lambda parameters: parameters["d_head"]
+    # By the name of a block's tensor: other values for the fields of its `formats.tensors.Tensor`.
+    changes: Callable[[Parameters], Mapping[str, Mapping[str, np.ndarray | float]]] = lambda parameters: {}
+    # Where Ollama has code of its own for it: the tokenizers that this reads rightly, by llama.cpp's names.
+    ollama_tokenizers: tuple[str, ...] | None = None
+
+
+class Wrapper(NamedTuple):
+    """A checkpoint that holds a text model, under `text_config`, beside a vision model."""
+
+    model_type: str
+    hub_class: str
+    ties_head: bool = True  # Where its own config is silent.
+    body: str | None = "model.language_model"  # Once loaded. None if `transformers` loads the text model alone.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,8 +157,11 @@ class Family:
     read_more: Callable[[ConfigKeys, Parameters], Parameters]
     write_more: Callable[[Parameters], dict[str, Any]]
     names: WeightNames
-    buffers: tuple[str, ...]  # The endings of constants that older releases of `transformers` saved as weights.
     gguf: tuple[Architecture, ...] = ()
+    # The endings of constants that older releases of `transformers` saved as weights.
+    buffers: tuple[str, ...] = (".rotary_emb.inv_freq",)
+    inert: str = ""  # Its own keys that `transformers` does not read, or that matter only in training.
+    wrapper: Wrapper | None = None
     is_strict: bool = True  # Whether an unknown key or class is refused.
 
     def read_config(self, keys: ConfigKeys) -> Parameters:
@@ -141,10 +179,11 @@ class Family:
         parameters |= self.read_more(keys, parameters)
         if self.is_strict:
             # Another class may have the same weights and still compute something else.
-            known = {name.lower() for name in (self.hub_class, f"{self.name}Model", f"{self.name}TextModel")}
+            stem = self.hub_class.removesuffix("ForCausalLM")
+            known = {name.lower() for name in (self.hub_class, f"{stem}Model", f"{stem}TextModel")}
             if any(str(name).lower() not in known for name in keys.get("architectures", [], list)):
                 raise keys.unsupported("architectures", f"Reloom has only {self.hub_class}")
-            keys.require_all_read(_INERT)
+            keys.require_all_read([*_INERT, *self.inert.split()])
         elif unknown := keys.unread([*_INERT, "architectures"]):
             logger.warning(f"{keys.where} sets {', '.join(unknown)}, which has no effect on a {self.name}.")
         return parameters

@@ -69,10 +69,10 @@ GPT2_FAMILY = Family(
         Architecture("gpt2", _TRAITS, _GGUF_NAMES),
         Architecture(
             "gptneox",
-            _TRAITS | llama.PLAIN_ROPE | {"block.rotary": True, "positions": "none"},
+            _TRAITS | {"block.rotary": True, "positions": "none"},
             _GGUF_NAMES,
             ties_head=False,
-            keys={"use_parallel_residual": False},
+            keys=lambda parameters: {"use_parallel_residual": False},
         ),
     ),
     is_strict=False,  # Published GPT-2s carry years of leftovers.

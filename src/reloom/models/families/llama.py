@@ -1,7 +1,8 @@
 """Llama, the plain form of the decoder. SmolLM2 is one. Its variants start from these tables."""
 
-from reloom.models.families.decoder import decoder, read_rope, write_rope
+from reloom.models.families.decoder import decoder
 from reloom.models.families.family import Architecture, Family, Setting, WeightNames
+from reloom.models.families.keys import read_rope, write_rope
 
 Llama = decoder("Llama")
 
@@ -18,6 +19,9 @@ SETTINGS = {
     "tie_word_embeddings": Setting("tied_head", False, bool),
 }
 ATTENTION_BIAS = {"attention_bias": Setting("attention_bias", False, bool)}
+MLP_BIAS = {"mlp_bias": Setting("mlp_bias", False, bool)}
+SILU = {"hidden_act": ("silu", "swish")}
+NO_BIAS = {"block.bias": False, "qkv_bias": False, "mlp_bias": False}
 _DECODER = {
     "block.norm": "rms",
     "block.rotary": True,
@@ -46,8 +50,7 @@ HUB_NAMES = WeightNames(
 
 # Queries have a tensor of their own in a GGUF file, so any scale can go into it.
 GGUF_TRAITS = _DECODER | {"slides": False}
-NO_BIAS = {"block.bias": False, "mlp_bias": False}
-PLAIN_ROPE = {"scales_by_wavelength": False}
+ANY_FREQUENCIES = {"rope_kind": (None, "linear", "llama3", "yarn")}  # Where llama.cpp reads a table of them.
 GGUF_NAMES = WeightNames(
     {"tokens": "token_embd", "positions": "position_embd", "final_norm": "output_norm", "head": "output"},
     "blk.{}",
@@ -61,6 +64,7 @@ GGUF_NAMES = WeightNames(
         "mlp.up": {"up": "ffn_up", "gate": "ffn_gate"},
         "mlp.down": "ffn_down",
     },
+    filter_axes=(),
 )
 
 LLAMA = Family(
@@ -68,17 +72,16 @@ LLAMA = Family(
     "llama",
     "LlamaForCausalLM",
     traits=TRAITS | {"biases_qkv_alone": False, "heads_divide_width": True, "slides": False},
-    settings=SETTINGS | ATTENTION_BIAS | {"mlp_bias": Setting("mlp_bias", False, bool)},
-    fixed={"hidden_act": ("silu", "swish"), "rope_interleaved": (False,)},
+    settings=SETTINGS | ATTENTION_BIAS | MLP_BIAS,
+    fixed=SILU | {"rope_interleaved": (False,)},
     read_more=lambda keys, parameters: read_rope(keys, parameters["max_len"]),
     write_more=write_rope,
     names=HUB_NAMES,
-    buffers=(".rotary_emb.inv_freq",),
     gguf=(
-        Architecture("llama", GGUF_TRAITS, GGUF_NAMES, interleaves=True),
+        Architecture("llama", GGUF_TRAITS | ANY_FREQUENCIES, GGUF_NAMES, interleaves=True),
         Architecture(
             "arcee",
-            GGUF_TRAITS | NO_BIAS | {"block.activation": "squared_relu"},
+            GGUF_TRAITS | ANY_FREQUENCIES | NO_BIAS | {"block.activation": "squared_relu"},
             GGUF_NAMES.with_block_layers({"mlp.up": "ffn_up"}),
             interleaves=True,
         ),

@@ -4,13 +4,14 @@ import dataclasses
 from typing import Any
 
 from reloom.models.families import llama
-from reloom.models.families.decoder import decoder, read_rope, read_sliding, read_window, write_rope, write_sliding
+from reloom.models.families.decoder import decoder
 from reloom.models.families.family import Architecture, ConfigKeys, Family, Parameters, with_defaults
+from reloom.models.families.keys import read_rope, read_sliding, read_window, write_rope, write_sliding
 
 Qwen2 = decoder("Qwen2", qkv_bias=True)
 Qwen3 = decoder("Qwen3", qk_norm=True)
 
-_GGUF_TRAITS = llama.GGUF_TRAITS | llama.NO_BIAS | llama.PLAIN_ROPE
+_GGUF_TRAITS = llama.GGUF_TRAITS | llama.NO_BIAS
 
 
 def _read_attention(keys: ConfigKeys, parameters: Parameters) -> Parameters:
@@ -38,11 +39,10 @@ QWEN2 = Family(
         num_key_value_heads=32,
         intermediate_size=22016,
     ),
-    fixed={"hidden_act": ("silu", "swish"), "use_mrope": (False,)},
+    fixed=llama.SILU | {"use_mrope": (False,)},
     read_more=_read_attention,
     write_more=_write_attention,
     names=llama.HUB_NAMES,
-    buffers=llama.LLAMA.buffers,
     gguf=(Architecture("qwen2", _GGUF_TRAITS | {"qkv_bias": True, "heads_fill_width": True}, llama.GGUF_NAMES),),
 )
 
@@ -53,5 +53,7 @@ QWEN3 = dataclasses.replace(
     hub_class="Qwen3ForCausalLM",
     traits=llama.TRAITS | {"block.qk_norm": True, "biases_qkv_alone": False, "mlp_bias": False},
     settings=with_defaults(QWEN2.settings, head_dim=128) | llama.ATTENTION_BIAS,
-    gguf=(Architecture("qwen3", _GGUF_TRAITS | {"block.qk_norm": True}, llama.GGUF_NAMES),),
+    gguf=(
+        Architecture("qwen3", _GGUF_TRAITS | {"block.qk_norm": True}, llama.GGUF_NAMES, ollama_tokenizers=("qwen2",)),
+    ),
 )

@@ -16,8 +16,8 @@ test: .venv/requirements-dev.installed
 test-integration: .venv/requirements-peers.installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "integration and not exhaustive" $(ARGS)
 
-# One of these needs the Hub and llama-server too.
-test-exhaustive: .venv/requirements-dev.installed
+# Some of these need the Hub and llama-server too.
+test-exhaustive: .venv/requirements-peers.installed
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m exhaustive -o faulthandler_timeout=3600 $(ARGS)
 
 lint: .venv/requirements-dev.installed

@@ -32,6 +32,7 @@ FAMILIES = {
     "llama": f"run.model = @Llama\n{HEADS}Llama.n_kv_heads = 1\n",
     "gemma3": f"run.model = @Gemma3\n{HEADS}sizes.n_heads = 4\nsizes.d_head = 6\nGemma3.n_kv_heads = 2\n"
     "Gemma3.window = 5\nGemma3.sliding_layers = [0]\nGemma3.sliding_rope_base = 50\n",
+    "lfm2": f"run.model = @LFM2\n{HEADS}LFM2.conv_layers = [0]\n",
 }
 OURS = [name for name in MODELS if not name.startswith(("trax", "next_values"))]
 

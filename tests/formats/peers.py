@@ -6,8 +6,12 @@ _SHARED = """
 import numpy, os, pathlib, peft, torch, transformers
 torch.manual_seed(0)
 
-def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+def class_for(model_type):
+    return transformers.AutoModelForImageTextToText if model_type == "mistral3" else transformers.AutoModelForCausalLM
+
+def load(folder):  # Only the eager attention has soft caps.
+    auto = class_for(transformers.AutoConfig.from_pretrained(folder).model_type)
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True)
 
 def record(model, case):
     with torch.no_grad():
@@ -26,13 +30,21 @@ for case in request:
         model.save_pretrained(case["folder"])
     else:
         given = json.dumps(case["config"])
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**case["config"]))
+        auto = transformers.AutoModelForImageTextToText if "text_config" in given else transformers.AutoModelForCausalLM
+        model = auto.from_config(transformers.AutoConfig.for_model(**case["config"]))
         enliven(model)
         model.to(getattr(torch, case["dtype"])).save_pretrained(case["folder"], max_shard_size=case["shard"])
         if case["as_given"]:  # With the older spellings, and without the defaults.
             pathlib.Path(case["folder"], "config.json").write_text(given)
         model = load(case["folder"])[0]
     record(model, case)
+    if "more" in case:
+        ids = torch.tensor([case["ids"]])
+        torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="sum").backward()
+        greedy = model.generate(ids[:, :11], do_sample=False, max_new_tokens=30, eos_token_id=None, pad_token_id=0)
+        grads = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+        with torch.no_grad():
+            numpy.savez(case["more"], greedy=greedy[0], long=model(ids.repeat(1, 3)).logits[0], **grads)
 answer = None
 """
 _READ = """
@@ -41,6 +53,8 @@ for case in request:
     if pathlib.Path(case["folder"], "base").is_dir():
         model, report = load(case["folder"] + "/base")
         model = peft.PeftModel.from_pretrained(model, case["folder"])
+    elif "base" in case:
+        model, report = peft.PeftModel.from_pretrained(load(case["base"])[0], case["folder"]), {}
     elif case.get("is_adapter"):
         os.chdir(case["bases"])
         model, report = peft.AutoPeftModelForCausalLM.from_pretrained(case["folder"], dtype=torch.float32), {}
@@ -63,7 +77,7 @@ _ABSENT = ["reloom", "trax", "jax", "tensorflow"]
 
 
 def make(cases):
-    """Saves a random model or adapter for each case, and its logits."""
+    """Saves a random model or adapter for each case, and its logits. With `more`, gradients and greedy ids too."""
     run_without(_ABSENT, _SHARED + _MAKE, cases)
 
 

@@ -30,6 +30,10 @@ FAMILIES = {
     "qwen3": "run.model = @Qwen3\nsizes.d_head = 10\nQwen3.sliding_layers = [1]\nQwen3.window = 4",
     "gemma3": "run.model = @Gemma3\nGemma3.sliding_layers = [0]\nGemma3.window = 3\nGemma3.sliding_rope_base = 20\n"
     "Gemma3.query_scalar = 11\nGemma3.rope_scaling = {'kind': 'linear', 'factor': 2}",
+    "phi3": "run.model = @Phi3\nPhi3.rotary_share = 0.7\nPhi3.rope_scaling = {'kind': 'longrope', 'factor': 4, "
+    "'original_max_len': 96, 'short_factors': [1.5, 2], 'long_factors': [3, 7]}",
+    "qwen35": "run.model = @Qwen35\nsizes.d_head = 16\nQwen35.delta_layers = [0]\nQwen35.delta_heads = 6\n"
+    "Qwen35.delta_key_heads = 2\nQwen35.delta_d_head = 8\nQwen35.delta_d_key = 8",
     "gpt2 as llama": "run.model = @GPT2\nblock.norm = 'rms'\nblock.rotary = True\nblock.activation = 'swiglu'",
 }
 

@@ -43,7 +43,7 @@ def test_an_export_imports_back_as_the_same_model(name, exports):
 @pytest.mark.parametrize(
     ("name", "config", "cause"),
     [
-        ("llama", {"model_type": "gemma3"}, "also reads images"),
+        ("llama", {"model_type": "gemma3"}, "architectures"),
         ("llama", {"architectures": ["LlamaBidirectionalModel"]}, "LlamaBidirectionalModel"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
@@ -52,7 +52,7 @@ def test_an_export_imports_back_as_the_same_model(name, exports):
         ("llama", {"auto_map": {"AutoModel": "own.Model"}}, "sets auto_map"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "rope_type = 'yarn'"),
+        ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 2, "truncate": False}}, "truncate = False"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "type = 'dynamic'"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2, "beta_fast": 1}}, "sets beta_fast"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "factor"),
@@ -95,7 +95,7 @@ def test_a_head_that_differs_from_the_embedding_wins_over_the_config(exports, tm
 @pytest.mark.parametrize(
     ("name", "extra", "reason"),
     [
-        ("llama", "Llama.sliding_layers = [0]\nLlama.attention_bias = True", "sliding layers, unlike Llama"),
+        ("llama", "Llama.sliding_layers = [0]\nLlama.sliding_rope_base = 5", "has a sliding_rope_base"),
         ("qwen3", "Qwen3.sliding_rope_base = 5", "has a sliding_rope_base"),
         ("qwen3", "Qwen3.mlp_bias = True", "mlp_bias = True"),
         ("gemma3", "Gemma3.sliding_rope_base = None", "scales the positions of its sliding layers"),

@@ -105,6 +105,22 @@ def test_a_shape_that_llama_cpp_lacks_is_refused(name, extra, reason):
         describe(tiny_model(name, extra=extra).config, plain_template("text", tokenizer()))
 
 
+def test_a_long_window_that_llama_cpp_lacks_becomes_the_context():
+    model = tiny_model("llama", extra="Llama.max_len = 4096\nLlama.sliding_layers = [0, 1]\nLlama.window = 2047")
+    architecture, parameters, _ = describe(model.config, plain_template("text", tokenizer()))
+    assert (architecture.name, parameters["max_len"], parameters["sliding_layers"]) == ("llama", 2047, [])
+
+
+def test_there_is_no_modelfile_where_ollama_would_misread_the_tokenizer(tmp_path, capsys):
+    export(
+        family_bundle(tmp_path / "source", "qwen3", "sizes.n_layers = 1\nQwen3.sliding_layers = []"),
+        "gguf",
+        tmp_path / "out",
+    )
+    assert sorted(map(str, contents(tmp_path / "out"))) == ["export.json", "model.gguf"]
+    assert "There is no Modelfile" in capsys.readouterr().err
+
+
 def test_a_gpt2_that_scales_its_queries_is_refused():
     config = tiny_model("gpt2").config
     (_, mixer), mlp = config.blocks[0].branches
@@ -120,6 +136,7 @@ def test_a_gpt2_that_scales_its_queries_is_refused():
         (lambda: plain_template("text", SentencePieceTokenizer(foreign_model())), "normalises characters"),
         (lambda: restyled("qwen2", normalizer=normalizers.NFKC()), "normalises characters"),
         (lambda: restyled("qwen2", pre_tokenizer=pre_tokenizers.ByteLevel(add_prefix_space=True)), "splits words"),
+        (lambda: dataclasses.replace(styled_template("qwen2"), ends=list(range(7))), "has 7 end tokens"),
         (lambda: restyled("qwen2", ignore_merges=True), "splits words"),
         (lambda: restyled("gemma3", pre_tokenizer=pre_tokenizers.Digits()), "splits text"),
     ],

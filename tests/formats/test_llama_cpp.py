@@ -8,18 +8,20 @@ import random
 import numpy as np
 import pytest
 from scipy.special import log_softmax
-from tokenizers import Regex, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
 import reloom
 from reloom.data.examples import as_messages
 from reloom.data.options import TokenizerOptions
+from reloom.data.pretrained import read_pretrained
 from reloom.data.templates import plain_template
 from reloom.data.templates.chat import worded_template
 from reloom.data.templates.plain import RoleTemplate
 from reloom.data.tokenizer import SentencePieceTokenizer, train_tokenizer
 from reloom.formats import checking
+from reloom.formats.vocabulary import gguf_vocabulary
 from reloom.generation.prompts import within_history
-from tests.data.chat_styles import styled_template
+from tests.data.chat_styles import model_files, styled_template
 from tests.data.test_tool_calls import called, openai
 from tests.formats.llama_server import FLOAT32, serving
 from tests.formats.samples import (
@@ -46,6 +48,7 @@ TURNS = [{"role": ROLES[index % 2], "content": text} for index, text in enumerat
 CONVERSATIONS = [TURNS[:1], TURNS[:3], [{"role": "system", "content": "Be brief."}, *TURNS]]
 SYSTEM = 'Weave \'well\' """ \\ 안녕 🙂\n{{ 1 }} {% if %}'
 LONG = "data.max_length = 768\n"
+YARN = "{'kind': 'yarn', 'factor': 4, 'original_max_len': 24, 'attention_factor': 1.3}"
 LORA = "lora.rank = 2\nlora.alpha = 1"
 UNGATED = "block.activation = 'squared_relu'\nblock.bias = False\n"
 
@@ -54,7 +57,9 @@ SHAPES = {
     "llama": ("llama", "llama", "Llama.attention_bias = True\nLlama.mlp_bias = True\nLlama.query_scalar = 3", 1e-4),
     "qwen2": ("qwen2", "qwen2", "Qwen2.rope_scaling = {'kind': 'linear', 'factor': 3}\n" + LORA, 1e-4),
     "qwen2 as llama": ("llama", "qwen2", "sizes.d_head = 10", 1e-4),
-    "qwen3": ("qwen3", "qwen3", "Qwen3.sliding_layers = []\nQwen3.norm_eps = 0.01", 1e-4),
+    "qwen3": ("qwen3", "qwen3", "Qwen3.sliding_layers = []\nQwen3.norm_eps = 0.01\nQwen3.rope_scaling = " + YARN, 1e-4),
+    "phi3": ("phi3", "phi3", "", 1e-4),
+    "qwen35": ("qwen35", "qwen35", "", 1e-4),
     "gemma3": ("gemma3", "gemma3", "sizes.n_layers = 3\nGemma3.sliding_layers = [0, 2]\nsizes.d_head = 10", 5e-3),
     "arcee": ("arcee", "gpt2 as llama", UNGATED + "block.rope_scaling = {'kind': 'llama3', 'factor': 2}", 1e-4),
     "gptneox": ("gptneox", "gpt2 as llama", "block.norm = 'layer'\nblock.activation = 'gelu'", 5e-3),
@@ -95,6 +100,32 @@ def spaced_tokenizer():
     return SentencePieceTokenizer(foreign_model(vocab_size=330, **lossless))
 
 
+def split_as(name, pattern, **parts):
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    split = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), as_bytes])
+    template = restyled("qwen2", pre_tokenizer=split, **parts)
+    assert gguf_vocabulary(template).keys["pre"] == name
+    return template
+
+
+def like_phi3():
+    """Its control tokens swallow white space, and it has more end tokens than llama.cpp's three."""
+    files = model_files("gemma3")
+    changed = Tokenizer.from_buffer(files["tokenizer.json"])
+    changed.normalizer = LLAMA2_SPACES
+    changed.add_special_tokens(["<unk>", "<s>", "<|endoftext|>"])
+    names = ["<eos>", "<end_of_turn>", "<start_of_turn>", "</s>", "<a>", "<c>", "<d>", "<e>"]
+    changed.add_special_tokens([AddedToken(name, rstrip=True, normalized=False) for name in names])
+    ends = json.dumps({"eos_token_id": list(map(changed.token_to_id, names[4:]))}).encode()
+    return read_pretrained(files | {"tokenizer.json": changed.to_str().encode(), "generation_config.json": ends})
+
+
+CASED = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]%s[\p{Ll}\p{Lm}\p{Lo}\p{M}]%s"
+SUFFIX, SPACES = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+SIGNS = r"| ?[^\s\p{L}\p{N}]+[\r\n/]*" + SPACES
+TEKKEN = f"{CASED % ('*', '+')}|{CASED % ('+', '*')}|" + r"\p{N}" + SIGNS
+GPT4O = f"{CASED % ('*', '+')}{SUFFIX}?|{CASED % ('+', '*')}{SUFFIX}?|" + r"\p{N}{1,3}" + SIGNS
+QWEN35 = SUFFIX + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + SPACES
 LLAMA2_SPACES = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
 TEMPLATES = {
     "roles": lambda: RoleTemplate(own_tokenizer(), system=SYSTEM, sampling={"repetition_penalty": 1.5}),
@@ -110,6 +141,10 @@ TEMPLATES = {
     "qwen2": lambda: restyled("qwen2", pre_tokenizer=split_by(r"\p{N}")).with_system(SYSTEM),
     "qwen3": lambda: dataclasses.replace(styled_template("qwen3"), thinks=False),
     "gemma3": lambda: styled_template("gemma3").with_history(0),
+    "phi3": like_phi3,
+    "phi4": lambda: split_as("gpt-4o", GPT4O),
+    "mistral": lambda: split_as("tekken", TEKKEN, ignore_merges=True),
+    "qwen3.5": lambda: split_as("qwen35", QWEN35),
 }
 
 

@@ -14,7 +14,7 @@ from reloom.formats import huggingface
 from reloom.formats.folder import write_files
 from reloom.formats.importing import read_source
 from tests.data.chat_styles import model_files
-from tests.formats import peers
+from tests.formats import peers, small_configs
 from tests.formats.samples import command, export, family_bundle, tokenizer
 
 pytestmark = pytest.mark.integration
@@ -59,6 +59,11 @@ CONFIGS = {
     "gemma3": GEMMA3 | LINEAR | {"layer_types": ["full_attention", "sliding_attention"], "attention_bias": True},
     "older gemma3": GEMMA3 | LINEAR | {"sliding_window_pattern": 2, "rope_local_base_freq": 40.0},
     "gpt2": {"model_type": "gpt2", "vocab_size": 311, "n_embd": 24, "n_layer": 2, "n_head": 3, "n_positions": 96},
+    # test_every_family.py has the rest.
+    **{
+        name: small_configs.CONFIGS[name]
+        for name in ("gemma2", "gemma3 4b", "granite4", "phi3", "olmo3", "lfm2", "qwen3.5")
+    },
 }
 TOKENIZERS = {"older llama": "base", "qwen3": "qwen3", "gemma3": "gemma3", "older gemma3": "gemma3"}
 ADAPTERS = {
@@ -72,16 +77,20 @@ ADAPTERS = {
         "alpha_pattern": {"layers.1.self_attn.v_proj": 3},
     },
     "gpt2": {"r": 3, "target_modules": ["c_attn", "mlp.c_proj"], "fan_in_fan_out": True},
+    "phi3": {"r": 3, "target_modules": "all-linear", "use_dora": True, "modules_to_save": ["embed_tokens", "o_proj"]},
+    "gemma3 4b": {"r": 2, "target_modules": ["q_proj", "up_proj"]},
 }
 FROM_SCRATCH = {
     "gemma3": ("gemma3", ""),
+    "sliding qwen2": ("qwen2", "Qwen2.sliding_layers = [1]\nQwen2.window = 5"),
     "adapter on qwen2": ("qwen2", "lora.rank = 2\nlora.alpha = 1.5\nlora.layers = ['*.qkv.k', 'blocks.0.mlp.*']"),
     "adapter on fused kernels": ("gpt2 as llama", "lora.rank = 2\nlora.alpha = 1"),
 }
 IMPORTED = [*CONFIGS, *(f"adapter on {name}" for name in ADAPTERS)]
 EXPORTED = [
     *((name, "huggingface") for name in ("older llama", "qwen2", "qwen3", "gemma3", "adapter on llama", "own gemma3")),
-    *((name, "peft") for name in ("adapter on llama", "adapter on gemma3", "adapter on gpt2")),
+    *((name, "huggingface") for name in ("qwen3.5", "own sliding qwen2")),
+    *((f"adapter on {name}", "peft") for name in ("llama", "gemma3", "gpt2", "gemma3 4b")),
     *((f"own {name}", "peft") for name in FROM_SCRATCH if "adapter" in name),  # These export their bases too.
 ]
 GENERATING = ("gemma3", "own gemma3")
@@ -106,7 +115,7 @@ def made(tmp_path_factory):
     for name, config in CONFIGS.items():
         is_older = name.startswith("older")
         cases[name] = {
-            "config": config if name == "gpt2" else SIZES | config,
+            "config": config if name in ("gpt2", *small_configs.CONFIGS) else SIZES | config,
             "as_given": is_older,
             "dtype": "bfloat16" if is_older else "float16" if name == "qwen3" else "float32",
             "shard": "8KB" if is_older else "1GB",

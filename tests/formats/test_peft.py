@@ -78,10 +78,9 @@ def test_a_base_is_found_by_its_folders_name_but_no_other_model_of_that_name(ada
     [
         ({"peft_type": "IA3"}, "peft_type = 'IA3'"),
         ({"task_type": "SEQ_CLS"}, "task_type"),
-        ({"use_dora": True}, "use_dora = True"),
+        ({"use_dora": True}, "lora_magnitude_vector: stored absent"),
         ({"bias": "all"}, "bias = 'all'"),
         ({"lora_bias": True}, "lora_bias"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
         ({"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
         ({"layer_replication": [[0, 2]]}, "layer_replication"),
         ({"use_something_new": True}, "sets use_something_new"),
@@ -98,9 +97,32 @@ def test_other_variants_are_refused_by_name(changes, cause, adapter, tmp_path, c
     assert not (tmp_path / "back").exists()
 
 
+def add_tensors(adapter, tensors):
+    path, named = adapter / "adapter_model.safetensors", {f"base_model.model.{k}": v for k, v in tensors.items()}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path) | named, path)
+
+
+@pytest.mark.parametrize("ties", [False, True])
+def test_a_saved_embedding_changes_a_tied_head_only_if_the_adapter_ties_them(ties, adapter):
+    base = adapter / "base"
+    tensors = safetensors.numpy.load_file(base / "model.safetensors")
+    del tensors["lm_head.weight"]
+    safetensors.numpy.save_file(tensors, base / "model.safetensors")
+    tied = json.loads((base / "config.json").read_text()) | {"tie_word_embeddings": True}
+    (base / "config.json").write_text(json.dumps(tied))
+    old = tensors["model.embed_tokens.weight"]
+    config_of(adapter, modules_to_save=["embed_tokens"], ensure_weight_tying=ties)
+    add_tensors(adapter, {"model.embed_tokens.weight": old + 1})
+    stored = read_source(str(adapter))
+    assert stored.origin is None and stored.model_config.tied_head == ties
+    np.testing.assert_array_equal(stored.weights["tokens.embedding"][: len(old)], old + 1)
+    if not ties:
+        np.testing.assert_array_equal(stored.weights["head.kernel"][:, : len(old)], old.T)
+
+
 def test_an_unused_tensor_is_refused_by_name(adapter, tmp_path, capsys):
-    path, name = adapter / "adapter_model.safetensors", "base_model.model.lm_head.lora_A.weight"
-    safetensors.numpy.save_file(safetensors.numpy.load_file(path) | {name: np.zeros((2, 24), np.float32)}, path)
+    name = "lm_head.lora_A.weight"
+    add_tensors(adapter, {name: np.zeros((2, 24), np.float32)})
     assert name in refusal(capsys, "import", "-from", adapter, "-dir", tmp_path / "back")
 
 

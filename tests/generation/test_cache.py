@@ -48,7 +48,7 @@ def test_cached_logits_equal_the_full_pass(variant):
     np.testing.assert_allclose(cached, full[rows, np.vstack([PROMPTS - 1, places])], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3", "hybrid", "delta", "reformer", "next_values", "recall"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma3", "lfm2", "hybrid", "delta", "reformer", "next_values", "recall"])
 def test_reading_in_pieces_equals_the_full_pass(name):
     model = tiny_model(name)
     weights, tokens = lively_weights(model), np.random.default_rng(0).integers(FEW, size=(1, 48))

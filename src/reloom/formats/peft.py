@@ -164,7 +164,7 @@ def _lora_keys(hub: HubFiles) -> ConfigKeys:
     if refused := refused + [key for key in _VARIANTS if keys.get(key, None, object)]:
         raise UserError(
             f"{keys.where} has {refused[0]} = {keys.get(refused[0], None, object)!r}, and Reloom reads only LoRA and "
-            "DoRA on a causal language model. Merge it with `merge_and_unload` in peft, save the result, and import that."
+            "DoRA on a causal language model. Merge it with `merge_and_unload` in peft, and import the saved result."
         )
     return keys
 

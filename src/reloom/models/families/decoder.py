@@ -77,8 +77,8 @@ def decoder(
         full = AttentionConfig("full", *heads, dropout, options, out_scale, n_kv_heads, scale, qkv_bias)
         sliding = dataclasses.replace(full, type="local", window=window)
         if sliding_rope_base is not None:
-            own = dataclasses.replace(options, rope_base=sliding_rope_base, rope_scaling=None)
-            sliding = dataclasses.replace(sliding, options=own)
+            unscaled = dataclasses.replace(options, rope_base=sliding_rope_base, rope_scaling=None)
+            sliding = dataclasses.replace(sliding, options=unscaled)
         hidden = d_ff or -(-8 * d_model // (3 * 32)) * 32  # As many weights as an ungated one of 4 * d_model.
         mlp = FeedForwardConfig("feed_forward", hidden, dropout, dataclasses.replace(options, bias=mlp_bias), out_scale)
         slides = chosen_layers(f"{name}.sliding_layers", sliding_layers, n_layers, full_every)

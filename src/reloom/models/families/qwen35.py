@@ -101,8 +101,8 @@ def _gguf_changes(parameters: Parameters) -> dict[str, dict[str, Any]]:
     heads = np.arange(count).reshape(key_heads, -1).T.ravel()
     values, keys = (heads[:, None] * size + np.arange(size)).ravel(), 2 * key_heads * parameters["delta_d_key"]
     return {
-        **dict.fromkeys(("attn_qkv.weight", "ssm_conv1d.weight"), {"rows": np.r_[:keys, keys + values]}),
-        **dict.fromkeys(("ssm_dt.bias", "ssm_beta.weight"), {"rows": heads}),
+        **{name: {"rows": np.r_[:keys, keys + values]} for name in ("attn_qkv.weight", "ssm_conv1d.weight")},
+        **{name: {"rows": heads} for name in ("ssm_dt.bias", "ssm_beta.weight")},
         "ssm_alpha.weight": {"rows": count + heads},
         "ssm_a": {"rows": heads, "is_exponential": True, "factor": -1.0},
         "attn_gate.weight": {"rows": values},

@@ -93,8 +93,8 @@ TUNED = "block.rotary = True\nblock.qk_norm = True\nblock.norm = 'rms'\nblock.bi
     [
         ("reformer", "", "is reversible"),
         ("relm", "", "has a ReLMBlock"),
-        ("gpt2", TUNED + "block.activation = 'squared_relu'", "block.activation = 'squared_relu'"),
-        ("llama", "Llama.sliding_layers = [0]", "sliding layers"),
+        ("gpt2", TUNED + "block.activation = 'squared_relu'", "block.qk_norm = True, unlike arcee"),
+        ("llama", "Llama.sliding_layers = [0]\nLlama.window = 47", "sliding layers"),
         ("gemma3", "sizes.n_layers = 4", "sliding_layers that do not repeat"),
         ("gemma3", "Gemma3.attention_bias = True", "bias = True"),
         ("gemma3", "Gemma3.rope_scaling = {'kind': 'llama3', 'factor': 2}", "rope_scaling of kind 'llama3'"),

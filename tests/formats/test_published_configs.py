@@ -141,9 +141,7 @@ def test_a_published_config_gives_a_model_of_the_published_size_that_exports_bac
     size = round(model.n_parameters() / 1e9, 2)
     assert (size, family.model_type, architecture.name, for_gguf["max_len"]) == EXPECTED[name]
     again = model_of(family.write_config(parameters) | {"dtype": "bfloat16"}, tmp_path)
-    assert again.config.differences(model.config).keys() <= {f"model.blocks.{n}.name" for n in range(36)} | {
-        "model.name"
-    }
+    assert all(path.endswith(".name") for path in again.config.differences(model.config))
 
 
 @pytest.mark.parametrize(

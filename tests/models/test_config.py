@@ -81,7 +81,7 @@ def test_a_bare_spec_gets_its_role_and_axes_from_its_name():
     [
         ("Llama.n_kv_heads = 3", "does not divide"),
         ("Llama.sliding_layers = [9]", "from 0 to"),
-        ("Llama.rope_scaling = {'kind': 'yarn', 'factor': 2}", "'yarn' is not known"),
+        ("Llama.rope_scaling = {'kind': 'dynamic', 'factor': 2}", "'dynamic' is not known"),
         ("Llama.rope_scaling = {'factor': 2}", "Write a dict"),
         ("lora.rank = 2\nlora.layers = ['q_proj']", r"matches nothing.*blocks\.0\.mixer\.qkv\.q"),
     ],

@@ -29,7 +29,8 @@ _USUAL = {
 # How a refusal describes a trait's value. The others are shown as bindings.
 _DESCRIPTIONS = {
     ("positions", "none"): "has no table of learned positions",
-    **dict.fromkeys((("positions", "learned"), ("positions", "axial")), "has a table of positions"),
+    ("positions", "learned"): "has a table of positions",
+    ("positions", "axial"): "has axial tables of learned positions",
     ("heads_fill_width", False): "has heads whose sizes do not add up to sizes.d_model",
     ("heads_divide_width", False): "has a sizes.n_heads that does not divide sizes.d_model",
     ("slides", True): "has a LocalBlock or sliding layers",

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from reloom.errors import UserError
 
-OBJECTIVES = ("sft",)
+OBJECTIVES = ("sft", "dpo", "kto", "grpo", "distill")
 PRECISIONS = ("auto", "float32", "bfloat16", "float16")
 QUANTIZED_TYPES = ("int8", "int4")
 

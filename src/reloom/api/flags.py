@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from reloom.checks import PRECISIONS, QUANTIZED_TYPES
+from reloom.checks import OBJECTIVES, PRECISIONS, QUANTIZED_TYPES
 from reloom.data.options import FORMATS, DataOptions
 from reloom.errors import ReloomError, UserError, from_os_error
 
@@ -34,6 +34,7 @@ class Flag:
     choices: tuple[str, ...] | None = None
 
 
+_REWARD = "exact_match|FILE.py:FUNCTION"
 # fmt: off
 READING = (
     Flag("format", "data.format", str, None, "how to read the files (default: recognise it)", FORMATS),
@@ -72,6 +73,9 @@ TRAINING = (
     Flag("checkpoint_every", "run.checkpoint_every", int, "N", "steps between checkpoints"),
     Flag("eval_every", "run.eval_every", int, "N", "steps between evaluations"),
     Flag("init_from", "run.init_from", str, "MODEL", "fine-tune a run, a bundle, or a Hugging Face folder or Hub id"),
+    Flag("objective", "run.objective", str, None, "how to learn (default: sft, which imitates answers)", OBJECTIVES),
+    Flag("reward", "run.reward", str, _REWARD, "for grpo: what judges an answer (default: exact_match)"),
+    Flag("teacher", "run.teacher", str, "MODEL", "for distill: a run, a bundle, or a Hugging Face folder or Hub id"),
     *NUMBERS,
     Flag("track", None, list, "NAME", "also send the settings and metrics to wandb or mlflow"),
     Flag("dry_run", None, bool, None, "print the config, sizes and memory estimate, and stop"),
@@ -90,6 +94,7 @@ SWEEPING = (
 EVALUATION = (
     Flag("val", None, list, "SOURCE", "what to score (default: the run's validation data)"),
     Flag("answers", None, bool, None, "also answer each context greedily, and give exact_match and chrf"),
+    Flag("reward", None, str, _REWARD, "give the greedy answers' mean reward (default: a grpo run's own)"),
     Flag("limit", None, int, "N", "score only N examples, evenly spread"),
     Flag("out", None, str, "FILE", "write each context, expected answer and answer as JSON Lines"),
     Flag("max_length", None, int, "N", "tokens in a sequence (default: as in training)"),

@@ -43,7 +43,10 @@ class Model(Generator):
         from reloom.evaluation.scoring import Request, score_model
 
         with python_errors(), as_sources("val", val) as (sources, _):
-            given = checked({"val": sources, **flags}, EVALUATION, "evaluate")
+            reward = {"reward": flags.pop("reward")} if callable(flags.get("reward")) else {}
+            given = (
+                checked({"val": sources, **flags}, EVALUATION, "evaluate") | reward | {"trust_code": self._trust_code}
+            )
             return score_model(self._as_stored, Request.of(self.path, {"max_length": self._max_length, **given}))
 
     def export(

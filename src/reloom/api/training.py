@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from reloom.api.flags import TRAINING, checked, config_from, plain, python_errors
 from reloom.api.records import as_sources, each_source
 from reloom.checks import require_choice
+from reloom.config.spec import reward_setting
 from reloom.errors import UserError
 from reloom.parallel import hosts
 from reloom.parallel.topology import parse_topology
@@ -58,7 +59,8 @@ def train(dir: str | os.PathLike[str] = "train", *, callbacks: Iterable[Callback
                 found.append(folder.records_dir / draft.name if draft else paths)
                 drafts += [draft] if draft else []
             flags[name] = found if len(found) > 1 else found[0]
-        values = checked(flags, TRAINING, "train")
+        reward = {"reward": flags.pop("reward")} if callable(flags.get("reward")) else {}
+        values = checked(flags, TRAINING, "train") | reward
         return run_flags(str(folder.path), values, [ProgressLog(), *listeners], _keeping_records(folder, drafts))
 
 
@@ -69,6 +71,8 @@ def run_flags(
     inputs: contextlib.AbstractContextManager[None] | None = None,
 ) -> Run:
     """What the command and the function share. `inputs` is entered once the hosts have met."""
+    if reward := flags["reward"] if callable(flags.get("reward")) else None:
+        flags = {**flags, "reward": reward_setting(reward)}
     config, trust_code = config_from(flags), bool(flags.get("trust_code"))
     for name in (tracked := dict.fromkeys(flags.get("track") or ())):
         require_choice("-track", name, TRACKERS)
@@ -80,7 +84,7 @@ def run_flags(
         if flags.get("dry_run"):
             return Run(directory, 0, dry_run(config, RunFolder(directory), trust_code, target), [], finished=False)
     with inputs or contextlib.nullcontext():
-        outcome = job.train(config, directory, trust_code, [_ExportFormats(), *callbacks])
+        outcome = job.train(config, directory, trust_code, [_ExportFormats(), *callbacks], reward)
     stop_signal = max(0, outcome.stop_code - 1)
     return Run(directory, outcome.metrics["step"], outcome.metrics, outcome.reports, not outcome.stop_code, stop_signal)
 

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     from reloom.store.loading import load_model
 
     given = {flag.name: value for flag in EVALUATION if (value := getattr(args, flag.name)) is not None}
-    request = Request.of(args.dir, given)
+    request = Request.of(args.dir, given | {"trust_code": args.trust_code})
     start_for_inference()
     numbers = args.precision, args.quantize
     loaded = load_model(args.dir, args.checkpoint, args.trust_code, make_mesh(), *numbers, decodes=False)

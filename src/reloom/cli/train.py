@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from reloom.training.callbacks import Callback
 
 _SCORES = (
+    ("Preference accuracy", "val_preference_accuracy", ".1%"),
+    ("Reward", "val_reward", ".3f"),
+    ("KL from the teacher", "val_kl", ".4f"),
     ("Loss", "val_loss", ".4f"),
     ("Bits per byte", "val_bits_per_byte", ".4f"),
     ("Next-token accuracy", "val_accuracy", ".1%"),
@@ -71,10 +74,10 @@ def _print_ending(metrics: dict[str, Any]) -> None:
     labels = {"model": "Tuned"} if "base" in metrics else {}
     for sample in metrics["samples"]:
         print()
-        for key, text in sample.items():
+        for key, text in (item for item in sample.items() if item != ("expected", "")):
             print(f"{labels.get(key, key.capitalize()) + ':':<10}" + printable(text).replace("\n", "\n" + " " * 10))
     if "base" in metrics:
         part = f", on {metrics['compared_share']:.0%} of the tokens" * (metrics["compared_share"] < 1)
         print(f"\n{'Validation':<20}{'Base':>10}{'Tuned':>10}  (step {metrics['best_step']}{part})")
-        for label, key, form in _SCORES:
+        for label, key, form in (score for score in _SCORES if score[1] in metrics["base"]):
             print(f"{label:<20}{metrics['base'][key]:>10{form}}{metrics['tuned'][key]:>10{form}}")

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import gin
 
@@ -24,7 +24,11 @@ from reloom.config.statements import Config, Reference
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.errors import UserError
 
-T = TypeVar("T", "RunConfig", "MeshConfig", DataOptions, TokenizerOptions)
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T", bound="DataclassInstance")
+_ANSWER_TOKENS, _LARGEST_GROUP = 64, 256
 _MOST_LAYERS = 2**14  # Each is described in Python before a model's size is known.
 
 
@@ -63,6 +67,8 @@ class RunConfig:
     bpe_dropout: float = 0.0
     quantize: str | None = None
     objective: str = "sft"
+    reward: str | None = None
+    teacher: str | None = None
 
     def __post_init__(self) -> None:
         for name in (
@@ -131,10 +137,61 @@ class MeshConfig:
         require_whole("mesh.tensor", self.tensor, least=1)
 
 
+@dataclasses.dataclass(frozen=True)
+class DPOConfig:
+    beta: float = 0.1
+    sft_weight: float = 1.0  # Of the chosen answers' next-token loss, without which both answers may fall.
+
+    def __post_init__(self) -> None:
+        require_above_zero("DPO.beta", self.beta)
+        require_above_zero("DPO.sft_weight", self.sft_weight or None)
+
+
+@dataclasses.dataclass(frozen=True)
+class KTOConfig:
+    beta: float = 0.1
+
+    def __post_init__(self) -> None:
+        require_above_zero("KTO.beta", self.beta)
+
+
+@dataclasses.dataclass(frozen=True)
+class GRPOConfig:
+    group_size: int = 8
+    max_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        require_whole("GRPO.group_size", self.group_size, least=2)
+        require_at_most("GRPO.group_size", self.group_size, _LARGEST_GROUP)
+        require_positive("GRPO", max_tokens=self.max_tokens)
+
+    def most_tokens(self, length: int) -> int:
+        """Of an answer, in sequences of this length."""
+        if self.max_tokens and self.max_tokens > length - length // 8:
+            raise UserError(
+                f"GRPO.max_tokens = {self.max_tokens} leaves the prompt no room in a sequence of {length} tokens. "
+                f"Lower it, or give -max_length {2 * self.max_tokens}."
+            )
+        return self.max_tokens or min(_ANSWER_TOKENS, length // 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class DistillConfig:
+    beta: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.beta, int | float) or not 0 <= self.beta <= 1:
+            raise UserError(f"Distill.beta = {self.beta!r} is impossible. Set it to a number from 0 to 1.")
+
+
 configurable(Sizes, "sizes")
+configured_objectives = {
+    name.lower(): gin.external_configurable(kind, name, module="reloom")
+    for name, kind in {"DPO": DPOConfig, "KTO": KTOConfig, "GRPO": GRPOConfig, "Distill": DistillConfig}.items()
+}
 configured_run = gin.external_configurable(RunConfig, "run", module="reloom")
 configured_mesh = gin.external_configurable(MeshConfig, "mesh", module="reloom")
-configured_data = gin.external_configurable(DataOptions, "data", module="reloom")
+configured_data = gin.external_configurable(DataOptions, "data", module="reloom", denylist=["feedback"])
 configured_tokenizer = gin.external_configurable(TokenizerOptions, "tokenizer", module="reloom")
 
 

@@ -8,16 +8,18 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from reloom.checks import OBJECTIVES, require_choice
 from reloom.config.model import ModelConfig
 from reloom.config.settings import MeshConfig, RunConfig, options_of
 from reloom.config.statements import Config, Import, parse_saved
 from reloom.data.download import public_name
-from reloom.data.options import DataOptions, TokenizerOptions
+from reloom.data.options import FEEDBACK, DataOptions, TokenizerOptions
 from reloom.errors import UserError
 from reloom.resources import SAMPLE_TRAIN
 
-PATHS = ("data.train", "data.val", "tokenizer.model", "run.init_from")
+PATHS = ("data.train", "data.val", "tokenizer.model", "run.init_from", "run.teacher", "run.reward")
 LENGTHS = ("run.minutes", "run.epochs", "run.steps")  # Each overrides those after it.
+IN_PYTHON = "<python>"
 SAVED = "the run's saved settings"
 
 
@@ -37,7 +39,8 @@ class RunSpec:
 
     @functools.cached_property
     def data(self) -> DataOptions:
-        return options_of(DataOptions, "data", self.settings)
+        options = options_of(DataOptions, "data", self.settings)
+        return dataclasses.replace(options, feedback=FEEDBACK.get(self.objective, ""))
 
     @functools.cached_property
     def tokenizer(self) -> TokenizerOptions:
@@ -56,9 +59,25 @@ class RunSpec:
     @property
     def source(self) -> str | None:
         """`run.init_from`, as a name that leads to it from any directory."""
-        name = self.settings.by_key().get("run.init_from")
-        if not isinstance(name, str | None):
-            raise UserError(f"run.init_from = {name!r} is not a path or a Hub id. Put the name in quotes.")
+        return self._found("run.init_from")
+
+    @property
+    def teacher(self) -> str | None:
+        return self._found("run.teacher")
+
+    @property
+    def reward(self) -> str | None:
+        return self._found("run.reward")
+
+    @property
+    def objective(self) -> str:
+        """As `run.objective`, but it can be read before gin has run."""
+        require_choice("run.objective", name := self.settings.by_key().get("run.objective", "sft"), OBJECTIVES)
+        return name
+
+    def _found(self, key: str) -> str | None:
+        if not isinstance(name := self.settings.by_key().get(key), str | None):
+            raise UserError(f"{key} = {name!r} is not a path or a Hub id. Put the name in quotes.")
         return name and found_from(self.directory, name)
 
     @property
@@ -106,9 +125,17 @@ class RunSpec:
         return cls(Config(imports, bindings), directory, presets and tuple(presets), stored["local_config"], model)
 
 
+def reward_setting(function: Callable[..., Any]) -> str:
+    """What a run stores of a reward that was given as a function."""
+    return f"{IN_PYTHON}:{getattr(function, '__name__', type(function).__name__)}"
+
+
 def found_from(directory: Path, name: str) -> str:
     """A local name as an absolute path. A Hub id, or any other name that is not there, stays as it is."""
     path = directory / os.path.expanduser(name)
+    file, _, function = name.rpartition(":")
+    if file.endswith(".py"):  # A reward.
+        return f"{found_from(directory, file)}:{function}"
     return os.path.abspath(path) if os.path.exists(path) else name
 
 

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 # Who chose a value. A run of an earlier release did not say, so its values are only known to be 'saved'.
 Chooser = Literal["user", "preset", "source", "default", "saved"]
-_NOT_THE_MODEL = ("run", "data", "tokenizer", "mesh", "recompute")
+_NOT_THE_MODEL = ("run", "data", "tokenizer", "mesh", "recompute", "DPO", "KTO", "GRPO", "Distill")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -42,11 +42,21 @@ def confined_run(config: Config, named: Config) -> Config:
     return Config(imports, config.bindings)
 
 
-def remember(config: Config) -> None:
-    """Marks the code of settings that this user is training with."""
+def require_trained_file(file: Path, what: str, naming: str) -> None:
+    """For a file that stored settings would run. `naming` says how a command names it."""
+    if not _mark(_described(file)).exists():
+        raise UserError(
+            f"{what} is in {file}, which you have not trained with here as it is now. "
+            f"If you trust it, {naming} or add -trust_code."
+        )
+
+
+def remember(config: Config, file: Path | None = None) -> None:
+    """Marks the code that this user is training with: that of the settings, and a reward's `file`."""
     calls = [call for binding in config.bindings for call in _calls(binding) if not _is_built_in(call, binding.where)]
+    codes = [*(_code_of(statement)[0] for statement in config.imports), *map(repr, calls)]
     with contextlib.suppress(OSError):  # Without a mark the run still opens, with -trust_code.
-        for code in [*(_code_of(statement)[0] for statement in config.imports), *map(repr, calls)]:
+        for code in codes + ([_described(file)] if file else []):
             _mark(code).parent.mkdir(parents=True, exist_ok=True)
             _mark(code).touch()
 
@@ -111,8 +121,11 @@ def _code_of(statement: Import) -> tuple[str, Path | None]:
         return statement.module, None
     places = [Path(place).resolve() for place in found.submodule_search_locations or [found.origin or name]]
     files = [file for place in places for file in sorted(place.rglob("*.py")) or [place] if file.is_file()]
-    hashes = [f"{file} {hashlib.sha256(file.read_bytes()).hexdigest()}" for file in files]
-    return "\n".join([statement.module, *hashes]), places[0].parent
+    return "\n".join([statement.module, *map(_described, files)]), places[0].parent
+
+
+def _described(file: Path) -> str:
+    return f"{file.parent.resolve() / file.name} {hashlib.sha256(file.read_bytes()).hexdigest()}"
 
 
 def _mark(code: str) -> Path:

@@ -45,6 +45,9 @@ def sample_prompts(cache: TokenCache, count: int) -> list[Sample]:
     if cache.n_answers:
         return [Sample(answer.messages, answer.context, answer.text) for answer in answers(cache, count)]
     count, samples = min(count, len(cache)), []
+    if cache.n_rated:
+        prompts = [cache.rated(index * len(cache) // count).prompt for index in range(count)]
+        return [Sample(prompt, Answer(prompt, "").context, "") for prompt in prompts]
     for index in range(count):
         ids = cache.bare(index * len(cache) // count)[1]
         cut = min(_PROMPT_TOKENS, len(ids) // 2)

@@ -2,7 +2,8 @@
 
 What the template only wraps (documents, and pairs under Reloom's own templates) is stored bare: one file of ids, with
 an index of where each lies. Any other conversation is stored as the sequences that the template makes of it, each with
-a mask and with its messages, from which one that is too long is framed again in pieces.
+a mask and with its messages, from which one that is too long is framed again in pieces. An example with
+feedback is stored apart from both, as its record and the ids of its prompt and its answers.
 """
 
 import collections
@@ -15,12 +16,12 @@ import json
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from reloom.data.entries import Entry, digest
-from reloom.data.examples import Conversation, Document, Example, Message, characters
+from reloom.data.examples import Conversation, Document, Example, Feedback, Message, characters
 from reloom.data.templates.base import Encoded, Template
 from reloom.data.templates.forms import TOOLS_OPENING
 
@@ -66,6 +67,16 @@ def unpack(values: np.ndarray) -> Encoded:
     return Encoded((values >> 1).astype(np.int32), (values & 1).astype(bool))
 
 
+class RatedExample(NamedTuple):
+    """An example with `Feedback`, as a cache gives it back."""
+
+    prompt: tuple[Message, ...]
+    answer: str
+    label: bool | None
+    columns: dict[str, Any]
+    is_chat: bool
+
+
 class TokenCache:
     """`kind` is 'pairs' if any example has an answer, else 'text'. Conversations are numbered with the pairs first."""
 
@@ -75,9 +86,12 @@ class TokenCache:
         self.n_pairs: int = facts["pairs"]
         self.n_answers: int = facts["answers"]
         self.n_unknown: int = facts["unknown"]
-        self.kind = "pairs" if self.n_answers else "text"
+        self.n_rated: int = facts["rated"]
+        self.n_bad: int = facts["bad"]
+        self.unused_feedback: str = entry.facts.get("notes", {}).get("unused_feedback", "")
+        self.kind = "pairs" if self.n_answers or self.n_rated else "text"
         # What the model will have seen, once it has trained on this too.
-        history = 0 if template.history == 0 and self.n_answers and not facts["converses"] else None
+        history = 0 if template.history == 0 and self.kind == "pairs" and not facts["converses"] else None
         knows_tools = template.knows_tools or facts["tools"]
         self.template = dataclasses.replace(template, kind=self.kind, history=history, knows_tools=knows_tools)
         self._tokens = entry.array(f"{name}.tokens", facts["dtype"])
@@ -88,11 +102,26 @@ class TokenCache:
         self.n_documents = self.n_bare - self.n_pairs
         self.n_tokens = len(self._tokens) + len(self._conversations.values)
         files = ["tokens", "index", *(["conversations", "conversations.ends"] if self.n_framed else [])]
+        self._rated, self._rated_ids = Ragged(entry, f"{name}.rated", "u1"), Ragged(entry, f"{name}.rated_ids", "<i4")
+        if self.n_rated:
+            self.n_tokens, files = len(self._rated_ids.values), ["rated", "rated_ids", "rated_ids.ends"]
         self.fingerprint = digest([facts["dtype"], *(entry.digests[f"{name}.{file}"] for file in files)])
         self.text_fingerprint: str = facts["text"]  # The same with any tokenizer.
 
     def __len__(self) -> int:
-        return self.n_bare + self.n_framed
+        return self.n_rated or self.n_bare + self.n_framed
+
+    def rated(self, index: int) -> RatedExample:
+        prompt, *rest = json.loads(self._rated[index].tobytes())
+        return RatedExample(tuple(Message(*fields) for fields in prompt), *rest)
+
+    def feedback_ids(self, index: int) -> list[list[int]]:
+        """Those of a rated example's prompt, its answer, and the rejected one, which may be empty."""
+        return [self._rated_ids[3 * index + part].tolist() for part in range(3)]
+
+    def feedback_lengths(self) -> np.ndarray:
+        """The same for all, with lengths in place of ids."""
+        return self._rated_ids.lengths(np.arange(3 * self.n_rated)).reshape(-1, 3)
 
     def messages(self, index: int) -> tuple[Message, ...]:
         """Those of a conversation, as the template adapted it."""
@@ -136,7 +165,7 @@ class CacheWriter:
     def __init__(self, folder: Path, name: str, template: Template) -> None:
         self._template, self._tokenizer = template, template.tokenizer
         self.facts: dict[str, Any] = {"dtype": "<u2" if self._tokenizer.vocab_size <= 1 << 16 else "<u4"}
-        self.facts.update(pairs=0, answers=0, unknown=0, tools=False)
+        self.facts.update(pairs=0, answers=0, unknown=0, rated=0, bad=0, tools=False)
         self._later_answers = 0  # Those that follow an earlier exchange.
         self._batch: list[Example] = []
         self._text = hashlib.sha256()
@@ -147,6 +176,8 @@ class CacheWriter:
             self._index = stack.enter_context((folder / f"{name}.index").open("wb"))
             self._conversations = RaggedWriter(stack, folder / f"{name}.conversations", ENCODED)
             self._messages = RaggedWriter(stack, folder / f"{name}.messages", "u1")
+            self._rated = RaggedWriter(stack, folder / f"{name}.rated", "u1")
+            self._rated_ids = RaggedWriter(stack, folder / f"{name}.rated_ids", "<i4")
             self._workers = stack.enter_context(ThreadPoolExecutor(_IN_FLIGHT))
             self._resources = stack.pop_all()
 
@@ -160,12 +191,14 @@ class CacheWriter:
                 while self._pending:
                     self._write_oldest()
                 self._index.write(np.array([self._written, self._written, 0], "<i8").data)
-                self.facts["converses"] = self._later_answers >= _RARE * self.facts["answers"]
+                self.facts["converses"] = self._later_answers >= _RARE * max(self.facts["answers"], self.facts["rated"])
                 self.facts["text"] = self._text.hexdigest()[:16]
 
     def add(self, example: Example) -> None:
-        """Takes what the template's `adapt` gave."""
-        if isinstance(example, Document) or example.is_pair:
+        """Takes what the template's `adapt` gave, or an example with feedback."""
+        if isinstance(example, Conversation) and example.feedback:
+            self._add_rated(example, example.feedback)
+        elif isinstance(example, Document) or example.is_pair:
             self._batch.append(example)
             self._characters += characters(example) + _EXAMPLE_COST
         else:
@@ -184,6 +217,23 @@ class CacheWriter:
             self._count_unknown(encoded.ids)
         self.facts["tools"] |= "tools" in conversation.messages[0].fields
         self._later_answers += sum(self._template.follows_turns([conversation]))
+
+    def _add_rated(self, example: Conversation, feedback: Feedback) -> None:
+        prompt, answer = example.messages[:-1] or (Message("user", ""),), example.messages[-1]
+        parts = [np.array(self._template.with_kind("pairs").frame(prompt).ids)]
+        for turn in (None if feedback.label is None else answer, feedback.rejected):
+            ids, scored = self._template.encode([*prompt, turn]) if turn else (np.arange(0), np.arange(0))
+            parts.append(ids[scored])
+        for ids in parts:
+            self._rated_ids.add(ids)
+        record = json.dumps([prompt, answer.content, feedback.label, json.loads(feedback.columns), feedback.is_chat])
+        self._rated.add(np.frombuffer(record.encode(), np.uint8))
+        self._text.update(json.dumps([record, feedback.rejected]).encode())
+        self.facts["rated"] += 1
+        self.facts["bad"] += feedback.label is False
+        if not feedback.label:  # Otherwise it comes again, as an ordinary example.
+            self.facts["tools"] |= "tools" in example.messages[0].fields
+            self._later_answers += sum(turn.role != "system" for turn in prompt) > 1
 
     def _submit(self) -> None:
         if self._batch:

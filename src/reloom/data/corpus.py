@@ -76,6 +76,11 @@ class Corpus:
     def adapt(self, example: Example, template: Template, notes: Notes, encode: Callable[[Example], object]) -> None:
         """Gives `encode` what the template makes of an example. One that it refuses is treated as a bad line is."""
         try:
+            if isinstance(example, Conversation) and (feedback := example.feedback):
+                encode(example)
+                if not feedback.label:
+                    return
+                example = example._replace(feedback=None)  # A good answer is an ordinary example too, to evaluate on.
             for adapted in template.adapt(example, notes):
                 encode(adapted)
         except TemplateError as error:

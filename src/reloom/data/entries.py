@@ -18,7 +18,7 @@ from reloom.resources import user_cache
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 7  # Raise it whenever the same files would give other examples, tokens or sequences.
+FORMAT = 8  # Raise it whenever the same files would give other examples, tokens or sequences.
 _MANIFEST = "manifest.json"
 _REHASH_BYTES = 32 << 20  # Smaller files are hashed every time.
 

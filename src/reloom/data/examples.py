@@ -31,6 +31,15 @@ class Message(NamedTuple):
         return bool(self.extra) and not self.fields.keys().isdisjoint(("tools", "tool_calls"))
 
 
+class Feedback(NamedTuple):
+    """What is known of a conversation's last answer, for the objectives that do more than imitate it."""
+
+    label: bool | None = True  # Whether it is good. None if a prompt came without one.
+    rejected: Message | None = None  # A worse one.
+    columns: str = "{}"  # The record, as JSON, for a reward.
+    is_chat: bool = False  # Whether the record gave its prompt as turns.
+
+
 class Conversation(NamedTuple):
     """A pair is one of two turns that was given without roles: `Conversation((context, response))`.
 
@@ -40,6 +49,7 @@ class Conversation(NamedTuple):
     texts: tuple[str, ...]
     place: tuple[int, int] = (0, 0)  # Its file's number and its line, for messages about it.
     given: tuple[Message, ...] | None = None  # The messages, if it came with roles.
+    feedback: Feedback | None = None
 
     @classmethod
     def of(cls, messages: Sequence[Message], place: tuple[int, int] = (0, 0)) -> Self:

@@ -44,7 +44,8 @@ def placed(examples: Iterable[Example]) -> Iterator[Placed]:
         is_document, texts = isinstance(example, Document), example.texts
         if not (is_document and continues(example)):
             index += 1
-            before, digest = digest, zlib.crc32(normalised(texts))
+            is_rated = isinstance(example, Conversation) and example.feedback  # A prompt's answers stay together.
+            before, digest = digest, zlib.crc32(normalised(texts[:-1] if is_rated else texts))
             if digest != before:
                 if not _follows(example, previous):
                     conversation = originals.get(digest, digest)
@@ -61,7 +62,7 @@ def normalised(texts: Iterable[str]) -> bytes:
 
 def _follows(example: Example, previous: Example | None) -> bool:
     """Whether the example's context holds the exchange before it, as when each answer of a chat has its own line."""
-    if isinstance(example, Document) or not isinstance(previous, Conversation):
+    if isinstance(example, Document) or not isinstance(previous, Conversation) or not previous.texts[-1]:
         return False
     texts, exchange = example.texts, previous.texts[-2:]
     if example.given is None:  # A pair's earlier turns are all in one text.

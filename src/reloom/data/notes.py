@@ -30,6 +30,7 @@ class Notes:
     tallies: dict[str, list[int]] = dataclasses.field(default_factory=dict)  # Message: first file, its line, count.
     keys: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)  # A key's path: how often each use.
     units: dict[str, str] = dataclasses.field(default_factory=dict)  # File: what it has in place of lines.
+    unused_feedback: str = ""  # The `DataOptions.feedback` that would read the bad answers which were left out.
 
     def count_key(self, path: str, use: str) -> dict[str, int]:
         """Returns the key's counts."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from reloom.errors import UserError
 
 FORMATS = ("pairs", "text", "lines", "csv", "jsonl", "yaml")
+FEEDBACK = {"dpo": "pairs", "kto": "labels", "grpo": "prompts"}
 MIN_LENGTH = 4  # Start, one token of context, the separator and one token of response.
 MAX_LENGTH = 2**24  # Positions past this are not exact in float32.
 FIXED_PIECES = 262  # Four framing ids, the unknown id, 256 bytes and the space.
@@ -40,6 +41,7 @@ class DataOptions:
     weights: Sequence[float] | None = None
     count_from: int | None = None
     guess: bool = False  # Whether to read an ambiguous file as format 2 did. Only a migrated run sets it.
+    feedback: str = ""  # What to read besides good answers, from `FEEDBACK`. The objective sets it, and gin cannot.
 
     def __post_init__(self) -> None:
         for name, sources in (("train", self.train), ("val", self.val)):
@@ -76,7 +78,7 @@ class DataOptions:
     @property
     def reading(self) -> dict[str, object]:
         """The options that decide which examples a file gives."""
-        names = ("format", "encoding", "skip_bad_lines", "count_from", "guess", *_NAMING)
+        names = ("format", "encoding", "skip_bad_lines", "count_from", "guess", "feedback", *_NAMING)
         return {name: getattr(self, name) for name in names}
 
     def listed(self, option: str) -> tuple[str, ...]:

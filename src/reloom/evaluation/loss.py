@@ -35,11 +35,20 @@ _FEWEST_PARTS, _STANDARD_ERRORS = 4, 2
 _EXCERPT_FLOPS = 6e11  # A few seconds of a laptop.
 
 
-def sequences_for(model: LanguageModel, data: Data, tokenizer: Tokenizer, length: int, scoring: bool) -> Stream:
-    """Rows in the form that `model` needs."""
+def sequences_for(
+    model: LanguageModel,
+    data: Data,
+    tokenizer: Tokenizer,
+    length: int,
+    scoring: bool,
+    teacher: LanguageModel | None = None,
+) -> Stream:
+    """Rows in the form that `model` needs, and its `teacher` too."""
+    other = teacher or model
+    packed, as_pairs = model.packs and other.packs, model.has_encoder or other.has_encoder
 
     def of(cache: TokenCache) -> Sequences:
-        return Sequences(cache, tokenizer, length, packed=model.packs, text_as_pairs=model.has_encoder, scoring=scoring)
+        return Sequences(cache, tokenizer, length, packed=packed, text_as_pairs=as_pairs, scoring=scoring)
 
     return Mixture(data, of) if isinstance(data, MixedCache) else of(data)
 
@@ -50,6 +59,7 @@ class Score:
     correct: int
     tokens: int
     bytes: int
+    total_kl: float = 0.0  # From a teacher.
     by_position: dict[range, "Score"] = dataclasses.field(default_factory=dict, kw_only=True)
     # For each batch, what it adds to `loss`, and its share of the tokens.
     parts: list[tuple[float, float]] = dataclasses.field(default_factory=list, kw_only=True, compare=False)
@@ -69,6 +79,10 @@ class Score:
         return self.total_loss / max(1, self.tokens)
 
     @property
+    def kl(self) -> float:
+        return self.total_kl / max(1, self.tokens)
+
+    @property
     def perplexity(self) -> float:
         return math.exp(min(self.loss, 700))
 
@@ -82,29 +96,33 @@ class Score:
 
 
 def _totals(scores: Collection[Score]) -> list[Any]:
-    return [sum(getattr(score, name) for score in scores) for name in ("total_loss", "correct", "tokens", "bytes")]
+    names = "total_loss", "correct", "tokens", "bytes", "total_kl"
+    return [sum(getattr(score, name) for score in scores) for name in names]
 
 
 @dataclasses.dataclass(frozen=True)
 class MixedScore(Score):
     """The counts are totals. The figures are means over the sources, by their shares."""
 
-    sources: dict[str, Score]
-    shares: Sequence[float]
+    sources: dict[str, Score] = dataclasses.field(kw_only=True)
+    shares: Sequence[float] = dataclasses.field(kw_only=True)
 
     @classmethod
     def of(cls, sources: dict[str, Score], shares: Sequence[float]) -> "MixedScore":
         scores = list(sources.values())
         pooled = {span: Score(*_totals([s.by_position[span] for s in scores])) for span in scores[0].by_position}
-        loss, correct, tokens, n_bytes = _totals(scores)
         parts = [(k * x, k * n) for score, k in zip(scores, shares, strict=True) for x, n in score.parts]
         excerpts = {name: score.excerpt for name, score in sources.items() if score.excerpt}
         excerpt = cls.of(excerpts, shares) if excerpts else None
-        return cls(loss, correct, tokens, n_bytes, sources, shares, by_position=pooled, parts=parts, excerpt=excerpt)
+        return cls(*_totals(scores), sources=sources, shares=shares, by_position=pooled, parts=parts, excerpt=excerpt)
 
     @property
     def loss(self) -> float:
         return self._mean("loss")
+
+    @property
+    def kl(self) -> float:
+        return self._mean("kl")
 
     @property
     def accuracy(self) -> float:
@@ -143,8 +161,13 @@ class Evaluator:
         dtype: DTypeLike = jnp.float32,
         by_position: bool = False,
         attention_kernel: str = "portable",
+        taught: Callable[[LanguageModel, Weights, Batch, Context], tuple[jax.Array, Sums]] | None = None,
     ) -> None:
-        """Of each source it scores `most` sequences at most, evenly spread, and the same ones each time."""
+        """Of each source it scores `most` sequences at most, evenly spread, and the same ones each time.
+
+        `taught` takes the place of the model's own loss, and also gives the `kl` from a teacher.
+        """
+        self._taught = taught
         self._model, self._sequences, self._mesh, self._most, self._dtype = model, sequences, mesh, most, dtype
         self._shards = shards = batch_shards(mesh)
         counts = [len(self._indices(source)) for source in sources_of(sequences).values()]
@@ -199,6 +222,8 @@ class Evaluator:
         )
 
         def under(mask: jax.Array) -> Sums:
+            if self._taught:
+                return self._taught(self._model, weights, batch._replace(mask=mask), context)[1]
             return self._model.loss(weights, batch.inputs, batch.targets, mask, context)[1]
 
         inside = jnp.stack([_within(batch, span) for span in self._ranges])
@@ -208,7 +233,8 @@ class Evaluator:
             # Only the last sums depend on the mask, so `vmap` runs the model and its head once. An encoder, though,
             # takes the tokens of weight 0 for its context, so those of other ranges must keep a trace of theirs.
             totals = jax.vmap(under)(batch.mask * jnp.where(inside, 1, _NEGLIGIBLE))
-        return totals["loss"], totals["correct"], jnp.sum(inside & (batch.mask > 0), (1, 2)), n_bytes.sum(0)
+        tokens, kl = jnp.sum(inside & (batch.mask > 0), (1, 2)), totals.get("kl", jnp.zeros(len(self._ranges)))
+        return totals["loss"], totals["correct"], tokens, n_bytes.sum(0), kl
 
     def _indices(self, sequences: Sequences) -> np.ndarray:
         count = min(len(sequences), self._most or len(sequences))
@@ -227,8 +253,8 @@ class Evaluator:
 
     def _total(self, sums: np.ndarray, excerpt: Score | None = None) -> Score:
         """Of `sums` [batch, field, range]."""
-        scores = [Score(float(loss), *map(int, counts)) for loss, *counts in sums.sum(0).T]
-        parts = [(float(loss), float(share)) for loss, _, share, _ in sums.sum(2) / max(1, sums[:, 2].sum())]
+        scores = [Score(float(loss), *map(int, counts), float(kl)) for loss, *counts, kl in sums.sum(0).T]
+        parts = [(float(loss), float(share)) for loss, _, share, *_ in sums.sum(2) / max(1, sums[:, 2].sum())]
         by_position = dict(zip(self._ranges, scores, strict=True))
         return Score(*_totals(scores), by_position=by_position, parts=parts, excerpt=excerpt)
 

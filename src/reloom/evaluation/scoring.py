@@ -1,9 +1,10 @@
 """`evaluate`: scores a stored model on every token of some files and, if asked, on its answers or by position."""
 
+import contextlib
 import dataclasses
 import logging
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax.sharding import Mesh
 
 from reloom.checks import require_whole
 from reloom.data.answers import answers, limited
+from reloom.data.cache import TokenCache
 from reloom.data.mixture import Data, MixedCache, caches_of
 from reloom.data.notes import ticking
 from reloom.data.options import DataOptions
@@ -20,7 +22,9 @@ from reloom.data.prepare import encode_sources
 from reloom.environment import require_memory
 from reloom.errors import UserError, explaining_exhaustion
 from reloom.evaluation.answers import answer_all, require_replaceable, score_answers, score_calls, write_answers
+from reloom.evaluation.feedback import preference_figures, reward_figures, reward_to_score
 from reloom.evaluation.loss import Evaluator, Score, losses_by_source, sequences_for
+from reloom.evaluation.rewards import EXACT_MATCH
 from reloom.layers.rounding import bytes_of
 from reloom.parallel.sharding import make_mesh
 from reloom.store.bundle import is_bundle
@@ -48,6 +52,8 @@ class Request:
     out: str | None = None
     max_length: int | None = None
     by_position: bool = False
+    reward: str | Callable[..., Any] | None = None
+    trust_code: bool = False
     reading: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Fields of `DataOptions`.
 
     @classmethod
@@ -66,11 +72,16 @@ class Request:
 
 
 def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
+    if request.reward == EXACT_MATCH and not request.val and not _is_rewarded(request):
+        figures = score_model(loaded, dataclasses.replace(request, reward=None, answers=True))
+        return figures | {"reward": figures[EXACT_MATCH]}
     answering = request.answers or request.out is not None
     length = request.max_length or loaded.settings.by_key()["data.max_length"]
     loaded = with_max_length(loaded, request.max_length)
     with tempfile.TemporaryDirectory(prefix="reloom-") as scratch, explaining_exhaustion(_MEMORY_REMEDY):
-        cache = _encoded(loaded, request, Path(scratch))
+        cache, of_feedback = _with_feedback(loaded, request, length, Path(scratch))
+        if of_feedback and not cache.n_answers and not answering:
+            return of_feedback | {"examples": min(len(cache), request.limit or len(cache)), "step": loaded.step}
         if answering and not cache.n_answers:
             raise UserError("-answers needs pairs or conversations, and this data is plain text. Give -val some.")
         if cache.kind != loaded.kind:
@@ -92,7 +103,7 @@ def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
             needed = evaluator.temporary_bytes() * jax.local_device_count()
             require_memory(needed + bytes_of(loaded.weights), "scoring a batch", _MEMORY_REMEDY)
         score = evaluator.score(loaded.weights, "Scoring")
-        figures = {name: getattr(score, name) for name in _FIGURES} | losses_by_source(score, "loss")
+        figures = {name: getattr(score, name) for name in _FIGURES} | losses_by_source(score, "loss") | of_feedback
         figures |= {"examples": sequences.scored_examples, "step": loaded.step}
         figures |= {} if loaded.divergence is None else {"kl_divergence": loaded.divergence}
         if request.by_position:
@@ -118,10 +129,34 @@ def _range_losses(score: Score) -> list[RangeLoss]:
     ]
 
 
-def _encoded(loaded: LoadedModel, request: Request, scratch: Path) -> Data:
+def _encoded(loaded: LoadedModel, request: Request, scratch: Path, **reading: Any) -> Data:
     if request.val:
-        return encode_sources(request.val, DataOptions(**request.reading), loaded.tokenizer, scratch, loaded.template)
+        options = DataOptions(**{**request.reading, **reading})
+        return encode_sources(request.val, options, loaded.tokenizer, scratch, loaded.template)
     return validation_data(RunFolder(request.directory), loaded.template, request.reading, scratch)
+
+
+def _with_feedback(loaded: LoadedModel, request: Request, length: int, scratch: Path) -> tuple[Data, dict[str, float]]:
+    """The data, and the figures that its prompts or its bad answers allow."""
+    folder = None if is_bundle(request.directory) else RunFolder(request.directory)
+    spec = folder.read_spec() if folder else None
+    if reward := reward_to_score(request.reward, spec, request.trust_code):
+        if not request.val and not _is_rewarded(request):
+            raise UserError("only a run of grpo keeps its prompts' other columns. Give -val the prompts for -reward.")
+        prompts = _encoded(loaded, request, scratch, feedback="prompts")
+        assert isinstance(prompts, TokenCache)
+        return prompts, reward_figures(loaded, prompts, reward, spec, length, request.limit)
+    data = rated = _encoded(loaded, request, scratch)
+    if request.val and isinstance(data, TokenCache) and data.unused_feedback:
+        with contextlib.suppress(UserError):  # No two answers may differ.
+            rated = _encoded(loaded, request, scratch, feedback=data.unused_feedback, skip_bad_lines=True)
+    if isinstance(rated, TokenCache) and rated.n_rated:
+        return data, preference_figures(loaded, rated, folder, _mesh_of(loaded), length, request.limit)
+    return data, {}
+
+
+def _is_rewarded(request: Request) -> bool:
+    return (spec := RunFolder(request.directory).read_spec()) is not None and spec.objective == "grpo"
 
 
 def _limited(data: Data, count: int, scratch: Path) -> Data:

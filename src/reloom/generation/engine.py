@@ -161,7 +161,7 @@ class Engine:
                 continue
             waiting.append(job)
             if job not in self._prefills:
-                self._prefills[job] = _Prefill(self._programs, self._span, job, self._prefixes)
+                self._prefills[job] = self._prefill_for(job)
         while waiting:
             job = min(waiting, key=lambda job: self._prefills[job].unread)
             prefill = self._prefills[job]
@@ -180,6 +180,14 @@ class Engine:
             if self._prefixes is not None and time.perf_counter() - began > _SECONDS_PER_STEP:
                 break
         return joining
+
+    def _prefill_for(self, job: Job) -> "_Prefill":
+        """Jobs that wait together with the same window read it once. With prefixes, those see to it."""
+        if self._prefixes is None and not job.awaits_scores:
+            for other, prefill in self._prefills.items():
+                if (other.window.prompt_length, other.window.tokens) == (job.window.prompt_length, job.window.tokens):
+                    return prefill
+        return _Prefill(self._programs, self._span, job, self._prefixes)
 
     def _keep_row(self, job: Job) -> None:
         """Its last token is not in the cache yet, and a call may have written past it."""

@@ -50,6 +50,7 @@ class Job:
         self.prompt_was_cut = self.window.was_cut
         self.reused_tokens = 0  # Of those, how many came from the prefix cache.
         self.tokens: list[int] = []  # The new ids, without the end token.
+        self.ending: list[int] = []  # That token, once it has come.
         self.logprobs: list[TokenLogprob] = []  # If asked for: an echoed prompt's, the new ids' and the end token's.
         self.text = ""
         self.finish_reason: str | None = None
@@ -120,7 +121,9 @@ class Job:
         scores = self.scored(ranking) if ranking and self.sampling.logprobs is not None else []
         for index, token in enumerate(tokens):
             self.logprobs += scores[index : index + 1]
-            if token not in self._ends:
+            if token in self._ends:
+                self.ending = [token]
+            else:
                 self.tokens.append(token)
                 self.window.append(token)
                 self._seen[token] = True

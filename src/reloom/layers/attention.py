@@ -14,6 +14,7 @@ from reloom.config.options import BlockOptions
 from reloom.errors import UserError
 from reloom.kernels import cached_attention as cached
 from reloom.kernels.attention import attention
+from reloom.kernels.branching import branching_attention
 from reloom.kernels.long_sequences import InPlace, Windowed, map_if_long
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm, norm_specs
 from reloom.layers.block import Branch, Cache
@@ -176,6 +177,8 @@ class FullAttention(HeadedBranch):
         return [heads.astype(context.dtype) for heads in (q, k, v)], gates
 
     def _attend(self, q: Array, k: Array, v: Array, context: Context) -> Array:
+        if context.branches is not None:
+            return branching_attention(q, k, v, context.positions, context.branches)
         return self._in_range(q, k, v, context.starts, context.starts + context.positions, context, causal=True)
 
     def _slots(self, capacity: int) -> int:

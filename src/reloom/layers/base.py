@@ -44,6 +44,8 @@ class Context:
     memory: tuple[Array, Array, Array] | None = None
     # [batch, time]. The ids that the model read, for a branch that hashes them.
     tokens: Array | None = None
+    # [batch, time, answers]. Where answers share a prompt, as in kernels/branching.py. Only full attention reads it.
+    branches: Array | None = None
     # The type of matmuls' operands.
     dtype: DTypeLike = dataclasses.field(default=jnp.float32, metadata={"static": True})
     # The most tokens that the model is set up for, which chooses the factors of LongRoPE.

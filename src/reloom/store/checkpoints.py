@@ -18,7 +18,7 @@ from reloom.parallel import hosts
 from reloom.store import steps
 from reloom.store.arrays import Save, combine, in_parts, local_shards, local_sum, read_arrays
 from reloom.store.run_folder import RunFolder
-from reloom.store.steps import BEST_LOSS, WEIGHTS_PREFIX, DamagedError, Manifest
+from reloom.store.steps import BEST_LOSS, REFERENCE, WEIGHTS_PREFIX, DamagedError, Manifest
 from reloom.store.stored import differences, require_room_for_weights, summarise
 
 logger = logging.getLogger(__name__)
@@ -231,12 +231,7 @@ def read_chosen(run: RunFolder, choice: str) -> tuple[int, dict[str, Any]]:
             damage |= _passed_over(run, step)
         for damaged, reason in damage.items():
             logger.warning(f"the checkpoint of step {damaged} is damaged ({reason}); using step {step}.")
-        if manifest.frozen:
-            with checkpoints.reading_frozen(manifest) as parts:
-                is_large = sum(_size(part.shapes()) for part in parts.values()) > MOST_READ_AT_ONCE
-                for path, part in parts.items():
-                    weights |= _deferred(path, part) if is_large else _read(path, part, part.arrays)
-        return step, weights
+        return step, weights | _read_frozen(checkpoints, manifest)
     existing = checkpoints.steps()
     if damage:
         problems = summarise([f"step {step} is damaged: {reason}" for step, reason in damage.items()])
@@ -246,6 +241,25 @@ def read_chosen(run: RunFolder, choice: str) -> tuple[int, dict[str, Any]]:
         raise UserError(f"{folder} has no checkpoint of step {choice}. It has steps {', '.join(map(str, existing))}.")
     run.require_checkpoints_kept()
     raise UserError(f"{folder} has no checkpoint yet. Let the command that trains it reach its first one.")
+
+
+def read_reference(run: RunFolder, step: int) -> dict[str, Any]:
+    """The frozen weights, and the trained ones as they were at the start if the run kept those."""
+    checkpoints = Checkpoints(run)
+    weights = _read_frozen(checkpoints, Manifest.read(checkpoints.path(step)), with_reference=True)
+    return {name.removeprefix(f"{REFERENCE}."): x for name, x in weights.items()}
+
+
+def _read_frozen(checkpoints: Checkpoints, owner: Manifest, with_reference: bool = False) -> dict[str, Any]:
+    weights: dict[str, Any] = {}
+    if owner.frozen:
+        with checkpoints.reading_frozen(owner) as parts:
+            is_large = sum(_size(part.shapes()) for part in parts.values()) > MOST_READ_AT_ONCE
+            for path, part in parts.items():
+                names = [name for name in part.arrays if with_reference or not name.startswith(f"{REFERENCE}.")]
+                found = _deferred(path, part) if is_large or not names else _read(path, part, names)
+                weights |= {name: found[name] for name in names}
+    return weights
 
 
 def _passed_over(run: RunFolder, chosen: int) -> dict[int, str]:

@@ -98,6 +98,7 @@ class LoadedModel:
     stored_precision: str = "float32"
     precision: str = "float32"
     divergence: float | None = None  # What quantising its weights has cost.
+    rounding: str | None = None  # The type that its matrices are held in, if not their own.
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -132,7 +133,8 @@ def load_model(
     if precision == "auto":
         may_round = is_cpu and loaded.stored_precision == "bfloat16"
         precision = fastest_precision(model.config.d_model, decodes) if may_round else "float32"
-    specs = with_rounding(model.specs(), quantize or (None if precision == "float32" else precision))
+    rounding = quantize or (None if precision == "float32" else precision)
+    specs = with_rounding(model.specs(), rounding)
     if quantize and not any(spec.rounding for spec in specs.values()):
         raise UserError(f"{model.name} is one of Trax's own models, which cannot be quantised. Leave out -quantize.")
     if is_cpu and (size := bytes_of(held_shapes(specs))) > memory_bytes():
@@ -140,7 +142,7 @@ def load_model(
     placed = weight_shardings(specs, mesh) if mesh is not None else {}
     weights = {name: hold(loaded.weights[name], spec, precision, placed.get(name)) for name, spec in specs.items()}
     cost = report_rounding(model, loaded.tokenizer, loaded.weights, weights, quantize) if quantize else None
-    return dataclasses.replace(loaded, weights=weights, precision=precision, divergence=cost)
+    return dataclasses.replace(loaded, weights=weights, precision=precision, divergence=cost, rounding=rounding)
 
 
 def open_model(path: str | os.PathLike[str], checkpoint: str | int = "best", trust_code: bool = False) -> LoadedModel:

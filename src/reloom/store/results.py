@@ -19,11 +19,17 @@ Report = dict[str, Any]
 SAMPLES_FILE = "samples.json"
 POSITIONS_FILE = "by_position.json"
 TIED_WITH = "val_tied_with"  # In a report: an earlier, lower loss, from which its own differs only by chance.
+DECIDING = {"val_preference_accuracy": -1, "val_reward": -1, "val_kl": 1, "val_loss": 1}  # The first that a report has.
 _SAMPLE_KEYS = ("context", "base", "model", "expected")  # Only a fine-tune has a base.
 
 
+def own_loss(report: Mapping[str, Any]) -> float:
+    """The figure that shows whether its objective works, with the sign under which lower is better."""
+    return next((sign * report[name] for name, sign in DECIDING.items() if name in report), math.nan)
+
+
 def ranking_loss(report: Mapping[str, Any]) -> float:
-    return report.get(TIED_WITH, report.get("val_loss", math.nan))
+    return report.get(TIED_WITH, own_loss(report))
 
 
 def best_report(reports: Iterable[Report]) -> Report:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 MANIFEST_ITEM = "manifest"
 MANIFEST_FILE = "checkpoint.json"
 WEIGHTS_PREFIX = "weights."
+REFERENCE = "reference"  # Among the frozen weights, before the names of trained ones as they were at the start.
 BEST_LOSS = "best_loss"  # In `progress`: the lowest score that any checkpoint has had so far.
 DRAFT_SUFFIX = ".orbax-checkpoint-tmp"  # On a disk, a checkpoint counts once it has lost this,
 COMMIT_FILE = "commit_success.txt"  # and on object storage once it holds this.

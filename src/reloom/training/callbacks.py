@@ -14,6 +14,24 @@ logger = logging.getLogger(__name__)
 Metrics = Mapping[str, Any]
 _RISE_ONCE, _RISE_TWICE = 1.05, 1.02  # Over the best loss, in one evaluation or in two in a row.
 _NOISE = 0.005  # Near zero, any change is a large share.
+_TRAINING = {
+    "train_loss": "loss {:.4f}",
+    "train_preference_accuracy": "preference accuracy {:.0%}",
+    "train_kl": "KL {:.4f}",
+}
+_REWARDED = {
+    "train_reward": "reward {:.3f}",
+    "train_no_signal": "{:.0%} of groups with no signal",
+    "train_truncated": "{:.0%} of answers cut",
+}
+_VALIDATION = {
+    "val_preference_accuracy": "preference accuracy {:.1%}",
+    "val_reward": "reward {:.3f}",
+    "val_kl": "KL {:.4f}",
+    "val_loss": "loss {:.4f}",
+    "val_accuracy": "next-token accuracy {:.1%}",
+    "val_bits_per_byte": "{:.4f} bits per byte",
+}
 
 
 @dataclasses.dataclass
@@ -68,8 +86,11 @@ class Callbacks:
             try:
                 getattr(callback, event)(self._status, *map(dict, metrics))
             except (Exception, SystemExit) as error:
-                self.failure = self.failure or error
-                self._status.stop()
+                self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = self.failure or error
+        self._status.stop()
 
 
 class ProgressLog(Callback):
@@ -84,11 +105,8 @@ class ProgressLog(Callback):
     def on_report(self, status: Status, metrics: Metrics) -> None:
         if status.is_chief:
             self.log_training(status, metrics)
-            if "val_loss" in metrics:
-                logger.info(
-                    f"Step {status.step}/{status.total_steps}  validation: loss {metrics['val_loss']:.4f}, next-token "
-                    f"accuracy {metrics['val_accuracy']:.1%}, {metrics['val_bits_per_byte']:.4f} bits per byte"
-                )
+            if scores := _in_words(metrics, _VALIDATION):
+                logger.info(f"Step {status.step}/{status.total_steps}  validation: {scores}")
             for key, loss in metrics.items():
                 if key.startswith("val_loss/"):
                     logger.info(f"    loss {loss:.4f} on {key.partition('/')[2]}")
@@ -98,7 +116,12 @@ class ProgressLog(Callback):
 
     def describe(self, status: Status, metrics: Metrics) -> str:
         left = datetime.timedelta(seconds=round((status.total_steps - status.step) * self._step_seconds))
-        return f"loss {metrics['train_loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
+        figures = _in_words(metrics, _REWARDED if "train_reward" in metrics else _TRAINING)
+        return f"{figures}  {metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
+
+
+def _in_words(metrics: Metrics, forms: Mapping[str, str]) -> str:
+    return ", ".join(form.format(metrics[key]) for key, form in forms.items() if key in metrics)
 
 
 class OverfittingWarning(Callback):

@@ -1,5 +1,6 @@
 """Sizes a run without reading data, allocating weights or writing anything."""
 
+import functools
 import logging
 from typing import Any
 
@@ -11,6 +12,7 @@ from reloom.store.run_folder import RunFolder
 from reloom.training import finetuning
 from reloom.training.leaks import require_sound
 from reloom.training.memory import require_fit
+from reloom.training.methods import objective_for
 from reloom.training.plan import make_plan, mesh_for
 from reloom.training.resolving import resolve
 from reloom.training.resuming import OtherRunError
@@ -36,7 +38,11 @@ def dry_run(
         options.model and not resolved.template and find_tokenizer(options.model, options.symbols, resolved.locations)
     )
     # Plain text is assumed, since its step takes the most memory.
-    plan = make_plan(spec, named.vocab_size if named else None, mesh_for(spec.mesh, devices), scores_all=True)
+    size, objective = (
+        named.vocab_size if named else None,
+        functools.partial(objective_for, spec, resolved.teacher, None),
+    )
+    plan = make_plan(spec, size, mesh_for(spec.mesh, devices), scores_all=True, objective=objective)
     if resolved.source:
         finetuning.select_weights(plan, resolved.source)
     require_sound(plan.model, plan.max_length, is_new=resolved.draft.saved is None)

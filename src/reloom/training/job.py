@@ -1,8 +1,10 @@
 """A training run from its settings to its last checkpoint."""
 
 import dataclasses
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,24 +12,28 @@ import numpy as np
 from reloom.config import trust
 from reloom.config.layering import Given
 from reloom.config.spec import PATHS, RunSpec
-from reloom.data.mixture import sources_of
+from reloom.data.mixture import Mixture, Stream
 from reloom.data.notes import ticking
 from reloom.data.prepare import Prepared
 from reloom.environment import release_freed_memory
 from reloom.errors import explaining_exhaustion
 from reloom.evaluation.answers import Samples
 from reloom.evaluation.loss import sequences_for
+from reloom.evaluation.rewards import Reward
+from reloom.layers.base import prefixed
 from reloom.models.streaming import report_rounding
 from reloom.parallel import hosts
-from reloom.store.results import best_report
+from reloom.store.results import DECIDING, best_report, own_loss
 from reloom.store.run_data import data_facts, prepare_run
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.store.stored import Origin, StoredWeights
-from reloom.training import finetuning, resuming, summary
+from reloom.training import finetuning, methods, resuming, summary
 from reloom.training.callbacks import Callback, OverfittingWarning
+from reloom.training.feedback import Feed, feed_for
 from reloom.training.leaks import require_sound
 from reloom.training.loop import Loop
 from reloom.training.memory import MEMORY_REMEDY, require_room
+from reloom.training.objectives import TEACHER, Distill
 from reloom.training.plan import Plan, make_plan
 from reloom.training.resolving import resolve
 from reloom.training.trackers import MetricsFile, TensorBoard
@@ -42,25 +48,34 @@ class Outcome:
     stop_code: int  # As in `Status`.
 
 
-def train(given: Given, directory: str, trust_code: bool = False, callbacks: Sequence[Callback] = ()) -> Outcome:
-    """Trains into `directory`, or resumes the run that it holds."""
+def train(
+    given: Given,
+    directory: str,
+    trust_code: bool = False,
+    callbacks: Sequence[Callback] = (),
+    reward: Callable[..., Any] | None = None,
+) -> Outcome:
+    """Trains into `directory`, or resumes the run that it holds. `reward` is what `run.reward` stands for."""
     folder = RunFolder(directory)
     with folder.claim(), explaining_exhaustion(MEMORY_REMEDY):
         earlier = folder.read_record() if folder.has_checkpoints() else None
         with hosts.together():
-            resolved = resolve(given, folder, trust_code)
+            check = functools.partial(methods.checked_reward, folder=folder, trust_code=trust_code, function=reward)
+            resolved = resolve(given, folder, trust_code, before_models=check)
         spec, saved = resolved.spec, resolved.draft.saved if earlier else None
         # Paths may differ from host to host; what they hold is compared instead.
         hosts.require_agreement({key: repr(x) for key, x in spec.settings.by_key().items() if key not in PATHS})
         with hosts.chief_first():
             data = prepare_run(resolved.draft, folder, resolved.locations, resolved.template)
-            plan = make_plan(spec, data.tokenizer.vocab_size, scores_all=data.train.kind == "text")
-            sequences = sequences_for(plan.model, data.train, data.tokenizer, plan.max_length, scoring=False)
-            val_sequences = sequences_for(plan.model, data.val, data.tokenizer, plan.max_length, scoring=True)
-        hosts.require_agreement(facts := data_facts(data))
+            objective = functools.partial(methods.objective_for, spec, resolved.teacher, data)
+            plan = make_plan(spec, data.tokenizer.vocab_size, scores_all=data.train.kind == "text", objective=objective)
+            sequences, val_sequences = _streams(plan, data, resolved.reward)
+        facts = data_facts(data) | ({"teacher": resolved.teacher.described()} if resolved.teacher else {})
+        hosts.require_agreement(facts)
         is_read_otherwise = bool(saved and earlier and resuming.reads_otherwise(saved, spec, facts, earlier, folder))
         if saved and not is_read_otherwise:
-            resuming.require_like_scores(saved, spec, max(map(len, sources_of(val_sequences).values())), folder)
+            sources = val_sequences.sources.values() if isinstance(val_sequences, Mixture) else [val_sequences]
+            resuming.require_like_scores(saved, spec, max(map(len, sources)), folder)
         weights = finetuning.select_weights(plan, resolved.source) if resolved.source else None
         with hosts.together():
             leaks = require_sound(plan.model, plan.max_length, is_new=earlier is None)
@@ -70,6 +85,8 @@ def train(given: Given, directory: str, trust_code: bool = False, callbacks: Seq
         callbacks = [MetricsFile(folder, bool(leaks)), TensorBoard(folder), *callbacks, OverfittingWarning(folder)]
         _compile(plan, is_needed=earlier is None)  # A run that has trained may have no step left.
         loop = Loop(plan, folder, sequences, val_sequences, weights, callbacks)
+        if resolved.teacher:
+            plan.trainer.set_constants(prefixed(TEACHER, resolved.teacher.weights))
         if plan.settings.quantize:
             _quantize(plan, data, is_new=loop.step == 0)
         record = RunRecord(
@@ -84,20 +101,33 @@ def train(given: Given, directory: str, trust_code: bool = False, callbacks: Seq
             precision=np.dtype(plan.trainer.step.dtype).name,
             validation_text=data.val.text_fingerprint,
         )
-        del resolved, weights
+        reward_file = resolved.reward.file if resolved.reward else None
+        del resolved, weights, objective
         samples = Samples(plan.model, data.template, data.val, plan.settings.samples, bool(plan.settings.init_from))
         try:
             if loop.is_finished:
                 _leave_finished(loop, plan, folder, saved)
             else:
-                _begin(loop, plan, data, folder, saved, record, is_read_otherwise)
-                if earlier and not is_read_otherwise and hosts.is_chief():
+                _begin(loop, plan, data, folder, saved, record, is_read_otherwise, reward_file)
+                if earlier and not is_read_otherwise and not isinstance(sequences, Feed) and hosts.is_chief():
                     resuming.describe_long_pairs(earlier, sequences)
                 _try_base(loop, plan, samples)
                 loop.train()
         finally:  # A notebook keeps the traceback of a failure, and with it whatever these frames hold.
             plan.trainer.release()
         return _conclude(loop, plan, samples, folder)
+
+
+def _streams(plan: Plan, data: Prepared, reward: Reward | None) -> tuple[Stream | Feed, Any]:
+    """What trains, and what validates."""
+    if (feed := feed_for(plan, data, reward)) is not None:
+        return feed, feed.validation
+    objective, shape = plan.trainer.step.objective, (data.tokenizer, plan.max_length)
+    teacher = objective.teacher if isinstance(objective, Distill) else None
+    return (
+        sequences_for(plan.model, data.train, *shape, scoring=False, teacher=teacher),
+        sequences_for(plan.model, data.val, *shape, scoring=True, teacher=teacher),
+    )
 
 
 def _compile(plan: Plan, is_needed: bool = True) -> None:
@@ -133,6 +163,7 @@ def _begin(
     saved: RunSpec | None,
     record: RunRecord,
     is_read_otherwise: bool,
+    reward_file: Path | None,
 ) -> None:
     """The saved settings change only once it is sure that steps will be taken with them."""
     _compile(plan)
@@ -144,7 +175,7 @@ def _begin(
                 "this release makes other examples of the run's files than the one that began it did, or they were "
                 f"edited. The run goes on with these, and chooses its best checkpoint afresh after step {loop.step:,}."
             )
-        trust.remember(plan.spec.settings)
+        trust.remember(plan.spec.settings, reward_file)
         folder.write_run(plan.spec, record, data.template)
     if 0 < loop.step <= record.scored_after:
         loop.state.forget_scores()
@@ -163,12 +194,15 @@ def _conclude(loop: Loop, plan: Plan, samples: Samples, folder: RunFolder) -> Ou
         logger.info(f"Stopped early: {plan.settings.patience} evaluations in a row brought no better loss.")
     reports, base = folder.read_reports(), loop.state.base or {}
     # A better report than the run's best loss is of a checkpoint that was lost.
-    best = best_report([line for line in reports if line.get("val_loss", 0) >= (loop.state.best_loss or 0)])
+    best = best_report(
+        [line for line in reports if loop.state.best_loss is None or own_loss(line) >= loop.state.best_loss]
+    )
     metrics: dict[str, Any] = (reports or [{}])[-1] | {
         "parameters": plan.model.n_parameters(),
         "flops_per_token": plan.model.flops_per_token(plan.max_length),
         "step": loop.step,
-        "best_val_loss": best.get("val_loss", loop.state.best_loss),
+        "best_val_loss": loop.state.best_loss if plan.settings.objective == "sft" else None,
+        **{f"best_{name}": best[name] for name in DECIDING if name in best},
         "best_step": best.get("step"),
         "samples": [],
     }

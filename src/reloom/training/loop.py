@@ -21,13 +21,16 @@ from reloom.data.notes import counted
 from reloom.data.sequences import prefetch
 from reloom.environment import release_freed_memory
 from reloom.evaluation.loss import Evaluator, Score, losses_by_source
+from reloom.evaluation.rewards import RewardError
 from reloom.parallel import hosts, sharding
 from reloom.store.checkpoints import Checkpoints
-from reloom.store.results import TIED_WITH, ranking_loss
+from reloom.store.results import TIED_WITH, own_loss, ranking_loss
 from reloom.store.run_folder import RunFolder
 from reloom.training import meter, summary, timing
 from reloom.training.callbacks import Callback, Callbacks, Status
+from reloom.training.feedback import Feed
 from reloom.training.meter import Meter
+from reloom.training.objectives import Distill
 from reloom.training.plan import Plan
 
 logger = logging.getLogger(__name__)
@@ -72,12 +75,13 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         self,
         plan: Plan,
         folder: RunFolder,
-        sequences: Stream,
+        sequences: Stream | Feed,
         val_sequences: Stream,
         given_weights: Mapping[str, np.ndarray] | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
         self._plan, self._settings, self._folder, self._sequences = plan, plan.settings, folder, sequences
+        self._feed = sequences if isinstance(sequences, Feed) else None
         self._given_weights = given_weights
         self._trainer = plan.trainer
         self._checkpoints = Checkpoints(folder, plan.settings.keep_checkpoints)
@@ -151,6 +155,10 @@ class Loop(training.Loop):  # type: ignore[name-defined]
                 if not self.status.stop_code and hosts.host_count() == 1:  # One host of several cannot save alone.
                     self._save_after_interrupt()
                 raise
+            except RewardError as error:  # Every host has it at the same step.
+                self._listeners.fail(error)
+                if self._steps_taken > self._saved_step:
+                    self._save_after_interrupt()
         if self._listeners.failure:
             raise self._listeners.failure
 
@@ -163,13 +171,18 @@ class Loop(training.Loop):  # type: ignore[name-defined]
 
     def score_base(self) -> dict[str, Any]:
         """It chooses no checkpoint, so an excerpt will do."""
+        if self._feed is not None:
+            self._feed.compile()
+            began, figures = time.perf_counter(), self._feed.figures(is_untrained=True)
+            self._evaluation_seconds = hosts.from_chief(lambda: time.perf_counter() - began)
+            return {"scores": figures}
         evaluator, weights = self._evaluator_per_task[0], self._trainer.loss_weights
         evaluator.compile(weights)
         began = time.perf_counter()
         score = evaluator.score_excerpt(weights)
         seconds = hosts.from_chief(lambda: time.perf_counter() - began)
         self._evaluation_seconds = seconds * evaluator.batches / len(score.parts)
-        return {"scores": _figures(score), "tokens": score.tokens}
+        return {"scores": self._figures(score), "tokens": score.tokens}
 
     def _set_total(self, steps: int) -> None:
         self.status.total_steps, self._schedule = steps, self._plan.schedule(steps)
@@ -179,6 +192,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
     def _time_steps(self) -> int:
         """Says how long the run will take. Returns how many real steps may still correct a total for `run.minutes`."""
         minutes, status, trial = self._settings.minutes, self.status, 0
+        if self._feed is not None:
+            self._feed.compile()
         seconds = timing.measure_step(self._rehearse, status.total_steps - self.step, minutes)
         if minutes and not self.state.minutes:
             total = timing.steps_with_evaluations(self._plan, seconds, self._evaluation_seconds)
@@ -190,7 +205,7 @@ class Loop(training.Loop):  # type: ignore[name-defined]
 
     def _rehearse(self, count: int) -> float:
         began, unread = time.perf_counter(), []
-        with prefetch(self._batch, 0) as batches:
+        with self._prefetched() as batches:
             for batch in itertools.islice(batches, count):  # A step whose rate is not finite changes nothing.
                 unread.append(self._worker.submit(self._trainer.one_step, batch, self.new_rng(), math.nan).result())
                 jax.device_get(unread.pop(0) if len(unread) > 1 else None)
@@ -220,24 +235,34 @@ class Loop(training.Loop):  # type: ignore[name-defined]
     def _batch(self, index: int) -> Any:
         size, seed, noise = self._settings.batch_size, self._settings.seed, self._settings.token_noise
         start = self._first_sequence + index * size
+        if isinstance(sequences := self._sequences, Feed):
+            return sequences.batch(start)
         is_early = self._first_step + index < _BPE_DROPOUT_SHARE * self.status.total_steps
         rates = noise, self._settings.bpe_dropout if is_early else 0.0
         return sharding.shard_batch(
-            lambda first, count: self._sequences.shuffled(seed, start + first, count, *rates), size, self._trainer.mesh
+            lambda first, count: sequences.shuffled(seed, start + first, count, *rates), size, self._trainer.mesh
         )
+
+    def _prefetched(self) -> contextlib.AbstractContextManager[Iterator[Any]]:
+        if self._feed is not None:  # Its batch needs the weights that the step before has left.
+            return contextlib.nullcontext(map(self._batch, itertools.count()))
+        return prefetch(self._batch, 0)
 
     def _batches(self) -> Iterator[Any]:
         """A generator, so that it starts only once `load_checkpoint` has found the position."""
-        yield from self._cleanup.enter_context(prefetch(self._batch, 0))
+        yield from self._cleanup.enter_context(self._prefetched())
 
     def _init_trainer(self, task: Any) -> Any:
         return types.SimpleNamespace(one_step=self._take_step)
 
-    def _init_evaluator(self, eval_task: Any) -> Evaluator:
+    def _init_evaluator(self, eval_task: Any) -> Evaluator | None:
+        if self._feed is not None:
+            return None
         step, settings = self._trainer.step, self._settings
         size = settings.batch_size // settings.accumulate
         scored = step.model, eval_task.labeled_data, self._trainer.mesh, size, settings.eval_rows, step.dtype
-        return Evaluator(*scored, attention_kernel=step.attention_kernel)
+        taught = step.objective.summed if isinstance(step.objective, Distill) else None
+        return Evaluator(*scored, attention_kernel=step.attention_kernel, taught=taught)
 
     def new_rng(self) -> np.ndarray:
         return np.array([self._settings.seed, self.step], np.uint32)
@@ -279,8 +304,11 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         }
         # A signal may leave only seconds, so saving comes before an evaluation, except at the very end.
         is_scored = self._is_due(self._settings.eval_every) and (not self.stop_code or is_last)
-        if is_scored:
-            report |= self._evaluate()
+        try:
+            report |= self._evaluate() if is_scored else {}
+        except RewardError as error:
+            self._listeners.fail(error)
+            is_scored = False
         self.state.elapsed_seconds = time.perf_counter() - self._started
         self._report = report | {"elapsed_seconds": self.state.elapsed_seconds}
         if is_scored:
@@ -290,7 +318,9 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         self._listeners.call("on_report", self._report)
         if is_last:
             self._meter.require_a_finite_step(self.step)
-        is_stopping = bool(self.stop_code) or self.is_out_of_patience
+        is_stopping = (
+            bool(self.stop_code) or self.is_out_of_patience or isinstance(self._listeners.failure, RewardError)
+        )
         is_best = is_scored and ranking_loss(report) == self.state.best_loss
         # Weights that give no finite loss must not displace the checkpoints from before the trouble.
         is_periodic = self._is_due(self._settings.checkpoint_every) and not self._meter.skipped_in_a_row
@@ -310,6 +340,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         return flops / self._peak_flops
 
     def _evaluate(self) -> dict[str, Any]:
+        if self._feed is not None:
+            return self._ranked(self._feed.figures())
         began = time.perf_counter()
         self._evaluator_per_task[0].compile(self._trainer.loss_weights)
         self._started += time.perf_counter() - began  # The clock stands still while it compiles.
@@ -317,12 +349,21 @@ class Loop(training.Loop):  # type: ignore[name-defined]
         if state.base and state.base.get("tokens", score.tokens) != score.tokens:
             tuned, excerpt = state.base.setdefault("tuned", {}), score.excerpt
             if excerpt and excerpt.tokens == state.base["tokens"]:  # Another batch size makes another excerpt.
-                tuned[str(self.step)] = _figures(excerpt) | {"share": excerpt.tokens / score.tokens}
-        if score.loss < (math.inf if state.best_loss is None else state.best_loss):
-            state.best_loss, state.best_parts, state.stale_evaluations = score.loss, score.parts, 0
-            return _figures(score)
+                tuned[str(self.step)] = self._figures(excerpt) | {"share": excerpt.tokens / score.tokens}
+        return self._ranked(self._figures(score), score if self._settings.objective == "sft" else None)
+
+    def _ranked(self, figures: dict[str, float], score: Score | None = None) -> dict[str, Any]:
+        """Notes whether they are the best so far. With the `score` of a next-token loss, they may tie with those."""
+        state, loss = self.state, own_loss(figures)
+        if loss < (math.inf if state.best_loss is None else state.best_loss):
+            state.best_loss, state.best_parts, state.stale_evaluations = loss, score.parts if score else (), 0
+            return figures
         state.stale_evaluations += 1
-        return _figures(score) | ({TIED_WITH: state.best_loss} if score.ties(state.best_parts) else {})
+        return figures | ({TIED_WITH: state.best_loss} if score and score.ties(state.best_parts) else {})
+
+    def _figures(self, score: Score) -> dict[str, float]:
+        names = [*_SCORES, *["kl"] * (self._settings.objective == "distill")]
+        return {f"val_{name}": getattr(score, name) for name in names} | losses_by_source(score, "val_loss")
 
     def save_checkpoint(self, basename: str = "model") -> None:
         def save() -> None:
@@ -350,10 +391,6 @@ class Loop(training.Loop):  # type: ignore[name-defined]
 
     def _open_summary_writers(self) -> Any:
         return contextlib.nullcontext(([None], [None]))
-
-
-def _figures(score: Score) -> dict[str, float]:
-    return {f"val_{name}": getattr(score, name) for name in _SCORES} | losses_by_source(score, "val_loss")
 
 
 @contextlib.contextmanager

@@ -50,13 +50,14 @@ def require_fit(plan: Plan, target: Target, holder: str = "a chip") -> None:
     room = f"the {target.memory_bytes / 1e9:,.2f} GB of {holder} of {target.name}"
     problem, trial = f"the step does not fit {room}: {shortfall}.", plan
     settings: dict[str, Any] = {}
+    own = None if plan.settings.objective == "sft" else plan.trainer.step.objective
     for change in _savings(plan, target):
         settings |= change
         flags = " ".join(_flag(key, value) for key, value in settings.items())
         logger.info(f"The step does not fit. Trying {flags}")
         spec = plan.spec.with_settings(plan.spec.settings + bound(settings, "the dry run"))
         spec = spell_out(spec, plan.model.vocab_size, target.devices).spec
-        trial = make_plan(spec, mesh=mesh_for(spec.mesh, target.devices), scores_all=True)
+        trial = make_plan(spec, None, mesh_for(spec.mesh, target.devices), scores_all=True, objective=lambda _: own)
         if not _shortfall(trial, target):
             raise UserError(f"{problem} It fits, in {step_bytes(trial.trainer) / 1e9:,.2f} GB, with {flags}")
     tried = f" Setting {', '.join(settings)} was not enough." * bool(settings)

@@ -30,7 +30,7 @@ from reloom.models.stacked import StackedModel
 from reloom.optimizers import Optimizer, StockOptimizer
 from reloom.parallel.sharding import batch_shards, make_mesh
 from reloom.resources import user_cache
-from reloom.training.objectives import NextToken
+from reloom.training.objectives import NextToken, Objective
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 
@@ -65,8 +65,17 @@ class Plan:
             return schedule_in_force(configured_run(), steps)
 
 
-def make_plan(spec: RunSpec, vocab_size: int | None = None, mesh: Mesh | None = None, scores_all: bool = False) -> Plan:
-    """`vocab_size` is the tokenizer's. `scores_all` says that the data is plain text, so the head skips no token."""
+def make_plan(
+    spec: RunSpec,
+    vocab_size: int | None = None,
+    mesh: Mesh | None = None,
+    scores_all: bool = False,
+    objective: Callable[[LanguageModel], Objective | None] = lambda model: None,
+) -> Plan:
+    """`vocab_size` is the tokenizer's. `scores_all` says that the data is plain text, so the head skips no token.
+
+    `objective` gives any other than that of `sft`.
+    """
     assert spec.model
     run, length, mesh = spec.run, spec.data.max_length, mesh or mesh_for(spec.mesh)
     config = dataclasses.replace(spec.model, vocab_size=vocab_size or spec.model.vocab_size)
@@ -80,7 +89,7 @@ def make_plan(spec: RunSpec, vocab_size: int | None = None, mesh: Mesh | None = 
         compute_dtype(run.precision, mesh),
         run.accumulate,
         run.clip_norm,
-        objective=NextToken(run.label_smoothing, scored_only=not scores_all),
+        objective=objective(model) or NextToken(run.label_smoothing, scored_only=not scores_all),
         attention_kernel=run.attention_kernel,
         activation_budget=1e6 * run.activation_megabytes,
         swap=swap_for(model, run, length, mesh),

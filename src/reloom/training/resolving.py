@@ -5,7 +5,7 @@ preset, the gin file and the flags. A run that goes on starts from its saved set
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,13 +14,21 @@ from jax.sharding import Mesh
 from reloom.config import layering, session, trust
 from reloom.config.layering import LOCAL_CONFIG, Draft, Given
 from reloom.config.registry import wanted_settings
-from reloom.config.settings import RunConfig, configured_data, configured_mesh, configured_run, configured_tokenizer
+from reloom.config.settings import (
+    RunConfig,
+    configured_data,
+    configured_mesh,
+    configured_objectives,
+    configured_run,
+    configured_tokenizer,
+)
 from reloom.config.spec import RunSpec
 from reloom.config.statements import Binding, Config, Reference, bound
 from reloom.config.trax_files import require_axial_length
 from reloom.data.sources import Locations
 from reloom.data.templates import Template
 from reloom.errors import UserError
+from reloom.evaluation.rewards import Reward
 from reloom.formats.importing import read_outline, read_source
 from reloom.kernels.precision import fastest_precision, native_precision
 from reloom.kernels.target import platform
@@ -32,7 +40,8 @@ from reloom.store.loading import is_run
 from reloom.store.run_data import locations_for
 from reloom.store.run_folder import RunFolder
 from reloom.store.stored import StoredWeights
-from reloom.training import finetuning, resuming
+from reloom.training import finetuning, methods, resuming
+from reloom.training.distillation import Teacher
 from reloom.training.plan import (
     mesh_for,
     optimizer_in_force,
@@ -64,6 +73,8 @@ class Resolved:
     rounded_from: int | None
     template: Template | None = None  # That of the model which goes on training.
     source: StoredWeights | None = None  # None on a resume too: the source has served, and may be gone.
+    teacher: Teacher | None = None
+    reward: Reward | None = None
 
     @property
     def spec(self) -> RunSpec:
@@ -76,8 +87,12 @@ def resolve(
     trust_code: bool = False,
     devices: Sequence[jax.Device] | None = None,
     sizes_only: bool = False,
+    before_models: Callable[[Draft], Reward | None] = lambda draft: None,
 ) -> Resolved:
-    """Finds every fault of the settings before any data is read. `sizes_only` leaves a Hub model's weights unread."""
+    """Finds every fault of the settings before any data is read. `sizes_only` leaves a Hub model's weights unread.
+
+    `before_models` may refuse a run sooner, and gives its reward.
+    """
     has_trained = bool(folder and folder.has_checkpoints())
     draft = layering.draft(given, folder.read_spec() if folder else None, has_trained)
     spec, saved, source, template, vocab_size = draft.spec, draft.saved, None, None, None
@@ -86,7 +101,9 @@ def resolve(
     if folder and saved and has_trained:
         resuming.require_same_source(saved, spec, folder)
         template = folder.read_template()
-    elif (name := spec.source) is not None:
+    methods.require_own_settings(spec)
+    reward = before_models(draft)
+    if not (saved and has_trained) and (name := spec.source) is not None:
         if spec.tokenizer.model:
             raise UserError("-init_from brings its own tokenizer, which its weights need. Leave out -tokenizer.")
         has_file = given.file is not None or spec.local_config is not None
@@ -96,11 +113,17 @@ def resolve(
             stored = read_source(name)
             spec, source = finetuning.starting_from(spec, stored, has_file, trust_code, is_run(name))
             template = finetuning.template_to_train(source)
+    if teacher := Teacher.read(spec.teacher, trust_code) if spec.teacher else None:
+        template = template or teacher.template
+        teacher.require_tokens_of(template.tokenizer)
+    if not (saved and has_trained):
+        spec = methods.with_defaults(spec)
     spelt = spell_out(spec, template.tokenizer.vocab_size if template else vocab_size, devices)
     if folder and saved and has_trained:
         resuming.require_same_model(saved, spelt.spec, spelt.model_keys, folder)
     draft = draft._replace(spec=_with_precision(spelt.spec, saved if has_trained else None, devices))
-    return Resolved(draft, locations_for(draft, folder), spelt.ignored, spelt.rounded_from, template, source)
+    found = template, source, teacher, reward
+    return Resolved(draft, locations_for(draft, folder), spelt.ignored, spelt.rounded_from, *found)
 
 
 def _with_precision(spec: RunSpec, saved: RunSpec | None, devices: Sequence[jax.Device] | None) -> RunSpec:
@@ -131,6 +154,8 @@ def spell_out(
         model = model_in_force(run.model, vocab_size or tokenizer.vocab_size, data.max_length)
         model_keys = session.keys_in_use() - before
         optimizer_in_force(run)
+        if run.objective in configured_objectives:
+            configured_objectives[run.objective]()
         schedule_in_force(run, run.steps)
         settings, ignored = session.in_use(config), _ignored(config, run)
     weight_shardings(frozen(model.specs(), run.freeze, "float32"), mesh)  # Each refuses what cannot be done.

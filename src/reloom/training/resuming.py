@@ -12,6 +12,7 @@ from reloom.config.statements import Change, diff
 from reloom.data.mixture import Stream, sources_of
 from reloom.data.notes import counted
 from reloom.errors import UserError
+from reloom.evaluation.rewards import EXACT_MATCH
 from reloom.parallel import hosts
 from reloom.store import steps
 from reloom.store.run_folder import TRAINING_DATA, VALIDATION_DATA, RunFolder, RunRecord
@@ -22,7 +23,7 @@ _FROZEN = ("run.freeze", "run.frozen_dtype", "run.quantize")
 _FIXED = ("run.model", "run.optimizer", "run.seed", "data.max_length", *_FROZEN)
 _TOKENIZER = ("tokenizer.vocab_size", "tokenizer.kind", "tokenizer.symbols", "tokenizer.seed")
 _DATA = (TRAINING_DATA, VALIDATION_DATA)
-_FIT_THE_WEIGHTS = (*_DATA, "run.optimizer", "run.seed", *_FROZEN, "lora.")
+_FIT_THE_WEIGHTS = (*_DATA, "run.objective", "run.reward", "teacher", "run.optimizer", "run.seed", *_FROZEN, "lora.")
 # No result depends on these. The data's settings are judged by the examples that they give.
 _INTERVALS = ("run.report_every", "run.checkpoint_every", "run.keep_checkpoints")
 _HARMLESS = (*_INTERVALS, "run.samples", "run.swap_dir", "mesh.", "data.", *PATHS)
@@ -41,6 +42,13 @@ def require_same_source(saved: RunSpec, spec: RunSpec, folder: RunFolder) -> Non
             f"{folder.path} already holds a run, so -init_from needs another -dir, such as -dir {other}"
         )
     _refuse(diff({"run.init_from": saved.source}, {"run.init_from": spec.source}), spec, folder)
+    _refuse(diff(_aims(saved), _aims(spec)), spec, folder)
+
+
+def _aims(spec: RunSpec) -> dict[str, Any]:
+    """What a run's scores are of. A reward's file may move, or be mended."""
+    reward = (spec.reward or EXACT_MATCH).rpartition(":")[2] if spec.objective == "grpo" else None
+    return {"run.objective": spec.objective} | ({"run.reward": reward} if reward else {})
 
 
 def require_same_model(saved: RunSpec, spec: RunSpec, model_keys: Collection[str], folder: RunFolder) -> None:

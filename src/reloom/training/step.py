@@ -63,9 +63,10 @@ class Step:
             *self.optimizer.update_all(state.weights, grads, state.optimizer, state.updates, rate), state.updates + 1
         )
         is_finite = jnp.isfinite(sums["loss"]) & jnp.isfinite(norm) & jnp.isfinite(rate)
-        state = jax.tree.map(lambda new, old: jnp.where(is_finite, new, old), updated, state)
+        moves = is_finite & (norm > 0)  # With nothing to learn, momentum alone would still take a whole step.
+        state = jax.tree.map(lambda new, old: jnp.where(moves, new, old), updated, state)
         own = {"gradient_norm": norm, "is_finite": is_finite, "signal": signals.max()}
-        return state, {**sums, **self.objective.counts(batch)._asdict(), **own}
+        return state, {**sums, **self.objective.sums(batch), **self.objective.counts(batch)._asdict(), **own}
 
     def for_model(self, weights: Mapping[str, Any], frozen: Mapping[str, Any]) -> dict[str, Any]:
         return dict(frozen) | {name: Stacked(x) if name in self.stacked else x for name, x in weights.items()}
@@ -79,7 +80,7 @@ class Step:
 
     def _gathered(self, weights: Named) -> dict[str, Any]:
         """The blocks' matrices stay split, for the stack to gather a branch at a time. The rest is gathered here."""
-        specs, result = self.model.specs(), dict[str, Any](weights)
+        specs, result = self.model.specs() | self.objective.constants(), dict[str, Any](weights)
         for name, x in weights.items():
             if self.shardings and (axis := fsdp_axis(self.shardings[name])) is not None:
                 spec = specs[name]
@@ -109,6 +110,14 @@ class Step:
             )
 
         micro_step = functools.partial(jax.grad(loss, has_aux=True), weights)
+        if (turns := self.objective.turns(batch)) is not None:
+
+            def add_row(index: Array, total: tuple[Named, Array]) -> tuple[Named, Array]:
+                grads, sums = micro_step(jax.tree.map(lambda x: x[index][None], batch), index)
+                return jax.tree.map(jnp.add, total, (grads, sums["loss"]))
+
+            grads, total = jax.lax.fori_loop(0, turns, add_row, (jax.tree.map(jnp.zeros_like, weights), jnp.zeros(())))
+            return {"loss": total}, grads
         if self.accumulate == 1:
             grads, sums = micro_step(batch, 0)
             return sums, grads

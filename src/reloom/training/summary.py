@@ -2,9 +2,11 @@
 
 import logging
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
+from reloom.data.cache import TokenCache
 from reloom.data.mixture import Mixture, Stream, sources_of
 from reloom.data.notes import counted
 from reloom.data.prepare import Prepared
@@ -14,6 +16,7 @@ from reloom.models.families import FAMILIES
 from reloom.models.lora import AdaptedModel
 from reloom.models.stock import StockModel
 from reloom.parallel.sharding import batch_shards
+from reloom.training.feedback import Feed
 from reloom.training.plan import Plan
 from reloom.training.resolving import Resolved
 from reloom.training.timing import in_words
@@ -54,9 +57,19 @@ def describe_devices(plan: Plan) -> str:
     return f"{mesh.size} x {mesh.devices.flat[0].device_kind}{hosts}{f' ({axes})' * bool(axes)}, {dtype}"
 
 
-def describe_run(plan: Plan, data: Prepared, sequences: Stream, val_sequences: Stream) -> None:
-    settings = plan.settings
+def describe_run(plan: Plan, data: Prepared, sequences: Stream | Feed, val_sequences: Stream) -> None:
     logger.info(f"Devices: {describe_devices(plan)}")
+    if isinstance(sequences, Feed):
+        for index, line in enumerate(sequences.describe()):
+            logger.info(f"{'' if index else 'Data:':<9}{line}")
+        logger.info(f"Example: {_rated_example(sequences.cache)}")
+    else:
+        _describe_data(plan, data, sequences, val_sequences)
+    _describe_model(plan, len(sequences), sequences.unit if isinstance(sequences, Feed) else "sequence")
+
+
+def _describe_data(plan: Plan, data: Prepared, sequences: Stream, val_sequences: Stream) -> None:
+    settings = plan.settings
     kind = "conversations" if data.train.n_answers > len(data.train) else data.train.kind
     sources = sources_of(sequences).values()
     count = sum(map(len, sources))
@@ -75,11 +88,15 @@ def describe_run(plan: Plan, data: Prepared, sequences: Stream, val_sequences: S
     if isinstance(sequences, Mixture):
         _describe_mixture(sequences, None if settings.minutes else steps * settings.batch_size)
     logger.info(f"Example: {_framed_example(data, next(iter(sources)))}")
-    batch = counted(settings.batch_size, "sequence")
+
+
+def _describe_model(plan: Plan, epoch: int, unit: str) -> None:
+    settings, steps = plan.settings, plan.total_steps(epoch)
+    batch = counted(settings.batch_size, unit)
     if settings.minutes:
-        length = f"{settings.minutes:g} min of steps of {batch} ({len(sequences) / settings.batch_size:,.1f} per epoch)"
+        length = f"{settings.minutes:g} min of steps of {batch} ({epoch / settings.batch_size:,.1f} per epoch)"
     else:
-        length = f"{counted(steps, 'step')} of {batch} ({steps * settings.batch_size / len(sequences):,.2f} epochs)"
+        length = f"{counted(steps, 'step')} of {batch} ({steps * settings.batch_size / epoch:,.2f} epochs)"
     trained = sum(math.prod(x.shape) for x in plan.trainer.shapes.weights.values())
     share = f", of which {trained:,} train" * (trained != plan.model.n_parameters())
     logger.info(f"Model:   {plan.model.name}, {plan.model.n_parameters():,} parameters{share}; {length}")
@@ -112,9 +129,21 @@ def _framed_example(data: Prepared, sequences: Sequences) -> str:
     restarts = np.flatnonzero(batch.positions[0] == 0)
     end = int(restarts[1]) if len(restarts) > 1 else sequences.length
     ids, scored = np.r_[batch.inputs[0, 0], batch.targets[0, :end]], np.r_[False, batch.mask[0, :end] > 0]
+    return f"{_excerpt(data.template.spans(Encoded(ids, scored)))}   (the loss covers [...])"
+
+
+def _rated_example(cache: TokenCache) -> str:
+    prompt, *answers = (cache.template.spelt(ids) for ids in cache.feedback_ids(0))
+    if (label := cache.rated(0).label) is None:
+        return _excerpt([(prompt, False)])
+    legend = "[chosen][rejected]" if answers[1] else "a [good] answer" if label else "a [bad] answer"
+    return f"{_excerpt([(prompt, False), *((answer, True) for answer in answers if answer)])}   ({legend})"
+
+
+def _excerpt(parts: Iterable[tuple[str, bool]]) -> str:
     spans, half = [], _LONGEST_SPAN // 2
-    for span, is_scored in data.template.spans(Encoded(ids, scored)):  # Each keeps its ends, where a misreading shows.
+    for span, is_scored in parts:  # Each keeps its ends, where a misreading shows.
         span = span if len(span) <= _LONGEST_SPAN else f"{span[:half]} ... {span[-half:]}"
         spans.append(f"[{span}]" if is_scored else span)
     excerpt = "".join(spans if len(spans) <= _MOST_SPANS else [*spans[: _MOST_SPANS - 2], " ... ", *spans[-2:]])
-    return f"{repr(excerpt)[1:-1]}   (the loss covers [...])"
+    return repr(excerpt)[1:-1]

@@ -23,6 +23,7 @@ from reloom.training.callbacks import Callback, Metrics, Status
 
 logger = logging.getLogger(__name__)
 
+_OF_OBJECTIVES = ("preference_accuracy", "reward", "kl")
 _TAGS = {
     "train_loss": ("train", "metrics/loss"),
     "learning_rate": ("train", "training/learning_rate"),
@@ -33,6 +34,8 @@ _TAGS = {
     "val_loss": ("eval", "metrics/loss"),
     "val_accuracy": ("eval", "metrics/accuracy"),
     "val_bits_per_byte": ("eval", "metrics/bits_per_byte"),
+    **{f"train_{name}": ("train", f"metrics/{name}") for name in (*_OF_OBJECTIVES, "no_signal", "truncated")},
+    **{f"val_{name}": ("eval", f"metrics/{name}") for name in _OF_OBJECTIVES},
 }
 CLOSING_SECONDS = 20.0  # How long the end of a run waits for a tracker.
 

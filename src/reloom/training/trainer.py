@@ -19,6 +19,7 @@ from reloom.layers.base import prefixed, scope
 from reloom.layers.rounding import held_shapes, hold
 from reloom.layers.specs import Specs
 from reloom.parallel import sharding
+from reloom.store.steps import REFERENCE
 from reloom.training.stacking import groups_to_stack, stack, unstack
 from reloom.training.step import State, Step
 
@@ -39,6 +40,8 @@ class Trainer:
         self._frozen_shapes: dict[str, Any] = {name: x for name, x in weights.items() if name not in trained}
         trained = stack(trained, self._groups)
         placed = {name: x.sharding for name, x in trained.items()} | {n: self.placed[n] for n in self._frozen_shapes}
+        self._constant_shapes = _shapes_on(step.objective.constants(), mesh)
+        placed |= {name: x.sharding for name, x in self._constant_shapes.items()}
         informed = step.optimizer.for_weights(specs, stacked)
         self.step = dataclasses.replace(step, optimizer=informed, stacked=stacked, shardings=placed)
         everywhere, optimizer = sharding.replicated(mesh), {}
@@ -57,7 +60,8 @@ class Trainer:
 
     def release(self) -> None:
         """Lets go of every array."""
-        self.state, self._frozen = self.shapes, self._frozen_shapes
+        self.state, self._frozen, self._constants = self.shapes, self._frozen_shapes, self._constant_shapes
+        self._reference = self.shapes.weights if self.step.objective.has_reference else {}  # Of those that train.
 
     def initialise(self, seed: int, given: Mapping[str, Any] | None = None) -> None:
         """Starts from `given` weights, and from random ones for any that it lacks. A host reads its own shards only."""
@@ -66,18 +70,23 @@ class Trainer:
         drawn = self.step.model.initial_weights(seed, lacking) if lacking else {}
         weights: dict[str, Any] = {name: drawn.pop(name).astype(self.specs[name].dtype) for name in lacking}
         for name, values in {**given, **weights}.items():
-
-            def read(index: Any, values: Any = values, dtype: str = self.specs[name].dtype) -> np.ndarray:
-                return np.asarray(values[index], jnp.dtype(dtype))
-
             if self.specs[name].rounding:
                 weights[name] = Deferred.of(values, self.specs[name].dtype)
             elif name in given:
+                read = functools.partial(_part, values, jnp.dtype(self.specs[name].dtype))
                 weights[name] = jax.make_array_from_callback(values.shape, self.placed[name], read)
         self._frozen = {name: weights.pop(name) for name in self._frozen_shapes}
         weights = stack(weights, self._groups)
         rest = jax.jit(lambda w: (self.step.optimizer.init_all(w), jnp.int32(0)), out_shardings=self._shardings[1:])
         self.state = State(weights, *rest(weights))
+        self._reference = {name: jnp.copy(weights[name]) for name in self._reference}
+
+    def set_constants(self, given: Mapping[str, Any]) -> None:
+        """Those that the objective asks for."""
+        self._constants = {
+            name: jax.make_array_from_callback(x.shape, x.sharding, functools.partial(_part, given[name], x.dtype))
+            for name, x in self._constant_shapes.items()
+        }
 
     @property
     def weights(self) -> dict[str, Any]:
@@ -87,7 +96,12 @@ class Trainer:
     @property
     def loss_weights(self) -> dict[str, Any]:
         """The same for the model's `loss`, without a copy."""
-        return self.step.for_model(self.state.weights, self._frozen)
+        return self.step.for_model(self.state.weights, self._frozen | self._constants)
+
+    @property
+    def reference_weights(self) -> dict[str, Any]:
+        """The same, as they were before the first step. Frozen ones are shared, so LoRA copies only its adapters."""
+        return self.step.for_model(self._reference, self._frozen)
 
     def named_arrays(self) -> dict[str, Any]:
         """The state as a checkpoint holds it."""
@@ -112,7 +126,7 @@ class Trainer:
 
     def frozen_arrays(self) -> dict[str, Any]:
         """The weights that never change, which a run stores once. Those that await `quantize` are deferred."""
-        return self._frozen
+        return self._frozen | prefixed(REFERENCE, self._reference and unstack(dict(self._reference), self._groups))
 
     def quantize(self) -> None:
         self._frozen = {name: self.hold(name, x) if isinstance(x, Deferred) else x for name, x in self._frozen.items()}
@@ -127,7 +141,9 @@ class Trainer:
         arrays.clear()
         count = optimizer.pop("count")
         self.state = State(stack(weights, self._groups), stack(optimizer, self._optimizer_groups), count)
-        self._frozen = dict(frozen or self._frozen)
+        if frozen:
+            self._frozen = {name: frozen[name] for name in self._frozen_shapes}
+            self._reference = self._reference and stack(scope(frozen, REFERENCE), self._groups)
 
     def jitted(self) -> Any:
         step = traced_for(self.mesh, self.step)
@@ -141,7 +157,8 @@ class Trainer:
         shapes = self.step.objective.batch_shapes(self._batch_size, self._length)
         batch = jax.tree.map(functools.partial(_on, sequences), shapes)
         scalars = array((2,), jnp.uint32, everywhere), array((), jnp.float32, everywhere)
-        return self.shapes, batch, *scalars, array((self.mesh.size,), jnp.int32, self._per_device), self._frozen_shapes
+        signals = array((self.mesh.size,), jnp.int32, self._per_device)
+        return self.shapes, batch, *scalars, signals, self._frozen_shapes | self._constant_shapes
 
     @functools.cached_property
     def compiled(self) -> Any:
@@ -150,7 +167,7 @@ class Trainer:
 
     def state_bytes(self) -> int:
         """What one device holds of the weights and the optimizer's state."""
-        leaves = jax.tree.leaves((self.shapes, self._frozen_shapes))
+        leaves = jax.tree.leaves((self.shapes, self._frozen_shapes, self._constant_shapes, self._reference))
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
     def temporary_bytes(self) -> int:
@@ -160,12 +177,12 @@ class Trainer:
 
     def one_step(self, batch: Any, key: np.ndarray, learning_rate: float, signal: int = 0) -> dict[str, jax.Array]:
         """Starts a step and returns at once, unless it swaps to disk. Reading its statistics waits for it."""
-        inputs = batch, key, np.float32(learning_rate), self._signals(signal)
+        inputs = batch, key, np.float32(learning_rate), self._signals(signal), self._frozen | self._constants
         if not self.step.swap:
-            self.state, statistics = self.compiled(self.state, *inputs, self._frozen)
+            self.state, statistics = self.compiled(self.state, *inputs)
             return statistics
         with self.step.swap.one_step():
-            self.state, statistics = jax.block_until_ready(self.compiled(self.state, *inputs, self._frozen))
+            self.state, statistics = jax.block_until_ready(self.compiled(self.state, *inputs))
         return statistics
 
     def _spread_signal(self, signal: int) -> jax.Array:
@@ -177,6 +194,15 @@ def step_bytes(trainer: Trainer) -> int:
     analysis = trainer.compiled.memory_analysis()
     arguments, code = (analysis.argument_size_in_bytes, analysis.generated_code_size_in_bytes) if analysis else (0, 0)
     return max(trainer.state_bytes(), arguments) + trainer.temporary_bytes() + code
+
+
+def _part(values: Any, dtype: Any, index: Any) -> np.ndarray:
+    return np.asarray(values[index], dtype)
+
+
+def _shapes_on(specs: Specs, mesh: Mesh) -> dict[str, Any]:
+    placed = sharding.weight_shardings(specs, mesh)
+    return {name: _on(placed[name], x) for name, x in held_shapes(specs).items()}
 
 
 def _on(placed: NamedSharding, x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

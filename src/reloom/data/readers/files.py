@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from reloom.data.examples import Document
 from reloom.data.notes import IGNORED, Notes
-from reloom.data.options import DataOptions
+from reloom.data.options import FEEDBACK, DataOptions
 from reloom.errors import UserError
 
 MAX_LINE = 64_000_000  # Characters in a line or a record. Plain text read as one document has no such limit.
@@ -77,6 +77,11 @@ class Report:
 
     def tally(self, line: int, message: str) -> None:
         self._notes.tally(self.number, line, message)
+
+    def hint(self, objective: str) -> str:
+        """For a note that bad answers are left out."""
+        self._notes.unused_feedback = FEEDBACK[objective]
+        return f"-objective {objective} would use them"
 
     def error(self, line: int, message: str) -> UserError:
         return UserError(f"{self.name}, {self._unit} {line}: {message}")

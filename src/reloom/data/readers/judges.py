@@ -132,9 +132,8 @@ class Judge:
             if verdict is not None:
                 row.uses[key] = "label"
             if verdict is False:
-                self._file.tally(
-                    row.line, f"Answers left out because '{key}' marks them as bad (-ignore {key} keeps them)"
-                )
+                remedies = f"{self._file.hint('kto')}, and -ignore {key} keeps them"
+                self._file.tally(row.line, f"Answers left out because '{key}' marks them as bad ({remedies})")
                 return False
         return True
 

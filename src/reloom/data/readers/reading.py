@@ -32,7 +32,7 @@ _TURNS = ("turns", "open")
 _MARKED = (*_TURNS, "labelled")
 _TALK = (*_MARKED, "speech", "exchanges", "texts")
 _SHOWN = ["system turn", "tools", "earlier turns", "context", "options", "reasoning", "response", "conversation"]
-_SHOWN += ["document", "speaker", "text", "scene"]
+_SHOWN += ["document", "speaker", "text", "scene", "rejected answer", "mark", "expected answer", "reward's columns"]
 _NESTED = {list, dict}
 _FIRST_ROWS = 200
 _MOST_REMEMBERED = 256
@@ -202,9 +202,10 @@ class Reading:
     def _answered(self, row: Row, is_talk: bool) -> Iterator[Example]:
         line, values, uses, layout = row.line, row.values, row.uses, row.layout
         key, answer = layout.response, values[layout.response]
-        if layout.name == "preference" and layout.needs:
+        if layout.name == "preference" and layout.needs and not self._file.options.feedback:
             uses[layout.needs[0]] = "left out"
-            self._file.choose(f"preference data: '{key}' is learnt, and '{layout.needs[0]}' is left out")
+            hint = self._file.hint("dpo")
+            self._file.choose(f"preference data: '{key}' is learnt, and '{layout.needs[0]}' is left out ({hint})")
         system, tools, history, reasoning = self._beside(row) if layout.beside else ([], {}, [], "")
         nodes = tree_nodes(answer) if is_talk else []
         later = self._turns.of(line, answer, key) if is_talk and not nodes else []

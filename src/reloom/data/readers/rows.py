@@ -319,8 +319,14 @@ class Rows:
         if not (winner := answers.get("".join(schemas.words(spelling(values[judge]))[-1:]))):
             file.tally(row.line, f"Records skipped whose '{judge}' names none of the answers")
             return []
-        file.choose(f"preference data: only the answer that '{judge}' names is learnt")
         losers = dict.fromkeys((key for key in layout.responses if key != winner), "left out")
+        if len(losers) == 1 and file.options.feedback in ("pairs", "labels"):
+            names = {winner: "chosen"} | dict.fromkeys(losers, "rejected")
+            file.choose(f"preference data: the answer that '{judge}' names is 'chosen', and the other 'rejected'")
+            renamed = {names.get(key, key): value for key, value in values.items()}
+            return [row._replace(values=renamed, uses=row.uses | {judge: "label"})]
+        hint = f", and the others are left out ({file.hint('dpo')})" if len(losers) == 1 else ""
+        file.choose(f"preference data: only the answer that '{judge}' names is learnt{hint}")
         file.account(losers, losers)
         kept = {key: value for key, value in values.items() if key not in losers}
         return [row._replace(values=kept, uses=row.uses | {judge: "label"})]

@@ -18,6 +18,7 @@ from reloom.errors import UserError
 
 MAX_COLUMNS = 10_000
 _DELIMITERS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}  # The earlier wins a tie.
+_PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input")  # Headings that need no answer's.
 _SAMPLE_ROWS = 200
 _TITLE_ROWS = 20  # A header is looked for this far down.
 _TELLING_ROWS = 20  # Fewer may repeat or count up by chance.
@@ -111,7 +112,8 @@ class Grid:
                     return row
             elif not self._lies_among_data(row, above):
                 is_first = all(other.filled < row.filled for other in above)
-                if _pair_fit(keys) == EXACT or (is_first and self._heads(index, keys)):
+                asks = self.file.options.feedback == "prompts" and not {*map(fold, keys)}.isdisjoint(_PROMPTS)
+                if _pair_fit(keys) == EXACT or (is_first and (asks or self._heads(index, keys))):
                     return row
         return None
 

@@ -83,6 +83,12 @@ def exchange(value: Any) -> Layout | None:
     return None
 
 
+def thumbs(use: str, key: str, value: Any) -> bool | None:
+    """Whether a turn's key marks it as good. A rating of 1 may be the worst of five."""
+    is_scale = own_name(key) == "rating" and as_number(value) is not None and not isinstance(value, bool)
+    return truth(value) if (use == "verdict" or own_name(key) == "label") and not is_scale else None
+
+
 def tree_nodes(value: Any) -> list[Any]:
     """The turns of a value that is a reply tree, else none."""
     nodes = records_in(value) or [value]
@@ -246,7 +252,8 @@ class Turns:
         weight = as_number(value) if use == "weight" else None
         if truth(value) is (use == "veto") or (weight is not None and weight < 0):
             why = f"of {key} 0" if use == "weight" else f"that '{key}' marks as bad"
-            self._file.tally(line, f"Assistant turns {why}, kept as context only")
+            hint = "" if thumbs(use, key, value) is None else f" ({self._file.hint('kto')})"
+            self._file.tally(line, f"Assistant turns {why}, kept as context only{hint}")
             return False
         if weight not in (None, 1):
             self._file.tally(line, f"Assistant turns whose '{key}' is neither 0 nor 1, learnt as if it were 1")

@@ -41,6 +41,8 @@ os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIME
 import datasets, safetensors.torch, torch, transformers, trl
 from trl.experimental.gkd import GKDTrainer
 
+datasets.Dataset.shuffle = lambda data, seed: data  # KTO's reference point depends on the order.
+
 def load(name):
     return transformers.AutoModelForCausalLM.from_pretrained(f"{request['root']}/{name}", dtype=torch.float32)
 
@@ -135,7 +137,7 @@ def compared(tmp_path_factory):
     template = RoleTemplate(tokenizer())
     model = reloom.load(family_bundle(root / "base", "llama", "sizes.n_layers = 1", template)).loaded.model
     base, noise = lively_weights(model), lively_weights(model, seed=1)
-    base["head.kernel"][0, template.end_ids[0]] = 3  # Some samples end early.
+    base["head.kernel"][:, template.end_ids[0]] *= 10  # Some samples end early.
     moved = {name: (0.6 * x + 0.1 * noise[name]).astype(np.float32) for name, x in base.items()}
     exported(root, "base", base)
     exported(root, "moved", moved)

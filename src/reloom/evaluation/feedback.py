@@ -55,9 +55,8 @@ def preference_figures(
     if not specs.keys() <= start.keys():
         logger.info("preference_accuracy needs the untuned model, which only a run of dpo, kto or LoRA keeps.")
         return {}
-    if loaded.adapter:
-        adapted = AdaptedModel(loaded.model, loaded.adapter.config)
-        start = adapted.merged({name: np.zeros_like(x) for name, x in loaded.adapter.weights.items()} | start)
+    if loaded.adapter and loaded.adapter.weights.keys() <= start.keys():  # Otherwise it started with none.
+        start = AdaptedModel(loaded.model, loaded.adapter.config).merged(start)
     specs, placed = with_rounding(specs, loaded.rounding), weight_shardings(specs, mesh)
     start = {name: hold(start[name], spec, loaded.precision, placed[name]) for name, spec in specs.items()}
     is_paired = bool(cache.feedback_lengths()[:, 2].any())

@@ -16,7 +16,7 @@ from reloom.kernels.readout import log_probs
 from reloom.kernels.target import traced_for, unrounded_matmuls
 from reloom.layers.attention import FullAttention
 from reloom.layers.base import Context, Weights
-from reloom.layers.block import TokenwiseBranch
+from reloom.layers.block import Branch, TokenwiseBranch
 from reloom.models.language_model import MOST_UNROLLED_ON_CPU, LanguageModel
 from reloom.models.lora import AdaptedModel
 from reloom.models.stacked import StackedModel
@@ -26,10 +26,14 @@ from reloom.parallel import sharding
 def layout_for(model: LanguageModel, length: int, answers: int, sequences: int = 1) -> RowLayout:
     """A prompt is read once for all of its `answers` if only full attention carries it from token to token."""
     base = model.base if isinstance(model, AdaptedModel) else model
-    shares = type(base) is StackedModel and all(
-        type(branch) is FullAttention or isinstance(branch, TokenwiseBranch) for branch in base.stack.branches.values()
-    )
+    shares = type(base) is StackedModel and all(map(_may_branch, base.stack.branches.values()))
     return RowLayout(length, model.packs, answers if shares and model.packs else 1, sequences)
+
+
+def _may_branch(branch: Branch) -> bool:
+    if type(branch) is not FullAttention:
+        return isinstance(branch, TokenwiseBranch)
+    return not ((variant := branch.config().variant) and variant.soft_cap)  # A cap would undo the mask.
 
 
 def as_sequences(

@@ -5,6 +5,9 @@ import json
 import pytest
 
 from tests.browser.browsers import PHONE
+from tests.generation.test_constraints import CALLS, SPIN, TOOLS, weightless
+from tests.serving.servers import serving
+from tests.serving.test_constraints import Scripted
 
 pytestmark = pytest.mark.integration
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -66,26 +69,23 @@ def test_reasoning_is_folded_away_as_text_and_is_not_sent_back(open_chat, client
     assert chat.sent[-1]["messages"][1] == {"role": "assistant", "content": "So"}
 
 
-def test_tool_calls_are_shown_and_take_their_results(open_chat, client):
-    def piece(index, arguments, name=None):
-        opening = {"id": f"call_{index}", "type": "function"} if name else {}
-        return {"tool_calls": [{"index": index, **opening, "function": {"name": name, "arguments": arguments}}]}
-
-    chat, tools = open_chat(client.base_url), [{"type": "function", "function": {"name": "time"}}]
-    chat.set({"Tools": "{}"})
-    chat.ask("When?")
-    expect(chat.alert).to_contain_text("Tools must be a JSON list")
-    chat.field("Tools").fill(json.dumps(tools))
-    chat.script(piece(0, "", "time"), piece(0, '{"in": '), piece(1, "{}", "<b>"), piece(0, "1}"), ending="tool_calls")
-    chat.ask("When?")
-    calls = chat.page.get_by_role("group", name="Tool call")
-    expect(calls.locator(".name, .arguments")).to_have_text(["time", '{"in": 1}', "<b>", "{}"])
-    expect(chat.notes).to_have_text([""])
-    calls.get_by_role("textbox").first.fill("noon")
-    chat.page.reload()
-    chat.button("Send results").click()
-    expect(chat.answers.last).to_contain_text("noon")
+def test_tool_calls_are_shown_and_take_their_results(open_chat):
+    engine = Scripted(weightless("may think"), CALLS)
+    with serving(engine, template=engine.loaded.template) as client:
+        chat = open_chat(client.base_url)
+        chat.set({"Tools": "{}"})
+        chat.ask("Spin")
+        expect(chat.alert).to_contain_text("Tools must be a JSON list")
+        chat.field("Tools").fill(json.dumps(TOOLS))
+        chat.ask("Spin")
+        calls = chat.page.get_by_role("group", name="Tool call")
+        expect(calls.locator(".name, .arguments")).to_have_text(["spin", SPIN, "rest", "{}"])
+        expect(chat.page.locator(".answer, .note")).to_have_text(["", ""])
+        calls.get_by_role("textbox").first.fill("Spun at noon")
+        chat.page.reload()
+        engine.answer = "Done"
+        chat.button("Send results").click()
+        expect(chat.answers.last).to_have_text("Done")
     _, asked, *results = chat.sent[-1]["messages"]
-    assert asked["tool_calls"][0]["function"] == {"name": "time", "arguments": '{"in": 1}'}
-    assert [(turn["tool_call_id"], turn["content"]) for turn in results] == [("call_0", "noon"), ("call_1", "")]
-    assert chat.sent[-1]["tools"] == tools
+    assert [turn["tool_call_id"] for turn in results] == [call["id"] for call in asked["tool_calls"]]
+    assert "Spun at noon" in engine.prompts[-1] and chat.sent[-1]["tools"] == TOOLS

@@ -50,7 +50,7 @@ class Comparison:
         scored = [run.summary() for run in self.runs if run.best]
         if scored and all(summary.macro_f1 is not None for summary in scored):
             return MACRO_F1
-        is_one_teacher = len({run.located("run.teacher") for run in self.runs}) == 1
+        is_one_teacher = len({run.record.data.get("teacher") for run in self.runs}) == 1
         if scored and is_one_teacher and all(summary.val_kl is not None for summary in scored):
             return KL
         return measure_of(self.runs[0])

@@ -31,7 +31,7 @@ _SCORES = ("val_loss", "val_bits_per_byte", "val_accuracy", "val_kl", "val_prefe
 _FIGURES = ("steps", "elapsed_seconds", *_SCORES, "macro_f1")
 _CONTENTS = (TRAINING_DATA, VALIDATION_DATA)
 # An older release lacks some settings. These values of them leave things as that release had them.
-_OFF = ("None", "False", "()", "[]", "0", "0.0", "'auto'")
+_OFF = ("None", "False", "()", "[]", "0", "0.0", "'auto'", "'sft'")
 
 
 def _given(spec: RunSpec | None, record: RunRecord) -> dict[str, str]:

@@ -22,6 +22,7 @@ from reloom.data.tokenizer import SentencePieceTokenizer
 from reloom.errors import UserError
 from reloom.evaluation.answers import score_calls
 from reloom.generation.engine import Engine
+from reloom.generation.generator import Completion, Generator
 from reloom.generation.job import Job
 from reloom.generation.prompts import Chat, open_prompt
 from reloom.generation.replies import CallParser
@@ -165,6 +166,22 @@ def test_with_a_schema_too_the_answer_is_a_call_or_fits():
     assert write("own", "Text", **settings) is None
 
 
+@pytest.mark.parametrize(
+    ("schema", "is_open"),
+    [
+        ({"properties": {"a": {}}}, False),
+        ({"anyOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": {"properties": {"a": {}}}}}, False),
+        ({"properties": {}}, True),
+        ({"properties": {"a": {}}, "additionalProperties": True}, True),
+        ({"properties": {"a": {}}, "required": ["b"]}, True),
+        ({"allOf": [{"$ref": "#/$defs/a"}, {"required": ["b"]}], "$defs": {"a": {"properties": {"a": {}}}}}, True),
+    ],
+)
+def test_an_object_gets_only_its_listed_properties_unless_its_schema_wants_more(schema, is_open):
+    assert bool(write("own", '{"a": 1, "b": 2}', json_schema=schema)) == is_open
+    assert is_open or write("own", '{"a":1}', json_schema=schema)
+
+
 def test_a_bare_call_counts_only_at_the_start():
     call = '{"name": "rest", "arguments": {}}'
     assert functions(write("bare", call, tools=TOOLS).answer) == [("rest", "{}")]
@@ -305,3 +322,23 @@ def test_the_commands_take_each_constraint(tmp_path, capsys):
         assert main([*command, *flags]) == 0 and re.fullmatch(fitting, capsys.readouterr().out[:-1])
     schema.write_text("{'type': 'object'}")
     assert main([*command, "-json_schema", str(schema)]) == 2 and "is not JSON" in capsys.readouterr().err
+
+
+def test_in_a_chat_the_lines_after_calls_are_their_results(tmp_path, monkeypatch, capsys):
+    shown, answers = [], iter([CALLS, "Done", "Hello"])
+
+    def chat(self, messages, tools, **settings):
+        shown.append([(message.role, message.content) for message in messages])
+        _, text, calls = write("own", next(answers), tools=tools).answer
+        return Completion("", text, [], "tool_calls" if calls else "stop", tool_calls=calls)
+
+    monkeypatch.setattr(Generator, "chat", chat)
+    (tools := tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    model = lively_model(extra="data.max_length = 512\n")
+    command = ["chat", "-dir", save(model, tmp_path / "model"), "-tools", str(tools)]
+    assert main([*command, *(f"-prompt={line}" for line in ("Spin", "1", "2", "Hi"))]) == 0
+    assert capsys.readouterr().out == f"spin({SPIN})\nrest({{}})\nDone\nHello\n"
+    assert shown[1] == [("user", "Spin"), ("assistant", ""), ("tool", "1"), ("tool", "2")]
+    assert shown[2][-2:] == [("assistant", "Done"), ("user", "Hi")]
+    tools.write_text('[{"function": {}}]')
+    assert main(command) == 2 and "each have a name" in capsys.readouterr().err

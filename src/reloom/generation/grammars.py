@@ -88,6 +88,7 @@ def reason(error: str) -> str:
 
 def _calls(calls: Calling) -> dict[str, str]:
     form, rules = calls.form, {}
+    _require_at_most(sum(len(str(_parameters(x))) for x in calls.functions), LONGEST_GRAMMAR, "characters in all")
     for number, function in enumerate(calls.functions):
         head = _text(form.head(function["name"]).removeprefix(form.trigger))
         rules[f"function_{number}"] = f"{head} {_arguments(function)}"
@@ -98,10 +99,16 @@ def _calls(calls: Calling) -> dict[str, str]:
     }
 
 
-def _arguments(function: Mapping[str, Any]) -> str:
-    """Front ends send schemas of every kind. Unless a tool is `strict`, what cannot be enforced is let go."""
+def _parameters(function: Mapping[str, Any]) -> dict[str, Any]:
     given = function.get("parameters") or function.get("input_schema") or {"properties": {}}
     schema = {**(given if isinstance(given, Mapping) else {}), "type": "object"}
+    takes_none = schema.get("properties") == {} and not schema.get("required")
+    return {"additionalProperties": False} | schema if takes_none else schema
+
+
+def _arguments(function: Mapping[str, Any]) -> str:
+    """Front ends send schemas of every kind. Unless a tool is `strict`, what cannot be enforced is let go."""
+    schema = _parameters(function)
     if function.get("strict"):
         return _json(schema)
     try:
@@ -137,7 +144,7 @@ def _close(schema: dict[str, Any]) -> None:
     while pending:
         node = pending.pop()
         properties, required = node.get("properties"), node.get("required", [])
-        if isinstance(properties, dict):
+        if isinstance(properties, dict) and properties:
             if node.keys() & {"anyOf", "$ref", "patternProperties", "minProperties"}:
                 continue
             if isinstance(required, list) and all(isinstance(name, str) and name in properties for name in required):

@@ -83,7 +83,7 @@ class CallParser:
                 pieces[-1]["function"]["arguments"] = rest[:end]
             elif head := self._head.search(rest):
                 end, function = head.end(), {"name": json.loads(head[1], strict=False), "arguments": ""}
-                identity = f"call_{secrets.token_hex(12)}"
+                identity = secrets.token_hex(5)[:9]  # Mistral's templates take no other length.
                 pieces.append({"index": self.count, "id": identity, "type": "function", "function": function})
                 self.count, self._is_in_arguments = self.count + 1, True
             else:

@@ -116,14 +116,13 @@ class Body(JsonObject):
     def choices_a_prompt(self) -> int:
         return self.n or 1
 
-    def prompts(self, served: Served, tools: Sequence[Any]) -> Sequence[AnyPrompt]:
+    def prompts(self, served: Served) -> Sequence[AnyPrompt]:
         raise NotImplementedError
 
     def tasks(self, served: Served, limits: Limits, open_prompt: Callable[[AnyPrompt], EncodedPrompt]) -> list[Task]:
         """One for each choice of the answer, in its order. A prompt's choices take consecutive seeds."""
-        constraints = self._constraints(served)
-        prompts = self.prompts(served, shown_tools(served.template, Sampling(**constraints)))
-        sampling = self._sampling(served, limits, prompts, constraints)
+        prompts = self.prompts(served)
+        sampling = self._sampling(served, limits, prompts)
         if len(prompts) * self.choices_a_prompt > limits.max_choices:
             raise ApiError(400, f"n times the number of prompts may be at most {limits.max_choices}.", "n")
         seeds = [None if self.seed is None else (self.seed + n) % _SEEDS for n in range(self.choices_a_prompt)]
@@ -152,9 +151,8 @@ class Body(JsonObject):
             return self.top_logprobs or (0 if asked else None)
         return self.top_logprobs or asked
 
-    def _sampling(
-        self, served: Served, limits: Limits, prompts: Sequence[AnyPrompt], constraints: dict[str, Any]
-    ) -> Sampling:
+    def _sampling(self, served: Served, limits: Limits, prompts: Sequence[AnyPrompt]) -> Sampling:
+        constraints = self._constraints(served)
         name, length = self._length()
         if length is None:
             has_end = is_answered(served.template, prompts[0]) or "json_schema" in constraints or bool(self.regex)
@@ -180,7 +178,7 @@ class CompletionBody(Body):
     prompt: Any
     echo: bool | None = None
 
-    def prompts(self, served: Served, tools: Sequence[Any]) -> Sequence[AnyPrompt]:
+    def prompts(self, served: Served) -> Sequence[AnyPrompt]:
         given = "" if self.prompt is None else self.prompt
         prompts = [given] if isinstance(given, str) or _are_ids(given) else given
         if not (isinstance(prompts, list) and prompts and all(isinstance(p, str) or _are_ids(p) for p in prompts)):
@@ -228,10 +226,11 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
 
-    def prompts(self, served: Served, tools: Sequence[Any]) -> Sequence[AnyPrompt]:
+    def prompts(self, served: Served) -> Sequence[AnyPrompt]:
         for number, message in enumerate(self.messages):
             if message.role != "assistant" and "content" not in message.model_fields_set:
                 raise ApiError(400, f"messages.{number}.content: Field required.", f"messages.{number}.content")
+        tools = shown_tools(served.template, Sampling(**self._constraints(served)))
         with blaming("messages"):
             messages = as_messages([message.turn() for message in self.messages], tools)
         variables = self._variables()

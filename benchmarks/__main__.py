@@ -9,7 +9,7 @@ from benchmarks import harness
 NAMES = (
     "steps", "decoding", "serving", "shakespeare", "long_context", "startup", "learning", "architectures",
     "duplication", "prepare", "stream", "kills", "histories", "scaling", "finetuning", "prompts", "quantization",
-    "babilong", "recall", "context", "banking", "depth", "precision",
+    "babilong", "recall", "context", "banking", "depth", "precision", "faq",
 )  # fmt: skip
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -98,6 +98,7 @@ def test_a_fine_tune_ends_beside_its_base_even_after_a_resume_without_it(bot, tm
         assert run.metrics[side]["val_loss"] == pytest.approx(model.evaluate(pairs)["loss"], rel=1e-3)
     assert [sample["base"] for sample in run.metrics["samples"]] == ["Paris", "Tokyo", "Nairobi", "Lima"]
     assert [sample["model"] for sample in run.metrics["samples"]] == ["Paris"] * 4
+    assert (run.metrics["train_answered"], run.metrics["train_asked"]) == (4, 4)
     assert main(["train", "-dir", str(tuned), "-config", str(tuned / "config.gin")]) == 0
     printed = capsys.readouterr().out
     assert "Base:     Tokyo\nTuned:    Paris" in printed

@@ -13,6 +13,7 @@ from reloom.cli.terminal import forgiving, printable, say
 if TYPE_CHECKING:
     from reloom.training.callbacks import Callback
 
+_LEARNT = 0.9
 _SCORES = (
     ("Preference accuracy", "val_preference_accuracy", ".1%"),
     ("Reward", "val_reward", ".3f"),
@@ -81,3 +82,11 @@ def _print_ending(metrics: dict[str, Any]) -> None:
         print(f"\n{'Validation':<20}{'Base':>10}{'Tuned':>10}  (step {metrics['best_step']}{part})")
         for label, key, form in (score for score in _SCORES if score[1] in metrics["base"]):
             print(f"{label:<20}{metrics['base'][key]:>10{form}}{metrics['tuned'][key]:>10{form}}")
+    if "train_asked" in metrics or "drift" in metrics:
+        print()
+    if asked := metrics.get("train_asked"):
+        print(f"Learnt:   it gives {metrics['train_answered']} of {asked} training answers word for word.")
+        if metrics["train_answered"] < _LEARNT * asked:
+            print("          That is no fault in conversations. If they are facts to know by heart, see docs/facts.md.")
+    if "drift" in metrics:
+        print(f"Drift:    on general questions, {metrics['drift']:.0%} of its next tokens differ from the base's.")

@@ -69,6 +69,8 @@ class RunConfig:
     objective: str = "sft"
     reward: str | None = None
     teacher: str | None = None
+    rewording: float = 0.0
+    replay: float = 0.0
 
     def __post_init__(self) -> None:
         for name in (
@@ -100,7 +102,7 @@ class RunConfig:
         if "://" in (self.swap_dir or ""):
             raise UserError(f"run.swap_dir = {self.swap_dir!r} is an address. Name a folder on a local disk.")
         require_positive("run", patience=self.patience)
-        for name in ("label_smoothing", "token_noise", "bpe_dropout"):
+        for name in ("label_smoothing", "token_noise", "bpe_dropout", "rewording", "replay"):
             require_share(f"run.{name}", getattr(self, name))
         require_choice("run.objective", self.objective, OBJECTIVES)
         require_choice("run.precision", self.precision, PRECISIONS)

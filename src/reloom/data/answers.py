@@ -1,6 +1,6 @@
 """A cache's examples as text again, to put them to a model, and an evenly spread subset of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from reloom.data.cache import CacheWriter, TokenCache
 from reloom.data.entries import cached
 from reloom.data.examples import Conversation, Document, Example, Message, Prompt
 from reloom.data.notes import Notes
+from reloom.data.templates import Template
 
 _PROMPT_TOKENS, _CONTINUATION_TOKENS = 16, 48
 
@@ -70,14 +71,19 @@ def limited(cache: TokenCache, count: int, folder: Path) -> TokenCache:
     """`count` answers, each after its own context, or that many documents if there are no answers."""
     if count >= (cache.n_answers or len(cache)):
         return cache
+    return cache_of(_chosen(cache, count), cache.template, folder, [cache.key, count])
+
+
+def cache_of(examples: Iterable[Example], template: Template, folder: Path, key: Any) -> TokenCache:
+    """Of examples that the template has adapted. In `folder`, the same `key` must mean the same examples."""
 
     def build(draft: Path) -> dict[str, Any]:
-        with CacheWriter(draft, "main", cache.template) as writer:
-            for example in _chosen(cache, count):
+        with CacheWriter(draft, "main", template) as writer:
+            for example in examples:
                 writer.add(example)
         return {"main": writer.facts}
 
-    return TokenCache(cached(folder, "subset", [cache.key, count], build), "main", cache.template)
+    return TokenCache(cached(folder, "subset", key, build), "main", template)
 
 
 def _chosen(cache: TokenCache, count: int) -> Iterator[Example]:

@@ -105,7 +105,7 @@ class Sequences:
         self._pieces, counts = conversation_pieces(cache, length, text_as_pairs) if cache.n_framed else (None, {})
         self._plan = Plan(Items(cache, self._pieces, self._layout))
         self.scored_examples = len(cache)
-        self.fill = self._plan.counts["positions"] / (len(self) * length)
+        self.fill = self._plan.counts["positions"] / (self._plan.sequences * length)
         self.long_pairs = self._plan.counts["split_responses"]  # Those whose response needs further sequences.
         self.counts = Counter(self._plan.counts) + Counter(counts)
         self.notes = _notes(self.counts, length)
@@ -129,7 +129,8 @@ class Sequences:
 
     def ordered(self, indices: Iterable[int]) -> Batch:
         """Those sequences, the same every time. An index past the end gives a sequence of padding."""
-        return self._batch([self._sequence(int(index), None) if index < len(self) else () for index in indices])
+        count = self._plan.sequences
+        return self._batch([self._sequence(int(index), None) if index < count else () for index in indices])
 
     def scored_bytes(self, batch: Batch) -> int:
         return int(self._tokenizer.byte_counts[batch.targets[batch.mask > 0]].sum())

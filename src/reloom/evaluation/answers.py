@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from reloom.generation.settings import Sampling
 from reloom.models.language_model import MOST_UNROLLED_ON_CPU, LanguageModel
 from reloom.parallel import hosts
 from reloom.store import files, ownership
-from reloom.store.loading import LoadedModel, read_weights
+from reloom.store.loading import LoadedModel
 from reloom.store.results import write_samples
 
 logger = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ class Samples:
     def __init__(self, model: LanguageModel, template: Template, val: Data, count: int, is_finetune: bool) -> None:
         self._model, self._template, self._val, self._is_finetune = model.looped(), template, val, is_finetune
         self._is_deep = len(model.config.blocks) > MOST_UNROLLED_ON_CPU
-        self._count = count if hosts.host_count() == 1 else 0  # The engine runs on one host only.
+        self.count = count if hosts.host_count() == 1 else 0  # The engine runs on one host only.
 
     def answers(self, weights: dict[str, jax.Array]) -> dict[str, str]:
         """By context. It copies no weight, and compiles what `write_best` will need."""
@@ -132,15 +132,11 @@ class Samples:
         release_freed_memory()
         return {sample.context: text for sample, text in zip(samples, texts, strict=True)}
 
-    def write_best(
-        self, run: epath.Path, hold: Callable[[str, Any], Any], base: Mapping[str, str]
-    ) -> list[dict[str, str]]:
-        """Those of the run's best checkpoint, beside the `base` answers. The trainer must have released its arrays."""
+    def write_best(self, run: epath.Path, weights: dict[str, Any], base: Mapping[str, str]) -> list[dict[str, str]]:
+        """Those of the `weights` of the run's best checkpoint, beside the `base` answers."""
         if not (samples := self._chosen()):
             return []
-        release_freed_memory()
-        stored, rows = read_weights(run).weights, []
-        weights = {name: hold(name, stored.pop(name)) for name in list(stored)}
+        rows = []
         for sample, text in zip(samples, self._texts(weights, samples, _SAMPLING), strict=True):
             before = {"base": base[sample.context]} if sample.context in base else {}
             rows.append({"context": sample.context, **before, "model": text, "expected": sample.expected})
@@ -149,10 +145,10 @@ class Samples:
 
     def _chosen(self) -> list[Sample]:
         if not self._is_finetune:
-            return self._prompts(self._count)
+            return self._prompts(self.count)
         # Each longer size of prompt needs programs of its own, which for a pretrained model take long to compile.
-        candidates = self._prompts(_CANDIDATES * self._count)
-        shortest = sorted(range(len(candidates)), key=lambda index: len(candidates[index].context))[: self._count]
+        candidates = self._prompts(_CANDIDATES * self.count)
+        shortest = sorted(range(len(candidates)), key=lambda index: len(candidates[index].context))[: self.count]
         return [candidates[index] for index in sorted(shortest)]
 
     def _prompts(self, count: int) -> list[Sample]:

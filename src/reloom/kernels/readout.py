@@ -25,6 +25,10 @@ class Readout(NamedTuple):
     features: Tree  # Arrays [batch, time, width].
     vocab_size: int
 
+    def at(self, span: slice) -> "Readout":
+        """For that stretch of time."""
+        return self._replace(features=jax.tree.map(lambda x: x[:, span], self.features))
+
 
 def scored_first(arrays: Tree, mask: Array, shards: int) -> Tree:
     """Makes one sequence of each device's tokens, with the scored ones at its start."""
@@ -46,6 +50,30 @@ _pick = jax.vmap(lambda x, places: x.at[places].get(unique_indices=True, mode="p
 
 def _chunk_count(mask: Array) -> int:
     return chunks.chunk_count(*mask.shape, SMALL_CHUNK_TOKENS * len(mask))
+
+
+def next_token_loss(
+    readout: Readout, targets: Array, mask: Array, shards: int = 1, smoothing: float = 0.0
+) -> tuple[Array, dict[str, Array]]:
+    """As `cross_entropy`."""
+    logits_of, vocab_size = readout.logits, readout.vocab_size
+
+    def of_chunk(head: Tree, part: Tree, labels: tuple[Array, Array]) -> tuple[Array, Tree]:
+        return cross_entropy(logits_of(head, part), *labels, vocab_size, smoothing)
+
+    features, labels = scored_first((readout.features, (targets, mask)), mask, shards)
+    return chunks.sum_chunks(of_chunk, _chunk_count(labels[1]), has_scored, readout.head, features, labels)
+
+
+def likeliest(readout: Readout, mask: Array) -> Array:
+    """The likeliest next token [batch, time], where `mask` is not 0."""
+
+    def of_chunk(chunk: Tree) -> Array:
+        return readout.logits(readout.head, chunk[0])[..., : readout.vocab_size].argmax(-1)
+
+    features, scored = scored_first((readout.features, mask), mask, 1)
+    tokens = chunks.map_wanted(of_chunk, _chunk_count(scored), has_scored, (features, (scored, scored)))
+    return _pick(tokens, jnp.argsort(_order(mask, 1), axis=1)).reshape(mask.shape)
 
 
 def log_probs(readout: Readout, targets: Array, mask: Array, shards: int = 1) -> Array:

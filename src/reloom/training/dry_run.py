@@ -1,4 +1,4 @@
-"""Sizes a run without reading data, allocating weights or writing anything."""
+"""Sizes a run without preparing data, allocating weights or writing anything."""
 
 import functools
 import logging

@@ -29,7 +29,7 @@ from reloom.training.plan import Plan
 
 logger = logging.getLogger(__name__)
 
-_PRESETS = ("lora", "finetune")
+_PRESETS = ("lora", "facts", "finetune")
 _SOURCE = "the source's settings"
 _ADAPTER_RATE_OVER_WEIGHTS = 7.5
 _SMALLEST_WEIGHTS = 0.01  # A model that has hardly trained may still hold zeros.
@@ -92,7 +92,7 @@ def default_max_length(source: Config) -> int:
 def _with_preset(config: Config, source: Config, has_file: bool) -> Config:
     """What the user leaves out comes from a fine-tuning preset: the defaults' rate would wreck a trained model."""
     if config.find("lora.rank") and not config.by_key()["lora.rank"]:  # So would that of preset lora.
-        config = config.where(lambda binding: binding.via != "lora")
+        config = config.where(lambda binding: binding.via not in ("lora", "facts"))
     if set(layering.presets_of(config)) & set(_PRESETS):
         return config
     preset = _preset(config, source, has_file)

@@ -18,17 +18,20 @@ from reloom.data.prepare import Prepared
 from reloom.environment import release_freed_memory
 from reloom.errors import explaining_exhaustion
 from reloom.evaluation.answers import Samples
+from reloom.evaluation.checkup import Checkup
 from reloom.evaluation.loss import sequences_for
 from reloom.evaluation.rewards import Reward
 from reloom.layers.base import prefixed
 from reloom.models.streaming import report_rounding
 from reloom.parallel import hosts
+from reloom.store.loading import read_weights
 from reloom.store.results import DECIDING, best_report, own_loss
 from reloom.store.run_data import data_facts, prepare_run
 from reloom.store.run_folder import RunFolder, RunRecord
 from reloom.store.stored import Origin, StoredWeights
 from reloom.training import finetuning, methods, resuming, summary
 from reloom.training.callbacks import Callback, OverfittingWarning
+from reloom.training.facts import Rehearse
 from reloom.training.feedback import Feed, feed_for
 from reloom.training.leaks import require_sound
 from reloom.training.loop import Loop
@@ -104,6 +107,8 @@ def train(
         reward_file = resolved.reward.file if resolved.reward else None
         del resolved, weights, objective
         samples = Samples(plan.model, data.template, data.val, plan.settings.samples, bool(plan.settings.init_from))
+        computing = plan.max_length, plan.trainer.mesh, plan.trainer.step.dtype
+        checkup = Checkup(plan.model, data.train, *computing) if plan.settings.init_from and samples.count else None
         try:
             if loop.is_finished:
                 _leave_finished(loop, plan, folder, saved)
@@ -111,11 +116,11 @@ def train(
                 _begin(loop, plan, data, folder, saved, record, is_read_otherwise, reward_file)
                 if earlier and not is_read_otherwise and not isinstance(sequences, Feed) and hosts.is_chief():
                     resuming.describe_long_pairs(earlier, sequences)
-                _try_base(loop, plan, samples)
+                _try_base(loop, plan, samples, checkup)
                 loop.train()
         finally:  # A notebook keeps the traceback of a failure, and with it whatever these frames hold.
             plan.trainer.release()
-        return _conclude(loop, plan, samples, folder)
+        return _conclude(loop, plan, samples, checkup, folder)
 
 
 def _streams(plan: Plan, data: Prepared, reward: Reward | None) -> tuple[Stream | Feed, Any]:
@@ -124,10 +129,10 @@ def _streams(plan: Plan, data: Prepared, reward: Reward | None) -> tuple[Stream 
         return feed, feed.validation
     objective, shape = plan.trainer.step.objective, (data.tokenizer, plan.max_length)
     teacher = objective.teacher if isinstance(objective, Distill) else None
-    return (
-        sequences_for(plan.model, data.train, *shape, scoring=False, teacher=teacher),
-        sequences_for(plan.model, data.val, *shape, scoring=True, teacher=teacher),
-    )
+    validation = sequences_for(plan.model, data.val, *shape, scoring=True, teacher=teacher)
+    if isinstance(objective, Rehearse):
+        return objective.drill, validation
+    return sequences_for(plan.model, data.train, *shape, scoring=False, teacher=teacher), validation
 
 
 def _compile(plan: Plan, is_needed: bool = True) -> None:
@@ -181,15 +186,17 @@ def _begin(
         loop.state.forget_scores()
 
 
-def _try_base(loop: Loop, plan: Plan, samples: Samples) -> None:
+def _try_base(loop: Loop, plan: Plan, samples: Samples, checkup: Checkup | None) -> None:
     if plan.settings.init_from and loop.step == 0:
         if hosts.is_chief():
             logger.info("Trying the base model, to compare with at the end.")
         with ticking("Trying the base model" if hosts.is_chief() else None):
             loop.state.base = loop.score_base() | {"answers": samples.answers(plan.trainer.weights)}
+            if checkup:
+                loop.state.base["general"] = checkup.general_choices(plan.trainer.weights)
 
 
-def _conclude(loop: Loop, plan: Plan, samples: Samples, folder: RunFolder) -> Outcome:
+def _conclude(loop: Loop, plan: Plan, samples: Samples, checkup: Checkup | None, folder: RunFolder) -> Outcome:
     if loop.is_out_of_patience and hosts.is_chief():
         logger.info(f"Stopped early: {plan.settings.patience} evaluations in a row brought no better loss.")
     reports, base = folder.read_reports(), loop.state.base or {}
@@ -206,9 +213,16 @@ def _conclude(loop: Loop, plan: Plan, samples: Samples, folder: RunFolder) -> Ou
         "best_step": best.get("step"),
         "samples": [],
     }
-    if not loop.stop_code:
-        with ticking("Writing samples"):
-            metrics["samples"] = samples.write_best(folder.path, plan.trainer.hold, base.get("answers", {}))
+    if samples.count and not loop.stop_code:
+        with ticking("Trying the model"):
+            release_freed_memory()
+            stored = read_weights(folder.path).weights
+            weights = {name: plan.trainer.hold(name, stored.pop(name)) for name in list(stored)}
+            metrics["samples"] = samples.write_best(folder.path, weights, base.get("answers", {}))
+            if checkup and "general" in base:
+                metrics |= checkup.drift(weights, base["general"])
+            if checkup and plan.settings.objective in ("sft", "distill"):
+                metrics |= checkup.answered(weights)
     tuned = base["tuned"].get(str(best.get("step"))) if "tuned" in base else best
     if base and tuned and all(name in tuned for name in base["scores"] if "/" not in name):  # A source may be renamed.
         compared = {name: tuned[name] for name in base["scores"] if name in tuned}

@@ -51,8 +51,8 @@ class LoopState:
     elapsed_seconds: float = 0.0
     minutes: float | None = None  # The `run.minutes` that `total_steps` was fitted to.
     total_steps: int = 0
-    # A fine-tune's `scores`, their number of `tokens`, and `answers`, at step 0. If those tokens are not all of the
-    # validation's, `tuned` has the scores on them at each evaluation.
+    # A fine-tune's `scores`, their number of `tokens`, `answers` and `general` choices, at step 0. If those tokens are
+    # not all of the validation's, `tuned` has the scores on them at each evaluation.
     base: dict[str, Any] | None = None
     best_parts: Sequence[Sequence[float]] = ()  # Those of the `Score` that gave `best_loss`.
 

@@ -20,6 +20,7 @@ from reloom.evaluation.rewards import EXACT_MATCH, Reward
 from reloom.models.language_model import LanguageModel
 from reloom.store.run_data import locations_for
 from reloom.store.run_folder import RunFolder
+from reloom.training import facts
 from reloom.training.distillation import Teacher
 from reloom.training.objectives import DPO, GRPO, KTO, Distill, Objective
 
@@ -86,7 +87,7 @@ def with_defaults(spec: RunSpec) -> RunSpec:
 def objective_for(
     spec: RunSpec, teacher: Teacher | None, data: Prepared | None, model: LanguageModel
 ) -> Objective | None:
-    """None for `sft`. Without `data`, it is the one that takes the most memory."""
+    """None for plain `sft`. Without `data`, it is the one that takes the most memory."""
     length, settings = spec.data.max_length, spec.settings
     if teacher:
         return Distill(options_of(DistillConfig, "Distill", settings), teacher.for_length(length), teacher.specs())
@@ -99,4 +100,6 @@ def objective_for(
     if spec.objective == "grpo":
         grpo = options_of(GRPOConfig, "GRPO", settings)
         return GRPO(layout_for(model, length, grpo.group_size), grpo.group_size, grpo.most_tokens(length))
+    if data and (spec.run.rewording or spec.run.replay):
+        return facts.objective_for(spec, data.train, model)
     return None

@@ -40,7 +40,7 @@ from reloom.store.loading import is_run
 from reloom.store.run_data import locations_for
 from reloom.store.run_folder import RunFolder
 from reloom.store.stored import StoredWeights
-from reloom.training import finetuning, methods, resuming
+from reloom.training import facts, finetuning, methods, resuming
 from reloom.training.distillation import Teacher
 from reloom.training.plan import (
     mesh_for,
@@ -89,7 +89,7 @@ def resolve(
     sizes_only: bool = False,
     before_models: Callable[[Draft], Reward | None] = lambda draft: None,
 ) -> Resolved:
-    """Finds every fault of the settings before any data is read. `sizes_only` leaves a Hub model's weights unread.
+    """Finds every fault of the settings before the data is prepared. `sizes_only` leaves a Hub model's weights unread.
 
     `before_models` may refuse a run sooner, and gives its reward.
     """
@@ -118,7 +118,10 @@ def resolve(
         teacher.require_tokens_of(template.tokenizer)
     if not (saved and has_trained):
         spec = methods.with_defaults(spec)
-    spelt = spell_out(spec, template.tokenizer.vocab_size if template else vocab_size, devices)
+    vocab_size = template.tokenizer.vocab_size if template else vocab_size
+    spelt = spell_out(spec, vocab_size, devices)
+    if not saved and (for_faq := facts.for_faq(spec, spelt.spec, draft.chosen, template)):
+        spelt = spell_out(for_faq, vocab_size, devices)
     if folder and saved and has_trained:
         resuming.require_same_model(saved, spelt.spec, spelt.model_keys, folder)
     draft = draft._replace(spec=_with_precision(spelt.spec, saved if has_trained else None, devices))

@@ -40,7 +40,7 @@ _SPARE_TOKENS = 16  # For a longer wording, and for a template that training has
 
 
 def for_faq(spec: RunSpec, spelt: RunSpec, chosen: Config, template: Template | None) -> RunSpec | None:
-    """Other defaults for a new run, if its data is an FAQ. `spelt` is `spec` in full, and `chosen` the command's part."""
+    """A new run's settings, if its data is an FAQ. `spelt` is `spec` in full. The command gave `chosen`."""
     holdout = spec.settings.find("data.holdout")
     is_decided = any(binding.via in ("lora", "finetune") for binding in chosen.bindings)
     if spelt.run.objective != "sft" or is_decided or (holdout and holdout.origin == "user" and holdout.value):

@@ -1,17 +1,20 @@
 """`reloom.load`, and the model that it gives. Evaluation and export code is imported only when it is called."""
 
 import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from reloom.api.flags import EVALUATION, checked, plain, python_errors
 from reloom.api.records import as_sources
 from reloom.checks import require_whole
-from reloom.generation.generator import Generator, Messages, load_for_generation, with_history
+from reloom.errors import UserError
+from reloom.generation.generator import Generator, Messages, checked_prompt, load_for_generation, with_history
 from reloom.store import files
 from reloom.store.loading import LoadedModel, with_max_length
 
 if TYPE_CHECKING:
     from reloom.evaluation.loss import TextScore
+    from reloom.evaluation.predictions import Prediction
 
 
 class Model(Generator):
@@ -37,6 +40,15 @@ class Model(Generator):
         from reloom.evaluation.loss import score_text
 
         return score_text(self.loaded, prompt, response)
+
+    def predict(self, prompts: Iterable[str | Messages], **settings: Any) -> "list[Prediction]":
+        """Greedy answers, each with its confidence. It takes `choices`, `json_schema`, `regex` and `max_tokens`."""
+        from reloom.evaluation.predictions import predict
+
+        if isinstance(prompts, str):
+            raise UserError("predict takes a list of prompts. Put a single one in brackets.")
+        with python_errors():
+            return predict(self.loaded, list(map(checked_prompt, prompts)), **settings)
 
     def evaluate(self, val: Any = None, **flags: Any) -> dict[str, Any]:
         """What `reloom evaluate -json` prints. `val` is paths or records; without it, the run's validation data."""

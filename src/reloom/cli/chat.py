@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     sampling, script = flags.read_sampling(args), read_prompts(args)
     model = flags.load_flagged_model(args, args.history)
+    script += flags.table_prompts(args, model)
 
     from reloom.generation.generator import Generator
     from reloom.generation.prefixes import PrefixCache

@@ -32,11 +32,24 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(figures)
         return
-    ranges = figures.pop("by_position", None)
+    ranges, classes, confusions = (figures.pop(name, None) for name in ("by_position", "by_class", "confusions"))
     for name, value in figures.items():
         print(f"{_LABELS.get(name, printable(name)):<20} {value:{',.4f' if isinstance(value, float) else ','}}")
     if ranges:
         _print_by_position(ranges)
+    if classes:
+        _print_classes(classes, confusions or [])
+
+
+def _print_classes(classes: dict[str, dict[str, Any]], confusions: list[dict[str, Any]]) -> None:
+    """The names come last, where their widths disturb no column."""
+    print(f"\n{'precision':>9}{'recall':>8}{'f1':>8}{'support':>9}  class, the weakest first")
+    for label, x in sorted(classes.items(), key=lambda item: item[1]["f1"]):
+        print(f"{x['precision']:>9.3f}{x['recall']:>8.3f}{x['f1']:>8.3f}{x['support']:>9,}  {printable(label)}")
+    if confusions:
+        print(f"\n{'count':>9}  expected -> answer")
+    for pair in confusions:
+        print(f"{pair['count']:>9,}  {printable(pair['expected'])} -> {printable(pair['answer'])}")
 
 
 def _print_by_position(ranges: list[dict[str, Any]]) -> None:

@@ -84,7 +84,7 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
 def add_generation_flags(parser: argparse.ArgumentParser, what: str) -> None:
     add_model_flags(parser)
     flag(parser, "prompt", f"a {what}; repeat the flag for more", action="append", default=[], metavar="TEXT")
-    flag(parser, "prompts", f"a file with one {what} a line, or - for standard input", metavar="FILE")
+    flag(parser, "prompts", f"a file with one {what} a line, a table of them, or - for standard input", metavar="FILE")
     whole = (
         f"a file whose whole text is one {what.partition(' ')[0]}, or - for standard input; repeat the flag for more"
     )
@@ -188,10 +188,32 @@ def _read_bias(entry: str) -> tuple[int, float]:
 def read_prompts(args: argparse.Namespace) -> list[str]:
     """Those of `-prompt`, each `-prompt_file` whole, then the lines of `-prompts` that are not blank."""
     prompts = args.prompt + [read_text("-prompt_file", path, "Put the prompt in it") for path in args.prompt_file]
-    if args.prompts is None:
+    if args.prompts is None or _is_table(args.prompts):
         return prompts
     lines = read_text("-prompts", args.prompts, "Put one on each line").split("\n")
     return prompts + [line for line in lines if line.strip()]
+
+
+def table_prompts(args: argparse.Namespace, model: "Generator") -> list[str]:
+    """Those of `-prompts` if it is a table. They wait for the model, which knows its own columns."""
+    from reloom.data.options import DataOptions
+    from reloom.data.readers import prompts
+
+    if args.prompts is None or not _is_table(args.prompts):
+        return []
+    try:
+        rows = prompts.read_prompts(prompts.find_file(args.prompts), DataOptions(), model.loaded.template.columns)
+    except UserError as error:
+        raise UserError(
+            f"{error}\nreloom predict takes the flags for reading a table, and -prompts does not."
+        ) from None
+    if not all(isinstance(row.prompt, str | None) for row in rows):
+        raise UserError(f"{args.prompts} holds conversations, which -prompts does not take. Use reloom predict.")
+    return [str(row.prompt) for row in rows if row.prompt]
+
+
+def _is_table(path: str) -> bool:
+    return Path(path).suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet", ".jsonl")
 
 
 def read_text(option: str, path: str, remedy: str) -> str:

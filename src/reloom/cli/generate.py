@@ -18,9 +18,10 @@ def run(args: argparse.Namespace) -> None:
     document = (
         None if args.document is None else flags.read_text("-document", args.document, "Give the text to ask about")
     )
-    if document and not prompts:
+    if document and not (prompts or args.prompts):
         raise UserError("-document needs a question. Give -prompt or -prompts.")
     model = flags.load_flagged_model(args)
+    prompts += flags.table_prompts(args, model)
     if not prompts and model.loaded.kind == "pairs":
         raise UserError("this model was trained on pairs, so it needs a context to answer. Give -prompt or -prompts.")
     if args.system and model.loaded.kind == "text":

@@ -25,6 +25,7 @@ COMMANDS = {
     "scatter": "Scatter short examples through a long text, to teach recall.",
     "evaluate": "Score a model on a file.",
     "generate": "Continue or answer prompts.",
+    "predict": "Give a file back with an answer and a confidence for each record.",
     "chat": "Talk to a model.",
     "export": "Write a model out for other tools.",
     "import": "Make a bundle from a Hugging Face model, a PEFT adapter or a Trax checkpoint.",
@@ -38,6 +39,7 @@ _WRITE_FILES = (
     *_WRITE_FOLDERS,
     "prepare",
     "scatter",
+    "predict",
     "report",
 )  # What these print is not their result, and may be lost.
 

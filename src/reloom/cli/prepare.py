@@ -15,14 +15,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from reloom.config.layering import draft
-    from reloom.store.run_data import locations_for, prepare_run
+    from reloom.store.run_data import locations_for, prepare_run, suited_to_labels
     from reloom.store.run_folder import RunFolder
 
     given, folder = config_from(vars(args)), RunFolder(args.dir)
     with folder.claim():
         run = draft(given, folder.read_spec(), has_trained := folder.has_checkpoints())
         template = folder.read_template() if has_trained else None
-        tokenizer, train, val = prepare_run(run, folder, locations_for(run, folder), template)
+        locations = locations_for(run, folder)
+        tokenizer, train, val = prepare_run(suited_to_labels(run, given, locations), folder, locations, template)
         if template is None or template.tokenizer.files() != tokenizer.files():  # Writing upgrades a run's format.
             folder.write_tokenizer(tokenizer)
     say(

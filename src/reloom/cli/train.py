@@ -40,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
         sys.stdout.flush()
     elif hosts.is_chief():
         if result.finished:
-            say(f"Finished at step {result.step}. Try the model with: reloom chat -dir {shlex.quote(args.dir)}")
+            use = "predict FILE -out labelled.csv" if "val_macro_f1" in result.metrics else "chat"
+            say(f"Finished at step {result.step}. Try the model with: reloom {use} -dir {shlex.quote(args.dir)}")
         else:
             say(f"Saved step {result.step} in {args.dir}. To resume: reloom train -dir {shlex.quote(args.dir)}")
         with contextlib.redirect_stdout(forgiving(sys.stdout)):
@@ -77,6 +78,9 @@ def _print_ending(metrics: dict[str, Any]) -> None:
         print()
         for key, text in (item for item in sample.items() if item != ("expected", "")):
             print(f"{labels.get(key, key.capitalize()) + ':':<10}" + printable(text).replace("\n", "\n" + " " * 10))
+    if "val_macro_f1" in metrics:
+        right = f"{metrics['val_exact_match']:.1%} of {metrics['val_answers']:,} labels are right"
+        print(f"\nIn validation, {right}, and macro F1 is {metrics['val_macro_f1']:.3f}.")
     if "base" in metrics:
         part = f", on {metrics['compared_share']:.0%} of the tokens" * (metrics["compared_share"] < 1)
         print(f"\n{'Validation':<20}{'Base':>10}{'Tuned':>10}  (step {metrics['best_step']}{part})")

@@ -59,6 +59,13 @@ def draft(given: Given, saved: RunSpec | None = None, has_trained: bool = False)
     return Draft(RunSpec(config, Path.cwd(), presets_of(config), local), config, addresses)
 
 
+def leaves_the_model_open(given: Given) -> bool:
+    """Whether a command says nothing of the model or the tokenizer, nor sets a rate that was meant for the default."""
+    chosen = ("model", "init_from", "optimizer", "learning_rate", "freeze", "objective")
+    is_neutral = (b.selector in ("run", "data", "mesh") and b.parameter not in chosen for b in given.overrides.bindings)
+    return given.file is None and all(is_neutral) and not _has_own_config()
+
+
 def over(base: Config, later: Config) -> Config:
     """`later` over `base`. What it changes takes effect, even where a line of `base` would have the last word."""
     old, new = base.by_key(), later.by_key()

@@ -11,7 +11,10 @@ from reloom.config.statements import Change, diff
 from reloom.errors import UserError
 
 # These change how a model trains, but neither what its weights mean nor what it computes when used.
-TRAINING_ONLY = ("dropout", "chunk_tokens", "recompute", "init_std", "zero_init", "out_scale", "embedding_std")
+TRAINING_ONLY = (
+    "dropout", "chunk_tokens", "recompute", "init_std", "zero_init", "out_scale", "embedding_std",
+    "token_dropout",
+)  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +88,17 @@ class DeltaConfig(Value):
 
 
 @dataclasses.dataclass(frozen=True)
+class NGramConfig(Value):
+    type: Literal["ngrams"]
+    orders: tuple[int, ...]
+    n_members: int
+    n_buckets: int
+    fold_case: bool
+    token_dropout: float
+    dropout: float
+
+
+@dataclasses.dataclass(frozen=True)
 class GroupedDeltaConfig(Value):
     type: Literal["grouped_delta"]
     n_heads: int
@@ -106,7 +120,14 @@ class ConvolutionConfig(Value):
 
 
 BranchConfig = (
-    AttentionConfig | FeedForwardConfig | LoUConfig | LoConfig | DeltaConfig | GroupedDeltaConfig | ConvolutionConfig
+    AttentionConfig
+    | FeedForwardConfig
+    | LoUConfig
+    | LoConfig
+    | DeltaConfig
+    | GroupedDeltaConfig
+    | ConvolutionConfig
+    | NGramConfig
 )
 
 

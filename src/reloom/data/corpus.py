@@ -124,7 +124,13 @@ class Part(NamedTuple):
 
 
 def find_parts(data: DataOptions, locations: Locations) -> tuple[list[Part], list[Part]]:
-    """Those of -train, and those of -val."""
+    """Those of -train, and those of -val. They are found once, so that what was chosen is said once."""
+    if (key := repr([data.train, data.val, data.weights, data.reading])) not in locations.parts:
+        locations.parts[key] = _parts(data, locations)
+    return locations.parts[key]
+
+
+def _parts(data: DataOptions, locations: Locations) -> tuple[list[Part], list[Part]]:
     train, val = data_sources(data, locations)
     train_names, val_names = ([names] if isinstance(names, str) else list(names or ()) for names in (train, val))
     if data.weights and len(data.weights) != len(train_names):

@@ -120,6 +120,7 @@ class TokenizerOptions:
     model: str | None = None
     symbols: dict[str, str] | None = None
     seed: int = 0
+    label_pieces: bool = False  # Whether each of a model's choices is one more piece.
 
     def __post_init__(self) -> None:
         if self.kind not in ("bpe", "unigram"):
@@ -133,6 +134,8 @@ class TokenizerOptions:
             )
         if type(self.seed) is not int or not 0 <= self.seed < 2**32 - 1:
             raise UserError(f"tokenizer.seed must be a whole number from 0 to {2**32 - 2}, not {self.seed!r}.")
+        if not isinstance(self.label_pieces, bool):
+            raise UserError(f"tokenizer.label_pieces must be True or False, not {self.label_pieces!r}.")
         if type(self.vocab_size) is not int:
             raise UserError(f"-vocab_size (tokenizer.vocab_size) must be a whole number, not {self.vocab_size!r}.")
         if self.model is None and self.vocab_size < self.smallest_vocab_size:

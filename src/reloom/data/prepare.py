@@ -17,6 +17,7 @@ from reloom.data.corpus import Corpus, Part, find_parts
 from reloom.data.entries import Entry, cached
 from reloom.data.examples import Example
 from reloom.data.holdout import CorpusStats, Holdout, Overlap, choose_holdout
+from reloom.data.labels import AnswerCounts, choices_of, count_answers
 from reloom.data.mixture import Data, mixed
 from reloom.data.notes import Notes, counted
 from reloom.data.options import DataOptions, TokenizerOptions
@@ -100,17 +101,21 @@ def prepare(
         return {"warning": overlap().warning(bool(val_parts))}
 
     training = list(map(training_part, parts))
-    tokenizer = tokenizer or _learnt_tokenizer(training, options, cache_dir)
+    choices = template.choices if template else ()
+    if not data.feedback:  # Preferences and rewards judge answers that may be free.
+        choices = choices_of([_answer_counts(part.corpus, cache_dir) for part in parts], choices)
+    tokenizer = tokenizer or _learnt_tokenizer(training, options, choices, cache_dir)
     converses = template is not None and template.converses
     template = kept or choose_template(tokenizer, template, _contents(training, cache_dir), data.system)
-    template = template.with_history(None if converses else 0)  # The data may lift this limit.
+    template = template.with_choices(choices).with_history(None if converses else 0)  # The data may lift this limit.
     # Validation goes first: it is the smaller, and a fault in it should not wait for the rest.
     given = {part.name: part.corpus for part in val_parts} or {p.name: p.validation for p in parts if p.validation}
     held = {name: TokenCache(_encode(corpus, template, cache_dir), "main", template) for name, corpus in given.items()}
     caches = {}
     for source in training:
         entry = _encode(source.part.corpus, template, cache_dir, source)
-        caches[source.part.name] = cache = TokenCache(entry, "main", template)
+        trained_on = dataclasses.replace(template, columns=_context_columns(data, entry))
+        caches[source.part.name] = cache = TokenCache(entry, "main", trained_on)
         if source.share is not None:
             held[source.part.name] = TokenCache(entry, "held", template) if "held" in entry.facts else cache
     train = mixed(caches, [part.weight for part in parts])
@@ -164,7 +169,22 @@ class _TrainingPart:
         return Holdout() if self.share is None else choose_holdout(self.stats(), self.share)
 
 
-def _learnt_tokenizer(training: list[_TrainingPart], options: TokenizerOptions, cache_dir: Path) -> Tokenizer:
+def _answer_counts(corpus: Corpus, cache_dir: Path) -> AnswerCounts:
+    found = cached(cache_dir, "answers", corpus.key, lambda _: count_answers(corpus.read(Notes(), "Reading"))._asdict())
+    return AnswerCounts(**found.facts)
+
+
+def _context_columns(data: DataOptions, entry: Entry) -> str | None:
+    """Several that a schema joins are not noted, since it will find them again."""
+    if len(named := data.listed("columns")) == 2:
+        return named[0]
+    keys = [key for key, uses in entry.facts["notes"]["keys"].items() if "context" in uses]
+    return keys[0] if len(keys) == 1 and not re.fullmatch(r"column \d+", keys[0]) else None
+
+
+def _learnt_tokenizer(
+    training: list[_TrainingPart], options: TokenizerOptions, choices: Sequence[str], cache_dir: Path
+) -> Tokenizer:
     def learn(folder: Path) -> dict[str, Any]:
         sample = (item for source in training for item in source.holdout().split(source.stats().sample))
         texts = [text for validates, example in sample if not validates for text in example.texts if text]
@@ -174,7 +194,8 @@ def _learnt_tokenizer(training: list[_TrainingPart], options: TokenizerOptions, 
     total = sum(source.part.weight for source in training)
     sources = [[source.part.corpus.key, source.share, source.part.weight / total] for source in training]
     learnt = cached(cache_dir, "tokenizer", [sources, dataclasses.asdict(options)], learn)
-    tokenizer = SentencePieceTokenizer((learnt.folder / MODEL_FILE).read_bytes(), options.symbols)
+    labels = {f"<label{number}>": label for number, label in enumerate(choices) if options.label_pieces}
+    tokenizer = SentencePieceTokenizer((learnt.folder / MODEL_FILE).read_bytes(), (options.symbols or {}) | labels)
     if tokenizer.vocab_size < options.vocab_size:
         logger.info(
             f"Lowered the vocabulary from {options.vocab_size:,} to {tokenizer.vocab_size:,}: "
@@ -210,7 +231,8 @@ def _encode(corpus: Corpus, template: Template, cache_dir: Path, source: _Traini
         return {**facts, "holdout": holdout.note, "notes": dataclasses.asdict(notes)}
 
     # These follow from the data, and change no id.
-    framing = dataclasses.replace(template, kind="pairs", history=None, knows_tools=False).to_json()
+    unlabelled = dataclasses.replace(template.with_choices(()), sampling={}, columns=None)
+    framing = dataclasses.replace(unlabelled, kind="pairs", history=None, knows_tools=False).to_json()
     share = source and source.share
     entry = cached(Path(cache_dir), "tokens", [corpus.key, share, template.tokenizer.fingerprint, framing], build)
     for line in Notes(**entry.facts["notes"]).lines(corpus.names):

@@ -59,6 +59,7 @@ class Locations:
     addresses: Mapping[str, str] = dataclasses.field(default_factory=dict, repr=False)  # Full URLs, by public name.
     # The commit of each Hub data set and the digest of each URL's content. Finding a source adds its own.
     revisions: dict[str, str] = dataclasses.field(default_factory=dict)
+    parts: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False, compare=False)  # See `find_parts`.
 
     @property
     def root(self) -> Path:

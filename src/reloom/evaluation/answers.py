@@ -4,29 +4,35 @@ import contextlib
 import itertools
 import json
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from etils import epath
 
 from reloom.config.statements import Config
-from reloom.data.answers import Answer, Sample, sample_prompts
+from reloom.data.answers import Answer, Sample, answers, sample_prompts
+from reloom.data.examples import Prompt
 from reloom.data.mixture import Data, caches_of
 from reloom.data.notes import counted, progress
 from reloom.data.templates import Template
 from reloom.data.templates.forms import CallForm
 from reloom.environment import release_freed_memory
 from reloom.errors import UserError
+from reloom.evaluation.classes import calibrated, calibration_error, fit_calibration, score_classes
 from reloom.generation.engine import Engine
+from reloom.generation.job import Job
+from reloom.generation.prompts import within_history
 from reloom.generation.replies import CallParser, ReasoningParser, ReplyParser
 from reloom.generation.settings import Sampling
 from reloom.models.language_model import MOST_UNROLLED_ON_CPU, LanguageModel
 from reloom.parallel import hosts
 from reloom.store import files, ownership
 from reloom.store.loading import LoadedModel
-from reloom.store.results import write_samples
+from reloom.store.results import write_classes, write_samples
 
 logger = logging.getLogger(__name__)
 
@@ -36,29 +42,71 @@ _FEWEST_TOKENS = 128
 _KEYS = ["context", "expected", "answer", "exact_match", "messages"]
 _SAMPLING = Sampling(temperature=0, max_tokens=48)
 _BASE_SAMPLING = Sampling(temperature=0, max_tokens=32)  # A base model seldom stops by itself.
+_CALIBRATING_ANSWERS, _CALIBRATING_FLOPS = (30, 2000), 2e12  # The fewest and the most; half a minute of a laptop.
 _CANDIDATES = 6  # For each sample of a fine-tune, which shows the shortest.
 
 
-def answer_all(loaded: LoadedModel, expected: Sequence[Answer]) -> list[str]:
-    """Greedily, with no penalty. A long expected answer allows more tokens."""
-    encode = loaded.tokenizer.encode
-    lengths = [sum(len(encode(message.content)) for message in answer.messages) for answer in expected]
+class Given(NamedTuple):
+    text: str
+    logprob: float  # Under a constraint, among the answers that it allows.
+    is_cut: bool
+
+
+def answer_all(loaded: LoadedModel, prompts: Sequence[Prompt], settings: Sequence[Sampling]) -> list[Given]:
+    """In batches. Each prompt is shown as `generate` would show it."""
+    encode, template = loaded.tokenizer.encode, loaded.template
+    shown = [prompt if isinstance(prompt, str) else within_history(template, prompt) for prompt in prompts]
+    lengths = [len(encode(x if isinstance(x, str) else "".join(turn.content for turn in x))) for x in shown]
     # Prompts of like length share a batch, whose cache is as long as its longest needs.
-    waiting = sorted(range(len(expected)), key=lengths.__getitem__, reverse=True)
-    engine, jobs, done = Engine(loaded, _MOST_SLOTS), {}, 0
-    with progress("Answering", len(expected), "answers") as advance:
+    waiting = sorted(range(len(shown)), key=lengths.__getitem__, reverse=True)
+    engine, places, given, cut = Engine(loaded, _MOST_SLOTS), dict[Job, int](), dict[int, Given](), 0
+    with progress("Answering", len(shown), "answers") as advance:
         while waiting or engine.active:
             while waiting and engine.free_slots and engine.active * lengths[waiting[-1]] <= _CACHED_TOKENS:
-                answer = expected[index := waiting.pop()]
-                most = max(_FEWEST_TOKENS, 2 * len(encode(answer.text)))
-                tools = answer.messages[0].fields.get("tools") if answer.messages else None
-                jobs[index] = engine.submit(answer.messages, Sampling(temperature=0, max_tokens=most, tools=tools))
-            engine.step()
-            advance(len(jobs) - engine.active - done)
-            done = len(jobs) - engine.active
-    if cut := sum(job.prompt_was_cut for job in jobs.values()):
+                index = waiting.pop()
+                places[engine.submit(shown[index], settings[index])] = index
+            for job in [job for job, _ in engine.step() if job.finish_reason]:
+                logprob = sum(token.logprob or 0 for token in job.logprobs)
+                text = job.text if job.sampling.tools else job.answer.text  # Calls are compared as they are written.
+                given[places.pop(job)] = Given(text, logprob, job.finish_reason == "length")
+                cut += job.prompt_was_cut
+                advance(1)
+    if cut:
         logger.warning(f"{counted(cut, 'context')} did not fit the model's window, and lost the earliest part.")
-    return [jobs[index].text for index in range(len(expected))]
+    return [given[index] for index in range(len(shown))]
+
+
+def answer_expected(loaded: LoadedModel, expected: Sequence[Answer]) -> list[Given]:
+    """Greedily, with no penalty. A long expected answer allows more tokens."""
+
+    def settings(answer: Answer) -> Sampling:
+        most = max(_FEWEST_TOKENS, 2 * len(loaded.tokenizer.encode(answer.text)))
+        tools = answer.messages[0].fields.get("tools") if answer.messages else None
+        return Sampling(temperature=0, max_tokens=most, tools=tools, logprobs=0 if loaded.template.choices else None)
+
+    return answer_all(loaded, [answer.messages for answer in expected], list(map(settings, expected)))
+
+
+def score_labels(given: Sequence[Given], expected: Sequence[str], calibration: Sequence[float]) -> dict[str, Any]:
+    texts, confidences = [answer.text for answer in given], calibrated([x.logprob for x in given], calibration)
+    error = calibration_error(confidences, list(map(_is_exact, texts, expected)))
+    return {"calibration_error": error, **score_classes(texts, expected)}
+
+
+def calibrate(run: epath.Path, best: LoadedModel, val: Data, is_held_out: bool) -> dict[str, float]:
+    """Gives a run with choices its calibration and the figures of each class. Returns those to report."""
+    if not val.n_answers:
+        return {}
+    flops, caches = best.model.flops_per_token(1) / 3 * val.n_tokens / val.n_answers, caches_of(val)
+    count = math.ceil(np.clip(_CALIBRATING_FLOPS / flops, *_CALIBRATING_ANSWERS) / len(caches))
+    expected = [answer for cache in caches for answer in answers(cache, count)]
+    given = answer_expected(best, expected)
+    texts, labels = [answer.text for answer in given], [answer.text for answer in expected]
+    right = list(map(_is_exact, texts, labels))
+    figures = {"step": best.step, "exact_match": sum(right) / len(right), **score_classes(texts, labels)}
+    calibration = fit_calibration([answer.logprob for answer in given], right) if is_held_out else ()
+    write_classes(run, figures | {"calibration": calibration})
+    return {"val_exact_match": figures["exact_match"], "val_macro_f1": figures["macro_f1"], "val_answers": len(right)}
 
 
 def _is_exact(given: str, expected: str) -> bool:

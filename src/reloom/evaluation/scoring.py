@@ -21,7 +21,14 @@ from reloom.data.options import DataOptions
 from reloom.data.prepare import encode_sources
 from reloom.environment import require_memory
 from reloom.errors import UserError, explaining_exhaustion
-from reloom.evaluation.answers import answer_all, require_replaceable, score_answers, score_calls, write_answers
+from reloom.evaluation.answers import (
+    answer_expected,
+    require_replaceable,
+    score_answers,
+    score_calls,
+    score_labels,
+    write_answers,
+)
 from reloom.evaluation.feedback import preference_figures, reward_figures, reward_to_score
 from reloom.evaluation.loss import Evaluator, Score, losses_by_source, sequences_for
 from reloom.evaluation.rewards import EXACT_MATCH
@@ -111,13 +118,15 @@ def score_model(loaded: LoadedModel, request: Request) -> dict[str, Any]:
             figures |= losses.to_json()
             if not is_bundle(request.directory):
                 write_positions(RunFolder(request.directory).path, losses)
-        if answering:
+        if answering or (loaded.template.choices and cache.n_answers):
             expected = [answer for part in caches_of(cache) for answer in answers(part)]
-            given = answer_all(loaded, expected)
-            figures |= score_answers(given, [answer.text for answer in expected])
-            figures |= score_calls(given, [answer.text for answer in expected], loaded.template.call_form)
+            given, right = answer_expected(loaded, expected), [answer.text for answer in expected]
+            texts = [answer.text for answer in given]
+            figures |= score_answers(texts, right) | score_calls(texts, right, loaded.template.call_form)
+            if loaded.template.choices:
+                figures |= score_labels(given, right, loaded.template.calibration)
             if request.out is not None:
-                write_answers(request.out, expected, given)
+                write_answers(request.out, expected, texts)
     return figures
 
 

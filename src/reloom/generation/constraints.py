@@ -62,6 +62,8 @@ class Constraint:
 def constrained(template: Template, prompt: EncodedPrompt, sampling: Sampling) -> EncodedPrompt:
     """The prompt with the constraint that `sampling` asks for, if any. It may be slow, and any thread may call it."""
     calls = calling(template, sampling)
+    if not (calls or prompt.begun):
+        sampling = sampling.with_stored_choices(template.choices)
     if prompt.constraint or not (calls or sampling.is_constrained):
         return prompt
     opening, tokenizer = _opening(template, prompt), template.tokenizer
@@ -69,6 +71,8 @@ def constrained(template: Template, prompt: EncodedPrompt, sampling: Sampling) -
     if start.failure:
         names = " or ".join(sampling.constraints + ["the tools"] * bool(calls))
         raise UserError(f"cannot enforce {names}: {start.failure}. Correct or simplify it.")
+    if sampling.choices and tokenizer.symbols and not (calls or opening.is_thinking):
+        start = _with_whole_choices(start, tokenizer, sampling.choices)
     if prompt.begun:
         start = start.copy()
         start.take(*prompt.begun)
@@ -105,6 +109,15 @@ def _opening(template: Template, prompt: EncodedPrompt) -> Opening:
 @functools.lru_cache(maxsize=16)
 def _compiled(tokens: LLTokenizer, grammar: str) -> Matcher:
     return Matcher(LLMatcher(tokens, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=LIMITS))
+
+
+@functools.lru_cache(maxsize=16)
+def _with_whole_choices(start: Matcher, tokenizer: Tokenizer, choices: tuple[str, ...]) -> Matcher:
+    """llguidance forces the tokens of a start that all choices share, which would rule out those that are one piece."""
+    widened = start.copy()
+    widened.allowed = start.allowed.copy()
+    widened.allowed[[ids[0] for choice in choices if len(ids := tokenizer.encode(choice)) == 1]] = True
+    return widened
 
 
 @functools.lru_cache(maxsize=4)

@@ -120,6 +120,15 @@ class Sampling:
     def is_constrained(self) -> bool:
         return bool(self.constraints)
 
+    def with_stored_choices(self, choices: tuple[str, ...]) -> Self:
+        """A model's own hold unless these settings ask for something that no list of answers could give."""
+        asks_otherwise = self.is_constrained or self.min_tokens or self.ignore_eos or self.scores_prompt
+        return (
+            dataclasses.replace(self, choices=choices)
+            if choices and self.choices is None and not asks_otherwise
+            else self
+        )
+
     @property
     def scores_prompt(self) -> bool:
         return self.echo and self.logprobs is not None

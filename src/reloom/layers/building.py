@@ -10,6 +10,7 @@ from reloom.layers.delta import GatedDelta, GroupedDelta
 from reloom.layers.feed_forward import FeedForward
 from reloom.layers.late_lsh import LateLSHAttention
 from reloom.layers.lsh_attention import LSHAttention
+from reloom.layers.ngrams import NGramPool
 from reloom.layers.relm import Lo, LoU, SwiGLU
 
 _BRANCHES: dict[str, Any] = {
@@ -25,6 +26,7 @@ _BRANCHES: dict[str, Any] = {
     "delta": GatedDelta,
     "grouped_delta": GroupedDelta,
     "convolution": GatedConvolution,
+    "ngrams": NGramPool,
 }
 
 

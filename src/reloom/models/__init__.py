@@ -5,6 +5,7 @@ from reloom.models.building import build_model
 from reloom.models.families import GPT2, Gemma3, Llama, Qwen2, Qwen3
 from reloom.models.language_model import LanguageModel
 from reloom.models.named import Decoder, EncoderDecoder, FastReformer, ReLM
+from reloom.models.ngrams import NGrams
 
 __all__ = [
     "GPT2",
@@ -19,6 +20,7 @@ __all__ = [
     "LanguageModel",
     "Llama",
     "LocalBlock",
+    "NGrams",
     "Qwen2",
     "Qwen3",
     "ReLM",

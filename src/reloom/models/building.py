@@ -11,6 +11,7 @@ from reloom.layers.stack import Stack
 from reloom.models.encoder_decoder import EncoderDecoderModel
 from reloom.models.language_model import LanguageModel
 from reloom.models.lora import AdaptedModel
+from reloom.models.ngrams import NGramModel, pool_of
 from reloom.models.stacked import StackedModel
 
 
@@ -23,6 +24,8 @@ def build_model(config: ModelConfig, mode: str = "eval") -> LanguageModel:
 
 def build_stacked(config: ModelConfig, mode: str, given: Sequence[Block] = ()) -> StackedModel:
     """`given` holds a block for each layer, of which only a user's own are used."""
+    if pool_of(config):
+        return NGramModel(config, mode)
     blocks = [
         given[index] if block.branches is None else build_block(block, mode)
         for index, block in enumerate(config.blocks)

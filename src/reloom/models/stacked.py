@@ -155,14 +155,15 @@ class StackedModel(LanguageModel):
     def apply(self, weights: Weights, x: Array, context: Context) -> Array:
         return self._logits(weights, self._streams(weights, x, jnp.ones(x.shape), context), context)
 
+    def _chunk_loss(
+        self, head: Weights, streams: Streams, labels: tuple[Array, Array], context: Context, smoothing: float
+    ) -> tuple[Array, Sums]:
+        return cross_entropy(self._padded_logits(head, streams, context.dtype), *labels, self.vocab_size, smoothing)
+
     def loss(
         self, weights: Weights, tokens: Array, targets: Array, mask: Array, context: Context, smoothing: float = 0.0
     ) -> tuple[Array, Sums]:
-        dtype = context.dtype
-
-        def chunk_loss(head: Weights, streams: Streams, labels: tuple[Array, Array]) -> tuple[Array, Sums]:
-            return cross_entropy(self._padded_logits(head, streams, dtype), *labels, self.vocab_size, smoothing)
-
+        dtype, chunk_loss = context.dtype, functools.partial(self._chunk_loss, context=context, smoothing=smoothing)
         streams, labels = self._streams(weights, tokens, mask, context), (targets, mask)
         head = self._head_weights(weights, dtype)
         is_fixed = context.seed is None or isinstance(head["kernel"], Rounded)

@@ -18,7 +18,7 @@ from reloom.data.options import DataOptions
 from reloom.data.sources import Locations
 from reloom.errors import UserError
 from reloom.store.bundle import is_bundle
-from reloom.store.results import PositionLosses, best_report, read_positions, read_samples
+from reloom.store.results import PositionLosses, best_report, read_classes, read_positions, read_samples
 from reloom.store.run_folder import TRAINING_DATA, VALIDATION_DATA, RunFolder, RunRecord
 
 logger = logging.getLogger(__name__)
@@ -263,7 +263,7 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
 
 
 def _results(folder: RunFolder) -> tuple[list[dict[str, str]], PositionLosses | None, dict[str, Any] | None]:
-    return read_samples(folder.path), read_positions(folder.path), None
+    return read_samples(folder.path), read_positions(folder.path), read_classes(folder.path)
 
 
 def short_names(paths: Sequence[str]) -> list[str]:

@@ -32,6 +32,7 @@ from reloom.parallel.sharding import weight_shardings
 from reloom.parallel.startup import start_for_inference
 from reloom.store import files
 from reloom.store.bundle import is_bundle, read_bundle
+from reloom.store.results import read_classes
 from reloom.store.run_folder import INDEX_FILE, RunFolder
 from reloom.store.stored import Origin, StoredWeights, differences, require_room_for_weights, summarise
 
@@ -58,6 +59,8 @@ def read_weights(path: str | os.PathLike[str], checkpoint: str | int = "best") -
     from reloom.store.checkpoints import read_chosen  # Orbax takes half a second to import, and a bundle needs none.
 
     step, weights = read_chosen(folder, choice)
+    if template.choices and (classes := read_classes(folder.path)) and classes["step"] == step:
+        template = dataclasses.replace(template, calibration=classes["calibration"])
     settings = spec.settings.model_part()
     return StoredWeights(weights, template, settings, step, spec.model, record.origin, record.precision)
 

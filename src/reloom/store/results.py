@@ -1,4 +1,4 @@
-"""What a run measured: metrics.jsonl, samples.json and by_position.json."""
+"""What a run measured: metrics.jsonl, samples.json, classes.json and by_position.json."""
 
 import dataclasses
 import json
@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 Report = dict[str, Any]
 SAMPLES_FILE = "samples.json"
+CLASSES_FILE = "classes.json"
 POSITIONS_FILE = "by_position.json"
 TIED_WITH = "val_tied_with"  # In a report: an earlier, lower loss, from which its own differs only by chance.
 DECIDING = {"val_preference_accuracy": -1, "val_reward": -1, "val_kl": 1, "val_loss": 1}  # The first that a report has.
@@ -84,14 +85,11 @@ def _encode(report: Report) -> bytes:
 
 
 def write_samples(folder: epath.Path, samples: list[dict[str, str]]) -> None:
-    path = _samples_file(folder)
-    if not ownership.may_write(path):
-        path = folder / ownership.free_name(folder, SAMPLES_FILE)
-    ownership.write_file(path, files.to_json(samples), "-dir")
+    _write_own(folder, SAMPLES_FILE, samples)
 
 
 def read_samples(folder: epath.Path) -> list[dict[str, str]]:
-    path = _samples_file(folder)
+    path = _own_file(folder, SAMPLES_FILE)
     try:
         samples = json.loads(files.read_if_present(path) or b"[]")
         keys = [key for key in _SAMPLE_KEYS if key != "base" or all(key in sample for sample in samples)]
@@ -101,11 +99,30 @@ def read_samples(folder: epath.Path) -> list[dict[str, str]]:
         return []
 
 
-def _samples_file(folder: epath.Path) -> epath.Path:
+def write_classes(folder: epath.Path, figures: Mapping[str, Any]) -> None:
+    """Those of `score_classes` on the validation data, with the `step` that gave them and its `calibration`."""
+    _write_own(folder, CLASSES_FILE, figures)
+
+
+def read_classes(folder: epath.Path) -> dict[str, Any] | None:
+    """None too for a file that is not as the run wrote it."""
+    path = _own_file(folder, CLASSES_FILE)
+    content = files.read_if_present(path) if ownership.has_receipt(path) and ownership.may_write(path) else None
+    return None if content is None else json.loads(content)
+
+
+def _write_own(folder: epath.Path, name: str, value: Any) -> None:
+    path = _own_file(folder, name)
+    if not ownership.may_write(path):
+        path = folder / ownership.free_name(folder, name)
+    ownership.write_file(path, files.to_json(value), "-dir")
+
+
+def _own_file(folder: epath.Path, name: str) -> epath.Path:
     """The one that the run wrote, which has another name if the user's own was in the way."""
-    paths = [folder / name for name in files.names_in(folder) if re.fullmatch(r"(run-)*samples\.json", name)]
+    paths = [folder / other for other in files.names_in(folder) if re.fullmatch(f"(run-)*{re.escape(name)}", other)]
     own = (path for path in paths if ownership.has_receipt(path) and ownership.may_write(path))
-    return next(own, folder / SAMPLES_FILE)
+    return next(own, folder / name)
 
 
 @dataclasses.dataclass(frozen=True)

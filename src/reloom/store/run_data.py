@@ -1,28 +1,64 @@
 """A run's data: prepared as its settings say, and described so that it can be compared with what it trained on."""
 
+import contextlib
 import dataclasses
 import logging
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reloom.config.layering import Draft
+from reloom.config import layering, statements
+from reloom.config.layering import Draft, Given
+from reloom.config.statements import Config
+from reloom.data.corpus import find_parts
+from reloom.data.download import is_url
+from reloom.data.hub import PREFIX as HUB_PREFIX
+from reloom.data.labels import choices_of, count_answers
 from reloom.data.mixture import Data, MixedCache
+from reloom.data.notes import Notes
 from reloom.data.options import TokenizerOptions
 from reloom.data.prepare import Prepared, prepare
-from reloom.data.sources import Locations
+from reloom.data.sources import TFDS_PREFIX, Locations
 from reloom.data.templates import Template
 from reloom.errors import UserError
 from reloom.parallel import hosts
+from reloom.resources import PRESETS
 from reloom.store.run_folder import TRAINING_DATA, VALIDATION_DATA, RunFolder
 
 logger = logging.getLogger(__name__)
+
+_LABELS = "labels"
+_EPOCHS, _FEWEST_STEPS, _MANY_STEPS = 12, 150, 3000  # A large file gets fewer epochs, and at least one.
 
 
 def locations_for(draft: Draft, folder: RunFolder | None) -> Locations:
     """A run that goes on keeps the revisions of its URLs and data sets. A new one takes the latest."""
     kept = folder.locations() if folder and draft.saved else Locations()
     return Locations(draft.spec.directory, {**kept.addresses, **draft.addresses}, kept.revisions)
+
+
+def suited_to_labels(draft: Draft, given: Given, locations: Locations, may_fetch: bool = True) -> Draft:
+    """A new run on labels takes their preset in place of the default config. Its steps then follow the data's size."""
+    if draft.saved or not (layering.leaves_the_model_open(given) or _LABELS in (draft.spec.presets or ())):
+        return draft
+    counts = []
+    with contextlib.suppress(UserError):  # Preparing the data will say what is wrong with it.
+        if may_fetch or not any(is_url(x) or x.startswith((HUB_PREFIX, TFDS_PREFIX)) for x in draft.spec.data_names):
+            parts, _ = find_parts(draft.spec.data, locations)
+            counts = [count_answers(part.corpus.read(Notes(), "Reading")) for part in parts]
+    if not (choices := choices_of(counts)):
+        return draft
+    if given.file is None:
+        logger.info(f"Using the preset {_LABELS}, for {len(choices):,} labels, unless you give another -config.")
+        draft = layering.draft(given._replace(file=statements.read(PRESETS / f"{_LABELS}.gin")))
+    spec, length = draft.spec, draft.spec.settings.find("run.steps")
+    if not length or length.via != _LABELS:
+        return draft
+    epoch = sum(part.size for part in counts) / (spec.run.batch_size * spec.data.max_length)
+    steps = math.ceil(max(min(_EPOCHS * epoch, _MANY_STEPS), epoch, _FEWEST_STEPS))
+    fitted = dataclasses.replace(length, value=steps)
+    return draft._replace(spec=spec.with_settings((spec.settings + Config(bindings=(fitted,))).last_of_each()))
 
 
 def prepare_run(draft: Draft, folder: RunFolder, locations: Locations, template: Template | None) -> Prepared:

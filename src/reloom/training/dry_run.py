@@ -28,11 +28,11 @@ def dry_run(
     """For `target`, whose memory the step must fit, or else for this machine's devices."""
     devices = target.devices if target else None
     try:
-        resolved = resolve(given, folder, trust_code, devices, sizes_only=bool(target))
+        resolved = resolve(given, folder, trust_code, devices, sizes_only=bool(target), may_fetch=False)
     except OtherRunError:
         assert folder
         logger.info(f"{folder.path} holds another run, so this describes a new one, for another -dir.")
-        resolved = resolve(given, None, trust_code, devices, sizes_only=bool(target))
+        resolved = resolve(given, None, trust_code, devices, sizes_only=bool(target), may_fetch=False)
     spec, options = resolved.spec, resolved.spec.tokenizer
     named = (
         options.model and not resolved.template and find_tokenizer(options.model, options.symbols, resolved.locations)

@@ -17,14 +17,14 @@ from reloom.data.notes import ticking
 from reloom.data.prepare import Prepared
 from reloom.environment import release_freed_memory
 from reloom.errors import explaining_exhaustion
-from reloom.evaluation.answers import Samples
+from reloom.evaluation.answers import Samples, calibrate
 from reloom.evaluation.checkup import Checkup
 from reloom.evaluation.loss import sequences_for
 from reloom.evaluation.rewards import Reward
 from reloom.layers.base import prefixed
 from reloom.models.streaming import report_rounding
 from reloom.parallel import hosts
-from reloom.store.loading import read_weights
+from reloom.store.loading import LoadedModel, read_weights
 from reloom.store.results import DECIDING, best_report, own_loss
 from reloom.store.run_data import data_facts, prepare_run
 from reloom.store.run_folder import RunFolder, RunRecord
@@ -120,7 +120,7 @@ def train(
                 loop.train()
         finally:  # A notebook keeps the traceback of a failure, and with it whatever these frames hold.
             plan.trainer.release()
-        return _conclude(loop, plan, samples, checkup, folder)
+        return _conclude(loop, plan, samples, checkup, folder, data)
 
 
 def _streams(plan: Plan, data: Prepared, reward: Reward | None) -> tuple[Stream | Feed, Any]:
@@ -196,7 +196,9 @@ def _try_base(loop: Loop, plan: Plan, samples: Samples, checkup: Checkup | None)
                 loop.state.base["general"] = checkup.general_choices(plan.trainer.weights)
 
 
-def _conclude(loop: Loop, plan: Plan, samples: Samples, checkup: Checkup | None, folder: RunFolder) -> Outcome:
+def _conclude(
+    loop: Loop, plan: Plan, samples: Samples, checkup: Checkup | None, folder: RunFolder, data: Prepared
+) -> Outcome:
     if loop.is_out_of_patience and hosts.is_chief():
         logger.info(f"Stopped early: {plan.settings.patience} evaluations in a row brought no better loss.")
     reports, base = folder.read_reports(), loop.state.base or {}
@@ -213,16 +215,20 @@ def _conclude(loop: Loop, plan: Plan, samples: Samples, checkup: Checkup | None,
         "best_step": best.get("step"),
         "samples": [],
     }
-    if samples.count and not loop.stop_code:
+    has_labels = bool(data.template.choices) and hosts.host_count() == 1  # The engine runs on one host only.
+    if (samples.count or has_labels) and not loop.stop_code:
         with ticking("Trying the model"):
             release_freed_memory()
-            stored = read_weights(folder.path).weights
-            weights = {name: plan.trainer.hold(name, stored.pop(name)) for name in list(stored)}
+            stored = read_weights(folder.path)
+            weights = {name: plan.trainer.hold(name, stored.weights.pop(name)) for name in list(stored.weights)}
             metrics["samples"] = samples.write_best(folder.path, weights, base.get("answers", {}))
             if checkup and "general" in base:
                 metrics |= checkup.drift(weights, base["general"])
-            if checkup and plan.settings.objective in ("sft", "distill"):
+            if checkup and samples.count and plan.settings.objective in ("sft", "distill"):
                 metrics |= checkup.answered(weights)
+        if has_labels and stored.template.choices:  # A run that an earlier release began has none.
+            tuned_model = LoadedModel(plan.model.looped(), weights, stored.template, stored.settings, stored.step, "")
+            metrics |= calibrate(folder.path, tuned_model, data.val, data.val.fingerprint != data.train.fingerprint)
     tuned = base["tuned"].get(str(best.get("step"))) if "tuned" in base else best
     if base and tuned and all(name in tuned for name in base["scores"] if "/" not in name):  # A source may be renamed.
         compared = {name: tuned[name] for name in base["scores"] if name in tuned}

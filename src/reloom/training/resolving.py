@@ -37,7 +37,7 @@ from reloom.models.resolving import model_in_force, unused_sizes
 from reloom.parallel import hosts
 from reloom.parallel.sharding import batch_shards, weight_shardings
 from reloom.store.loading import is_run
-from reloom.store.run_data import locations_for
+from reloom.store.run_data import locations_for, suited_to_labels
 from reloom.store.run_folder import RunFolder
 from reloom.store.stored import StoredWeights
 from reloom.training import facts, finetuning, methods, resuming
@@ -88,6 +88,7 @@ def resolve(
     devices: Sequence[jax.Device] | None = None,
     sizes_only: bool = False,
     before_models: Callable[[Draft], Reward | None] = lambda draft: None,
+    may_fetch: bool = True,
 ) -> Resolved:
     """Finds every fault of the settings before the data is prepared. `sizes_only` leaves a Hub model's weights unread.
 
@@ -95,6 +96,8 @@ def resolve(
     """
     has_trained = bool(folder and folder.has_checkpoints())
     draft = layering.draft(given, folder.read_spec() if folder else None, has_trained)
+    locations = locations_for(draft, folder)
+    draft = suited_to_labels(draft, given, locations, may_fetch)
     spec, saved, source, template, vocab_size = draft.spec, draft.saved, None, None, None
     if saved and not trust_code:
         spec = spec.with_settings(trust.confined_run(spec.settings, draft.chosen))
@@ -126,7 +129,7 @@ def resolve(
         resuming.require_same_model(saved, spelt.spec, spelt.model_keys, folder)
     draft = draft._replace(spec=_with_precision(spelt.spec, saved if has_trained else None, devices))
     found = template, source, teacher, reward
-    return Resolved(draft, locations_for(draft, folder), spelt.ignored, spelt.rounded_from, *found)
+    return Resolved(draft, locations, spelt.ignored, spelt.rounded_from, *found)
 
 
 def _with_precision(spec: RunSpec, saved: RunSpec | None, devices: Sequence[jax.Device] | None) -> RunSpec:

@@ -26,6 +26,7 @@ from reloom.data.readers.values import (
     with_numbers,
 )
 
+NO_CONTEXT = "Pairs kept that have no context"
 _EFFORTS = ("on", "off", "true", "false", "none", "low", "medium", "high")  # A setting, and no reasoning.
 _BRIEFING = f"instruction|{schemas.PASSAGE}|{schemas.TEXT}"
 _TURNS = ("turns", "open")
@@ -85,6 +86,19 @@ class Reading:
                     self._remember(row, counters)
         yield from self._tree.conversations()
         yield from self._script.conversations()
+
+    def unjudged(self, line: int, record: Record) -> list[Conversation]:
+        """The conversations of one record, even if a key of it would keep them out of training."""
+        found = list[Example]()
+        for row in self._rows.of(line, record):
+            try:
+                found += self._answered(row, self._is_talk(row))
+            except BadRecordError as error:
+                self._rows.bad(row, error)
+            self._file.choose(
+                f"{self._table.form}; prompts from {listing(quoted(row.layout.context or [row.layout.response]))}"
+            )
+        return [example for example in found if isinstance(example, Conversation)]
 
     def _remember(self, row: Row, counters: list[Counter]) -> None:
         keys, layout = tuple(row.values), row.layout
@@ -222,7 +236,7 @@ class Reading:
             self._judge.once(("grounds", layout), lambda: self._require_no_grounds(row))
             if not (system or tools or history or reasoning or asked):
                 if not question:
-                    self._file.tally(line, "Pairs kept that have no context")
+                    self._file.tally(line, NO_CONTEXT)
                 yield Conversation((question, text), (self._file.number, line))
                 return
             later = [Message("assistant", text, True)]

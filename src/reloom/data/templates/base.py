@@ -14,6 +14,7 @@ from reloom.data.templates.forms import CallForm, answer_text, jinja_text
 from reloom.data.tokenizer import Tokenizer
 
 _STRETCH = 8  # Answers. A long conversation is framed so many at a time, which keeps its cost linear.
+_OPTIONAL = ("choices", "calibration", "columns")  # Stored only if they are set.
 _FORGETTING = (
     "{% set kept = namespace(first=-1, start=-1) %}{% for message in messages %}"
     "{% if kept.first < 0 %}{% if message['role'] != 'system' %}"
@@ -73,6 +74,9 @@ class Template(abc.ABC):
     history: int | None = None  # The most turns that are shown before a question. None is all that fit.
     knows_tools: bool = False  # Whether it has trained on a list of tools.
     sampling: dict[str, float] = dataclasses.field(default_factory=dict, hash=False)  # Its source's own settings.
+    choices: tuple[str, ...] = ()  # Its labels, if its answers are a short list.
+    calibration: tuple[float, ...] = ()  # The slope and intercept that turn an answer's log odds into a confidence.
+    columns: str | None = None  # Those that held its contexts, as -columns names them.
 
     def __post_init__(self) -> None:
         if self.kind not in ("pairs", "text") or not isinstance(self.system, str | None):
@@ -81,10 +85,17 @@ class Template(abc.ABC):
             raise ValueError("its history must be a number of turns")
         if not isinstance(self.sampling, dict):
             raise ValueError("its sampling settings must be an object")
+        for name, kind in (("choices", str), ("calibration", float)):
+            values = getattr(self, name)
+            if not isinstance(values, list | tuple) or not all(isinstance(value, kind) for value in values):
+                raise ValueError(f"its {name} must be a list of {kind.__name__}")
+            object.__setattr__(self, name, tuple(values))
+        if len(self.calibration) not in (0, 2) or not isinstance(self.columns, str | None):
+            raise ValueError("its calibration must be two numbers, and its columns must be text")
 
     def to_json(self) -> dict[str, Any]:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)[1:]}
-        return {"format": self.FORMAT, **fields}
+        return {"format": self.FORMAT} | {name: x for name, x in fields.items() if x or name not in _OPTIONAL}
 
     @property
     def end_ids(self) -> tuple[int, ...]:
@@ -100,6 +111,11 @@ class Template(abc.ABC):
 
     def with_history(self, history: int | None) -> Self:
         return self if history == self.history else dataclasses.replace(self, history=history)
+
+    def with_choices(self, choices: Sequence[str]) -> Self:
+        """A model with choices is greedy, also in exports that cannot hold the list. It is yet to be calibrated."""
+        sampling = {"temperature": 0.0} if choices else {} if self.choices else self.sampling
+        return dataclasses.replace(self, choices=tuple(choices), calibration=(), sampling=sampling)
 
     def completed(self, messages: Sequence[Message]) -> tuple[Message, ...]:
         if self.system is None:

@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -20,7 +21,7 @@ from tests.runs import PAIRS
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", "data/README.md", "export/README.md", *(f"docs/{x.name}" for x in sorted(ROOT.glob("docs/*.md")))]
-RECALL = "docs/recall.md"
+RECALL, OBJECTIVES = "docs/recall.md", "docs/objectives.md"
 # These name another machine, a service or a disk, or a file that only Trax writes. Their own tests use stand-ins.
 ELSEWHERE = re.compile(r"-tpu|-coordinator|-topology|://|hf:|/mnt/|\.pkl")
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A folder of that name takes its place.
@@ -100,6 +101,9 @@ def serves(words):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != RECALL])
 def test_every_command_of_a_page_succeeds(page, workspace, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "work"))
+    if page == OBJECTIVES:
+        runpy.run_path(str(ROOT / "docs/examples/write_feedback.py"))
+        Path("rewards.py").write_text(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[0])
     for words in map(tiny, commands(page)):
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hello\n")))
         if words[0] == "train" and "-dir" not in words:  # Each such example stands alone.

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import reloom
+from reloom.api.flags import config_from
 from reloom.data.feedback import Piece
 from reloom.data.tokenizer import SentencePieceTokenizer
 from reloom.errors import UserError
@@ -19,6 +20,7 @@ from reloom.layers import Context
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import read_weights
 from reloom.training import resolving
+from reloom.training.plan import make_plan
 from tests.formats.samples import command, foreign_model, refusal, tiny_bundle
 from tests.runs import read_metrics
 from tests.tiny import FAMILIES, MODELS, lively_weights, tiny_config, tiny_model
@@ -185,6 +187,7 @@ def test_a_stored_reward_runs_only_if_it_is_trusted(trained, home, tmp_path, cap
         file.write("open('ran', 'w').close()\n")
     for arguments in (["evaluate", "-dir", "grpo"], ["train", "-dir", "grpo", "-steps", 9]):
         assert "-trust_code" in refusal(capsys, *arguments) and not (tmp_path / "sent" / "ran").exists()
+    assert "reward" not in command("evaluate", "-dir", "grpo", "-val", "distill.jsonl", "-batch_size", 4)
     assert command("evaluate", "-dir", "grpo", "-trust_code")["reward"] == best and (tmp_path / "sent" / "ran").exists()
 
 
@@ -219,18 +222,15 @@ def test_a_run_keeps_its_objective_and_its_teacher_and_a_student_needs_the_teach
         reloom.train(tmp_path / "run", **options("distill", config=None, init_from=foreign))
 
 
-def test_each_objective_has_defaults_of_its_own_under_the_users(tmp_path):
-    def settings(objective, **flags):
-        given = reloom.api.flags.config_from({"init_from": "base", "objective": objective, **flags})
-        return resolving.resolve(given).spec.run
+def test_each_objective_has_defaults_of_its_own_under_the_users():
+    def spec(objective, **flags):
+        return resolving.resolve(config_from({"init_from": "base", "objective": objective, **flags})).spec
 
-    sft, grpo, chosen = (
-        settings("sft"),
-        settings("grpo"),
-        settings("dpo", gin=["run.steps = 7", "run.learning_rate = 0.5"]),
-    )
+    sft, grpo = spec("sft").run, spec("grpo").run
+    chosen = spec("dpo", gin=["run.steps = 7", "run.learning_rate = 0.5"]).run
     assert (grpo.steps, grpo.epochs, grpo.batch_size) == (100, None, 4) and grpo.learning_rate < sft.learning_rate
     assert (chosen.steps, chosen.epochs, chosen.learning_rate) == (7, None, 0.5)
+    assert [make_plan(spec("dpo", gin=gin)).total_steps(4) for gin in ([], ["run.epochs = 2"])] == [20, 2]
 
 
 OTHERS = [pytest.param(name, marks=pytest.mark.exhaustive) for name in [*MODELS, *FAMILIES] if name != "llama"]

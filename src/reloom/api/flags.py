@@ -111,8 +111,8 @@ def config_from(values: Mapping[str, Any]) -> "Given":
 
     given = {name: value for name, value in values.items() if value is not None}
     bindings = {flag.binding: given[flag.name] for flag in TRAINING if flag.binding and flag.name in given}
-    if "vocab_size" in given and ("tokenizer" in given or "init_from" in given):
-        logger.warning("-vocab_size is ignored: the tokenizer of -tokenizer or -init_from keeps its own size.")
+    if "vocab_size" in given and given.keys() & {"tokenizer", "init_from", "teacher"}:
+        logger.warning("-vocab_size is ignored: the tokenizer of -tokenizer, -init_from or -teacher keeps its size.")
     if "steps" in given and "minutes" in given:
         raise UserError("-steps and -minutes both set the length of the run. Leave out one of them.")
     if "steps" in given:

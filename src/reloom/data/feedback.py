@@ -184,7 +184,7 @@ class RatedRows:
         return [1, -1] if self._lengths[example, 2] else [1 if self._cache.rated(example).label else -1]
 
     def _row(self, index: int) -> Row:
-        row = []
+        row = list[tuple[int, Piece]]()
         for example, places in self._rows[index]:
             _, *answers = self._cache.feedback_ids(example)
             kept, most = self.layout.room(int(self._lengths[example, 0]), list(map(len, answers)))

@@ -253,7 +253,10 @@ class Evaluator:
 
     def _total(self, sums: np.ndarray, excerpt: Score | None = None) -> Score:
         """Of `sums` [batch, field, range]."""
-        scores = [Score(float(loss), *map(int, counts), float(kl)) for loss, *counts, kl in sums.sum(0).T]
+        scores = [
+            Score(loss, int(correct), int(tokens), int(n_bytes), kl)
+            for loss, correct, tokens, n_bytes, kl in sums.sum(0).T.tolist()
+        ]
         parts = [(float(loss), float(share)) for loss, _, share, *_ in sums.sum(2) / max(1, sums[:, 2].sum())]
         by_position = dict(zip(self._ranges, scores, strict=True))
         return Score(*_totals(scores), by_position=by_position, parts=parts, excerpt=excerpt)

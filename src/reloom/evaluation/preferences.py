@@ -91,5 +91,5 @@ def preference_accuracy(gains: np.ndarray, labels: np.ndarray, is_paired: bool) 
     good, bad = (gains[kind] if kind.any() else np.zeros(1) for kind in (labels > 0, labels < 0))
     if is_paired:
         return float(np.mean(np.sign(good - bad)) + 1) / 2
-    below, not_above = (np.sort(bad).searchsorted(good, side) for side in ("left", "right"))  # type: ignore[call-overload]
+    below, not_above = (np.sort(bad).searchsorted(good, side) for side in ("left", "right"))
     return float(np.mean(below + not_above)) / (2 * len(bad))

@@ -149,12 +149,17 @@ def _with_feedback(loaded: LoadedModel, request: Request, length: int, scratch: 
     """The data, and the figures that its prompts or its bad answers allow."""
     folder = None if is_bundle(request.directory) else RunFolder(request.directory)
     spec = folder.read_spec() if folder else None
-    if reward := reward_to_score(request.reward, spec, request.trust_code):
-        if not request.val and not _is_rewarded(request):
-            raise UserError("only a run of grpo keeps its prompts' other columns. Give -val the prompts for -reward.")
-        prompts = _encoded(loaded, request, scratch, feedback="prompts")
-        assert isinstance(prompts, TokenCache)
-        return prompts, reward_figures(loaded, prompts, reward, spec, length, request.limit)
+    try:
+        if reward := reward_to_score(request.reward, spec, request.trust_code):
+            if not request.val and not _is_rewarded(request):
+                raise UserError("only a run of grpo keeps its prompts' columns. Give -val the prompts for -reward.")
+            prompts = _encoded(loaded, request, scratch, feedback="prompts")
+            assert isinstance(prompts, TokenCache)
+            return prompts, reward_figures(loaded, prompts, reward, spec, length, request.limit)
+    except UserError as error:
+        if request.reward or not request.val:
+            raise
+        logger.warning(f"the run's own reward is left out: {error}")  # This may be data of another kind.
     data = rated = _encoded(loaded, request, scratch)
     if request.val and isinstance(data, TokenCache) and data.unused_feedback:
         with contextlib.suppress(UserError):  # No two answers may differ.

@@ -49,7 +49,7 @@ _pick = jax.vmap(lambda x, places: x.at[places].get(unique_indices=True, mode="p
 
 
 def _chunk_count(mask: Array) -> int:
-    return chunks.chunk_count(*mask.shape, SMALL_CHUNK_TOKENS * len(mask))
+    return chunks.chunk_count(len(mask), mask.shape[1], SMALL_CHUNK_TOKENS * len(mask))
 
 
 def next_token_loss(

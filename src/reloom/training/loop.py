@@ -159,6 +159,8 @@ class Loop(training.Loop):  # type: ignore[name-defined]
                 self._listeners.fail(error)
                 if self._steps_taken > self._saved_step:
                     self._save_after_interrupt()
+        if isinstance(self._listeners.failure, RewardError) and self._saved_step and self.is_chief:
+            logger.info(f"Saved step {self._saved_step:,}. Once the reward is fixed, the same command resumes.")
         if self._listeners.failure:
             raise self._listeners.failure
 

@@ -102,7 +102,7 @@ class Distill(Objective):
     teacher: LanguageModel
     teacher_specs: Specs
 
-    batch_shapes, counts = NextToken.batch_shapes, NextToken.counts  # type: ignore[assignment]
+    batch_shapes, counts = NextToken.batch_shapes, NextToken.counts
 
     def constants(self) -> Specs:
         return prefixed(TEACHER, self.teacher_specs)

@@ -34,6 +34,8 @@ from reloom.training.objectives import NextToken, Objective
 from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 
+_FEWEST_STEPS = 20  # Under an objective's own number of epochs. A few rated answers would otherwise get two or three.
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -58,7 +60,10 @@ class Plan:
 
     def total_steps(self, sequences_per_epoch: int) -> int:
         run = self.settings
-        return run.steps if run.epochs is None else math.ceil(run.epochs * sequences_per_epoch / run.batch_size)
+        if run.epochs is None:
+            return run.steps
+        is_objectives = (epochs := self.spec.settings.find("run.epochs")) and epochs.via == run.objective
+        return max(math.ceil(run.epochs * sequences_per_epoch / run.batch_size), _FEWEST_STEPS if is_objectives else 1)
 
     def schedule(self, steps: int) -> Callable[[int], float]:
         with session.in_force(self.spec.settings):

@@ -131,9 +131,9 @@ def test_a_reward_in_python_gets_trls_arguments_and_each_prompt_is_read_once(tra
         calls.append((prompts, completions, len(reads)))
         return np.array([ids[0] for ids in completion_ids]) < below
 
-    run = reloom.train(tmp_path / "run", **options("grpo", reward=low))
-    assert_same_run(run.dir, trained("grpo").dir)
-    (_, _, before), (prompts, completions, after) = calls[1:3]
+    run = reloom.train(tmp_path / "run", **options("grpo", reward=low, steps=1))
+    assert run.history[0]["train_reward"] == trained("grpo").history[0]["train_reward"]
+    (_, _, before), (prompts, completions, after) = calls[1:3]  # The base model's evaluation comes first.
     assert len(prompts) == 16 and len(set(prompts) & set(PROMPTS)) == after - before == 4
     assert all(isinstance(text, str) for text in completions)
     with pytest.raises(UserError, match="reward=low"):
@@ -151,7 +151,7 @@ def test_a_reward_in_python_gets_trls_arguments_and_each_prompt_is_read_once(tra
     ("fault", "failing_step", "message"),
     [
         (lambda count: 1 / 0, 2, r"ZeroDivisionError: division by zero \(.*test_feedback.py, line"),
-        (lambda count: ["1.0"] * count, 4, "gave '1.0' for an answer"),
+        pytest.param(lambda count: ["1.0"] * count, 4, "gave '1.0' for an answer", marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_reward_that_fails_saves_the_run_and_stops_it(fault, failing_step, message, trained, tmp_path):

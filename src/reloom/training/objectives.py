@@ -162,7 +162,7 @@ class DPO(_Preference):
         log_probs = answer_log_probs(model, weights, part.answers, self.layout, context_at)
         gains = log_probs - part.reference
         loss, imitation = self.losses(gains, part.labels, part.shared).sum(), -log_probs[:, ::2].sum(1) @ part.shared
-        wins = jnp.sum((gains[:, ::2] > gains[:, 1::2]) * part.labels[:, ::2])
+        wins = jnp.sum(jnp.heaviside(gains[:, ::2] - gains[:, 1::2], 0.5) * part.labels[:, ::2])
         return (loss + self.settings.sft_weight * imitation) / scored, {"loss": loss, "preference_accuracy": wins}
 
 

@@ -21,7 +21,9 @@ from reloom.store.bundle import write_bundle
 from reloom.store.loading import read_weights
 from reloom.training import resolving
 from reloom.training.plan import make_plan
+from tests.faults.training import cluster_flags
 from tests.formats.samples import command, foreign_model, refusal, tiny_bundle
+from tests.parallel.processes import launcher
 from tests.runs import read_metrics
 from tests.tiny import FAMILIES, MODELS, lively_weights, tiny_config, tiny_model
 
@@ -268,6 +270,23 @@ def test_a_model_from_scratch_learns_too(objective, name, tmp_path):
     gin = [*SETTINGS, "run.samples = 1", "GRPO.max_tokens = 2", "run.learning_rate = 0.01"]
     flags = options(objective, init_from=None, config=tmp_path / "model.gin") | {"gin": gin}
     assert reloom.train(tmp_path / "run", **flags).metrics[f"best_{FIGURES[objective]}"] == 1
+
+
+@pytest.mark.exhaustive
+def test_two_hosts_sample_and_learn_as_one_does(trained, home, tmp_path):
+    def arguments(objective):
+        flags = options(objective, "mesh.fsdp = 2", dir=tmp_path / objective)
+        pairs = [("gin", binding) for binding in flags.pop("gin")] + list(flags.items())
+        return ["train", *(word for name, value in pairs for word in (f"-{name}", str(value)))]
+
+    with launcher() as launch:
+        commands = (json.dumps([arguments("grpo") + flags, arguments("kto")]) for flags in cluster_flags())
+        for host in [launch("-m", "tests.parallel.commands", x, cwd=home, MOCK_BUCKET=str(tmp_path)) for x in commands]:
+            host.assert_ends(0)
+            assert json.loads(host.out) == [0, 0], host.err
+    for objective in ("grpo", "kto"):
+        for line, expected in zip(read_metrics(tmp_path / objective), trained(objective).history, strict=True):
+            assert line["gradient_norm"] == pytest.approx(expected["gradient_norm"], rel=1e-3)
 
 
 def test_single_answers_are_each_compared_with_all_of_the_other_kind():

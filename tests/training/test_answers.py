@@ -5,13 +5,19 @@ import runpy
 import shutil
 import sys
 
+import jax
 import pytest
 import sacrebleu
 
 import reloom
 from reloom import resources
 from reloom.cli.main import main
+from reloom.data.answers import cache_of
+from reloom.data.examples import Conversation
 from reloom.errors import UserError
+from reloom.evaluation.checkup import Checkup
+from reloom.parallel.sharding import make_mesh
+from reloom.store.loading import load_model
 
 QUESTIONS = [f"Capital of {country}?" for country in ("France", "Japan", "Kenya", "Peru")]
 HALF_RIGHT = list(zip(QUESTIONS, ["Paris", "Kyoto", "Nairobi", "Lima, 리마"], strict=True))
@@ -81,6 +87,14 @@ def test_out_never_replaces_another_file(bot, tmp_path, content):
     assert (tmp_path / "mine").read_bytes() == content
 
 
+def test_a_checkup_counts_what_greedy_decoding_answers_and_finds_no_drift_in_the_same_weights(bot, tmp_path):
+    loaded = load_model(bot.dir)
+    cache = cache_of(map(Conversation, HALF_RIGHT), loaded.template, tmp_path, "half")
+    checkup = Checkup(loaded.model, cache, 32, make_mesh(devices=jax.devices()[:1]), "float32")
+    assert checkup.answered(loaded.weights) == {"train_answered": 2, "train_asked": 4}
+    assert checkup.drift(loaded.weights, checkup.general_choices(loaded.weights)) == {"drift": 0}
+
+
 class StopAtOnce(reloom.Callback):
     def on_report(self, status, metrics):
         status.stop()
@@ -98,9 +112,10 @@ def test_a_fine_tune_ends_beside_its_base_even_after_a_resume_without_it(bot, tm
         assert run.metrics[side]["val_loss"] == pytest.approx(model.evaluate(pairs)["loss"], rel=1e-3)
     assert [sample["base"] for sample in run.metrics["samples"]] == ["Paris", "Tokyo", "Nairobi", "Lima"]
     assert [sample["model"] for sample in run.metrics["samples"]] == ["Paris"] * 4
-    assert (run.metrics["train_answered"], run.metrics["train_asked"]) == (4, 4)
+    assert (run.metrics["train_answered"], run.metrics["train_asked"]) == (4, 4) and run.metrics["drift"] > 0.1
     assert main(["train", "-dir", str(tuned), "-config", str(tuned / "config.gin")]) == 0
     printed = capsys.readouterr().out
+    assert "4 of 4 training answers" in printed and f"{run.metrics['drift']:.0%} of its next tokens" in printed
     assert "Base:     Tokyo\nTuned:    Paris" in printed
     assert f"{run.metrics['base']['val_loss']:>10.4f}{run.metrics['tuned']['val_loss']:>10.4f}" in printed
 

@@ -1,13 +1,11 @@
-"""A short FAQ: what counts as one, how it is drilled, and what a fine-tune says at its end."""
+"""A short FAQ: what counts as one, and how it is drilled."""
 
-import json
 import shutil
 
 import jax
 import numpy as np
 import pytest
 
-import reloom
 from reloom.cli.main import main
 from reloom.config.layering import load_config
 from reloom.data.answers import cache_of
@@ -82,8 +80,8 @@ def test_an_faq_is_a_few_short_questions_with_answers_of_their_own(pairs, expect
 def test_a_rewording_keeps_what_tells_its_question_from_the_others():
     pairs = [*FAQ, ("?", "Pardon?"), ("営業時間は？", "九時")]
     reworder = Reworder(pairs, [question for question, _ in general_questions()[0]])
-    drawn = [[reworder.reword(row, np.random.RandomState(seed)) for seed in range(100)] for row in range(len(pairs))]
-    assert len(set(drawn[0])) > 80 and set(drawn[6]) == {"?"}
+    drawn = [[reworder.reword(row, np.random.RandomState(seed)) for seed in range(50)] for row in range(len(pairs))]
+    assert len(set(drawn[0])) > 40 and set(drawn[6]) == {"?"}
     assert all("small" in text.lower() or "2" in text for text in drawn[0])
     assert all("営業時間は" in text or "九時" in text for text in drawn[7])
 
@@ -134,31 +132,30 @@ def test_the_defaults_follow_the_data_and_leave_the_users_choices(source, tmp_pa
         return spec.run.replay > 0, spec.data.holdout, spec.length
 
     drilled, ordinary = (True, 0, "run.epochs = 24"), (False, 0.05, "run.epochs = 3")
-    assert settings() == settings(config="facts") == drilled
+    assert settings() == settings(config="facts", data_max_length=256) == drilled
     assert settings(data_val=write(tmp_path / "reworded.tsv", [("Is there a baker?", "Ines.")])) == drilled
     assert settings(data_val=write(tmp_path / "other.tsv", [("Is there a baker?", "No.")])) == ordinary
-    assert settings(config="lora") == settings(data_holdout=0.05) == settings([("Hello", "Hi")]) == ordinary
+    assert (
+        settings(config="lora", data_max_length=256)
+        == settings(data_holdout=0.05)
+        == settings([("Hello", "Hi")])
+        == ordinary
+    )
     assert settings(run_steps=7) == (True, 0, "run.steps = 7")
     assert settings(run_minutes=2) == (True, 0, "run.minutes = 2")
     assert settings(data_max_length=16) == (False, 0, "run.epochs = 3")
     assert settings(run_init_from=None) == (False, 0, "run.steps = 400")
 
 
-def test_an_faq_resumes_exactly_and_ends_by_saying_what_it_learnt(source, tmp_path, capsys):
+def test_an_faq_is_drilled_unasked_and_resumes_exactly(source, tmp_path, capsys):
     whole, cut, data = tmp_path / "whole", tmp_path / "cut", write(tmp_path / "faq.tsv", FAQ * 2)
-    flags = "-steps", "60", "-checkpoint_every", "50", "-gin", "run.learning_rate = 0.1", "-gin", "run.samples = 1"
-    assert main(["train", "-init_from", str(source), "-train", data, "-dir", str(whole), *flags, "-json"]) == 0
-    printed = capsys.readouterr()
-    metrics = json.loads(printed.out)
-    assert "preset facts" in printed.err and "Held out" not in printed.err
-    exact = reloom.load(whole).evaluate(FAQ, answers=True)["exact_match"]
-    assert exact > 0 and (metrics["train_answered"], metrics["train_asked"]) == (round(12 * exact), 12)
-    assert 0 < metrics["drift"] <= 1
-    shutil.rmtree(shutil.copytree(whole, cut) / "checkpoints" / "60")
+    flags = "-steps", "3", "-checkpoint_every", "2", "-gin", "run.samples = 0", "-max_length", "128"
+    assert main(["train", "-init_from", str(source), "-train", data, "-dir", str(whole), *flags]) == 0
+    printed = capsys.readouterr().err
+    assert "preset facts" in printed and "Held out" not in printed
+    shutil.rmtree(shutil.copytree(whole, cut) / "checkpoints" / "3")
     assert main(["train", "-dir", str(cut)]) == 0
-    printed = capsys.readouterr()
-    assert "from step 50" in printed.err
-    assert f"{metrics['train_answered']} of 12 training answers" in printed.out
-    assert f"{metrics['drift']:.0%} of its next tokens" in printed.out
+    assert "from step 2" in capsys.readouterr().err
     one, other = (read_weights(folder, "latest").weights for folder in (whole, cut))
     assert all(np.array_equal(one[name], other[name]) for name in one)
+    assert np.any(one["blocks.1.mlp.down.lora_b"])

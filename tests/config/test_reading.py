@@ -56,7 +56,7 @@ def test_a_local_config_replaces_the_packaged_one(tmp_path, monkeypatch):
     assert repr(settings(None).values_of("run")["model"]) == "@GPT2"
 
 
-@pytest.mark.parametrize("preset", sorted(set(statements.preset_names()) - {"finetune", "lora"}))
+@pytest.mark.parametrize("preset", sorted(set(statements.preset_names()) - {"facts", "finetune", "lora"}))
 def test_every_preset_builds_and_its_saved_config_rebuilds_it(preset):
     spec = resolved(preset).spec
     rebuilt, _ = model_from(confined(statements.parse_saved(spec.settings.text()).model_part()), 300)

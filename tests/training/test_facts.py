@@ -135,12 +135,8 @@ def test_the_defaults_follow_the_data_and_leave_the_users_choices(source, tmp_pa
     assert settings() == settings(config="facts", data_max_length=256) == drilled
     assert settings(data_val=write(tmp_path / "reworded.tsv", [("Is there a baker?", "Ines.")])) == drilled
     assert settings(data_val=write(tmp_path / "other.tsv", [("Is there a baker?", "No.")])) == ordinary
-    assert (
-        settings(config="lora", data_max_length=256)
-        == settings(data_holdout=0.05)
-        == settings([("Hello", "Hi")])
-        == ordinary
-    )
+    assert settings(config="lora", data_max_length=256) == ordinary
+    assert settings(data_holdout=0.05) == settings([("Hello", "Hi")]) == ordinary
     assert settings(run_steps=7) == (True, 0, "run.steps = 7")
     assert settings(run_minutes=2) == (True, 0, "run.minutes = 2")
     assert settings(data_max_length=16) == (False, 0, "run.epochs = 3")

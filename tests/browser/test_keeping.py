@@ -6,7 +6,7 @@ import pytest
 
 from reloom.data.corpus import Corpus
 from reloom.data.notes import Notes
-from reloom.data.options import DataOptions
+from reloom.data.options import FEEDBACK, DataOptions
 from tests.browser.browsers import turns
 
 pytestmark = pytest.mark.integration
@@ -25,6 +25,10 @@ def download(chat, objective, folder):
         chat.page.get_by_role("button", name=objective).click()
     started.value.save_as(path := folder / started.value.suggested_filename)
     return path, [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def examples(path):
+    return list(Corpus(str(path), DataOptions(feedback=FEEDBACK.get(path.stem, ""))).read(Notes()))
 
 
 def test_two_tabs_lose_nothing(open_chat, client):
@@ -98,23 +102,22 @@ def test_marks_and_corrections_download_as_training_data(open_chat, client, tmp_
     chat.page.reload()
     expect(chat.button("Good answer")).to_have_attribute("aria-pressed", "true")
     chat.button("History").click()
-    (sft, _), (_, kto), (_, dpo) = (download(chat, name, tmp_path) for name in ("sft", "kto", "dpo"))
+    (sft, _), (kto, _), (dpo, pairs) = (download(chat, name, tmp_path) for name in ("sft", "kto", "dpo"))
 
-    read = [example.messages for example in Corpus(str(sft), DataOptions()).read(Notes())]
+    read = [example.messages for example in examples(sft)]
     assert [[turn.content for turn in messages if turn.scored] for messages in read] == [
         ["Hello", "Welcome"],
         [RIGHT],
         ["1 2 3"],
     ]
     assert [turn.content for turn in read[0]][:5] == ["Be brief.", "Hi", "Hello", "Capital?", "Lyon"]
-    labels = {row["completion"][0]["content"]: row["label"] for row in kto}
+    labels = {example.texts[-1]: example.feedback.label for example in examples(kto) if example.feedback}
     assert labels == {"Hello": True, "Lyon": False, RIGHT: True, "Welcome": True, "1 1 1": False, "1 2 3": True}
-    assert [(row["prompt"][-1]["content"], row["chosen"], row["rejected"]) for row in dpo] == [
-        (question, [{"role": "assistant", "content": good}], [{"role": "assistant", "content": bad}])
-        for question, good, bad in [("Capital?", RIGHT, "Lyon"), ("Count", "1 2 3", "1 1 1")]
-    ]
+    found = [(*one.texts[-2:], one.feedback.rejected.content) for one in examples(dpo) if one.feedback]
+    assert found == [("Capital?", RIGHT, "Lyon"), ("Count", "1 2 3", "1 1 1")]
+    assert pairs[1]["chosen"] == [{"role": "assistant", "content": "1 2 3"}]
 
     chat.button("Delete “Hi”").click()
     assert len(download(chat, "dpo", tmp_path)[1]) == 1
     chat.button("Undo").click()
-    assert download(chat, "dpo", tmp_path)[1] == dpo
+    assert download(chat, "dpo", tmp_path)[1] == pairs

@@ -9,16 +9,18 @@ from reloom.report.figure import rows_of_panels
 from reloom.report.ranking import Ranking
 from reloom.report.runs import read_runs
 from reloom.report.table import score_tables
-from reloom.report.writing import as_json, as_text
+from reloom.report.writing import as_json, as_text, write_report
+from reloom.store import files
+from reloom.store.results import write_classes
 from tests.report.test_comparing import by_position, seeds
-from tests.report.test_report import ranks, write_run
+from tests.report.test_report import MARKUP, Page, ranks, write_run
 from tests.runs import PAIRS
 
 FIXTURES = resources.ROOT / "tests" / "fixtures"
 
 
 def judged(path, objective, gin="", **scores):
-    lines = [{"step": 10, "train_loss": 0.5, "elapsed_seconds": 1.0, **scores}]
+    lines = [{"step": 10, "train_loss": 0.5, "train_reward": 0.1, "elapsed_seconds": 1.0, **scores}]
     return write_run(path, lines=lines, gin=f"run.objective = '{objective}'\n{gin}")
 
 
@@ -68,7 +70,46 @@ def test_seeds_that_overlap_and_other_samples_of_the_data_tie(tmp_path):
 
 def test_a_run_that_held_nothing_out_is_not_ranked(tmp_path):
     paths = [write_run(tmp_path / n, (x,), train="v", gin="data.train = 'facts.csv'") for n, x in [("a", 1), ("b", 2)]]
-    assert ranks(*paths) == [("A", None)] * 2 and "no data was held out: a, b." in as_text(read_runs(paths))
+    assert ranks(*paths) == [("A", None)] * 2 and "none was held out: a, b." in as_text(read_runs(paths))
+
+
+def test_each_objective_is_ranked_by_its_own_measure_and_only_against_its_like(tmp_path):
+    def dpo(name, accuracy, loss, source="base"):
+        scores = {"val_preference_accuracy": accuracy, "val_loss": loss}
+        return judged(tmp_path / name, "dpo", f"run.init_from = '{source}'", **scores)
+
+    def grpo(name, reward, function):
+        return judged(tmp_path / name, "grpo", f"run.reward = '{function}'", val_reward=reward)
+
+    preferences = [dpo("a", 0.6, 0.1), dpo("b", 0.8, 0.6), dpo("c", 0.78, 0.5), dpo("d", 0.99, 0.1, "other")]
+    assert ranks(*preferences) == [("A", 3), ("A", 1), ("A", 1), ("B", None)]
+    rewards = [grpo("e", -3, "exact_match"), grpo("f", 2, "exact_match"), grpo("g", 9, "mine.py:f")]
+    assert ranks(*rewards) == [("A", 2), ("A", 1), ("B", None)]
+    assert ranks(*(grpo(f"h{n}", n, "<python>:<lambda>") for n in (2, 5))) == [("A", None), ("B", None)]
+    runs = read_runs([write_run(tmp_path / "sft"), preferences[0], rewards[0]])
+    assert [[curve.run.name for curve in row[0].curves] for row in rows_of_panels(runs)][::2] == [["sft"], ["a"], ["e"]]
+    assert "Best by" not in as_text(runs) and "Best in" not in as_text(runs)
+
+
+def test_students_are_ranked_by_kl_unless_another_run_has_none(tmp_path):
+    paths = [
+        judged(tmp_path / name, "distill", val_kl=kl, val_loss=2 * bits, val_bits_per_byte=bits)
+        for name, kl, bits in [("a", 0.2, 2.0), ("b", 0.4, 1.5)]
+    ]
+    assert ranks(*paths) == [("A", 1), ("A", 2)]
+    assert ranks(*paths, write_run(tmp_path / "c")) == [("A", 3), ("A", 2), ("A", 1)]
+
+
+def test_models_of_labels_are_ranked_by_macro_f1_and_show_their_classes(tmp_path, monkeypatch):
+    monkeypatch.setattr("reloom.report.writing.rows_of_panels", lambda runs: [])
+    for name, loss, f1 in [("a", 1.0, 0.6), ("b", 2.0, 0.9)]:
+        by_class = {MARKUP: {"precision": 1, "recall": 0.5, "f1": f1, "support": 1234}}
+        confusions = [{"expected": MARKUP, "answer": "refund", "count": 617}]
+        figures = {"step": 100, "macro_f1": f1, "by_class": by_class, "confusions": confusions}
+        write_classes(files.locate(write_run(tmp_path / name, (loss,))), figures)
+    write_report(read_runs([str(tmp_path / "a"), str(tmp_path / "b")]), str(tmp_path / "r.html"))
+    page = Page(tmp_path / "r.html")
+    assert {"Best by macro F1: b.", MARKUP, "1,234", "refund", "617"} <= set(page.texts) and "script" not in page.tags
 
 
 @pytest.mark.parametrize(("version", "val", "source"), [(1, ["pairs.tsv"], None), (2, [], "bundle"), (3, [], "bundle")])

@@ -5,6 +5,7 @@ import math
 import string
 from collections.abc import Callable, Hashable, Sequence
 
+from reloom.config.spec import IN_PYTHON
 from reloom.report.runs import Group, Run, Spread, groups_of, share_a_tokenizer
 
 _TIE = 0.005  # Of a score. No run stores its own noise, so this stands for it.
@@ -130,9 +131,9 @@ class Ranking:
                 "To compare them, score each with `evaluate -val` on one file."
             )
         note(lambda run: run.leaks, "Do not trust the scores of {}: a block reads the future or another example.")
-        note(lambda run: run.is_self_scored, "Not ranked, since no data was held out: {}.")
+        note(lambda run: run.is_self_scored, "Scored on the training data and not ranked, as none was held out: {}.")
         note(
-            lambda run: run.best and run.validates_on_training_data,
+            lambda run: run.best and run.validates_on_training_data and not run.is_self_scored,
             "Scored on the training data, which shows only how well that was memorised: {}.",
         )
         note(lambda run: not (run.best or run.is_self_scored), "No scores for {}: it has not been evaluated yet.")
@@ -167,8 +168,11 @@ def _way_of_scoring(run: Run) -> Hashable:
     """A preference is a gain over the starting model, so that is part of the measure."""
     measure = measure_of(run)
     if measure is PREFERENCE:
-        return run.objective, run.located("run.init_from")
-    return measure, run.located("run.reward") if measure is REWARD else run.record.kind
+        return run.objective, run.spec and run.spec.source
+    if measure is REWARD:
+        reward = run.spec and run.spec.reward
+        return measure, run.path if reward == f"{IN_PYTHON}:<lambda>" else reward  # Nothing tells two lambdas apart.
+    return measure, run.record.kind
 
 
 def _compare(one: Run, other: Run) -> bool:

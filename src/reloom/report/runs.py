@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from reloom import resources
-from reloom.config.spec import LENGTHS, RunSpec, found_from
+from reloom.config.spec import LENGTHS, RunSpec
 from reloom.config.statements import diff
 from reloom.data.corpus import data_sources
 from reloom.data.options import DataOptions
@@ -157,13 +157,6 @@ class Run:
         shown = {key: value if value is HELD_OUT else repr(value) for key, value in self.values.items()}
         return shown | {key: self.record.data[key] for key in _CONTENTS if key in self.record.data}
 
-    def located(self, key: str) -> str | None:
-        """A setting that names a file or a model, as it would be named from anywhere."""
-        if not (self.spec and self.values.get(key)):
-            return None
-        path, colon, function = str(self.values[key]).partition(".py:")
-        return found_from(self.spec.directory, path + colon[:-1]) + colon[-1:] + function
-
     @property
     def objective(self) -> str:
         return self.values.get("run.objective", "sft")
@@ -230,7 +223,7 @@ class Run:
             train=values.get("data.train", []),
             train_examples=next(iter(_counts(self.record.data.get(TRAINING_DATA))), None),
             val=[] if val is HELD_OUT else val,
-            val_examples=None if self.is_self_scored else self.validation_size[0] or None,
+            val_examples=0 if self.is_self_scored else self.validation_size[0] or None,
         )
 
 

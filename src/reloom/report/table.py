@@ -142,7 +142,7 @@ def _used_table(groups: Sequence[Group]) -> Table:
             used.objective,
             _shortened(used.init_from or "scratch"),
             data(used.train, used.train_examples),
-            "none" if group.runs[0].is_self_scored else data(used.val or [HELD_OUT], used.val_examples),
+            "the training data" if group.runs[0].is_self_scored else data(used.val or [HELD_OUT], used.val_examples),
             _cell(used.vocab_size, ","),
             _cell(used.max_length, ","),
         ]

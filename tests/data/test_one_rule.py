@@ -47,9 +47,12 @@ def random_request(chance, exchanges):
         turns.append({"role": "user", "content": text("why")})
         while has_tools and chance.random() < 0.4:
             function = {"name": "tide", "arguments": json.dumps({"port": f"é {next(numbers)}"})}
-            turns.append(answer(content=None, tool_calls=[{"id": "c1", "type": "function", "function": function}]))
+            turns.append(
+                answer(content=None, tool_calls=[{"id": "a1b2c3d4e", "type": "function", "function": function}])
+            )
             turns += [
-                {"role": "tool", "tool_call_id": "c1", "content": text("at")} for _ in range(chance.randint(1, 2))
+                {"role": "tool", "tool_call_id": "a1b2c3d4e", "content": text("at")}
+                for _ in range(chance.randint(1, 2))
             ]
         turns.append(answer())
     return {"messages": turns} | ({"tools": TOOLS} if has_tools else {})
@@ -103,8 +106,8 @@ def test_every_answer_is_learnt_whole_after_the_server_s_prompt(name, byte_token
 
 PUBLISHED = {
     "qwen3": "qwen3", "qwen2_5": "qwen2", "llama3": "llama3", "llama3_1": "llama3", "gemma3": "gemma3",
-    "smollm2": "qwen2", "deepseek_r1_distill": "qwen3", "qwen3_5_think": "qwen3", "qwen3_5_nothink": "qwen3",
-    "smollm3": "qwen3", "lfm2": "qwen2", "lfm2_2_5": "qwen2", "olmo3_instruct": "qwen2", "gemma": "gemma3",
+    "smollm2": "qwen2", "deepseek_r1_distill": "qwen3", "qwen3_5_think": "qwen3",
+    "smollm3": "qwen3", "lfm2": "qwen2", "lfm2_2_5": "qwen2", "olmo3_instruct": "qwen2",
     "phi3_5": "qwen2", "phi4_mini": "qwen2", "mistral_7b_v0_3": "llama3", "mistral_nemo": "llama3",
 }  # fmt: skip
 

@@ -111,12 +111,14 @@ def split_as(name, pattern, **parts):
 def like_phi3():
     """Its control tokens swallow white space, and it has more end tokens than llama.cpp's three."""
     files = model_files("gemma3")
-    changed = Tokenizer.from_buffer(files["tokenizer.json"])
+    changed = Tokenizer.from_str(
+        json.dumps(json.loads(files["tokenizer.json"]) | {"added_tokens": [], "post_processor": None})
+    )
     changed.normalizer = LLAMA2_SPACES
     changed.add_special_tokens(["<unk>", "<s>", "<|endoftext|>"])
-    names = ["<eos>", "<end_of_turn>", "<start_of_turn>", "</s>", "<a>", "<c>", "<d>", "<e>"]
+    names = ["<bos>", "<eos>", "<end_of_turn>", "<start_of_turn>", "</s>", "<a>", "<c>", "<d>", "<e>"]
     changed.add_special_tokens([AddedToken(name, rstrip=True, normalized=False) for name in names])
-    ends = json.dumps({"eos_token_id": list(map(changed.token_to_id, names[4:]))}).encode()
+    ends = json.dumps({"eos_token_id": list(map(changed.token_to_id, names[5:]))}).encode()
     return read_pretrained(files | {"tokenizer.json": changed.to_str().encode(), "generation_config.json": ends})
 
 

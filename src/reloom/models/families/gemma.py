@@ -113,7 +113,7 @@ GEMMA2 = Family(
     "Gemma2ForCausalLM",
     traits=_LATER | _IN_HUB | {"caps_attention": EITHER, "caps_logits": EITHER},
     settings=with_defaults(
-        GEMMA.settings | {"query_pre_attn_scalar": Setting("query_scalar", 256, float)},
+        {**GEMMA.settings, "query_pre_attn_scalar": Setting("query_scalar", 256, float)},
         hidden_size=2304,
         num_hidden_layers=26,
         num_attention_heads=8,

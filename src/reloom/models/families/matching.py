@@ -22,12 +22,12 @@ _RARE = """
     conv_bias has_delta
 """.split()  # noqa: SIM905
 _PLAIN = dict.fromkeys(_RARE, False) | {"pre_norm": True}
-_USUAL = {
+_USUAL: dict[type, dict[str, Any]] = {
     Family: _PLAIN | {"rope_kind": (None, "linear", "llama3", "yarn")},
     Architecture: _PLAIN | {"rope_kind": (None, "linear", "yarn"), "has_own_betas": False},
 }
 # How a refusal describes a trait's value. The others are shown as bindings.
-_DESCRIPTIONS = {
+_DESCRIPTIONS: dict[tuple[str, Any], str] = {
     ("positions", "none"): "has no table of learned positions",
     ("positions", "learned"): "has a table of positions",
     ("positions", "axial"): "has axial tables of learned positions",

@@ -4,13 +4,14 @@ VENV_INSTALL ?= $(BIN)/python -m pip install -q
 
 .PHONY: train test test-integration test-exhaustive lint bench
 
+# The sample needs no accelerator, and requirements.txt has no plugin for one.
 train: .venv/requirements.installed
-	$(BIN)/python train.py $(ARGS)
+	$(if $(ARGS),,JAX_PLATFORMS=cpu) $(BIN)/python train.py $(ARGS)
 
 test test-integration test-exhaustive: export JAX_COMPILATION_CACHE_DIR := $(CURDIR)/.pytest_cache/compiled
 
 test: .venv/requirements-dev.installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(ARGS)
 
 # Needs the Hugging Face Hub, and Chromium and llama-server on PATH.
 test-integration: .venv/requirements-peers.installed

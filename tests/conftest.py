@@ -35,6 +35,13 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m chooses.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (mark := item.get_closest_marker("exhaustive_but")) and item.callspec.id not in mark.args:
+            item.add_marker("exhaustive")
+
+
 def pytest_collection_finish():
     if "jax" in sys.modules:  # Tests of the data alone need not wait for JAX.
         importlib.import_module("tests.programs").share()

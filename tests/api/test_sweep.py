@@ -14,6 +14,8 @@ from reloom.config.layering import draft
 from reloom.errors import RunError
 from tests.runs import read_metrics, tiny_arguments
 
+pytestmark = pytest.mark.integration
+
 RATES = "run.learning_rate = [0.01, 0.02]"
 
 

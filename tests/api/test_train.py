@@ -141,6 +141,7 @@ def test_a_notebooks_interrupt_in_the_middle_of_a_step_saves_it(train, unbroken,
     assert [line["train_loss"] for line in resumed.history] == [line["train_loss"] for line in unbroken.history]
 
 
+@pytest.mark.integration
 def test_threads_train_and_load_at_once(train, unbroken, tmp_path):
     def train_and_answer(name, *gin):
         run = train(tmp_path / name, gin=gin)

@@ -19,10 +19,10 @@ class ReadyError(Exception):
 
 @pytest.fixture
 def train(tmp_path, monkeypatch):
-    def stop(*_):
+    def stop(*_, **__):
         raise ReadyError
 
-    monkeypatch.setattr("reloom.training.job.Loop", stop)
+    monkeypatch.setattr("reloom.training.job._compile", stop)
     return lambda flags, name="reformer": tiny_arguments(tmp_path / "run", name, *shlex.split(flags))
 
 

@@ -13,6 +13,7 @@ from reloom.store.loading import load_model
 from tests.runs import read_metrics, tiny_arguments, train_tiny
 
 
+@pytest.mark.exhaustive
 def test_a_gin_file_from_an_older_trax_project_trains_as_it_is(tmp_path, capsys):
     older = Path(__file__).with_name("older_project.gin")
     flags = "-config", older, "-batch_size", 4, "-gin", "run.samples = 0"
@@ -52,6 +53,7 @@ def PlainTraxBlock(d_model, mode="train"):
     return tl.Residual(tl.LayerNorm(), tl.CausalConv(d_model, 3), tl.Dropout(0.1, mode=mode))
 
 
+@pytest.mark.exhaustive
 def test_any_trax_layer_serves_as_a_block(tmp_path):
     blocks = "Decoder.blocks = [@PlainTraxBlock]\nsizes.n_layers = 1\nDecoder.reversible = True"
     assert main(tiny_arguments(tmp_path / "run", "hybrid", gin=blocks)) == 0

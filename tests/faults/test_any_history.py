@@ -1,7 +1,11 @@
 """The quick form. `python -m benchmarks.histories` is the long one."""
 
+import pytest
+
 from tests.faults import commands
 from tests.faults.user import User
+
+pytestmark = pytest.mark.integration
 
 
 def test_whatever_befalls_a_run_the_user_gets_the_right_model_or_a_refusal_and_keeps_their_files(tmp_path, monkeypatch):

@@ -20,6 +20,8 @@ from tests.runs import tiny_arguments
 from tests.store import bucket
 from tests.store.samples import contents, files_limited_to, flip_bit, largest_file
 
+pytestmark = pytest.mark.integration
+
 STEPS = 12
 
 
@@ -50,7 +52,6 @@ def freeze_while(process, condition):
         process.popen.send_signal(signal.SIGCONT)
 
 
-@pytest.mark.integration
 def test_a_kill_in_the_middle_of_a_save_loses_nothing(run, unbroken, capsys):
     with launcher() as launch:  # It ends the process with SIGKILL.
         freeze_while(launch(*RELOOM, *arguments(run), devices=4), lambda: saved_steps(run) and is_saving(run))
@@ -84,7 +85,6 @@ class Lost(io.StringIO):
     [(signal.SIGINT, errno.EPIPE), (signal.SIGHUP, errno.EIO), (signal.SIGTERM, None)],
     ids=["Ctrl-C under tee", "a hang-up", "SIGTERM"],
 )
-@pytest.mark.integration
 def test_a_signal_saves_first(run, unbroken, fate, code, monkeypatch):
     one_step, output = Trainer.one_step, Lost(code)
 

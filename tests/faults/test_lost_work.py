@@ -16,6 +16,8 @@ from tests.store import samples
 from tests.store.samples import assert_identical, contents, state, targets
 from tests.store.test_fixtures import FIXTURES
 
+pytestmark = pytest.mark.integration
+
 REMOTE = "gs://mocked/tuned"
 
 

@@ -15,6 +15,8 @@ from reloom.training.trainer import Trainer
 from tests.runs import tiny_arguments
 from tests.store.test_fixtures import FIXTURES
 
+pytestmark = pytest.mark.integration
+
 STORED = FIXTURES / "version_2"
 
 

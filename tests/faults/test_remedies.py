@@ -18,6 +18,8 @@ from tests.faults.commands import reloom, train, write_pairs
 from tests.runs import PAIRS
 from tests.store.samples import flip_bit
 
+pytestmark = pytest.mark.integration
+
 
 class AcceptedError(Exception):
     pass

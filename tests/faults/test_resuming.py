@@ -19,6 +19,8 @@ from tests.fixtures import observing
 from tests.runs import PAIRS, read_metrics
 from tests.store.samples import contents
 
+pytestmark = pytest.mark.integration
+
 DATA = "-train", "pairs.tsv", "-val", "val.tsv"
 BLOCK = """
 import pathlib

@@ -17,6 +17,8 @@ from tests.store import samples
 from tests.store.samples import contents, flip_bit, state, targets
 from tests.store.test_fixtures import FIXTURES
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.parametrize("change", [("n_heads = 2", "n_heads = 4"), ("max_length = 48", "max_length = 8"), None])
 def test_an_edited_or_deleted_config_changes_nothing_that_is_read(home, capsys, change):

@@ -14,6 +14,8 @@ from reloom.formats import FORMATS
 from reloom.store.loading import read_weights
 from tests.formats.samples import command, contents, export, family_bundle
 
+pytestmark = pytest.mark.integration
+
 TELLTALE = "telltale"
 
 

@@ -18,6 +18,8 @@ from reloom.formats.trax import adapt_tokenizer, read_checkpoint
 from reloom.store.loading import load_model
 from tests.formats.samples import command, foreign_model, refusal
 
+pytestmark = pytest.mark.integration
+
 VOCAB, LENGTH = 64, 32
 ROW = trax.shapes.ShapeDtype((1, LENGTH), np.int32)
 SIZES = {"vocab_size": VOCAB, "d_model": 16, "d_ff": 24, "n_layers": 1, "n_heads": 2, "max_len": LENGTH}
@@ -113,6 +115,7 @@ def test_a_checkpoint_of_traxs_loop_gives_traxs_logits_and_greedy_text(tmp_path,
     [(OLD_PROJECT, AXIAL | {"pos_type": "axial"}), ("".join(f"ReformerLM.{k} = {v}\n" for k, v in AXIAL.items()), {})],
     ids=["an older project", "an axial shape that Trax ignored"],
 )
+@pytest.mark.exhaustive
 def test_a_reformer_with_inline_weights(gin, options, tmp_path):
     model, checkpoint = stock_model("ReformerLM", **options), project(tmp_path / "old", "ReformerLM", gin)
     model.save_to_file(str(checkpoint), input_signature=ROW)

@@ -23,6 +23,9 @@ FEW = 5  # Different tokens, so that phrases come again.
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.exhaustive_but(
+    "next values with block options", "recall", "hybrid", "delta", "grouped queries, sliding and full"
+)
 def test_cached_logits_equal_the_full_pass(variant):
     name, extra = VARIANTS[variant]
     model = tiny_model(name, extra=extra)
@@ -49,6 +52,7 @@ def test_cached_logits_equal_the_full_pass(variant):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma3", "lfm2", "hybrid", "delta", "reformer", "next_values", "recall"])
+@pytest.mark.exhaustive_but("gemma3", "lfm2", "recall")
 def test_reading_in_pieces_equals_the_full_pass(name):
     model = tiny_model(name)
     weights, tokens = lively_weights(model), np.random.default_rng(0).integers(FEW, size=(1, 48))

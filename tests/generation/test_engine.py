@@ -45,6 +45,7 @@ def finish(engine):
     ],
     ids=["reformer", "gpt2", "encoder_decoder", "a block without a cache", "stock Trax"],
 )
+@pytest.mark.exhaustive_but("gpt2", "encoder_decoder", "a block without a cache")
 def test_greedy_text_follows_the_full_pass_past_the_window(name, kind, extra):
     model = lively_model(name, kind, extra)
     count = model.loaded.model.max_len + 40

@@ -26,6 +26,7 @@ def assert_memorised(folder, capsys):
     assert {done["finish_reason"] for done in completions} == {"stop"}
 
 
+@pytest.mark.exhaustive
 def test_a_tiny_model_returns_each_response_exactly_and_stops(tmp_path, capsys):
     gin = "sizes.d_model = 32\nsizes.n_layers = 1\nrun.report_every = 150\n"
     assert_memorised(train_tiny(tmp_path / "run", "gpt2", "-steps", 150, pairs=PAIRS.items(), gin=gin), capsys)

@@ -49,6 +49,7 @@ def gradients(run, weights):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.exhaustive_but("gpt2_options", "local", "next_values", "late_values", "delta", "relm")
 def test_block_is_causal_keeps_examples_apart_and_recomputes_exactly(name):
     stack, weights = build([name])
     run = jax.jit(lambda x, positions, tokens: stack.apply(weights, x, Context(positions, tokens=tokens))[0])
@@ -72,6 +73,7 @@ def test_block_is_causal_keeps_examples_apart_and_recomputes_exactly(name):
 
 
 @pytest.mark.parametrize(("name", "reversible"), [("local", True), ("relm", False), ("delta", True)])
+@pytest.mark.exhaustive_but("local-True")
 def test_long_rows_go_in_stretches_with_the_same_gradients(name, reversible, monkeypatch):
     stack, weights = build([name], "recompute.mixer = 'keep_products'", reversible)
     whole = gradients(lambda w, x: stack.apply(w, x, TRAINING), weights)

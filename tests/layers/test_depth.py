@@ -33,6 +33,7 @@ def streams_held(stack, x):
 
 
 @pytest.mark.parametrize(("reversible", "inputs_kept"), [(True, 0), (False, 2)], ids=["reversible", "recomputed"])
+@pytest.mark.exhaustive_but("reversible")
 def test_a_layer_adds_only_the_inputs_that_it_is_recomputed_from(reversible, inputs_kept):
     growth = (temporary_streams(5, reversible) - temporary_streams(2, reversible)) / 3
     assert growth < inputs_kept + 1

@@ -2,10 +2,13 @@ import itertools
 
 import jax
 import numpy as np
+import pytest
 
 from reloom.compat import tl, trax
 from reloom.layers import Lo, LoU, SwiGLU
 from reloom.models import FastReformer, GPT2Block, ReLMBlock
+
+pytestmark = pytest.mark.integration
 
 TOKENS = np.arange(32).reshape(4, 8) % 7
 BATCH = TOKENS, (TOKENS + 1) % 7, np.ones((4, 8), np.float32)
@@ -38,6 +41,7 @@ def test_layers_train_and_resume_in_a_plain_serial_under_a_stock_loop(tmp_path, 
     assert (logits.argmax(-1) == BATCH[1]).mean() > 0.9
 
 
+@pytest.mark.exhaustive
 def test_a_whole_model_trains_under_a_stock_loop(tmp_path, monkeypatch):
     monkeypatch.setattr(trax.fastmath, "local_device_count", lambda: 1)
     model = FastReformer(7, attention=["lsh"], max_len=8, d_model=8, n_layers=1, n_heads=2)

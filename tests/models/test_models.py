@@ -14,6 +14,7 @@ TOKENS, TARGETS = np.random.default_rng(0).integers(0, 50, (2, 1, 21))
 
 
 @pytest.mark.parametrize("name", [*OURS, "gemma3", "lfm2"])
+@pytest.mark.exhaustive_but("recall", "hybrid", "encoder_decoder")
 def test_the_loss_of_a_packed_row_is_that_of_its_examples_alone(name):
     model = tiny_model(name)
     weights, spans = lively_weights(model), [(0, 4, 9), (9, 14, 18)]
@@ -68,6 +69,7 @@ def test_default_relm_stays_finite_at_full_size():
         weights = {name: weight - 1e-3 * np.sign(grads[name]) for name, weight in weights.items()}
 
 
+@pytest.mark.exhaustive
 def test_a_stock_model_is_fed_as_trax_feeds_it():
     model = tiny_model("trax_transformer")
     stock = trax.models.TransformerLM(50, d_model=16, d_ff=32, n_layers=2, n_heads=2, max_len=48, mode="eval")
@@ -80,6 +82,7 @@ def test_a_stock_model_is_fed_as_trax_feeds_it():
 
 
 @pytest.mark.parametrize("name", ["reformer", "hybrid"])
+@pytest.mark.exhaustive
 def test_bfloat16_products_keep_float32_weights_and_nearly_the_same_gradient(name):
     model = tiny_model(name)
 

@@ -15,6 +15,8 @@ from reloom.generation.prefixes import PrefixCache
 from tests.generation.models import full_pass_logprobs
 from tests.serving.servers import complete, events, serving
 
+pytestmark = pytest.mark.integration
+
 PROMPTS = ["the weaver", "안녕 🙂 </s>"]
 
 

@@ -9,6 +9,8 @@ import pytest
 from reloom.cli.main import main
 from tests.fixtures import observing
 
+pytestmark = pytest.mark.integration
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RECORDED = {
     f"{file.parent.name}/{name}": values

@@ -17,6 +17,8 @@ from tests.fixtures import observing
 from tests.store.samples import contents
 from tests.store.test_fixtures import FIXTURES, RECORDED
 
+pytestmark = pytest.mark.integration
+
 
 def enter(version, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / f"version_{version}", tmp_path / "copy"))

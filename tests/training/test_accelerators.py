@@ -56,6 +56,7 @@ def on_both(*case, quick):
         *on_both("gpt2", "keep_products", False, quick="tpu"),
     ],
 )
+@pytest.mark.exhaustive_but("relm_large-offload-True-tpu", "gpt2_124m-offload-True-cuda")
 def test_steps_lower_in_bfloat16_with_fused_attention(preset, policy, offloads, platform):
     policies = f"recompute.mixer = {policy!r}", f"recompute.mlp = {policy!r}"
     depth = ["sizes.n_layers = 2"] if platform == "cuda" else []  # The CPUs that stand in would write out every layer.

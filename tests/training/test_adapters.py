@@ -29,6 +29,7 @@ def trainer_of(model, mesh=ONE_DEVICE, freeze=(), dtype="float32", **options):
 
 
 @pytest.mark.parametrize("name", ["gemma3", "gpt2", "reformer", "trax_transformer"])
+@pytest.mark.exhaustive_but("gemma3", "reformer")
 def test_adapters_compute_what_the_merged_weights_do(name):
     model = tiny_model(name, extra=LORA)
     weights, tokens = lively_weights(model), BATCH.inputs[:1]
@@ -103,6 +104,7 @@ def test_a_deep_model_decodes_in_loops_as_it_does_written_out(monkeypatch):
     naive.assert_trees_close(*(traced.lower().compile()(weights) for traced in (looped, plain)), 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_sharding_accumulating_and_recomputing_change_no_adapter():
     plain = trainer_of(tiny_model("llama", extra=DEEP), dtype="bfloat16")
     recomputing = tiny_model("llama", extra=DEEP + "recompute.mixer = 'keep_products'\nrecompute.mlp = 'all'")

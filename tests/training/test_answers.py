@@ -36,6 +36,7 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+@pytest.mark.integration
 def test_the_manuals_example_learns_stops_and_exports(bot):
     assert bot.step < 500 and not bot.finished
     assert reloom.load(f"{bot.dir}-bundle").chat([{"role": "user", "content": QUESTIONS[3]}], top_k=1).text == "Lima"

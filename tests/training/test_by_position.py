@@ -18,6 +18,8 @@ from reloom.store import files
 from tests.runs import PAIRS, train_tiny
 from tests.tiny import lively_weights, tiny_model
 
+pytestmark = pytest.mark.integration
+
 NO_TABLE = "Decoder.positions = 'none'\nDecoder.blocks = [@LocalBlock]\nblock.rotary = True\nsizes.n_layers = 1\n"
 LONG = [{"text": " ".join(response for _, response in PAIRS)}]
 

@@ -11,6 +11,8 @@ from reloom.training.step import Step
 from reloom.training.trainer import Trainer
 from tests.tiny import FAMILIES, MODELS, tiny_model
 
+pytestmark = pytest.mark.integration
+
 WIDE = "sizes.d_model = 32\nsizes.dropout = 0.1\n"
 DEEP = "sizes.n_layers = 16\n"
 KINDS = {"whole": "", "lora": "lora.rank = 4\n", "loop": DEEP, "lora_loop": DEEP + "lora.rank = 4\n"}

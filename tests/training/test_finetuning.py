@@ -17,6 +17,8 @@ from reloom.training.summary import warn_of_surprises
 from tests.reference.kernels import normal
 from tests.runs import train_tiny
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):

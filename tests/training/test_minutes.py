@@ -15,6 +15,8 @@ from reloom.training.trainer import Trainer
 from tests.runs import PAIRS, TRAINING
 from tests.tiny import tiny_config
 
+pytestmark = pytest.mark.integration
+
 
 class StopAt(reloom.Callback):
     def __init__(self, step):

@@ -30,6 +30,8 @@ from tests.runs import tiny_arguments, train_tiny
 from tests.store.test_fixtures import FIXTURES
 from tests.training.test_finetuning import tune
 
+pytestmark = pytest.mark.integration
+
 KERNEL = "blocks.3.mlp.down.kernel"
 
 
@@ -90,6 +92,7 @@ def test_quantised_adapters_learn_and_resume_exactly(tuned, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["bundle", "huggingface", "peft"])
+@pytest.mark.exhaustive_but("bundle")
 def test_exports_merge_into_the_original_weights_one_at_a_time(form, source, tuned, tmp_path, as_if_large):
     assert isinstance(read_weights(tuned).weights[KERNEL], Deferred)
     out = tmp_path / "bundle"

@@ -221,6 +221,7 @@ def test_evaluate_agrees_with_the_runs_own_validation(finished, capsys):
     )
 
 
+@pytest.mark.exhaustive
 def test_the_encoder_decoder_trains_and_resumes_on_plain_text(tmp_path, capsys):
     (tmp_path / "story.txt").write_text("The tide was out, and nobody had seen the ferry. " * 60)
     arguments = tiny_arguments(tmp_path / "run", "encoder_decoder", gin="sizes.n_layers = 1")

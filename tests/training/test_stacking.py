@@ -46,6 +46,7 @@ def slow(*case):
     ],
     ids=["reversible", "pattern", "reversible adapters", "adapters", "recomputed", "hybrid", "delta", "two stacks"],
 )
+@pytest.mark.exhaustive
 def test_a_loop_resumes_from_layers_written_out_and_takes_their_step(name, extra, optimizer, layout, monkeypatch):
     monkeypatch.setattr("reloom.layers.scanning._FEWEST_REPEATS", 2)  # Each layer written out is slow to compile.
     model = tiny_model(name, extra=extra)

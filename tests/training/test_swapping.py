@@ -22,6 +22,8 @@ from tests.runs import read_metrics, tiny_arguments
 from tests.tiny import tiny_model
 from tests.training.test_step import BATCH, take_step, trainer_on
 
+pytestmark = pytest.mark.integration
+
 DISK = "recompute.mixer = 'disk'\nrecompute.mlp = 'disk'\n"
 ONE_LAYER = "sizes.n_layers = 1\nsizes.dropout = 0.1\n"
 LOOP = "sizes.n_layers = 4\nlora.rank = 2\nlora.dropout = 0.1\n"
@@ -48,6 +50,7 @@ def gradients(trainer):
     ],
     ids=["sharded", "loop", "gpt2", "encoder_decoder"],
 )
+@pytest.mark.exhaustive_but("loop")
 def test_gradients_equal_those_kept_in_memory(name, extra, devices, accumulate, tmp_path, monkeypatch):
     monkeypatch.setattr(swap, "PIECE_BYTES", 170)  # Several pieces, of which the last overlaps.
     mesh = make_mesh(fsdp=2, tensor=2) if devices == 4 else make_mesh(devices=jax.devices()[:1])

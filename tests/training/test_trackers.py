@@ -13,6 +13,8 @@ from reloom.cli.main import main
 from reloom.training import trackers
 from tests.runs import read_metrics, tiny_arguments, train_tiny
 
+pytestmark = pytest.mark.integration
+
 COMMAND_WITH_A_SECRET = ["reloom", "train", "-train", "http://user:SECRET@127.0.0.1/pairs.tsv?token=SECRET"]
 
 
@@ -119,7 +121,6 @@ def test_tensorboard_reads_every_figure(tmp_path):
         assert [event.value for event in events.Scalars(f"training/{name}")] == pytest.approx(values)
 
 
-@pytest.mark.integration
 def test_mlflow_holds_one_run_across_a_resume(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -147,7 +148,6 @@ def test_mlflow_holds_one_run_across_a_resume(tmp_path, monkeypatch):
     assert sorted(value for name, value in logged.items() if name.startswith("val_loss/")) == [1, 2, 3]
 
 
-@pytest.mark.integration
 def test_wandb_records_the_settings_and_every_report(tmp_path, monkeypatch):
     for name in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))

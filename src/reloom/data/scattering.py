@@ -1,14 +1,23 @@
 """Training examples for recall: the facts of a short example, scattered among the sentences of a long text."""
 
+import itertools
 import random
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 # The stop of a title, as in "Dr. Watson", ends no sentence.
 _SENTENCE_END = re.compile(r"(?:(?<=[.!?])|(?<=[.!?][\"'”’]))(?<!\b[DMS][rst]\.)(?<!\bMrs\.) ")
-_MOST_FILLER = 6  # Sentences in one example. More teach little more, and take longer.
+_MOST_FILLER = 6  # Sentences for each question. More teach little more, and take longer.
 _LONGEST_FILLER = 16  # Words of one sentence.
 _MOST_DECOYS = 0.3
+_MOST_WORDS = 400  # Of a story with its filler, which leaves a sequence of 1,024 tokens room for rare words.
+
+
+class _Example(NamedTuple):
+    facts: list[str]
+    question: str
+    answer: str
 
 
 def flowed(text: str) -> str:
@@ -31,17 +40,44 @@ def among(filler: Sequence[str], facts: Sequence[str], rng: random.Random) -> li
 
 def scattered(
     examples: Sequence[tuple[str, str]], filler: Sequence[str], count: int, seed: int = 0
-) -> Iterator[dict[str, str]]:
-    """Each example is a context, whose last sentence is the question, and its answer."""
-    rng, order = random.Random(seed), list[tuple[str, str]]()
-    for _ in range(count):
-        order = order or rng.sample(examples, len(examples))
-        context, answer = order.pop()
+) -> Iterator[dict[str, Any]]:
+    """Conversations with `count` answers. An example is a context, whose last sentence is the question, and its answer."""
+    rng, stories, order = random.Random(seed), _stories(examples), list[list[_Example]]()
+    while count > 0:
+        order = order or rng.sample(stories, len(stories))
+        story = order.pop()[:count]
+        count -= len(story)
+        yield {"messages": list(_turns(story, filler, rng))}
+
+
+def _stories(examples: Sequence[tuple[str, str]]) -> list[list[_Example]]:
+    """Neighbours that begin with the same facts go together. Only answers teach, so more of them in a text save time."""
+    stories: list[list[_Example]] = []
+    for context, answer in examples:
         *facts, question = sentences(context)
+        example, last = _Example(facts, question, answer), stories[-1] if stories else []
+        goes_on = last and facts[: len(last[-1].facts)] == last[-1].facts
+        if goes_on and _words([*last, example]) <= _MOST_WORDS * 2 // 3:
+            last.append(example)
+        else:
+            stories.append([example])
+    return stories
+
+
+def _words(story: Sequence[_Example]) -> int:
+    return len(" ".join([*story[-1].facts, *(f"{one.question} {one.answer}" for one in story)]).split())
+
+
+def _turns(story: Sequence[_Example], filler: Sequence[str], rng: random.Random) -> Iterator[dict[str, str]]:
+    told, room = 0, (_MOST_WORDS - _words(story)) // len(story)
+    for facts, question, answer in story:
         start = rng.randrange(len(filler))
         prose = _with_decoys(filler[start : start + rng.randint(1, _MOST_FILLER)], facts, question, rng)
         opening = prose[0].split()[-1]  # A text's first word has no space before it, so it would be another token.
-        yield {"prompt": " ".join([opening, *among(prose, facts, rng), question]), "completion": answer}
+        fitting = sum(words <= room for words in itertools.accumulate(len(sentence.split()) for sentence in prose))
+        yield {"role": "user", "content": " ".join([opening, *among(prose[:fitting], facts[told:], rng), question])}
+        yield {"role": "assistant", "content": answer}
+        told = len(facts)
 
 
 def _with_decoys(prose: Sequence[str], facts: Sequence[str], question: str, rng: random.Random) -> list[str]:

@@ -8,6 +8,7 @@ from jax import Array
 
 from reloom.kernels.chunks import pad_axis
 from reloom.kernels.portable_attention import MASKED, soft_capped
+from reloom.kernels.target import unfused
 
 
 def fill_ring(x: Array, lengths: Array, slots: int) -> Array:
@@ -52,13 +53,33 @@ def attend_to_cache(q: Array, keys: Array, values: Array, counts: Array, cap: fl
 def attend_by_position(
     q: Array, keys: Array, values: Array, now: Array, held: Array, window: int, cap: float | None
 ) -> Array:
-    """Queries at the positions `now` [batch, time] read those of `held` [batch, slots] among their latest `window`."""
+    """Queries at the positions `now` [batch, time] read those of `held` [batch, slots] among their latest `window`.
+
+    Where the slots are a ring of `window` and then the queries' own tokens, long pieces go a window at a time.
+    """
+    time = q.shape[2]
+    if keys.shape[2] == window + time and time > window and time % window == 0:
+        own = [_windows(x, window, axis) for x, axis in ((q, 2), (now, 1))]
+        seen = [_pairs_of_windows(x, window, axis) for x, axis in ((keys, 2), (values, 2), (held, 1))]
+        bands = jax.vmap(lambda q, now, k, v, held: attend_by_position(q, k, v, now, held, window, cap))(*own, *seen)
+        return jnp.moveaxis(bands, 0, 2).reshape(q.shape)
     groups = q.reshape(*keys.shape[:2], -1, q.shape[3])  # The queries that share a key head read it together.
-    ages = jnp.tile(now, (1, q.shape[1] // keys.shape[1]))[:, :, None] - held[:, None]
-    visible = ((held[:, None] >= 0) & (ages >= 0) & (ages < window))[:, None]
+    held = unfused(held)[:, None]  # Or its division is repeated for each logit.
+    ages = jnp.tile(now, (1, q.shape[1] // keys.shape[1]))[:, :, None] - held
+    visible = ((held >= 0) & (ages >= 0) & (ages < window))[:, None]
     logits = jnp.where(visible, soft_capped(jnp.einsum("bhqd,bhkd->bhqk", groups, keys), cap), MASKED)
     weights = jnp.exp(logits - logits.max(-1, keepdims=True))
     return (jnp.einsum("bhqk,bhkd->bhqd", weights, values) / weights.sum(-1, keepdims=True)).reshape(q.shape)
+
+
+def _pairs_of_windows(x: Array, window: int, axis: int) -> Array:
+    """Each window of `axis` joined to the next, along a new first axis."""
+    windows = _windows(x, window, axis)
+    return jnp.concatenate([windows[:-1], windows[1:]], axis + 1)
+
+
+def _windows(x: Array, window: int, axis: int) -> Array:
+    return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, window, *x.shape[axis + 1 :]), axis, 0)
 
 
 def up_to(last: Array, slots: int) -> Array:

@@ -22,6 +22,7 @@ from reloom.kernels.long_sequences import rows_at
 from reloom.kernels.lsh import sort_by_bucket
 
 _SHUT_BELOW = 0.1  # A sigmoid alone would never quite shut.
+_MEAN_MARGIN = 1.5
 
 
 class Entries(NamedTuple):
@@ -46,6 +47,16 @@ class LateCache(NamedTuple):
 
 def gates(logits: Array) -> Array:
     return jax.nn.relu(jax.nn.sigmoid(logits) - _SHUT_BELOW) / (1 - _SHUT_BELOW)
+
+
+def margins(seed: Array, starts: Array, n_heads: int) -> Array:
+    """[batch, heads, time]: what training adds to the gates' logits, drawn for each example and head.
+
+    In a short example a gate that is ajar does no harm, but a long text has thousands of them. Adding log(n) to a small
+    gate's logit makes it count as n entries would, so training shuts it with room to spare.
+    """
+    bits = mix(mix(seed, jnp.arange(n_heads))[:, None], starts[:, None])
+    return -_MEAN_MARGIN * jnp.log(((bits >> 8) + 1) / 2**24)
 
 
 def phrase_codes(tokens: Array, positions: Array, lengths: tuple[int, ...], lags: tuple[int, ...]) -> Array:

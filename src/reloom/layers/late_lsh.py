@@ -1,9 +1,11 @@
 """The branch of `LSHBlock.late_values`."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,11 +16,14 @@ from reloom.errors import UserError
 from reloom.kernels import lsh_late
 from reloom.kernels.delta_rule import next_history, short_convolution
 from reloom.kernels.lsh_late import Entries, LateCache
+from reloom.kernels.target import unfused
 from reloom.layers.attention import HeadedBranch
 from reloom.layers.base import Context, Specs, Weights, dense, dense_specs, norm
 from reloom.layers.block import Cache, Route
 from reloom.layers.lsh_attention import tokens_by_head
 from reloom.layers.specs import INTO_STREAM, Spec
+
+_convolution = jax.checkpoint(short_convolution, prevent_cse=False)  # Or it keeps a copy of its input for each tap.
 
 
 class LateLSHAttention(HeadedBranch):
@@ -62,9 +67,15 @@ class LateLSHAttention(HeadedBranch):
 
     def _filtered(self, x: Array, filters: Array, context: Context, history: Array | None) -> Array:
         """A short convolution of x [batch, time, channels]. A head with a shorter delay uses fewer of the taps."""
-        taps = np.resize(np.repeat(self._delays, self._d_head), x.shape[2]) * len(filters) // max(self._delays)
-        scales = (np.arange(len(filters), 0, -1)[:, None] <= taps) / np.sqrt(taps)
-        return short_convolution(x, filters * np.float32(scales), context.positions, history)
+        parts, end = [], 0
+        delays = self._delays * (x.shape[2] // (self._n_heads * self._d_head))
+        for delay, heads in itertools.groupby(delays):
+            own = slice(end, end := end + len(list(heads)) * self._d_head)
+            taps = delay * len(filters) // max(delays)
+            before = None if history is None else history[:, len(filters) - taps :, own]
+            scaled = filters[-taps:, own] * taps**-0.5
+            parts.append(unfused(_convolution(unfused(x[..., own]), scaled, context.positions, before)))
+        return jnp.concatenate(parts, -1)
 
     def _values(
         self, weights: Weights, x: Array, context: Context, history: Array | None = None
@@ -72,7 +83,10 @@ class LateLSHAttention(HeadedBranch):
         """`Entries.values`, the features that their gates sum, and what each token alone adds to both."""
         alone = dense(weights, "kv", norm(weights, "norm", x, self._options.norm_eps), context).astype(jnp.float32)
         k, v = self._heads("kv", self._filtered(alone, weights["kv_filters"], context, history))
-        gates = lsh_late.gates(k.sum(-1) * (self._scale or self._d_head**-0.5))
+        logits = k.sum(-1) * (self._scale or self._d_head**-0.5)
+        if context.seed is not None:
+            logits += lsh_late.margins(context.seed, context.starts, self._n_heads)
+        gates = lsh_late.gates(logits)
         gates = jnp.where(context.positions[:, None] >= np.array(self._delays)[:, None], gates, 0)
         return jnp.concatenate([v, gates[..., None]], -1), k, alone
 

@@ -142,7 +142,7 @@ def test_what_is_not_text_is_refused(call):
     [
         ("gpt2", 2),
         *(pytest.param(name, 4, marks=pytest.mark.exhaustive) for name in ("gpt2", "relm", "trax_transformer")),
-        *(pytest.param(name, 2, marks=pytest.mark.exhaustive) for name in ("reformer", "encoder_decoder")),
+        *(pytest.param(name, 2, marks=pytest.mark.exhaustive) for name in ("reformer", "recall", "encoder_decoder")),
     ],
 )
 def test_a_model_split_across_devices_gives_the_same_greedy_tokens(tmp_path, name, devices):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from reloom.cli.main import main
-from reloom.data.scattering import flowed, sentences
+from reloom.data.scattering import flowed, scattered, sentences
 from reloom.errors import UserError
 from reloom.generation.programs import Programs
 from reloom.store.loading import with_max_length
@@ -19,7 +19,7 @@ QUESTIONS = ["the weaver wove", "quick number 3 threads", "the weaver wove"]
 
 @pytest.mark.parametrize("name", ["recall", "llama"])
 def test_each_answer_is_that_of_the_document_and_its_question_alone(name, monkeypatch):
-    monkeypatch.setattr("reloom.generation.documents._PIECE", 16)
+    monkeypatch.setattr("reloom.generation.documents._PIECE", 15)  # Three of the local attention's windows.
     monkeypatch.setattr("reloom.data.examples.PART_CHARACTERS", 50)
     read, original = [], Programs.read
     monkeypatch.setattr(Programs, "read", lambda *given: read.extend(given[2]) or original(*given))
@@ -62,14 +62,27 @@ def test_scattering_keeps_the_facts_in_order_and_puts_their_words_in_the_filler_
     }
     assert scatter(tmp_path, "".join(f"{story}\t{answer}\n" for answer, story in stories.items())) == 0
     records = [json.loads(line) for line in (tmp_path / "long.jsonl").read_text().splitlines()]
-    assert [record["completion"] for record in records].count("mill") == 30
-    assert len({record["prompt"] for record in records}) > 55
-    for record in records:
-        story = sentences(stories[record["completion"]])
-        assert re.fullmatch("".join(f".* {re.escape(sentence)}" for sentence in story), record["prompt"])
-        assert len(story) == 2 + (record["completion"] == "mill")
-    assert any(record["prompt"].count("Where") > 1 for record in records)
+    pairs = [[turn["content"] for turn in record["messages"]] for record in records]
+    assert [answer for _, answer in pairs].count("mill") == 30
+    assert len({prompt for prompt, _ in pairs}) > 55
+    for prompt, answer in pairs:
+        story = sentences(stories[answer])
+        assert re.fullmatch("".join(f".* {re.escape(sentence)}" for sentence in story), prompt)
+        assert len(story) == 2 + (answer == "mill")
+    assert any(prompt.count("Where") > 1 for prompt, _ in pairs)
     assert scatter(tmp_path, "Bo is here. Who is?\tBo\n") == 2 and "exists" in capsys.readouterr().err
+
+
+def test_examples_that_begin_with_the_same_facts_are_asked_in_one_text():
+    one, two = "Ann is at the mill.", "Ann is at the inn."
+    examples = [(f"{one} Where?", "mill"), (f"{one} Who?", "Ann"), (f"{one} {two} Where?", "inn"), (f"{two} Who?", "A")]
+    texts = [[turn["content"] for turn in record["messages"]] for record in scattered(examples, ["1 2."], 4)]
+    short, long = sorted(texts, key=len)
+    assert short[1::2] == ["A"] and long[1::2] == ["mill", "Ann", "inn"]
+    assert [(one in turn, two in turn) for turn in long[::2]] == [(True, False), (False, False), (False, True)]
+    many = list(scattered(examples[:1] * 500, sentences(BOOK), 500))
+    assert sum(len(record["messages"]) for record in many) == 1000
+    assert max(sum(len(turn["content"].split()) for turn in record["messages"]) for record in many) < 500
 
 
 def test_an_example_without_facts_is_refused(tmp_path, capsys):

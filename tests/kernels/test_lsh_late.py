@@ -31,7 +31,7 @@ def test_late_attention(n_buckets, window):
     starts = np.arange(37) - positions
     assert np.abs(twin(values)).sum((0, 2, 3)).min() > 1
     assert_same_value_and_gradient(
-        lambda values: lsh_late.attend(Entries(values, codes[..., None], links), asked, first, starts, window=window),
+        lambda values: lsh_late.attend(Entries.of(values, codes, links), asked, first, starts, window=window),
         twin,
         values,
     )
@@ -60,5 +60,13 @@ def test_places_whose_gates_are_shut_crowd_nothing_out():
     values, codes = normal(1, 1, 500, 3), np.zeros((1, 1, 500), np.uint32)
     values[..., -1] = lsh_late.gates(np.where(np.arange(500) == 7, 30.0, -2.5))
     links, first = lsh_late.plan_links(values, codes, codes, n_buckets=4)
-    out = lsh_late.attend(Entries(values, codes[..., None], links), codes, first, np.zeros((1, 500), int), window=1)
+    out = lsh_late.attend(Entries.of(values, codes, links), codes, first, np.zeros((1, 500), int), window=1)
     np.testing.assert_allclose(out[0, 0, -1], values[0, 0, 7, :2], rtol=1e-6)
+
+
+def test_each_example_and_head_has_a_margin_of_its_own():
+    starts = np.arange(2000).repeat(2)[None]
+    drawn, next_step = (np.asarray(lsh_late.margins(np.uint32(seed), starts, 2))[0] for seed in (1, 2))
+    assert (drawn[:, ::2] == drawn[:, 1::2]).all() and drawn.min() >= 0
+    np.testing.assert_allclose([drawn.mean(), drawn.std()], 1.5, atol=0.1)
+    assert np.abs(np.corrcoef([*drawn, *next_step]) - np.eye(4)).max() < 0.1

@@ -41,7 +41,7 @@ def take_step(trainer, step=1, batch=BATCH):
 @functools.cache
 def losses(name, layout=None):
     mesh = make_mesh(*LAYOUTS[layout]) if layout else make_mesh(devices=jax.devices()[:1])
-    depth = "" if name == "reformer" else ONE_LAYER  # Its two layers differ.
+    depth = "" if name in ("reformer", "recall") else ONE_LAYER  # Their two layers differ.
     trainer = trainer_on(tiny_model(name, extra=depth + "sizes.dropout = 0.1"), mesh, clip_norm=1.0)
     return [float(figures["loss"] / figures["scored"]) for figures in (take_step(trainer, step) for step in (1, 2, 3))]
 
@@ -53,7 +53,7 @@ QUICK = {("reformer", "data"), ("relm", "fsdp"), ("gpt2", "fsdp_and_tensor")}
     ("name", "layout"),
     [
         pytest.param(name, layout, marks=() if (name, layout) in QUICK else pytest.mark.exhaustive)
-        for name in ("reformer", "relm", "gpt2")
+        for name in ("reformer", "recall", "relm", "gpt2")
         for layout in LAYOUTS
     ],
 )

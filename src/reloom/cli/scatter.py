@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flag(parser, "filler", "any long text", required=True, metavar="FILE")
     flag(parser, "out", "the JSON Lines file to write", required=True, metavar="FILE")
-    flag(parser, "count", "how many examples to write (default: 30000)", type=int, default=30_000, metavar="N")
+    flag(parser, "count", "how many questions to write (default: 30000)", type=int, default=30_000, metavar="N")
     flag(parser, "seed", "decides the filler and the places (default: 0)", type=int, default=0, metavar="N")
     add_input_flags(parser)
 
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     with staged_file(out) as draft, draft.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(record) + "\n" for record in scattered(examples, filler, args.count, args.seed))
     sources = f"{counted(len(examples), 'pair')} and {counted(len(filler), 'sentence')} of filler"
-    say(f"Wrote {counted(args.count, 'example')} to {out}, from {sources}.")
+    say(f"Wrote {counted(args.count, 'question')} to {out}, from {sources}.")
 
 
 def _examples(args: argparse.Namespace) -> list[tuple[str, str]]:

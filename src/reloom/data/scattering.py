@@ -11,7 +11,7 @@ _SENTENCE_END = re.compile(r"(?:(?<=[.!?])|(?<=[.!?][\"'”’]))(?<!\b[DMS][rst
 _MOST_FILLER = 6  # Sentences for each question. More teach little more, and take longer.
 _LONGEST_FILLER = 16  # Words of one sentence.
 _MOST_DECOYS = 0.3
-_MOST_WORDS = 400  # Of a story with its filler, which leaves a sequence of 1,024 tokens room for rare words.
+_MOST_WORDS = 300  # Of a story with its filler, so that several fit a sequence of 1,024 tokens.
 
 
 class _Example(NamedTuple):
@@ -41,7 +41,7 @@ def among(filler: Sequence[str], facts: Sequence[str], rng: random.Random) -> li
 def scattered(
     examples: Sequence[tuple[str, str]], filler: Sequence[str], count: int, seed: int = 0
 ) -> Iterator[dict[str, Any]]:
-    """Conversations with `count` answers. An example is a context, whose last sentence is the question, and its answer."""
+    """Conversations with `count` answers in all. An example is some facts and then a question, and its answer."""
     rng, stories, order = random.Random(seed), _stories(examples), list[list[_Example]]()
     while count > 0:
         order = order or rng.sample(stories, len(stories))

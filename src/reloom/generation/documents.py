@@ -20,7 +20,7 @@ from reloom.generation.settings import Sampling
 from reloom.layers.block import Cache
 from reloom.store.loading import LoadedModel, with_max_length
 
-_PIECE = 256  # No other job waits for its turn, so larger pieces than the engine's are faster.
+_PIECE = 512  # No other job waits for its turn, so larger pieces than the engine's are faster.
 _WINDOW_STEP = 2**16  # Texts of about the same length then share compiled programs.
 
 

@@ -29,8 +29,12 @@ class Entries(NamedTuple):
     """One for each token: all [batch, heads, time, ...]."""
 
     values: Array  # Float32, with the gate after the value.
-    codes: Array  # Of the phrase that ended `delay` tokens earlier; with a last axis of 1, as `links` has.
-    links: Array  # To the entry before it in its bucket.
+    # The code of the phrase that ended `delay` tokens earlier, and the link to the entry before it in its bucket.
+    nodes: Array
+
+    @classmethod
+    def of(cls, values: Array, codes: Array, links: Array) -> "Entries":
+        return cls(values, jnp.stack([codes, links.astype(jnp.uint32)], -1))
 
 
 class LateCache(NamedTuple):
@@ -40,8 +44,7 @@ class LateCache(NamedTuple):
     @classmethod
     def empty(cls, shape: tuple[int, int, int, int], n_buckets: int) -> "LateCache":
         batch, heads, slots, d = shape
-        codes, links = (jnp.zeros((batch, heads, slots, 1), dtype) for dtype in (jnp.uint32, jnp.int32))
-        entries = Entries(jnp.zeros((batch, heads, slots, d + 1)), codes, links)
+        entries = Entries(jnp.zeros((batch, heads, slots, d + 1)), jnp.zeros((batch, heads, slots, 2), jnp.uint32))
         return cls(entries, jnp.zeros((batch, heads, n_buckets, 1), jnp.int32))
 
 
@@ -91,9 +94,9 @@ def _links_among(buckets: Array, n_buckets: int) -> Array:
 
 @functools.partial(jax.jit, static_argnames="n_buckets")
 def plan_links(values: Array, codes: Array, asked: Array, *, n_buckets: int) -> tuple[Array, Array]:
-    """For a whole sequence: `Entries.links`, and the link from each query, whose codes are `asked`."""
+    """For a whole sequence: the link from each entry, and from each query, whose codes are `asked`."""
     links = _links_among(_buckets(codes, values[..., -1] > 0, asked, n_buckets), n_buckets)
-    return links[..., ::2, None], links[..., 1::2]
+    return links[..., ::2], links[..., 1::2]
 
 
 def append(
@@ -109,7 +112,7 @@ def append(
     # write, without which XLA copies the table.
     own = jnp.maximum(origin + places + 1, jnp.maximum(links[..., ::2], links[..., 1::2]))
     write = jax.vmap(jax.vmap(lambda table, at, new: table.at[at, 0].max(new, mode="drop")))
-    new = values, codes[..., None], links[..., ::2, None]
+    new = Entries.of(values, codes, links[..., ::2])
     entries = (extend_ring(old, part, starts, lengths) for old, part in zip(cache.entries, new, strict=True))
     return LateCache(Entries(*entries), write(cache.newest, buckets[..., ::2], own)), links[..., 1::2]
 
@@ -124,9 +127,10 @@ def attend(entries: Entries, asked: Array, links: Array, starts: Array, *, windo
     def take(state: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
         link, left, out = state
         is_entry = link > starts[:, None]
-        values, codes, onward = (rows_at(x, jnp.clip(link - 1, 0, x.shape[2] - 1)) for x in entries)
-        share = jnp.where(is_entry & (codes[..., 0] == asked), left * values[..., -1], 0)
-        return (jnp.where(is_entry, onward[..., 0], 0), left - share, out + share[..., None] * values[..., :-1]), None
+        values, nodes = (rows_at(x, jnp.clip(link - 1, 0, x.shape[2] - 1)) for x in entries)
+        share = jnp.where(is_entry & (nodes[..., 0] == asked), left * values[..., -1], 0)
+        onward = jnp.where(is_entry, nodes[..., 1].astype(jnp.int32), 0)
+        return (onward, left - share, out + share[..., None] * values[..., :-1]), None
 
     nothing = jnp.zeros((*links.shape, entries.values.shape[3] - 1))
     return jax.lax.scan(take, (links, jnp.ones(links.shape), nothing), length=window)[0][2]

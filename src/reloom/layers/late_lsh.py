@@ -115,7 +115,7 @@ class LateLSHAttention(HeadedBranch):
         values, near, _ = self._values(weights, x, context)
         codes, asked, _ = self._codes(context)
         route = route or lsh_late.plan_links(values, codes, asked, n_buckets=self._n_buckets)
-        entries = Entries(values, codes[..., None], route[0])
+        entries = Entries.of(values, codes, route[0])
         heads = lsh_late.attend(entries, asked, route[1], context.starts, window=self._window)
         return self._output(weights, heads, near, context)[0], route
 

@@ -51,7 +51,7 @@ def scattered(
 
 
 def _stories(examples: Sequence[tuple[str, str]]) -> list[list[_Example]]:
-    """Neighbours that begin with the same facts go together. Only answers teach, so more of them in a text save time."""
+    """Neighbours that begin with the same facts go together. Only answers teach, so more to a text save time."""
     stories: list[list[_Example]] = []
     for context, answer in examples:
         *facts, question = sentences(context)

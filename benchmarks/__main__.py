@@ -9,7 +9,7 @@ from benchmarks import harness
 NAMES = (
     "steps", "decoding", "serving", "shakespeare", "long_context", "startup", "learning", "architectures",
     "duplication", "prepare", "stream", "kills", "histories", "scaling", "finetuning", "prompts", "quantization",
-    "babilong", "recall", "context", "banking", "depth", "precision", "objectives", "faq",
+    "babilong", "recall", "context", "banking", "depth", "precision", "objectives", "faq", "structured", "tools",
 )  # fmt: skip
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -17,11 +17,14 @@ import pytest
 
 import reloom
 from reloom.cli.main import main
+from reloom.generation.engine import Engine
 from tests.runs import PAIRS
+from tests.serving.servers import serving
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", "data/README.md", "export/README.md", *(f"docs/{x.name}" for x in sorted(ROOT.glob("docs/*.md")))]
 RECALL, OBJECTIVES = "docs/recall.md", "docs/objectives.md"
+PROGRAMS = ["docs/structured.md", "docs/tools.md"]  # Their blocks of code run too.
 # These name another machine, a service or a disk, or a file that only Trax writes. Their own tests use stand-ins.
 ELSEWHERE = re.compile(r"-tpu|-coordinator|-topology|://|hf:|/mnt/|\.pkl")
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A folder of that name takes its place.
@@ -98,7 +101,7 @@ def serves(words):
 
 @pytest.mark.integration
 @pytest.mark.usefixtures("no_xla_flags")
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != RECALL])
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page not in (RECALL, *PROGRAMS)])
 def test_every_command_of_a_page_succeeds(page, workspace, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "work"))
     if page == OBJECTIVES:
@@ -117,8 +120,7 @@ def test_every_command_of_a_page_succeeds(page, workspace, tmp_path, monkeypatch
 def test_the_guide_to_recall_runs_from_its_first_step_to_its_last(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("novel.txt").write_text("".join(f"{q} {a}.\n" for q, a in PAIRS * 8))
-    blocks = re.findall(r"```\w+\n(.*?)```", (ROOT / RECALL).read_text(), re.DOTALL)
-    (write_examples, write_book, ask), (scatter, train, generate) = blocks, commands(RECALL)
+    (write_examples, write_book, ask), (scatter, train, generate) = blocks_of(RECALL), commands(RECALL)
     exec(write_examples, {})
     assert main([*scatter, "-count", "200"]) == main(tiny(train)) == 0
     subprocess.run(["sh", "-c", write_book], check=True)
@@ -141,6 +143,41 @@ def test_the_notebook_fine_tunes_chats_and_exports(workspace, tmp_path, monkeypa
     assert names["run"].step == 2 and capsys.readouterr().out.count("\nBot: ") == 2
     assert Path("bot-gguf/model.gguf").read_bytes()[:4] == b"GGUF"
     assert Path("bot-huggingface/model.safetensors").exists()
+
+
+def blocks_of(page):
+    return re.findall(r"```\w+\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.integration
+def test_the_guide_to_constraints_gives_answers_that_fit(workspace, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(workspace / "made" / "bot", tmp_path / "bot").parent)
+    write_schema, program = blocks_of(PROGRAMS[0])
+    subprocess.run(["sh", "-c", write_schema], check=True)
+    for words, pattern in zip(commands(PROGRAMS[0]), ("Yes|No", r"\d{4}", r'\{"name":.*"guests":.*\}'), strict=True):
+        assert main(words) == 0 and re.fullmatch(pattern, capsys.readouterr().out[:-1])
+    exec(program, {})
+    assert 1 <= int(capsys.readouterr().out) <= 20
+
+
+@pytest.mark.integration
+def test_the_guide_to_tools_runs_from_its_first_step_to_its_last(workspace, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(workspace / HUB_ID, HUB_ID)
+    runpy.run_path(str(ROOT / "docs" / "examples" / "write_calls.py"), run_name="__main__")
+    for name in ("calls.jsonl", "calls-test.jsonl"):
+        Path(name).write_text("".join(Path(name).read_text().splitlines(keepends=True)[: 4 if "test" in name else 30]))
+    for words in map(tiny, commands(PROGRAMS[1])):
+        assert words[0] == "serve" or main(words + ["-max_tokens", "8"] * (words[0] == "generate")) == 0, words
+    assert "call_accuracy" in capsys.readouterr().out
+    loaded, (program,) = reloom.load("caller").loaded, blocks_of(PROGRAMS[1])
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with serving(Engine(loaded, slots=1), template=loaded.template, slots=1, max_tokens=400) as http:
+        # So brief a run has not learnt when to call, or when to end a string.
+        demand = f'"tool_choice": "required", "logit_bias": {{{loaded.tokenizer.encode(chr(34))[0]}: 100}}'
+        program = program.replace('"temperature": 0', f'{demand}, "parallel_tool_calls": False')
+        exec(program.replace("http://127.0.0.1:8000", str(http.base_url)), {})
+    assert capsys.readouterr().out.startswith("get_weather {'city': ")
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -65,6 +65,10 @@ def described(name):
     return {"type": "function", "function": {"name": name, "parameters": parameters}}
 
 
+def chat(question):
+    return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": CHAT[question]}]}
+
+
 def conversation(rng, is_test):
     def pick(options):
         kept = len(options) // 3
@@ -72,8 +76,7 @@ def conversation(rng, is_test):
 
     offered = rng.sample(list(TOOLS), rng.choice([1, 2, 2]))
     if rng.random() < 0.15:
-        question = pick(list(CHAT))
-        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": CHAT[question]}]
+        turns = chat(pick(list(CHAT)))["messages"]
     else:
         kinds, questions, result, answer = TOOLS[name := rng.choice(offered)]
         picked = {key: pick(VALUES[key].split(",")) for key in kinds}
@@ -89,8 +92,16 @@ def conversation(rng, is_test):
     return {"messages": turns[:2] if is_test else turns, "tools": list(map(described, offered))}
 
 
+def without_tools(rng):
+    """A model that only ever sees a list of tools forgets how to answer without one."""
+    question, answer = conversation(rng, is_test=False)["messages"][:2]
+    return {"messages": [question, {"role": "assistant", "content": answer.get("content", "I have no tool for that.")}]}
+
+
 if __name__ == "__main__":
     Path("tools.json").write_text(json.dumps(list(map(described, TOOLS))))
     for path, count, is_test in (("calls.jsonl", 220, False), ("calls-test.jsonl", 50, True)):
         rng = random.Random(count)
-        Path(path).write_text("".join(json.dumps(conversation(rng, is_test)) + "\n" for _ in range(count)))
+        records = [conversation(rng, is_test) for _ in range(count)]
+        records += [] if is_test else [without_tools(rng) for _ in range(8)] + list(map(chat, list(CHAT)[:8]))
+        Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))

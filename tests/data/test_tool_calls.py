@@ -129,6 +129,12 @@ def test_reasoning_is_scored_and_what_the_template_drops_is_said(prepared, capsy
     assert "text beside a call" in capsys.readouterr().err
 
 
+def test_reasoning_is_scored_where_a_template_has_it_off_by_default(prepared):
+    template = with_source(TAGGED.replace("enable_thinking is false", "enable_thinking is not true"), "qwen3")
+    assert "⟦<think>\nHm.\n</think>" in shown(prepared(openai(called({}, reasoning_content="Hm.")), template))
+    assert "</think>\n\n⟦<call>" in shown(prepared(openai(called({})), template))
+
+
 @pytest.mark.parametrize("name", ["openai", "sharegpt"])
 def test_a_template_with_no_place_for_them_gets_the_built_in_form(name, prepared):
     cache = prepared(SAME_CALL[name], styled_template("qwen2"))

@@ -248,7 +248,7 @@ class ChatBody(Body):
         return bool(self.functions) and not self.tools
 
     def _constraints(self, served: Served) -> dict[str, Any]:
-        given = {
+        given: dict[str, Any] = {
             "tools": self.tools or [{"type": "function", "function": function} for function in self.functions or ()],
             "tool_choice": self.tool_choice or self.function_call or "auto",
             "parallel_tool_calls": self.parallel_tool_calls is not False and not self.is_legacy,

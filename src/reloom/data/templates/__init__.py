@@ -50,7 +50,8 @@ def choose_template(tokenizer: Tokenizer, given: Template | None, contents: Cont
     if isinstance(given, ChatTemplate):
         # Training shows an empty block of thinking before such answers, so prompts must have one too.
         thinks = contents.reasoning if contents.answers else given.thinks
-        return dataclasses.replace(given, thinks=thinks).with_system(system)
+        chosen = dataclasses.replace(given, thinks=thinks)
+        return (chosen.thinking() if contents.reasoning else chosen).with_system(system)
     sampling = given.sampling if given else {}
     plain = PlainTemplate(tokenizer, system=given.system if given else None, sampling=sampling).with_system(system)
     if not contents.conversations and not (contents.answers and plain.system):

@@ -84,6 +84,13 @@ class ChatTemplate(Template):
         closing = [token for token in following if not self.tokenizer.token_bytes(token)]
         return dataclasses.replace(self, ends=list(dict.fromkeys(closing + self.ends)))
 
+    def thinking(self) -> "ChatTemplate":
+        """Some templates close the reasoning in the prompt unless they are told otherwise, which would drop it."""
+        if not self._render([_QUESTION], prompt=True).rstrip().endswith(END_THINK):
+            return self
+        switch = "{% set enable_thinking = enable_thinking | default(true) %}"
+        return dataclasses.replace(self, source=switch + self.source)
+
     def ending_with(self, end: int) -> "ChatTemplate":
         """The same form, with `end` wherever it wrote the token that ends an answer."""
         old, new = map(self.tokenizer.token_name, (self.ends[0], end))

@@ -70,6 +70,7 @@ def examples_in(drill, batch, row=0):
         ([(f"Number {n}?", str(n)) for n in range(501)], False),
         ([(f"Translate {n}.", str(n)) for n in range(40)], False),
         ([("A long problem. " * 10 + question, answer) for question, answer in FAQ], False),
+        ([(question, answer * 100) for question, answer in FAQ], False),
         ([], False),
     ],
 )

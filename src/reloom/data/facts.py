@@ -20,6 +20,7 @@ from reloom.errors import UserError
 MOST_FACTS = 500
 _MOST_WORDINGS = 4  # For an answer, on average. With so many, one that is held out can be guessed from the others.
 _LONGEST_QUESTION = 120  # Characters, on average. Longer ones bring a problem to solve, or a text to work on.
+_LONGEST_ANSWER = 500  # Likewise. Essays teach a style.
 _QUESTION_MARKS = "?？؟"
 _CHECKED_EVERY = 7
 _SHORTEST = 20  # Tokens of a short example. More examples to a sequence would slow its attention.
@@ -47,13 +48,14 @@ def as_exchanges(examples: Sequence[Example]) -> list[tuple[str, str]]:
 
 
 def is_faq(exchanges: Sequence[tuple[str, str]]) -> bool:
-    """Whether these are a few short questions, whose answers cannot be guessed from one another."""
+    """Whether these are a few short questions, whose short answers cannot be guessed from one another."""
     different = set(exchanges)
     questions = [question for question, _ in different]
     return (
         0 < len(exchanges) <= MOST_FACTS
         and len(different) < _MOST_WORDINGS * len({answer for _, answer in different})
         and sum(map(len, questions)) <= _LONGEST_QUESTION * len(questions)
+        and sum(len(answer) for _, answer in different) <= _LONGEST_ANSWER * len(different)
         and 2 * sum(any(mark in question for mark in _QUESTION_MARKS) for question in questions) >= len(questions)
     )
 

@@ -36,6 +36,7 @@ from reloom.training.objectives import Counts, NextToken
 logger = logging.getLogger(__name__)
 
 _PRESET = "facts"
+_LARGEST_FILE = 4 << 20
 _SPARE_TOKENS = 16  # For a longer wording, and for a template that training has yet to settle.
 
 
@@ -70,9 +71,11 @@ def _say(message: str) -> None:
 
 
 def _first_examples(spec: RunSpec, sources: str | Sequence[str] | None) -> list[Example]:
-    """Of local files only, since nothing is fetched yet. Preparing the data will report any fault."""
+    """Of small local files only, since nothing is fetched yet. Preparing the data will report any fault."""
     names = [sources] if isinstance(sources, str) else list(sources or ())
-    if spec.data.weights or not names or not all(os.path.isfile(spec.directory / os.path.expanduser(x)) for x in names):
+    paths = [spec.directory / os.path.expanduser(name) for name in names]
+    is_small = all(os.path.isfile(path) and path.stat().st_size <= _LARGEST_FILE for path in paths)
+    if spec.data.weights or not names or not is_small:
         return []
     try:
         files = [

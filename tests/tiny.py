@@ -34,11 +34,12 @@ FAMILIES = {
     "Gemma3.window = 5\nGemma3.sliding_layers = [0]\nGemma3.sliding_rope_base = 50\n",
     "lfm2": f"run.model = @LFM2\n{HEADS}LFM2.conv_layers = [0]\n",
 }
+CLASSIFIERS = {"ngrams": "run.model = @NGrams\nNGrams.n_buckets = 64\n"}
 OURS = [name for name in MODELS if not name.startswith(("trax", "next_values"))]
 
 
 def tiny_config(name, extra=""):
-    return SIZES + (MODELS | FAMILIES)[name] + extra
+    return SIZES + (MODELS | FAMILIES | CLASSIFIERS)[name] + extra
 
 
 def resolve_model_config(gin_text, vocab_size):

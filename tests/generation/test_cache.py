@@ -51,7 +51,9 @@ def test_cached_logits_equal_the_full_pass(variant):
     np.testing.assert_allclose(cached, full[rows, np.vstack([PROMPTS - 1, places])], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3", "lfm2", "hybrid", "delta", "reformer", "next_values", "recall"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "gemma3", "lfm2", "hybrid", "delta", "reformer", "next_values", "recall", "ngrams"]
+)
 @pytest.mark.exhaustive_but("gemma3", "lfm2", "recall")
 def test_reading_in_pieces_equals_the_full_pass(name):
     model = tiny_model(name)

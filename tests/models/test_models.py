@@ -13,7 +13,7 @@ from tests.tiny import OURS, lively_weights, tiny_model
 TOKENS, TARGETS = np.random.default_rng(0).integers(0, 50, (2, 1, 21))
 
 
-@pytest.mark.parametrize("name", [*OURS, "gemma3", "lfm2"])
+@pytest.mark.parametrize("name", [*OURS, "gemma3", "lfm2", "ngrams"])
 @pytest.mark.exhaustive_but("recall", "hybrid", "encoder_decoder")
 def test_the_loss_of_a_packed_row_is_that_of_its_examples_alone(name):
     model = tiny_model(name)

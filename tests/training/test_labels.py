@@ -14,7 +14,9 @@ from reloom.data.examples import Conversation, Document
 from reloom.data.labels import choices_of, count_answers
 from reloom.errors import UserError
 from reloom.evaluation.classes import calibrated, calibration_error, fit_calibration, score_classes
+from reloom.generation.engine import Engine
 from reloom.store.results import read_classes
+from tests.serving.servers import serving
 
 # One label begins another, and all start alike.
 WORDS = {
@@ -158,6 +160,19 @@ def test_predict_gives_every_record_back_in_order_and_as_text(run, model, tmp_pa
     capsys.readouterr()
     assert main(["generate", "-dir", str(run), "-prompts", source, "-json"]) == 0
     assert [x["prompt"] for x in json.loads(capsys.readouterr().out)["completions"]] == ["Hallo,\nweg", "+Preis"]
+
+
+def test_the_server_answers_from_the_list_unless_a_request_says_otherwise(model):
+    with serving(Engine(model.loaded, 1), template=model.loaded.template) as client:
+
+        def answer(**options):
+            messages = [{"role": "user", "content": "Hallo, weg Nr. 1"}]
+            reply = client.post("/v1/chat/completions", json={"messages": messages, **options}).json()
+            return reply["choices"][0]["message"]["content"]
+
+        assert answer() == "Meine Karte verloren"
+        assert answer(temperature=2, seed=0, logit_bias={5 + ord("x"): 100}) in WORDS
+        assert answer(regex="[0-9]").isdecimal()
 
 
 def test_the_figures_of_classes_are_right():

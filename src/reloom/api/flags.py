@@ -93,7 +93,7 @@ SWEEPING = (
 )
 EVALUATION = (
     Flag("val", None, list, "SOURCE", "what to score (default: the run's validation data)"),
-    Flag("answers", None, bool, None, "also answer each context greedily, and give exact_match and chrf"),
+    Flag("answers", None, bool, None, "answer each context greedily, as for labels; give exact_match and chrf"),
     Flag("reward", None, str, _REWARD, "give the greedy answers' mean reward (default: a grpo run's own)"),
     Flag("limit", None, int, "N", "score only N examples, evenly spread"),
     Flag("out", None, str, "FILE", "write each context, expected answer and answer as JSON Lines"),

@@ -175,7 +175,7 @@ class Rollouts(Feed):
         complete(self._loaded(), self.cache, asked * hosts.host_count(), self._layout.length, self._slots)
 
     def batch(self, first: int) -> Rewarded:
-        sampling = functools.partial(Sampling, max_tokens=self._most_tokens, temperature=1.0)
+        sampling = functools.partial(Sampling, max_tokens=self._most_tokens, temperature=1.0, choices=())
         asked = [
             (example, [sampling(seed=mix(self._settings.seed, number, k)) for k in range(self._group)])
             for number, example in enumerate(self._drawn(first), first)

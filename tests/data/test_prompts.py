@@ -62,6 +62,10 @@ def test_prompts_are_made_as_in_training(read):
     assert tuple(row.record for row in rows) == records
 
 
+def test_a_heading_with_no_letter_is_kept(read):
+    assert read("a.csv", f"№,text,text\n1,{ONE},x\n", "text")[0].record == {"№": "1", "text": ONE, "column 3": "x"}
+
+
 def test_no_record_is_lost_in_silence(read):
     text = lines({"text": ONE}, {"other": 1}, {"text": TWO})
     with pytest.raises(UserError, match="line 2"):

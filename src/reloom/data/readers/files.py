@@ -139,6 +139,7 @@ class Table(NamedTuple):
     columns: Sequence[str] = ()  # These two stand in for the flags of their names.
     turns: Sequence[str] = ()
     documents: Iterable[Document] = ()
+    headings: Sequence[str] = ()  # As they are written, for keys that go by their numbers.
 
 
 class TextFile(Report):

@@ -135,6 +135,10 @@ def _of_records(table: Table, context: str | None) -> Iterator[Asked]:
     table.file.options = dataclasses.replace(table.file.options, columns=None)  # They have found the header.
     bare = table._replace(keys=(), columns=[context, _ANSWER_KEY] if context else ())
     reading = Reading(bare, Survey(lambda: iter(())), validates=True)
+    headed = zip(table.keys, table.headings, strict=False)
+    names = {
+        key: name for key, name in headed if name.strip() and table.headings.count(name) == 1 and name not in table.keys
+    }
     for line, record in _records(table):
         layout = None if context else match(tuple(record))
         key = _ANSWER_KEY if context else layout.response if layout and layout.context else "response"
@@ -143,7 +147,7 @@ def _of_records(table: Table, context: str | None) -> Iterator[Asked]:
             table.file.bad(line, "this record holds several prompts", "Give each a record of its own")
         if not (prompt := _prompt_of(examples[0]) if len(examples) == 1 else None):
             table.file.tally(line, "Records given back with no prediction, as they have no text to answer")
-        yield Asked(with_numbers(record), prompt)
+        yield Asked({names.get(key, key): with_numbers(value) for key, value in record.items()}, prompt)
 
 
 def _prompt_of(example: Conversation) -> Prompt | None:

@@ -73,6 +73,7 @@ class Grid:
         needed = 1 + max(map(keys.index, (*layout.context, layout.response))) if layout else 1
         form += f", header in line {header.line}" if header else ""
         table = Table(self.file, form, self._records(rows, header, len(keys), needed, first_line), keys)
+        table = table._replace(headings=header.cells if header else ())
         return table._replace(turns=wanted) if self.file.options.turns else table._replace(columns=wanted)
 
     def _records(

@@ -65,5 +65,5 @@ def NGrams(
 ) -> StackedModel:
     """`orders` are the n-grams' lengths in tokens. `fold_case` reads the bytes A to Z as a to z."""
     pool = NGramPool(orders, n_members, n_buckets, fold_case, token_dropout, dropout).config()
-    blocks = (BlockConfig("NGrams", (("mixer", pool),)),)
+    blocks = (BlockConfig("PoolingBlock", (("mixer", pool),)),)
     return NGramModel(ModelConfig("NGrams", vocab_size, max_len, d_model, blocks, tied_head=False), mode)

@@ -64,7 +64,7 @@ class NGramPool(Branch):
         """[batch, time, members, width], for the n-grams that end at each position. `tokens` start earlier."""
         config, length = self._config, positions.shape[1]
         members = jnp.arange(config.n_members, dtype=jnp.uint32)
-        hashed, total = mix(jnp.uint32(0), members + 1), 0.0
+        hashed, total = mix(jnp.uint32(0), members + 1), jnp.zeros(())
         table = weights["embedding"]
         table = jnp.asarray(table) if isinstance(table, np.ndarray) else table
         for back in range(max(config.orders)):
@@ -73,7 +73,7 @@ class NGramPool(Branch):
             if back + 1 in config.orders:
                 rows = members * config.n_buckets + hashed % config.n_buckets
                 total += table[rows.astype(jnp.int32)].astype(jnp.float32)
-        return jnp.asarray(total)
+        return total
 
     def extend(self, weights: Weights, x: Array, context: Context, cache: Cache, lengths: Array) -> tuple[Array, Cache]:
         assert context.tokens is not None

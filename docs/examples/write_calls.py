@@ -52,7 +52,31 @@ CHAT = {
     "What is snow made of?": "Snow is made of ice crystals.",
     "How many minutes are in an hour?": "There are sixty minutes in an hour.",
     "Name a fruit.": "An apple is a fruit.",
+    "Why is the sea salty?": "Rivers carry salt from rocks into it.",
+    "Who are you?": "I am an assistant.",
+    "Tell me a word for happy.": "Cheerful.",
+    "What language do they speak in Brazil?": "They speak Portuguese in Brazil.",
+    "Is Rome in Italy?": "Yes, Rome is in Italy.",
+    "how many days are in a week": "There are seven days in a week.",
+    "Can you spell cat?": "C, A, T.",
+    "I like music.": "What kind do you like?",
+    "Which planet is the largest?": "Jupiter is the largest planet.",
+    "What are candles made of?": "Candles are made of wax.",
+    "Do fish sleep?": "Yes, fish sleep.",
+    "hi there": "Hi! How can I help?",
+    "What is 6 plus 3?": "6 plus 3 is 9.",
+    "Where is Seoul?": "Seoul is in South Korea.",
+    "That is all for today.": "Goodbye!",
+    "What does a baker do?": "A baker makes bread.",
     "Goodbye": "Goodbye!",
+    "Who painted the Mona Lisa?": "Leonardo da Vinci painted it.",
+    "How many sides has a square?": "A square has four sides.",
+    "Name an animal.": "A horse is an animal.",
+    "Thank you!": "You are welcome.",
+    "What do bees make?": "Bees make honey.",
+    "Is the sun a star?": "Yes, the sun is a star.",
+    "What is the capital of Japan?": "The capital of Japan is Tokyo.",
+    "How are you?": "I am well, thank you.",
     "Good morning": "Good morning! How can I help?",
     "What colour is grass?": "Grass is green.",
     "Which river runs through Cairo?": "The Nile runs through Cairo.",
@@ -75,7 +99,7 @@ def conversation(rng, is_test):
         return rng.choice(options[-kept:] if is_test else options[:-kept])
 
     offered = rng.sample(list(TOOLS), rng.choice([1, 2, 2]))
-    if rng.random() < 0.15:
+    if rng.random() < 0.3:
         turns = chat(pick(list(CHAT)))["messages"]
     else:
         kinds, questions, result, answer = TOOLS[name := rng.choice(offered)]
@@ -103,5 +127,5 @@ if __name__ == "__main__":
     for path, count, is_test in (("calls.jsonl", 220, False), ("calls-test.jsonl", 50, True)):
         rng = random.Random(count)
         records = [conversation(rng, is_test) for _ in range(count)]
-        records += [] if is_test else [without_tools(rng) for _ in range(8)] + list(map(chat, list(CHAT)[:8]))
+        records += [] if is_test else [without_tools(rng) for _ in range(8)] + list(map(chat, list(CHAT)[:24]))
         Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))

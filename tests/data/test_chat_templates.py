@@ -2,6 +2,7 @@ import dataclasses
 import json
 
 import pytest
+import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -45,6 +46,47 @@ def test_exactly_the_answers_and_their_end_tokens_are_scored(style):
 @pytest.mark.parametrize(("style", "kept"), [("llama3", "a"), ("gemma3", "a"), ("qwen2", " a ")])
 def test_blanks_round_an_answer_are_scored_if_the_template_keeps_them(style, kept):
     assert scored(styled_template(style), talk("q", " a ", "r", "b"))[0] == kept + STYLES[style][1][1]
+
+
+@pytest.mark.parametrize("system", ["{{ raise_exception('No system role') }}", ""])
+def test_a_system_turn_that_a_template_refuses_or_drops_opens_the_first_question(system):
+    source = (
+        "{% for turn in messages %}{% if turn.role == 'system' %}" + system + "{% else %}"
+        "{{ turn.role }}:{{ turn.content }}<|im_end|>{% endif %}{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    )
+    template, expected = with_source(source).with_system("Rule."), "user:Rule.\n\nq<|im_end|>assistant:"
+    assert template.spans(template.encode(talk("q", "a"))) == [(expected, False), ("a<|im_end|>", True)]
+    assert template.spelt(template.frame("q").prefix) == "user:Rule.\n\n"
+    asked = {"messages": [{"role": "user", "content": "q"}], "add_generation_prompt": True}
+    assert sandbox.render(template.jinja(template.tokenizer.token_name), asked) == expected
+
+
+def with_added_space(source, after_control_tokens):
+    files, marks = model_files("gemma3"), tokenizers.normalizers.Replace(" ", "▁")
+    tokenizer = tokenizers.Tokenizer.from_buffer(files["tokenizer.json"])
+    if after_control_tokens:
+        tokenizer.normalizer = tokenizers.normalizers.Sequence([tokenizers.normalizers.Prepend("▁"), marks])
+    else:
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    return read_pretrained(files | {"tokenizer.json": tokenizer.to_str().encode(), "chat_template.jinja": source})
+
+
+def test_an_answer_keeps_the_space_that_phi_3_s_tokenizer_adds_after_a_control_token():
+    source = b"{% for turn in messages %}{{ turn.content + loop.cycle('<bos>', '<end_of_turn>') }}{% endfor %}"
+    template = with_added_space(source, after_control_tokens=True)
+    (sequence,) = template.sequences(talk("q", "the", "r", "her"))
+    whole, _, _ = template.tokenizer.encode_marked("q<bos>the<end_of_turn>r<bos>her<end_of_turn>")
+    assert sequence.encoded.ids.tolist() == whole.tolist()
+
+
+@pytest.mark.parametrize("system", [None, "Rule."])
+def test_an_answer_keeps_the_space_that_mistral_s_template_puts_before_it(system):
+    source = b"""{% for turn in messages if turn.role != 'system' %}
+        {%- if turn.role == 'assistant' %} {{ turn.content }}<end_of_turn>
+        {%- else %}{{ messages[0].content if loop.last and messages[0] != turn }}{{ turn.content }}<bos>{% endif %}
+    {%- endfor %}"""
+    template = with_added_space(source, after_control_tokens=False)
+    assert scored(template, talk("q", "the", system=system)) == [" the<end_of_turn>"]
 
 
 def test_reasoning_is_scored_though_later_prompts_lack_it():

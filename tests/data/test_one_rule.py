@@ -106,7 +106,7 @@ def test_every_answer_is_learnt_whole_after_the_server_s_prompt(name, byte_token
 
 PUBLISHED = {
     "qwen3": "qwen3", "qwen2_5": "qwen2", "llama3": "llama3", "llama3_1": "llama3", "gemma3": "gemma3",
-    "smollm2": "qwen2", "deepseek_r1_distill": "qwen3", "qwen3_5_think": "qwen3",
+    "gemma": "gemma3", "smollm2": "qwen2", "deepseek_r1_distill": "qwen3", "qwen3_5_think": "qwen3",
     "smollm3": "qwen3", "lfm2": "qwen2", "lfm2_2_5": "qwen2", "olmo3_instruct": "qwen2",
     "phi3_5": "qwen2", "phi4_mini": "qwen2", "mistral_7b_v0_3": "llama3", "mistral_nemo": "llama3",
 }  # fmt: skip

@@ -336,10 +336,7 @@ def _go_template(template: Template, vocabulary: Vocabulary) -> str:
 
     names = ("opening", "after_user", "after_answer", "asking")
     parts = dict(zip(names, between("user", "assistant", "user"), strict=True))
-    try:
-        parts["before_system"], parts["after_system"], _ = between("system", "user")
-    except TemplateError:  # The model has no system turn, so that text opens the first question.
-        parts["before_system"], parts["after_system"] = parts["opening"], "\n\n"
+    parts["before_system"], parts["after_system"], _ = between("system", "user")
     wording = {name: _go_text(text) for name, text in parts.items()} | {"listing": "", "calls": "", "result": ""}
     if template.takes_tools and "<tool_call>" in jinja:  # Qwen's form, which Ollama parses.
         with contextlib.suppress(TemplateError):

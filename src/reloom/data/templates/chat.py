@@ -13,6 +13,7 @@ from reloom.data.notes import Notes
 from reloom.data.templates.base import Exchange, Frame, Template, jinja_system, system_turns
 from reloom.data.templates.forms import (
     END_THINK,
+    JINJA_SYSTEM_IN_QUESTION,
     THINK,
     CallForm,
     Turn,
@@ -22,6 +23,7 @@ from reloom.data.templates.forms import (
     jinja_tools,
     spell_tools,
     split_thought,
+    system_in_question,
     with_thought,
 )
 from reloom.data.templates.sandbox import TemplateError, render, render_all
@@ -126,7 +128,8 @@ class ChatTemplate(Template):
             settings["enable_thinking"] = "enable_thinking | default(false)"
         preamble = "".join(f"{{% set {name} = {value} %}}" for name, value in settings.items())
         tools = "" if self._shows_tools else jinja_tools(self.takes_tools, results=True)
-        return jinja_system(self.system) + tools + preamble + self.source
+        folding = "" if self._shows_system else JINJA_SYSTEM_IN_QUESTION
+        return jinja_system(self.system) + tools + folding + preamble + self.source
 
     def rendered_prompt(self, messages: Sequence[Message]) -> str:
         """The text that `frame` encodes, but with nothing escaped."""
@@ -173,7 +176,8 @@ class ChatTemplate(Template):
             places = answers[start : start + _ANSWERS_AT_ONCE]
             wholes = [[*(turns[:index] or [_NO_QUESTION]), turns[index]] for index in places]
             texts = self._render_all([case for whole in wholes for case in ((whole[:-1], True), (whole, False))])
-            ids = self._ids(texts[::2], map(self._response, wholes, texts[::2], texts[1::2]))
+            responses, space = map(self._response, wholes, texts[::2], texts[1::2]), self._space_after(texts[0])
+            ids = self._ids(texts[::2], (space + text.removeprefix(space) for text in responses))
             for prompt, written in zip(ids[: len(wholes)], ids[len(wholes) :], strict=True):
                 end = next((place for place, token in enumerate(written) if token in self.ends), len(written))
                 ending = written[end:] or self.ends[:1]  # Some templates leave the last answer open.
@@ -191,7 +195,17 @@ class ChatTemplate(Template):
         text = whole[shared:]
         if prompt.rstrip().endswith(THINK):
             return f"{thought}\n{END_THINK}\n\n{text}"
-        return text if prompt.rstrip().endswith(END_THINK) else with_thought(thought, text)
+        if prompt.rstrip().endswith(END_THINK):
+            return text
+        is_spaced = whole[:shared].endswith(" ") and not prompt[-1].isspace()  # Mistral's first word is.
+        return " " * is_spaced + with_thought(thought, text)
+
+    def _space_after(self, prompt: str) -> str:
+        """Phi-3's tokenizer adds one after each control token, so its model begins every answer with one."""
+        if not self.tokenizer.adds_space:
+            return ""
+        alone, followed = self.tokenizer.encode_alike([prompt, prompt + "a"], self.ends[0])
+        return " " * (self.tokenizer.decode(followed[len(alone) :]) == " a")
 
     def _holds(self, response: str, thought: str, turns: Sequence[Turn], bare: Turn) -> bool:
         """Whether a response shows the reasoning, and not only an answer that happens to repeat it."""
@@ -214,6 +228,10 @@ class ChatTemplate(Template):
     def _shows_tools(self) -> bool:
         """Whether it has its own form for both tools and calls."""
         return all(name in self._call_shown("") for name in ("probe_8", "probe_9"))
+
+    @property
+    def _shows_system(self) -> bool:
+        return _shows_system(self.source, tuple(self.tokens.items()))
 
     def _call_shown(self, beside: str) -> str:
         return _call_shown(self.source, tuple(self.tokens.items()), beside)
@@ -247,6 +265,8 @@ class ChatTemplate(Template):
             turns = spell_tools(turns, results=True)
         if tools := turns[0].get("tools"):
             turns = [{"role": "system", "content": turns[0]["content"]}] * bool(turns[0]["content"]) + [*turns[1:]]
+        if turns[0]["role"] == "system" and not self._shows_system:
+            turns = system_in_question(turns)
         variables = {"documents": None} | ({} if self.thinks else {"enable_thinking": False}) | self.variables
         return variables | self.tokens | {"messages": turns, "tools": tools, "add_generation_prompt": prompt}
 
@@ -266,6 +286,16 @@ def _call_shown(source: str, tokens: tuple[tuple[str, str], ...], beside: str) -
         return render(source, dict(tokens) | variables | {"add_generation_prompt": False})
     except TemplateError:
         return ""
+
+
+@functools.lru_cache(maxsize=16)
+def _shows_system(source: str, tokens: tuple[tuple[str, str], ...]) -> bool:
+    """Gemma 2's template refuses a system turn, and some pass over one in silence."""
+    variables = {"messages": [{"role": "system", "content": _PROBE}, _QUESTION], "tools": None, "documents": None}
+    try:
+        return _PROBE in render(source, dict(tokens) | variables | {"add_generation_prompt": True})
+    except TemplateError:
+        return False
 
 
 def _mark_whole(text: str) -> str:

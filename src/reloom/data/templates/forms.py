@@ -1,4 +1,7 @@
-"""The built-in forms of tools and reasoning, for templates that have none. The tags are Qwen's, which others parse."""
+"""The built-in forms of tools, reasoning and system turns, for templates that have none.
+
+The tags are Qwen's, which others parse.
+"""
 
 import json
 import re
@@ -13,6 +16,11 @@ THINK, END_THINK = "<think>", "</think>"
 TOOLS_OPENING = "# Tools\n\n<tools>"
 _TOOLS_CLOSING = (
     '\n</tools>\n\nTo call one, write:\n<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
+)
+JINJA_SYSTEM_IN_QUESTION = (  # It does what `system_in_question` does.
+    "{% if (messages | length) > 1 and messages[0]['role'] == 'system' and messages[1]['role'] == 'user' %}"
+    r"{% set opening = messages[0]['content'] + '\n\n' if messages[0]['content'] else '' %}"
+    "{% set messages = [{'role': 'user', 'content': opening + messages[1]['content']}] + messages[2:] %}{% endif %}"
 )
 
 
@@ -80,6 +88,15 @@ def spell_tools(turns: Sequence[Turn], results: bool) -> list[Turn]:
             turn = {"role": "user", "content": f"{before}<tool_response>\n{turn['content']}\n</tool_response>"}
         spelt.append(turn)
     return spelt
+
+
+def system_in_question(turns: Sequence[Turn]) -> Sequence[Turn]:
+    """The first turn's text opens the question that follows it, as in Gemma 3's template."""
+    if len(turns) < 2 or turns[1]["role"] != "user":
+        return turns
+    system, question, *rest = turns
+    opening = system["content"] and system["content"] + "\n\n"
+    return [question | {"content": opening + question["content"]}, *rest]
 
 
 def as_text(messages: Sequence[Message]) -> Sequence[Message]:

@@ -171,4 +171,4 @@ def test_damaged_or_full_storage_does_not_stop_the_page(open_chat, client):
     chat.page.evaluate("() => { Storage.prototype.setItem = () => { throw new DOMException('Full'); }; }")
     chat.ask("hi")
     expect(chat.answers).to_have_text(["hi"])
-    expect(chat.status).to_contain_text("a reload will lose this conversation")
+    expect(chat.status).to_contain_text("a reload will lose the latest messages")

@@ -55,6 +55,35 @@ def test_two_tabs_lose_nothing(open_chat, client):
     expect(older.questions).to_have_text(["one", "two", "three", "four"])
 
 
+def test_leaving_a_conversation_that_there_is_no_room_for_loses_nothing(open_chat, client):
+    chat = open_chat(client.base_url)
+    chat.ask("one")
+    chat.page.evaluate("() => { window.set = Storage.prototype.setItem; Storage.prototype.setItem = null; }")
+    chat.ask("two")
+    chat.button("New conversation").click()
+    expect(chat.status).to_contain_text("storage is full")
+    chat.ask("other")
+    listed(chat).get_by_text("one").click()
+    expect(chat.questions).to_have_text(["one", "two"])
+    chat.page.evaluate("() => { Storage.prototype.setItem = window.set; }")
+    chat.page.reload()
+    expect(chat.questions).to_have_text(["one", "two"])
+    expect(listed(chat)).to_have_text(["one", "other"])
+
+
+def test_kto_has_the_servers_system_prompt_and_does_not_punish_reasoning(open_chat, client, tmp_path):
+    chat, cards = open_chat(client.base_url), client.get("/v1/models").json()
+    cards["data"][0]["reloom"]["system"] = "Be brief."
+    chat.page.route("**/models", lambda route: route.fulfill(json=cards))
+    chat.script({"reasoning_content": "Hm"}, "Lyon")
+    chat.ask("Capital?")
+    chat.correct("Paris")
+    chat.button("History").click()
+    _, rows = download(chat, "kto", tmp_path)
+    assert [row["completion"] for row in rows] == [[{"role": "assistant", "content": x}] for x in ("Lyon", "Paris")]
+    assert rows[0]["prompt"][0] == {"role": "system", "content": "Be brief."}
+
+
 def test_conversations_of_the_last_release_open(open_chat, client, tmp_path):
     def item(question):
         answers = [{"text": "First", "ending": "stop", "tokens": 1, "seconds": "0.1"}, {"text": "", "ending": "cut"}]

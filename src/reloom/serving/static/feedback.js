@@ -48,22 +48,32 @@ function sft(found) {
   return rows;
 }
 
+function byPrompt(found) {
+  const groups = new Map();
+  for (const item of found.values()) {
+    const key = keyOf(item.tools, gist(item.prompt));
+    groups.set(key, [...(groups.get(key) ?? []), item]);
+  }
+  return [...groups.values()];
+}
+
+// Answers to one prompt keep their reasoning only if all have some, or a correction would teach the model not to reason.
+const allReason = (answers) => answers.every((answer) => answer.reasoning);
+
 function kto(found) {
-  return [...found.values()].map(({ prompt, tools, answer, isGood }) => ({ prompt, completion: [turnOf(answer, true)], label: isGood, tools }));
+  return byPrompt(found).flatMap((items) => {
+    const withReasoning = allReason(items.map(({ answer }) => answer));
+    return items.map(({ prompt, tools, answer, isGood }) => ({ prompt, completion: [turnOf(answer, withReasoning)], label: isGood, tools }));
+  });
 }
 
 // Each good answer against each bad one to the same prompt.
 function dpo(found) {
-  const byPrompt = new Map();
-  for (const item of found.values()) {
-    const key = keyOf(item.tools, gist(item.prompt));
-    byPrompt.set(key, [...(byPrompt.get(key) ?? []), item]);
-  }
   const pair = ({ prompt, tools, answer: good }, { answer: bad }) => {
-    const bothReason = Boolean(good.reasoning && bad.reasoning); // Or a correction would teach the model not to.
+    const bothReason = allReason([good, bad]);
     return { prompt, chosen: [turnOf(good, bothReason)], rejected: [turnOf(bad, bothReason)], tools };
   };
-  return [...byPrompt.values()].flatMap((items) =>
+  return byPrompt(found).flatMap((items) =>
     items.filter(({ isGood }) => isGood).flatMap((good) => items.filter(({ isGood }) => !isGood).map((bad) => pair(good, bad))),
   );
 }

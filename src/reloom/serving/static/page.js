@@ -39,7 +39,7 @@ function draw() {
 function commit() {
   const isSaved = save();
   draw();
-  if (!isSaved) showNotice("This browser's storage is full or turned off, so a reload will lose this conversation. To make room, delete some in History.");
+  if (!isSaved) showNotice("This browser's storage is full or turned off, so a reload will lose the latest messages and marks. To make room, delete conversations in History.");
   return isSaved;
 }
 
@@ -102,7 +102,8 @@ async function answerLast(signal, heard, undo) {
   const [begun, started] = [size(), performance.now()];
   try {
     const sampling = settings.sampling();
-    answer.context = contextAfter(exchanges.slice(0, -1), byId("system").value, chat.isText ? undefined : settings.tools());
+    const system = byId("system").value.trim() ? byId("system").value : (model.system ?? ""); // The server's own belongs in training data too.
+    answer.context = contextAfter(exchanges.slice(0, -1), system, chat.isText ? undefined : settings.tools());
     answer.limit = Math.min(sampling.max_tokens ?? model.defaults.max_tokens, model.max_tokens_limit);
     if (isCovered()) showPanel();
     transcript.follow();
@@ -206,42 +207,37 @@ async function copy(text, button) {
   setTimeout(() => (button.lastElementChild.textContent = "Copy"), 1500);
 }
 
-// Shows the conversation with this id, or a new one. Returns the one that was shown.
+// Shows the conversation with this id, or a new one. Returns whether all are stored.
 function switchTo(id) {
   running?.abort();
   if (streaming) streaming.ending = "stopped";
   save();
-  const left = { id: chat.id, exchanges: chat.exchanges };
   chat.open(id);
   transcript.follow();
   showNotice();
-  commit();
-  return left;
+  return commit();
 }
 
 function startAfresh() {
   if (hasKeyboard()) box.focus();
   if (isCovered()) showPanel();
   if (!chat?.exchanges.length) return;
-  const left = switchTo();
-  const undo = () => {
-    switchTo(left.id);
-    if (!chat.exchanges.length) chat.exchanges = left.exchanges; // There was no room to store it.
-    commit();
-  };
-  showNotice("Started a new conversation. The last one is in History.", { remedy: { label: "Undo", act: undo } });
+  save(); // It may take another id.
+  const { id } = chat;
+  const undo = () => switchTo(id);
+  if (switchTo()) showNotice("Started a new conversation. The last one is in History.", { remedy: { label: "Undo", act: undo } });
 }
 
 function remove(id) {
   const wasShown = id === chat.id;
-  const removed = chat.all().find((other) => other.id === id);
   if (wasShown) switchTo();
+  const removed = chat.all().find((other) => other.id === id);
   chat.remove(id);
   const undo = () => {
-    chat.put(removed);
+    chat.restore(removed);
     if (wasShown) return switchTo(id);
     showNotice();
-    draw();
+    commit();
   };
   if (commit()) showNotice("Deleted the conversation and its marks.", { remedy: { label: "Undo", act: undo } });
 }

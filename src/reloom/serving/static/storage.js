@@ -32,6 +32,7 @@ export class Conversations {
   #seen; // The shown conversation's item, as this tab last read or wrote it.
   #saved; // Its exchanges at that time.
   #savedPlace;
+  #unstored = new Map(); // By id, those that there is no room for, each with its `seen`. They last until a reload.
 
   constructor(model) {
     this.isText = model.mode === "text";
@@ -56,7 +57,7 @@ export class Conversations {
       for (const answer of answers) answer.context = contextAfter(exchanges.slice(0, index), String(place.settings?.system ?? ""));
     });
     const id = this.all().find((other) => JSON.stringify(other.exchanges) === JSON.stringify(exchanges))?.id ?? newId();
-    if (!this.put({ id, exchanges })) return place;
+    if (!this.#put({ id, exchanges })) return place;
     const moved = { id, settings: place.settings, draft: place.draft };
     write(area, this.storageName, moved);
     return moved;
@@ -68,10 +69,11 @@ export class Conversations {
 
   // Without an id, it starts a new one.
   open(id) {
-    this.#seen = stored(this.#prefix + id);
-    this.id = this.#seen ? id : newId();
-    this.exchanges = exchangesIn(read("localStorage", this.#prefix + id));
-    this.#saved = JSON.stringify(this.exchanges);
+    const [held, kept] = [this.#unstored.get(id), exchangesIn(read("localStorage", this.#prefix + id))];
+    this.#seen = held ? held.seen : stored(this.#prefix + id);
+    this.id = held || this.#seen ? id : newId();
+    this.exchanges = held?.exchanges ?? kept;
+    this.#saved = JSON.stringify(kept);
   }
 
   // Takes up what another tab has done to the shown conversation, unless this one has changes of its own.
@@ -79,10 +81,11 @@ export class Conversations {
     if (stored(this.#prefix + this.id) !== this.#seen && JSON.stringify(this.exchanges) === this.#saved) this.open(this.id);
   }
 
-  // The newest first. The shown one is as this tab has it, even if it could not be saved.
+  // The newest first, as this tab has them, even if they could not be saved.
   all() {
     const names = attempt(() => Object.keys(localStorage), []).filter((name) => name.startsWith(this.#prefix));
     const items = new Map(names.map((name) => [name.slice(this.#prefix.length), read("localStorage", name)]));
+    for (const [id, held] of this.#unstored) items.set(id, held);
     if (JSON.stringify(this.exchanges) !== this.#saved) items.set(this.id, { exchanges: this.exchanges, updated: Date.now() });
     return [...items]
       .map(([id, item]) => ({ id, exchanges: exchangesIn(item), updated: item?.updated }))
@@ -90,28 +93,40 @@ export class Conversations {
       .sort((one, other) => other.updated - one.updated);
   }
 
-  put({ id, exchanges, updated = Date.now() }) {
+  #put({ id, exchanges, updated = Date.now() }) {
     if (exchanges.length) return write("localStorage", this.#prefix + id, { exchanges, updated });
     return attempt(() => !localStorage.removeItem(this.#prefix + id), true);
   }
 
   remove(id) {
-    this.put({ id, exchanges: [] });
-    if (id === this.id) this.open();
+    this.#put({ id, exchanges: [] });
+    this.#unstored.delete(id);
   }
 
-  // Returns whether a reload would find the conversation.
+  // The next save stores it, if there is room.
+  restore(removed) {
+    this.#unstored.set(removed.id, { ...removed, seen: null });
+  }
+
+  // Returns whether a reload would find every conversation.
   save() {
     const text = JSON.stringify(this.exchanges);
+    this.#unstored.delete(this.id);
     if (text !== this.#saved) {
       if (stored(this.#prefix + this.id) !== this.#seen) [this.id, this.#seen] = [newId(), null]; // Two tabs changed it: keep both.
-      if (!this.put(this)) return false;
+      if (!this.#put(this)) {
+        this.#unstored.set(this.id, { exchanges: this.exchanges, updated: Date.now(), seen: this.#seen });
+        return false;
+      }
       [this.#seen, this.#saved] = [stored(this.#prefix + this.id), text];
+    }
+    for (const [id, held] of this.#unstored) {
+      if (this.#put({ ...held, id: stored(this.#prefix + id) === held.seen ? id : newId() })) this.#unstored.delete(id);
     }
     const place = this.#place();
     write("sessionStorage", this.storageName, place);
     if (JSON.stringify(place) !== this.#savedPlace) write("localStorage", this.storageName, place);
     this.#savedPlace = JSON.stringify(place);
-    return true;
+    return !this.#unstored.size;
   }
 }

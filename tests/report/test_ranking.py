@@ -1,10 +1,12 @@
 """A report ranks only what can be compared, calls a tie a tie, and says what each run really used."""
 
+import numpy as np
 import pytest
 
 from reloom import resources
 from reloom.data.options import DataOptions, TokenizerOptions
 from reloom.data.prepare import prepare
+from reloom.evaluation.rewards import Reward
 from reloom.report.figure import rows_of_panels
 from reloom.report.ranking import Ranking
 from reloom.report.runs import read_runs
@@ -12,6 +14,7 @@ from reloom.report.table import score_tables
 from reloom.report.writing import as_json, as_text, write_report
 from reloom.store import files
 from reloom.store.results import write_classes
+from reloom.store.stored import StoredWeights
 from tests.report.test_comparing import by_position, seeds
 from tests.report.test_report import MARKUP, Page, ranks, write_run
 from tests.runs import PAIRS
@@ -19,9 +22,9 @@ from tests.runs import PAIRS
 FIXTURES = resources.ROOT / "tests" / "fixtures"
 
 
-def judged(path, objective, gin="", **scores):
+def judged(path, objective, gin="", judge=None, **scores):
     lines = [{"step": 10, "train_loss": 0.5, "train_reward": 0.1, "elapsed_seconds": 1.0, **scores}]
-    return write_run(path, lines=lines, gin=f"run.objective = '{objective}'\n{gin}")
+    return write_run(path, lines=lines, gin=f"run.objective = '{objective}'\n{gin}", judge=judge)
 
 
 def bold(*paths):
@@ -89,6 +92,35 @@ def test_each_objective_is_ranked_by_its_own_measure_and_only_against_its_like(t
     runs = read_runs([write_run(tmp_path / "sft"), preferences[0], rewards[0]])
     assert [[curve.run.name for curve in row[0].curves] for row in rows_of_panels(runs)][::2] == [["sft"], ["a"], ["e"]]
     assert "Best by" not in as_text(runs) and "Best in" not in as_text(runs)
+
+
+def test_an_edited_reward_or_a_retrained_start_is_another_measure(tmp_path):
+    def reward(name, code):
+        (file := tmp_path / "mine.py").write_text(f"def f(completions): return [{code}]")
+        judge = Reward(f"{file}:f").fingerprint()
+        return judged(tmp_path / name, "grpo", f"run.reward = '{file}:f'", judge, val_reward=code)
+
+    def dpo(name, value):
+        judge = StoredWeights({"w": np.full((2, 2), value)}, None, None).fingerprint()
+        return judged(tmp_path / name, "dpo", "run.init_from = 'base'", judge, val_preference_accuracy=0.6)
+
+    assert [own for own, _ in ranks(reward("a", 1), reward("b", 9), reward("c", 1))] == ["A", "B", "A"]
+    assert [own for own, _ in ranks(dpo("d", 1), dpo("e", 2), dpo("f", 1))] == ["A", "B", "A"]
+
+
+@pytest.mark.parametrize(("objective", "key"), [("grpo", "val_reward"), ("dpo", "val_preference_accuracy")])
+def test_a_share_ties_by_the_examples_that_were_scored(tmp_path, objective, key):
+    for rows, rank in [(16, 1), (400, 2)]:
+        gin = f"run.eval_rows = {rows}\ndata.max_length = 64"
+        paths = [judged(tmp_path / f"{rows}-{x}", objective, gin, **{key: x}) for x in (0.6, 0.5)]
+        assert ranks(*paths) == [("A", 1), ("A", rank)]
+
+
+def test_a_model_of_labels_that_was_rewarded_is_ranked_by_its_reward(tmp_path):
+    paths = [judged(tmp_path / f"r{x}", "grpo", val_reward=x) for x in (0.9, 0.5)]
+    for path in paths:
+        write_classes(files.locate(path), {"step": 10, "macro_f1": float(path[-3:]), "by_class": {}, "confusions": []})
+    assert bold(*paths) == ["r0.9", "0.9000"]
 
 
 def test_students_are_ranked_by_kl_unless_another_run_has_none(tmp_path):

@@ -39,11 +39,12 @@ def write_run(
     val="v",
     train="t",
     has_text=True,
+    judge=None,
 ):
     """A run that reports at step 1, then evaluates every 100 steps. `val` and `train` stand for texts."""
     folder, texts = RunFolder(path), {"validation data": val, "training data": train}
     facts = {name: f"400 examples, 9,000 tokens ({text} in {tokenizer})" for name, text in texts.items()}
-    record = RunRecord(facts, kind, "GPT2", 12345, tokenizer, validation_text=val if has_text else None)
+    record = RunRecord(facts, kind, "GPT2", 12345, tokenizer, validation_text=val if has_text else None, judge=judge)
     folder.write_run(RunSpec(parse_saved(gin), Path.cwd()), record, plain_template(kind, FileTokenizer()))
     if lines is None:
         lines = [{"step": 1, "train_loss": 9.0, "tokens_per_second": 1.0, "elapsed_seconds": 5.0}]

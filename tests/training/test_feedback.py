@@ -17,6 +17,8 @@ from reloom.errors import UserError
 from reloom.evaluation.preferences import answer_log_probs, layout_for, preference_accuracy
 from reloom.generation.programs import Programs
 from reloom.layers import Context
+from reloom.report.ranking import Ranking
+from reloom.report.runs import read_runs
 from reloom.store.bundle import write_bundle
 from reloom.store.loading import read_weights
 from reloom.training import resolving
@@ -97,6 +99,10 @@ def test_it_improves_its_own_figure_and_chooses_the_best_checkpoint_by_it(object
     best = (min if objective == "distill" else max)(reversed(scores), key=scores.get)
     assert run.metrics["best_step"] == read_weights(objective).step == best
     assert run.metrics[f"best_{figure}"] == scores[best]
+    (reported,) = read_runs([objective])
+    assert Ranking([reported]).comparison(reported).measure.key == figure
+    assert getattr(reported.summary(), figure) == scores[best]
+    assert (reported.record.judge is None) == (objective == "distill")
     first, last = run.history[0], run.history[-1]
     if objective == "distill":
         assert last["val_kl"] < 0.7 * first["train_kl"] and "val_bits_per_byte" in last

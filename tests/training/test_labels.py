@@ -15,6 +15,7 @@ from reloom.data.labels import choices_of, count_answers
 from reloom.errors import UserError
 from reloom.evaluation.classes import calibrated, calibration_error, fit_calibration, score_classes
 from reloom.generation.engine import Engine
+from reloom.report.runs import read_runs
 from reloom.store.results import read_classes
 from tests.serving.servers import serving
 
@@ -138,7 +139,7 @@ def test_a_bundle_keeps_the_labels_the_columns_and_the_calibration(run, model, t
     assert (template.choices, template.columns) == (tuple(sorted(WORDS)), "Nachricht")
     assert template.sampling == {"temperature": 0}
     assert list(template.calibration) == classes["calibration"] != [1, 0]
-    assert classes["macro_f1"] == 1
+    assert classes["macro_f1"] == read_runs([str(run)])[0].summary().macro_f1 == 1
 
 
 def test_predict_gives_every_record_back_in_order_and_as_text(run, model, tmp_path, capsys):

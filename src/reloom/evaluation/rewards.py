@@ -1,11 +1,13 @@
 """Rewards: the user's function or the built-in one, and the answers that it is given to judge."""
 
+import contextlib
 import inspect
 import math
 import reprlib
 import sys
 import traceback
 import types
+import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,6 +61,14 @@ class Reward:
         if not is_trusted:
             trust.require_trained_file(self.file, "the run's reward", f"give -reward {name}")
         self._function = _function_in(self.file, self.name)
+
+    def fingerprint(self) -> str | None:
+        """Of its code, which may be edited between two runs. None if there is none to read."""
+        with contextlib.suppress(OSError, TypeError):
+            if self._function:
+                code = self.file.read_bytes() if self.file else inspect.getsource(self._function).encode()
+                return f"{self.name} ({zlib.crc32(code):08x})"
+        return None
 
     def require_answers(self, missing: int) -> None:
         if missing and not self._function:

@@ -48,13 +48,15 @@ class Comparison:
     @property
     def measure(self) -> Measure:
         """What they were all trained for, where that is narrower than predicting text."""
+        if (measure := measure_of(self.runs[0])) is not BITS:
+            return measure
         scored = [run.summary() for run in self.runs if run.best]
         if scored and all(summary.macro_f1 is not None for summary in scored):
             return MACRO_F1
         is_one_teacher = len({run.record.data.get("teacher") for run in self.runs}) == 1
         if scored and is_one_teacher and all(summary.val_kl is not None for summary in scored):
             return KL
-        return measure_of(self.runs[0])
+        return BITS
 
     @property
     def is_sampled_differently(self) -> bool:
@@ -79,9 +81,18 @@ class Comparison:
     def _ties(self, one: Spread, other: Spread) -> bool:
         middle = (one.mean + other.mean) / 2
         margin = max(abs(middle) * (_TIE_OF_SAMPLES if self.is_sampled_differently else _TIE), _NEAR_ZERO)
-        if self.measure.is_gain and 0 <= middle <= 1 and (examples := self.runs[0].validation_size[0]):
+        if self.measure.is_gain and 0 <= middle <= 1 and (examples := min(map(self._examples, self.runs))):
             margin = _STANDARD_ERRORS * math.sqrt(middle * (1 - middle) / examples)
         return abs(one.mean - other.mean) <= margin or (one.min <= other.max and other.min <= one.max)
+
+    def _examples(self, run: Run) -> float:
+        """About how many its share is of. In a large file that is a sample."""
+        (examples, tokens), (rows, length) = run.validation_size, run.validation_limits
+        if self.measure is MACRO_F1 and run.classes:
+            return sum(scores["support"] for scores in run.classes["by_class"].values())
+        if self.measure is MACRO_F1 or not rows:
+            return examples
+        return min(examples, rows if self.measure is REWARD else rows * length * examples / max(tokens, 1))
 
 
 class Ranking:
@@ -168,10 +179,11 @@ def _way_of_scoring(run: Run) -> Hashable:
     """A preference is a gain over the starting model, so that is part of the measure."""
     measure = measure_of(run)
     if measure is PREFERENCE:
-        return run.objective, run.spec and run.spec.source
+        return run.objective, run.record.judge or (run.spec and run.spec.source)
     if measure is REWARD:
         reward = run.spec and run.spec.reward
-        return measure, run.path if reward == f"{IN_PYTHON}:<lambda>" else reward  # Nothing tells two lambdas apart.
+        is_lambda = reward == f"{IN_PYTHON}:<lambda>"  # Several may share a line of code.
+        return measure, run.path if is_lambda else run.record.judge or reward
     return measure, run.record.kind
 
 

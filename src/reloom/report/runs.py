@@ -35,9 +35,9 @@ _OFF = ("None", "False", "()", "[]", "0", "0.0", "'auto'", "'sft'")
 
 
 def _given(spec: RunSpec | None, record: RunRecord) -> dict[str, str]:
-    """Every binding that the run read, defaults included, and the fingerprints of its data."""
+    """Every binding that the run read, defaults included, and the fingerprints of its data and its judge."""
     values = {key: repr(value) for key, value in spec.settings.by_key().items()} if spec else {}
-    return values | {key: record.data[key] for key in _CONTENTS if key in record.data}
+    return values | {key: record.data[key] for key in _CONTENTS if key in record.data} | {"judge": repr(record.judge)}
 
 
 def _in_force(spec: RunSpec | None, record: RunRecord) -> dict[str, Any]:

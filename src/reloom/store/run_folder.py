@@ -52,6 +52,7 @@ class RunRecord:
     scored_after: int = 0  # Scores up to this step are of other examples, so they cannot choose the best checkpoint.
     precision: str = "float32"  # As in `StoredWeights`.
     validation_text: str | None = None  # Its fingerprint, by which runs with different tokenizers can be compared.
+    judge: str | None = None  # The fingerprint of its reward, or of the model that its gains are measured from.
 
 
 class Index:

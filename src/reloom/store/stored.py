@@ -1,6 +1,7 @@
 """A model as values: what a bundle holds, and what a run folder or an importer gives."""
 
 import dataclasses
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,13 @@ class StoredWeights:
     @property
     def kind(self) -> str:
         return self.template.kind
+
+    def fingerprint(self) -> str:
+        """Of each weight's first row, which spares reading them all."""
+        checksum = 0
+        for _, weight in sorted(self.weights.items()):
+            checksum = zlib.crc32(np.asarray(weight[:1] if weight.shape else weight, np.float32).tobytes(), checksum)
+        return f"{checksum:08x}"
 
 
 def require_room_for_weights(size: int, quantized: Mapping[str, int] | None = None) -> None:

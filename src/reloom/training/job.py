@@ -38,7 +38,7 @@ from reloom.training.loop import Loop
 from reloom.training.memory import MEMORY_REMEDY, require_room
 from reloom.training.objectives import TEACHER, Distill
 from reloom.training.plan import Plan, make_plan
-from reloom.training.resolving import resolve
+from reloom.training.resolving import Resolved, resolve
 from reloom.training.trackers import MetricsFile, TensorBoard
 
 logger = logging.getLogger(__name__)
@@ -79,6 +79,7 @@ def train(
         if saved and not is_read_otherwise:
             sources = val_sequences.sources.values() if isinstance(val_sequences, Mixture) else [val_sequences]
             resuming.require_like_scores(saved, spec, max(map(len, sources)), folder)
+        judge = _judge(plan, resolved) or (earlier.judge if earlier else None)
         weights = finetuning.select_weights(plan, resolved.source) if resolved.source else None
         with hosts.together():
             leaks = require_sound(plan.model, plan.max_length, is_new=earlier is None)
@@ -103,6 +104,7 @@ def train(
             scored_after=loop.step if is_read_otherwise else earlier.scored_after if earlier else 0,
             precision=np.dtype(plan.trainer.step.dtype).name,
             validation_text=data.val.text_fingerprint,
+            judge=judge,
         )
         reward_file = resolved.reward.file if resolved.reward else None
         del resolved, weights, objective
@@ -133,6 +135,12 @@ def _streams(plan: Plan, data: Prepared, reward: Reward | None) -> tuple[Stream 
     if isinstance(objective, Rehearse):
         return objective.drill, validation
     return sequences_for(plan.model, data.train, *shape, scoring=False, teacher=teacher), validation
+
+
+def _judge(plan: Plan, resolved: Resolved) -> str | None:
+    if resolved.source and plan.trainer.step.objective.has_reference:
+        return resolved.source.fingerprint()
+    return resolved.reward.fingerprint() if resolved.reward else None
 
 
 def _compile(plan: Plan, is_needed: bool = True) -> None:

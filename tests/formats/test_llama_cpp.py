@@ -21,7 +21,7 @@ from reloom.data.tokenizer import SentencePieceTokenizer, train_tokenizer
 from reloom.formats import checking
 from reloom.formats.vocabulary import gguf_vocabulary
 from reloom.generation.prompts import within_history
-from tests.data.chat_styles import model_files, styled_template
+from tests.data.chat_styles import STYLES, model_files, styled_template
 from tests.data.test_tool_calls import called, openai
 from tests.formats.llama_server import FLOAT32, serving
 from tests.formats.samples import (
@@ -129,6 +129,7 @@ TEKKEN = f"{CASED % ('*', '+')}|{CASED % ('+', '*')}|" + r"\p{N}" + SIGNS
 GPT4O = f"{CASED % ('*', '+')}{SUFFIX}?|{CASED % ('+', '*')}{SUFFIX}?|" + r"\p{N}{1,3}" + SIGNS
 QWEN35 = SUFFIX + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*" + SPACES
 LLAMA2_SPACES = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
 TEMPLATES = {
     "roles": lambda: RoleTemplate(own_tokenizer(), system=SYSTEM, sampling={"repetition_penalty": 1.5}),
     "pairs": lambda: plain_template("pairs", own_tokenizer()),
@@ -143,6 +144,7 @@ TEMPLATES = {
     "qwen2": lambda: restyled("qwen2", pre_tokenizer=split_by(r"\p{N}")).with_system(SYSTEM),
     "qwen3": lambda: dataclasses.replace(styled_template("qwen3"), thinks=False),
     "gemma3": lambda: styled_template("gemma3").with_history(0),
+    "gemma2": lambda: dataclasses.replace(styled_template("gemma3"), source=NO_SYSTEM + STYLES["gemma3"][0]),
     "phi3": like_phi3,
     "phi4": lambda: split_as("gpt-4o", GPT4O),
     "mistral": lambda: split_as("tekken", TEKKEN, ignore_merges=True),

@@ -1,6 +1,8 @@
 """BABILong (Kuratov and others, 2024): a bAbI story is scattered through prose, and a question about it follows.
 
-It takes the steps of docs/recall.md for each task. The test stories stand in prose that training never saw.
+It takes the steps of docs/recall.md, with the first half of a novel as filler. The test stories stand in its other
+half and in Tiny Shakespeare, which repeat in the longest texts. Beyond 8,192 tokens a text holds one story, and is
+asked each of its questions whose answer still holds at its end. The stories with the most such questions go first.
 """
 
 import argparse

@@ -142,6 +142,7 @@ def test_prompts_alone_follow_their_split_and_may_be_lines(rated):
         ("labels", "a.tsv", "q\ta\nr\tb\n", "marked good or bad"),
         ("labels", "a.csv", "question,answer,rating\nq,a,1\nr,b,5\n", "marked good or bad"),
         ("labels", "a.jsonl", lines({"messages": [user("q"), bot("a")]}), "-objective kto needs"),
+        ("prompts", "a.csv", "prompt,total\nq,1\n,2\n", "line 3: the prompt is empty"),
         ("prompts", "a.txt", "Once upon a time.", "-format lines"),
     ],
 )

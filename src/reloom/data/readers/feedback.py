@@ -121,6 +121,8 @@ class FeedbackReading(Reading):
         if not (found := [example for example in self._examples(row) if isinstance(example, Conversation)]):
             return []
         if self._wanted == "prompts":
+            if not "".join(found[-1].texts[:-1]).strip():
+                raise BadRecordError("the prompt is empty")
             examples = [self._prompt(row, found[-1], record)]
         elif key := self._rejected_key(row):
             examples = self._compared(row, found[-1], key)

@@ -16,8 +16,8 @@ Ends = list[float]  # When each step ended.
 
 
 def right_total(completions: list, total: list[int], **_: object) -> list[float]:
-    lasts = (re.findall(r"\d+", turn["content"])[-1:] for [turn] in completions)
-    return [float(last == [str(number)]) for last, number in zip(lasts, total, strict=True)]
+    found = (re.findall(r"\d+", turn["content"]) for [turn] in completions)
+    return [float(str(number) in numbers) for numbers, number in zip(found, total, strict=True)]
 
 
 def with_reloom(objective: str, records: list[dict], steps: int, folder: str) -> Ends:

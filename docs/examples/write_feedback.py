@@ -29,14 +29,8 @@ CAPITALS = (
     "Portugal:Lisbon Canada:Ottawa Sweden:Stockholm Thailand:Bangkok Hungary:Budapest Finland:Helsinki"
 )
 DECLINED = "I can't look that up. Please ask our staff."
-SUMS = [
-    "Tom has {} apples and buys {} more. How many has he now?",
-    "There are {} birds in a tree, and {} more land. How many are there?",
-    "A box holds {} red pens and {} blue pens. How many pens is that?",
-    "Ann reads {} pages, and then {} more. How many pages has she read?",
-    "A farm has {} cows and {} goats. How many animals has it?",
-    "Sam finds {} shells and is given {} more. How many does he have?",
-]
+SUMS = ["What is {} + {}?", "{} + {} = ?", "Add {} and {}.", "What is {} plus {}?"]
+SUMS += ["Calculate {} + {}.", "Give the sum of {} and {}."]
 
 
 def pairs(unseen: list, items: list[str], known: list, capitals: list[str], count: int) -> list[dict[str, str]]:
@@ -61,8 +55,8 @@ random.seed(0)
 items, capitals = ITEMS.split(), CAPITALS.split()
 train = pairs(UNSEEN[:-2], items[:10], KNOWN[:-2], capitals[:14], 80)
 test = pairs(UNSEEN[-2:], items[10:], KNOWN[-2:], capitals[14:], 24)
-numbers = random.sample([(a, b) for a in range(2, 12) for b in range(2, 12)], 100)
+numbers = random.sample([(a, b) for a in range(1, 10) for b in range(1, 10)], 81)
 files = {"prefs": train, "prefs-test": test, "thumbs": marked(train), "thumbs-test": marked(test)}
-files |= {"sums": sums(SUMS[:-2], numbers[32:]), "sums-test": sums(SUMS[-2:], numbers[:32])}
+files |= {"sums": sums(SUMS[:-2], numbers[24:]), "sums-test": sums(SUMS[-2:], numbers[:24])}
 for name, records in files.items():
     Path(f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))

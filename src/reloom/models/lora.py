@@ -136,6 +136,10 @@ class AdaptedModel(LanguageModel):
             for kernel, _, _ in self._targets.values()
         }
 
+    def summed(self, weights: Weights) -> dict[str, Array]:
+        """As `merged`, but at once, on the weights' own devices, and all in float32."""
+        return {name: jnp.asarray(x).astype(jnp.float32) for name, x in self._attached(weights).items()}
+
     def _attached(self, weights: Weights, context: Context | None = None) -> Weights:
         """The base's weights, with its chosen kernels `Adapted`. Several adapters of one make a block diagonal `b`."""
         by_kernel: dict[str, list[str]] = {}

@@ -19,6 +19,8 @@ from reloom.data.sequences import mix
 from reloom.evaluation.preferences import AnswerScorer, preference_accuracy
 from reloom.evaluation.rewards import MOST_SLOTS, Completed, Reward, complete, greedy_rewards
 from reloom.generation.settings import Sampling
+from reloom.kernels.target import platform
+from reloom.models.lora import AdaptedModel
 from reloom.parallel import hosts, sharding
 from reloom.store.loading import LoadedModel
 from reloom.training.objectives import DPO, GRPO, KTO, Rated, Rewarded
@@ -28,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 _LEAST_SPREAD = 1e-4  # Added to a group's standard deviation, as in TRL.
 _MOST_IMBALANCE = 10.0
+_MOST_MERGED = 2**29  # Parameters, whose copy for sampling takes 2 GB.
 Read = Callable[[Sequence[int]], Answers]
 
 
@@ -224,8 +227,11 @@ class Rollouts(Feed):
         return {"val_reward": float(np.mean(rewards))}
 
     def _loaded(self) -> LoadedModel:
-        weights = self._trainer.weights
+        model, weights = self._model, self._trainer.weights
+        is_plain = platform(self._trainer.mesh) == "cpu" and not self._settings.quantize
+        if isinstance(model, AdaptedModel) and is_plain and model.n_parameters() <= _MOST_MERGED:
+            model, weights = model.base, model.summed(weights)  # A CPU would widen each matrix again for every token.
         if hosts.host_count() > 1:  # The engine runs on one host, so each takes a whole copy.
             everywhere = jax.device_put(weights, sharding.replicated(self._trainer.mesh))
             weights = jax.tree.map(lambda x: x.addressable_data(0), everywhere)
-        return LoadedModel(self._model, weights, self._template, Config(), 0, "")
+        return LoadedModel(model, weights, self._template, Config(), 0, "")

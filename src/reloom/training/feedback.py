@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence, Sized
@@ -183,7 +184,8 @@ class Rollouts(Feed):
             (example, [sampling(seed=mix(self._settings.seed, number, k)) for k in range(self._group)])
             for number, example in enumerate(self._drawn(first), first)
         ]
-        answers = complete(self._loaded(), self.cache, asked, self._layout.length, self._slots)
+        free = dataclasses.replace(self._loaded(), template=self._template.with_choices(()))  # As the loss has it.
+        answers = complete(free, self.cache, asked, self._layout.length, self._slots)
         return self._placed(self.rewarded(answers, self._reward(self.cache, answers)))
 
     def rewarded(self, answers: Sequence[Completed], rewards: Sequence[float]) -> Rewarded:

@@ -289,7 +289,7 @@ def test_two_hosts_sample_and_learn_as_one_does(trained, home, tmp_path):
         commands = (json.dumps([arguments("grpo") + flags, arguments("kto")]) for flags in cluster_flags())
         for host in [launch("-m", "tests.parallel.commands", x, cwd=home, MOCK_BUCKET=str(tmp_path)) for x in commands]:
             host.assert_ends(0)
-            assert json.loads(host.out) == [0, 0], host.err
+            assert json.loads(host.out.splitlines()[-1]) == [0, 0], host.err
     for objective in ("grpo", "kto"):
         for line, expected in zip(read_metrics(tmp_path / objective), trained(objective).history, strict=True):
             assert line["gradient_norm"] == pytest.approx(expected["gradient_norm"], rel=1e-3)

@@ -3,7 +3,11 @@
 import dataclasses
 import json
 import math
+import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -77,6 +81,11 @@ def options(objective, *gin, **changes):
     return common | own | {"objective": objective, "batch_size": 4, "gin": [*SETTINGS, *own["gin"], *gin]} | changes
 
 
+def as_arguments(flags):
+    pairs = [("gin", binding) for binding in flags.pop("gin")] + list(flags.items())
+    return ["train", *(word for name, value in pairs for word in (f"-{name}", str(value)))]
+
+
 @pytest.fixture(scope="module")
 def trained():
     runs = {}
@@ -121,6 +130,47 @@ def test_it_resumes_bit_for_bit_from_what_a_kill_leaves(objective, trained, tmp_
     shutil.rmtree(killed / "checkpoints" / "8")
     assert reloom.train(killed).step == 8
     assert_same_run(killed, objective)
+
+
+KILLER = """
+import os, pathlib, signal, time
+from rewards import low as plain
+
+def low(**columns):
+    if (mark := pathlib.Path(os.environ.get("KILL_AFTER", "never"))).with_suffix(".orbax-checkpoint-tmp").exists():
+        time.sleep(2)
+    if mark.exists():
+        os.kill(os.getpid(), signal.SIGKILL)
+    return plain(**columns)
+"""
+
+
+@pytest.mark.exhaustive
+def test_sampling_resumes_bit_for_bit_after_a_real_kill(trained, home, tmp_path):
+    (home / "killer.py").write_text(KILLER)
+    flags = options("grpo", reward="killer.py:low", dir=tmp_path / "run")
+    killing = os.environ | {"KILL_AFTER": str(tmp_path / "run" / "checkpoints" / "4")}
+    done = subprocess.run([sys.executable, "-m", "reloom", *as_arguments(flags)], env=killing, capture_output=True)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert read_weights(tmp_path / "run", "latest").step == 4
+    assert reloom.train(tmp_path / "run").step == 8
+    assert_same_run(tmp_path / "run", trained("grpo").dir)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "distill"])
+def test_an_export_holds_the_trained_model_and_neither_reference_nor_teacher(objective, trained, tmp_path):
+    model = trained(objective).model
+    model.export(tmp_path / "bundle")
+    exported = reloom.load(tmp_path / "bundle")
+    assert exported.loaded.weights.keys() == exported.loaded.model.specs().keys()
+    assert exported.score("number 1", "wove").loss == pytest.approx(model.score("number 1", "wove").loss, abs=1e-5)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_it_learns_over_quantised_weights(objective, tmp_path):
+    run = reloom.train(tmp_path / "run", **options(objective, quantize="int8"))
+    assert run.metrics[f"best_{FIGURES[objective]}"] == 1
 
 
 def test_evaluate_compares_with_the_model_before_tuning_on_any_file(trained, tmp_path):
@@ -281,9 +331,7 @@ def test_a_model_from_scratch_learns_too(objective, name, tmp_path):
 @pytest.mark.exhaustive
 def test_two_hosts_sample_and_learn_as_one_does(trained, home, tmp_path):
     def arguments(objective):
-        flags = options(objective, "mesh.fsdp = 2", dir=tmp_path / objective)
-        pairs = [("gin", binding) for binding in flags.pop("gin")] + list(flags.items())
-        return ["train", *(word for name, value in pairs for word in (f"-{name}", str(value)))]
+        return as_arguments(options(objective, "mesh.fsdp = 2", dir=tmp_path / objective))
 
     with launcher() as launch:
         commands = (json.dumps([arguments("grpo") + flags, arguments("kto")]) for flags in cluster_flags())

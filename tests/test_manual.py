@@ -25,6 +25,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PAGES = ["README.md", "data/README.md", "export/README.md", *(f"docs/{x.name}" for x in sorted(ROOT.glob("docs/*.md")))]
 RECALL, OBJECTIVES = "docs/recall.md", "docs/objectives.md"
 PROGRAMS = ["docs/structured.md", "docs/tools.md"]  # Their blocks of code run too.
+SLOW = ["docs/comparing.md", "docs/gin.md", "docs/runs.md", "docs/serving.md"]  # Other tests cover their commands.
 # These name another machine, a service or a disk, or a file that only Trax writes. Their own tests use stand-ins.
 ELSEWHERE = re.compile(r"-tpu|-coordinator|-topology|://|hf:|/mnt/|\.pkl")
 HUB_ID = "HuggingFaceTB/SmolLM2-135M-Instruct"  # A folder of that name takes its place.
@@ -101,7 +102,14 @@ def serves(words):
 
 @pytest.mark.integration
 @pytest.mark.usefixtures("no_xla_flags")
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page not in (RECALL, *PROGRAMS)])
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.exhaustive] * (page in SLOW))
+        for page in PAGES
+        if commands(page) and page not in (RECALL, *PROGRAMS)
+    ],
+)
 def test_every_command_of_a_page_succeeds(page, workspace, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(workspace, tmp_path / "work"))
     if page == OBJECTIVES:

@@ -117,6 +117,7 @@ def test_a_model_without_roles_shows_each_answer_as_a_pair(tmp_path, capsys):
     assert examples == [{"text": "<start>S | a<sep>⟦b<end>⟧"}, {"text": "<start>S | a | b | c<sep>⟦d<end>⟧"}]
 
 
+@pytest.mark.integration
 def test_a_run_on_conversations_is_shown_and_prompted_with_its_roles_and_system_turn(tmp_path, capsys):
     talk = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(["a", "b", "c", "d"])]
     data, run = tmp_path / "a.jsonl", tmp_path / "run"

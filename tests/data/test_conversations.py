@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import random
 
@@ -65,7 +66,7 @@ def test_a_pair_is_a_conversation_of_two_turns(style, system, prepared, byte_tok
     own = {"plain": PlainTemplate(byte_tokenizer), "roles": RoleTemplate(byte_tokenizer)}
     template = own.get(style) or styled_template(style)
     pair, turns = (prepared([r], template, system=system) for r in ({"prompt": "q", "completion": "a"}, chat("q", "a")))
-    assert shown(pair, 128) == shown(turns, 128) and pair.template == turns.template
+    assert shown(pair, 128) == shown(turns, 128) and dataclasses.replace(pair.template, columns=None) == turns.template
     [answer] = answers(pair.train)
     assert [answer] == list(answers(turns.train)) and (answer.context, answer.text) == ("q", "a")
     assert examples(pair, 128)[0][0].startswith(pair.template.spelt(pair.template.frame(answer.messages).ids))

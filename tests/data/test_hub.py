@@ -1,5 +1,6 @@
 """Data sets by Hub id, through the real client, from a loopback server that answers as the Hub's API does."""
 
+import functools
 import hashlib
 import http.server
 import json
@@ -191,14 +192,15 @@ def test_what_was_fetched_needs_no_hub(hub, monkeypatch):
 
 def test_a_pinned_commit_outlasts_a_change_or_says_that_it_is_gone(hub, tmp_path):
     hub.publish("train.jsonl")
-    texts("some/data", locations := Locations())
+    texts("some/data", began := Locations())
+    resumed = functools.partial(Locations, revisions=began.revisions)
     hub.publish("train.jsonl", commit=SECOND)
     shutil.rmtree(tmp_path / "hub")
-    assert (texts("some/data"), texts("some/data", locations)) == ([["train.jsonl 2"]], [["train.jsonl 1"]])
+    assert (texts("some/data"), texts("some/data", resumed())) == ([["train.jsonl 2"]], [["train.jsonl 1"]])
     del hub.commits[FIRST]
     shutil.rmtree(tmp_path / "hub")
     with pytest.raises(UserError, match=f"no longer has the commit {FIRST}"):
-        texts("some/data", locations)
+        texts("some/data", resumed())
 
 
 @pytest.mark.exhaustive

@@ -255,6 +255,7 @@ def test_a_silent_server_times_out(server, read, monkeypatch):
         read(f"{server.url}/silent")
 
 
+@pytest.mark.integration
 def test_tensorflow_datasets(read, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
     import tensorflow_datasets as tfds

@@ -9,9 +9,11 @@ torch.manual_seed(0)
 def class_for(model_type):
     return transformers.AutoModelForImageTextToText if model_type == "mistral3" else transformers.AutoModelForCausalLM
 
-def load(folder):  # Only the eager attention has soft caps.
-    auto = class_for(transformers.AutoConfig.from_pretrained(folder).model_type)
-    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True)
+def load(folder):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None  # Only it has soft caps.
+    auto = class_for(config.model_type)
+    return auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=attention, output_loading_info=True)
 
 def record(model, case):
     with torch.no_grad():

@@ -61,6 +61,7 @@ def leaks(folder):
 @pytest.mark.parametrize(
     "form", [pytest.param(form, marks=[pytest.mark.integration] * (form == "savedmodel")) for form in FORMATS]
 )
+@pytest.mark.exhaustive_but("bundle", "stablehlo", "gguf", "huggingface", "peft")
 def test_an_export_holds_no_path_and_no_secret(form, root):
     export(root / "run", form, root / f"{form}-export")
     assert not leaks(root / f"{form}-export")

@@ -100,6 +100,7 @@ def test_long_reversible_rows_are_updated_in_place_with_the_same_gradients(block
     assert_trees_close(gradients(lambda w, x: stack.apply(w, x, TRAINING), weights), whole)
 
 
+@pytest.mark.integration
 def test_reversible_gradients_equal_plain_autodiff_with_dropout_and_lsh():
     names = ["lsh", "relm", "next_values", "late_values", "local"]
     stack, weights = build(names, "block.chunk_tokens = 16", reversible=True)

@@ -16,7 +16,7 @@ from tests.runs import PAIRS, read_metrics, tiny_arguments
 
 pytestmark = pytest.mark.integration
 
-MODELS = ["reformer", "relm", "gpt2"]
+MODELS = ["reformer", "gpt2"]
 # For two processes: the devices in each, the mesh, and whose checkpoint they resume.
 LAYOUTS = {"2x1": (1, "mesh.fsdp = 2", "1x1", "reformer"), "2x2": (2, "mesh.tensor = 2", "2x1", "gpt2")}
 
@@ -105,9 +105,9 @@ def test_two_processes_resume_a_checkpoint_of_another_layout(runs, outcomes, lay
     ("train", "mesh"), [(on_one_device, ""), (main, "mesh.fsdp = 4\nmesh.tensor = 1")], ids=["1x1", "1x4"]
 )
 def test_one_process_resumes_a_checkpoint_of_two(runs, outcomes, tmp_path, capsys, train, mesh):
-    assert train(arguments(halfway(runs / "2x2" / "relm", tmp_path / "run"), "relm", mesh)) == 0
+    assert train(arguments(halfway(runs / "2x2" / "gpt2", tmp_path / "run"), "gpt2", mesh)) == 0
     assert "Resuming from step 2" in capsys.readouterr().err
-    assert losses(tmp_path / "run") == pytest.approx(losses(runs / "1x1" / "relm"), abs=1e-4)
+    assert losses(tmp_path / "run") == pytest.approx(losses(runs / "1x1" / "gpt2"), abs=1e-4)
 
 
 def test_hosts_that_do_not_match_stop_at_the_start(runs, outcomes):

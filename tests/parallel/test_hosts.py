@@ -48,6 +48,7 @@ def test_each_task_finds_its_place(results):
     assert [host["place"] for host in results] == [[0, 2, 4], [1, 2, 4]]
 
 
+@pytest.mark.integration
 def test_each_host_reads_only_its_own_rows(results):
     assert [host["rows_read"] for host in results] == [[0, 1, 2, 3], [4, 5, 6, 7]]
 

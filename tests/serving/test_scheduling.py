@@ -55,7 +55,7 @@ def test_a_prompt_is_tokenized_once_and_holds_up_no_other_request():
     def slowly(prompt):
         opened.append(prompt)
         assert prompt != "huge" or go_on.wait(PATIENCE)
-        return prompt
+        return EchoEngine.open(engine, prompt)
 
     engine.open = slowly
     with ThreadPoolExecutor() as pool, serving(engine) as client:

@@ -33,6 +33,8 @@ from tests.parallel.processes import launcher
 from tests.runs import read_metrics
 from tests.tiny import FAMILIES, MODELS, lively_weights, tiny_config, tiny_model
 
+pytestmark = pytest.mark.integration
+
 PROMPTS = [f"number {n}" for n in range(20)]
 DATA = {
     "dpo": [{"prompt": prompt, "chosen": "wove", "rejected": "quick threads"} for prompt in PROMPTS],

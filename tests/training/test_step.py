@@ -57,6 +57,7 @@ QUICK = {("reformer", "data"), ("relm", "fsdp"), ("gpt2", "fsdp_and_tensor")}
         for layout in LAYOUTS
     ],
 )
+@pytest.mark.integration
 def test_four_devices_give_the_losses_of_one(name, layout):
     assert losses(name, layout) == pytest.approx(losses(name), abs=1e-4)
     assert losses(name)[2] < losses(name)[0]

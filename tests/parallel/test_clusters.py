@@ -74,7 +74,7 @@ def runs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def outcomes(runs):
     """Starting a process takes longer than these runs, so each pair of processes does all that its layout needs."""
-    assert [on_one_device(arguments(runs / "1x1" / model, model)) for model in MODELS] == [0, 0, 0]
+    assert [on_one_device(arguments(runs / "1x1" / model, model)) for model in MODELS] == [0, 0]
     outcomes = {}
     for layout, (devices, mesh, origin, resumed) in LAYOUTS.items():
         commands = [arguments(runs / layout / model, model, mesh) for model in MODELS]

@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 
 import reloom
+from reloom.api.flags import config_from
 from reloom.cli.main import main
+from reloom.config import layering
 from reloom.data.examples import Conversation, Document
-from reloom.data.labels import choices_of, count_answers
+from reloom.data.labels import AnswerCounts, choices_of, count_answers
 from reloom.errors import UserError
 from reloom.evaluation.classes import calibrated, calibration_error, fit_calibration, score_classes
 from reloom.generation.engine import Engine
 from reloom.report.runs import read_runs
 from reloom.store.results import read_classes
+from reloom.store.run_data import locations_for, suited_to_labels
 from tests.serving.servers import serving
 
 # One label begins another, and all start alike.
@@ -77,6 +80,14 @@ def test_a_short_list_of_answers_is_told_from_facts_and_from_text():
     assert not choices_of([count_answers(map(Conversation, labelled(100))), count_answers([Document("A book.")])])
 
 
+def test_the_sample_of_short_replies_is_no_list_of_labels_and_keeps_the_default_model():
+    given = config_from({})
+    default = layering.draft(given)
+    assert suited_to_labels(default, given, locations_for(default, None)) is default
+    assert choices_of([AnswerCounts({"It is red.": 9, "It is blue.": 9, "No": 9})]) == ()
+    assert choices_of([AnswerCounts({"Yes.": 9, "No.": 9, "Not sure.": 9})]) == ("No.", "Not sure.", "Yes.")
+
+
 def test_a_fine_tune_keeps_its_sources_labels_only_if_it_goes_on_with_them():
     assert choices([("a", "cat"), ("b", "cat"), ("c", "eel")], ("cat", "dog")) == ("cat", "dog", "eel")
     assert choices(labelled(100), ("cat", "dog")) == tuple(sorted(WORDS))
@@ -84,7 +95,6 @@ def test_a_fine_tune_keeps_its_sources_labels_only_if_it_goes_on_with_them():
 
 
 def test_labels_choose_their_preset_unless_the_command_describes_a_model(tmp_path, monkeypatch):
-    from reloom.api.flags import config_from
     from reloom.training.resolving import resolve
 
     monkeypatch.chdir(tmp_path)

@@ -1,6 +1,7 @@
 """Tells a labelling task from other data: its answers are a short list, which the model stores as its choices."""
 
 import collections
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ MOST_LABELS = 1000
 _LONGEST_LABEL, _MEAN_WORDS = 100, 5
 _QUESTIONS_PER_LABEL = 4  # On average. With fewer, the answers are facts.
 _MOST_SINGLES = 0.05  # The share of answers that occur once estimates how often the next will be new (Good, 1953).
+_SENTENCE = re.compile(r"\s.*[.!?]$|[。！？]$")  # A model that learns sentences may put their words together anew.
 _REMEMBERED = 2**17  # Examples, so that memory does not follow the corpus.
 
 
@@ -54,4 +56,5 @@ def choices_of(parts: Sequence[AnswerCounts], inherited: Sequence[str] = ()) -> 
     is_short = sum(len(label.split()) for label in counts) <= _MEAN_WORDS * len(counts)
     is_closed = sum(count == 1 for count in counts.values()) <= _MOST_SINGLES * total
     is_list = 2 <= len(counts) <= total / _QUESTIONS_PER_LABEL
-    return tuple(sorted(labels.values())) if is_short and is_closed and is_list else ()
+    are_replies = 2 * sum(bool(_SENTENCE.search(label)) for label in counts) > len(counts)
+    return tuple(sorted(labels.values())) if is_short and is_closed and is_list and not are_replies else ()

@@ -80,9 +80,14 @@ def test_examples_that_begin_with_the_same_facts_are_asked_in_one_text():
     short, long = sorted(texts, key=len)
     assert short[1::2] == ["A"] and long[1::2] == ["mill", "Ann", "inn"]
     assert [(one in turn, two in turn) for turn in long[::2]] == [(True, False), (False, False), (False, True)]
-    many = list(scattered(examples[:1] * 500, sentences(BOOK), 500))
-    assert sum(len(record["messages"]) for record in many) == 1000
+    many = list(scattered([(f"{one} Who is {n}?", "Ann") for n in range(500)], sentences(BOOK), 500))
+    assert sum(len(record["messages"]) for record in many) == 1000 > 20 * len(many)
     assert max(sum(len(turn["content"].split()) for turn in record["messages"]) for record in many) < 500
+
+
+def test_no_text_gives_away_an_answer_by_repeating_its_question():
+    examples = [("Ann is at the mill. Where?", "mill"), ("Ann is at the mill. Bo left. Where?", "mill")]
+    assert [len(record["messages"]) for record in scattered(examples, ["1 2."], 2)] == [2, 2]
 
 
 def test_an_example_without_facts_is_refused(tmp_path, capsys):

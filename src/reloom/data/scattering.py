@@ -51,13 +51,17 @@ def scattered(
 
 
 def _stories(examples: Sequence[tuple[str, str]]) -> list[list[_Example]]:
-    """Neighbours that begin with the same facts go together. Only answers teach, so more to a text save time."""
+    """Neighbours that begin with the same facts go together. Only answers teach, so more to a text save time.
+
+    No text repeats a question with its answer, or the model would learn to copy that, which a document cannot offer.
+    """
     stories: list[list[_Example]] = []
     for context, answer in examples:
         *facts, question = sentences(context)
         example, last = _Example(facts, question, answer), stories[-1] if stories else []
         goes_on = last and facts[: len(last[-1].facts)] == last[-1].facts
-        if goes_on and _words([*last, example]) <= _MOST_WORDS * 2 // 3:
+        is_repeat = (question, answer) in [(one.question, one.answer) for one in last]
+        if goes_on and not is_repeat and _words([*last, example]) <= _MOST_WORDS * 2 // 3:
             last.append(example)
         else:
             stories.append([example])

@@ -64,12 +64,23 @@ def late_attention(values, tokens, positions, lengths, delays, is_kept, buckets,
     """values [batch, heads, time, d + 1] end with the gates. `buckets` are of the phrase that ends at each place."""
     rows, heads, length, _ = values.shape
     read = np.zeros((rows, heads, length, window, length), np.float32)  # Which entry each query reads, at each rank.
-    for b, h, t in np.ndindex(rows, heads, length):
-        start, delay = t - positions[b, t], delays[h]
+
+    def entries(b, h, t, last):
+        """The places up to `last` that the query reads, and whether each has its phrase."""
+        start = t - positions[b, t]
         phrases = {j: list(tokens[b, max(start, j + 1 - lengths[h]) : j + 1]) for j in range(start, t + 1)}
-        places = [j for j in range(start, t - delay + 1) if is_kept[b, h, j + delay]]
-        for rank, j in enumerate([j for j in reversed(places) if buckets[b, h, j] == buckets[b, h, t]][:window]):
-            read[b, h, t, rank, j + delay] = phrases[j] == phrases[t]
+        places = [j for j in range(start, t - delays[h] + 1) if is_kept[b, h, j + delays[h]]]
+        if last is not None:
+            places = [*(j for j in places if j < last), last]
+        return [(j, phrases[j] == phrases[t]) for j in reversed(places) if buckets[b, h, j] == buckets[b, h, t]][
+            :window
+        ]
+
+    for b, h, t in np.ndindex(rows, heads, length):
+        longer = [g for g in range(heads) if delays[g] == delays[h] == 1 and lengths[g] > lengths[h]]
+        matches = [(lengths[g], g, j) for g in longer for j, is_match in entries(b, g, t, None) if is_match]
+        for rank, (j, is_match) in enumerate(entries(b, h, t, max(matches)[2] if matches else None)):
+            read[b, h, t, rank, j + delays[h]] = is_match
     out, left = 0, 1
     for rank in range(window):
         entry = read[:, :, :, rank] @ values

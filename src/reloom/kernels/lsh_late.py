@@ -76,16 +76,16 @@ def phrase_codes(tokens: Array, positions: Array, lengths: tuple[int, ...], lags
     return codes
 
 
-def _buckets(codes: Array, is_kept: Array, asked: Array, n_buckets: int) -> Array:
-    """[batch, heads, 2 * time]: each token's entry, then its query. One more bucket takes what is not kept."""
-    both = jnp.where(is_kept, codes % n_buckets, n_buckets), asked % n_buckets
-    return jnp.stack(both, -1).reshape(*codes.shape[:2], -1).astype(jnp.int32)
+def _by_turns(own: Array, asked: Array) -> Array:
+    """[batch, heads, 2 * time]: each token's entry, then its query."""
+    return jnp.stack([own, asked], -1).reshape(*own.shape[:2], -1)
 
 
-def _links_among(buckets: Array, n_buckets: int) -> Array:
-    """From each entry and query of `_buckets` to the entry before it in its bucket."""
-    in_order, order = sort_by_bucket(buckets, n_buckets + 1)
-    entry_places = jnp.where(order % 2 == 0, jnp.arange(order.shape[2]), -1)
+def _links_among(buckets: Array, is_kept: Array, n_buckets: int) -> Array:
+    """From each entry and query to the kept entry before it in its bucket."""
+    in_order, order = sort_by_bucket(buckets, n_buckets)
+    is_listed = jnp.take_along_axis(_by_turns(is_kept, jnp.zeros_like(is_kept)), order, 2)
+    entry_places = jnp.where(is_listed, jnp.arange(order.shape[2]), -1)
     before = jax.lax.cummax(jnp.pad(entry_places[..., :-1], ((0, 0), (0, 0), (1, 0)), constant_values=-1), axis=2)
     bucket, entry = (jnp.take_along_axis(x, jnp.maximum(before, 0), 2) for x in (in_order, order))
     links = jnp.where((before >= 0) & (bucket == in_order), entry // 2 + 1, 0)
@@ -95,7 +95,8 @@ def _links_among(buckets: Array, n_buckets: int) -> Array:
 @functools.partial(jax.jit, static_argnames="n_buckets")
 def plan_links(values: Array, codes: Array, asked: Array, *, n_buckets: int) -> tuple[Array, Array]:
     """For a whole sequence: the link from each entry, and from each query, whose codes are `asked`."""
-    links = _links_among(_buckets(codes, values[..., -1] > 0, asked, n_buckets), n_buckets)
+    buckets = (_by_turns(codes, asked) % n_buckets).astype(jnp.int32)
+    links = _links_among(buckets, values[..., -1] > 0, n_buckets)
     return links[..., ::2], links[..., 1::2]
 
 
@@ -105,16 +106,48 @@ def append(
     """Adds the first `lengths` tokens, from the positions `starts` on. Also gives the link from each query."""
     n_buckets, places, origin = cache.newest.shape[2], jnp.arange(codes.shape[2]), starts[:, None, None]
     is_kept = (values[..., -1] > 0) & (places < lengths[:, None, None])
-    buckets = _buckets(codes, is_kept, asked, n_buckets)
-    near = _links_among(buckets, n_buckets)
-    links = jnp.where(near > 0, origin + near, rows_at(cache.newest, jnp.minimum(buckets, n_buckets - 1))[..., 0])
+    buckets = (_by_turns(codes, asked) % n_buckets).astype(jnp.int32)
+    near = _links_among(buckets, is_kept, n_buckets)
+    links = jnp.where(near > 0, origin + near, rows_at(cache.newest, buckets)[..., 0])
     # A link leads no further than its own token, so the maximum changes nothing. It puts the read above before this
     # write, without which XLA copies the table.
     own = jnp.maximum(origin + places + 1, jnp.maximum(links[..., ::2], links[..., 1::2]))
     write = jax.vmap(jax.vmap(lambda table, at, new: table.at[at, 0].max(new, mode="drop")))
+    newest = write(cache.newest, jnp.where(is_kept, buckets[..., ::2], n_buckets), own)
     new = Entries.of(values, codes, links[..., ::2])
     entries = (extend_ring(old, part, starts, lengths) for old, part in zip(cache.entries, new, strict=True))
-    return LateCache(Entries(*entries), write(cache.newest, buckets[..., ::2], own)), links[..., 1::2]
+    return LateCache(Entries(*entries), newest), links[..., 1::2]
+
+
+@functools.partial(jax.jit, static_argnames=("lengths", "delays", "window"))
+def to_longest_match(
+    nodes: Array,
+    asked: Array,
+    links: Array,
+    starts: Array,
+    *,
+    lengths: tuple[int, ...],
+    delays: tuple[int, ...],
+    window: int,
+) -> Array:
+    """`links`, but a head with a delay of 1 starts where the longest phrase of such a head was last found.
+
+    In a short text the latest use of a phrase's last token is mostly that very place, so training never teaches a
+    model to prefer the longer match. In a long text it seldom is.
+    """
+
+    def search(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        link, match = state
+        code, onward = jnp.unstack(rows_at(nodes, jnp.maximum(link - 1, 0)), axis=-1)
+        link = jnp.where(link > starts[:, None], link, 0)
+        match = jnp.maximum(match, jnp.where(code == asked, link, 0))
+        return (jnp.minimum(link, onward.astype(jnp.int32)), match), None
+
+    _, matches = jax.lax.scan(search, (links, jnp.zeros_like(links)), length=window)[0]
+    for length, head in sorted((lengths[head], head) for head, delay in enumerate(delays) if delay == 1):
+        follows = np.equal(delays, 1) & np.less(lengths, length)
+        links = jnp.where(follows[:, None] & (matches[:, head, None] > 0), matches[:, head, None], links)
+    return links
 
 
 @functools.partial(jax.jit, static_argnames="window")
@@ -124,6 +157,7 @@ def attend(entries: Entries, asked: Array, links: Array, starts: Array, *, windo
     `starts` [batch, time] is the place where each query's example starts.
     """
 
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # Or it keeps `window` copies of the values.
     def take(state: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], None]:
         link, left, out = state
         is_entry = link > starts[:, None]

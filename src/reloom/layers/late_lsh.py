@@ -111,12 +111,18 @@ class LateLSHAttention(HeadedBranch):
         )
         return codes, asked, tokens
 
+    def _attend(self, entries: Entries, asked: Array, links: Array, starts: Array) -> Array:
+        links = lsh_late.to_longest_match(
+            entries.nodes, asked, links, starts, lengths=self._key_tokens, delays=self._delays, window=self._window
+        )
+        return lsh_late.attend(entries, asked, links, starts, window=self._window)
+
     def routed_update(self, weights: Weights, x: Array, context: Context, route: Route = None) -> tuple[Array, Route]:
         values, near, _ = self._values(weights, x, context)
         codes, asked, _ = self._codes(context)
         route = route or lsh_late.plan_links(values, codes, asked, n_buckets=self._n_buckets)
         entries = Entries.of(values, codes, route[0])
-        heads = lsh_late.attend(entries, asked, route[1], context.starts, window=self._window)
+        heads = self._attend(entries, asked, route[1], context.starts)
         return self._output(weights, heads, near, context)[0], route
 
     def update(self, weights: Weights, x: Array, context: Context) -> Array:
@@ -139,7 +145,7 @@ class LateLSHAttention(HeadedBranch):
         values, near, alone = self._values(weights, x, context, earlier_alone)
         codes, asked, tokens = self._codes(context, earlier)
         lists, links = lsh_late.append(lists, values, codes, asked, context.positions[:, 0], lengths)
-        heads = lsh_late.attend(lists.entries, asked, links, jnp.zeros_like(context.positions), window=self._window)
+        heads = self._attend(lists.entries, asked, links, jnp.zeros_like(context.positions))
         update, found = self._output(weights, heads, near, context, earlier_found)
         return update, (
             lists,

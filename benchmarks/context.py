@@ -8,7 +8,6 @@ from benchmarks.harness import Result
 
 MODELS = {"LSH and local": ["lsh", "local"], "Local alone": ["local"]}
 LONG = 32_768
-LSH = {"key_tokens": [2, 3, 5, 8], "n_hashes": 1, "n_buckets": 8, "exact_buckets": 2**18}  # For long sequences.
 
 
 def measure(quick: bool) -> list[Result]:
@@ -22,7 +21,6 @@ def measure(quick: bool) -> list[Result]:
             folder = Path(name, model)
             flags = ["-gin", f"FastReformer.attention = {attention}", "-steps", 2 if quick else 300]
             flags += ["-max_length", recall.TRAINED, "-batch_size", 6]
-            flags += [word for key, value in LSH.items() for word in ("-gin", f"LSHBlock.{key} = {value}")]
             runs.reloom("train", "-dir", folder, "-config", "reformer", "-train", train, "-val", val, *flags)
             for length in (recall.TRAINED, 1024 if quick else LONG):
                 scores = runs.reloom("evaluate", "-dir", folder, "-max_length", length, "-by_position")

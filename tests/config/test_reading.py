@@ -127,6 +127,12 @@ def test_a_model_with_no_position_table_is_fine_tuned_on_longer_sequences_with_i
     assert fine_tune_of(source, 256).model.config == dataclasses.replace(source.model.config, max_len=256)
 
 
+@pytest.mark.parametrize(("form", "ignored"), [("", ["LSHBlock.n_hashes"]), ("include 'parts/next_values.gin'", [])])
+def test_rounds_of_hashing_are_reported_as_ignored_under_late_values(form, ignored, tmp_path):
+    (tmp_path / "own.gin").write_text(f"include 'reformer'\n{form}\nLSHBlock.n_hashes = 3")
+    assert [binding.key for binding in resolved(tmp_path / "own.gin").ignored] == ignored
+
+
 def test_a_line_added_to_the_default_config_wins_over_what_it_includes(tmp_path):
     text = resources.DEFAULT_CONFIG.read_text().replace("sizes.d_ff", "FastReformer.positions = 'axial'\nsizes.d_ff")
     (tmp_path / "config.gin").write_text(text)
@@ -135,7 +141,7 @@ def test_a_line_added_to_the_default_config_wins_over_what_it_includes(tmp_path)
 
 @pytest.mark.parametrize(
     ("bindings", "is_refused"),
-    [([], False), (["FastReformer.attention = ['full']"], True), (["LSHBlock.next_values = False"], True)],
+    [([], False), (["FastReformer.attention = ['full']"], True), (["LSHBlock.late_values = None"], True)],
 )
 def test_a_model_left_with_no_positions_is_refused(bindings, is_refused):
     def check(*more):

@@ -202,6 +202,8 @@ def _ignored(config: Config, run: RunConfig) -> tuple[Binding, ...]:
     offered, used = schedule_settings(run, 1), session.keys_in_use()
     unused = {f"run.{name}" for name in offered.keys() - wanted_settings(run.schedule, **offered).keys() - {"steps"}}
     unused |= unused_sizes(run.model)
+    if (late := config.find("LSHBlock.late_values")) and late.value is not None:
+        unused |= {"LSHBlock.n_hashes", "LSHBlock.n_buckets", "LSHBlock.next_values"}
     read = used | {key.rpartition("/")[2] for key in used}  # A scope inherits the unscoped bindings.
     last = {session.full_key(binding): binding for binding in config.bindings}
     return tuple(b for key, b in last.items() if b.origin == "user" and (key in unused or key not in read))

@@ -21,6 +21,7 @@ from reloom.cli.main import main
 from reloom.data.scattering import among, sentences
 
 TARGETS = {1: 95, 2: 50, 5: 80}
+TAUGHT = {1: [1], 2: [1, 2], 5: [5]}  # Task 2 joins two look-ups, and task 1 teaches one of them.
 QUESTIONS = {512: 200, 8192: 100, 131_072: 100, 1_048_576: 40}
 
 
@@ -45,7 +46,8 @@ def read_questions(task: int, split: str) -> Iterator[Question]:
 def train(task: int, filler: list[str], run: Path, quick: bool) -> float:
     """The seconds that `reloom train` took."""
     short, prose, long = map(run.with_suffix, (".tsv", ".txt", ".jsonl"))
-    short.write_text("".join(f"{' '.join(q.facts)} {q.text}\t{q.answer}\n" for q in read_questions(task, "train")))
+    questions = [one for taught in TAUGHT[task] for one in read_questions(taught, "train")]
+    short.write_text("".join(f"{' '.join(one.facts)} {one.text}\t{one.answer}\n" for one in questions))
     prose.write_text(" ".join(filler))
     if main(["scatter", str(short), "-filler", str(prose), "-out", str(long)]):
         raise RuntimeError("reloom scatter failed")

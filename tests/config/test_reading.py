@@ -8,7 +8,7 @@ import pytest
 from reloom import resources
 from reloom.cli.main import main
 from reloom.config import statements
-from reloom.config.layering import draft, load_config
+from reloom.config.layering import draft, load_config, local_edits
 from reloom.config.trust import confined
 from reloom.errors import UserError
 from reloom.models.resolving import model_from
@@ -131,6 +131,18 @@ def test_a_model_with_no_position_table_is_fine_tuned_on_longer_sequences_with_i
 def test_rounds_of_hashing_are_reported_as_ignored_under_late_values(form, ignored, tmp_path):
     (tmp_path / "own.gin").write_text(f"include 'reformer'\n{form}\nLSHBlock.n_hashes = 3")
     assert [binding.key for binding in resolved(tmp_path / "own.gin").ignored] == ignored
+
+
+def test_other_parts_in_a_clones_default_config_are_not_the_users_edit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    packaged = resources.DEFAULT_CONFIG.read_text()
+    earlier = packaged.replace("late_values", "next_values")
+    (tmp_path / "config.gin").write_text(earlier)
+    saved = draft(load_config(None)).spec
+    (tmp_path / "config.gin").write_text(packaged)
+    assert local_edits(saved) == {}
+    (tmp_path / "config.gin").write_text(f"{earlier}include 'parts/tuned.gin'")
+    assert list(local_edits(saved)) == ["include"]
 
 
 def test_a_line_added_to_the_default_config_wins_over_what_it_includes(tmp_path):

@@ -92,6 +92,8 @@ def local_edits(saved: RunSpec) -> dict[str, Change]:
     if saved.local_config is None or saved.directory != Path.cwd() or not os.path.isfile(LOCAL_CONFIG):
         return {}
     then, now = saved.local_config, _own_lines(_default_config())
+    if not _has_own_config():
+        then = {**then, "include": now["include"]}  # A release may choose other parts, as it may change a preset.
     absent = dict.fromkeys([*then, *now], "not set")
     return diff(absent | dict(then), absent | now)
 

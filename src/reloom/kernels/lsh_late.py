@@ -53,7 +53,7 @@ def gates(logits: Array) -> Array:
 
 
 def margins(seed: Array, starts: Array, n_heads: int) -> Array:
-    """[batch, heads, time]: what training adds to the gates' logits, drawn for each example and head.
+    """[batch, heads, time]: what training adds to the gates' logits, drawn for each head and example's start.
 
     In a short example a gate that is ajar does no harm, but a long text has thousands of them. Adding log(n) to a small
     gate's logit makes it count as n entries would, so training shuts it with room to spare.
